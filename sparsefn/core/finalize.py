@@ -1,0 +1,75 @@
+"""From parameters and state to the compressed tree that is shipped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from sparsefn.core import trees
+from sparsefn.core.compressed import Compressed
+from sparsefn.core.masks import zeroed
+from sparsefn.core.transform import Transform, check_state, masks_of
+from sparsefn.core.trees import Leaves, State, Tree, listing
+
+
+def finalize(
+    tx: Transform,
+    params: Tree,
+    state: State,
+    *,
+    buffers: Leaves | None = None,
+    partial: bool = False,
+) -> Tree:
+    """`params` with each pruned or quantized leaf as a `Compressed`, equal to its view.
+
+    Args:
+        buffers: shipped beside the parameters, as `sf.load_into` needs them.
+        partial: ship things as they stand, though a schedule has not finished.
+    """
+    leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
+    check_state(tx, leaves, state)
+    masks = masks_of(tx, state)
+    shipped = {
+        name: Compressed(zeroed(leaf, masks[name]), leaf.dtype, masks[name].clone())
+        if name in masks
+        else Compressed(leaf, leaf.dtype)
+        for name, leaf in leaves.items()
+    }
+    for key, link in tx.links.items():
+        if link.finalize:
+            shipped.update(link.finalize(shipped, state[key], partial))
+        elif link.view:
+            shipped.update(_viewed_leaves(link.view, shipped, state[key]))
+    small = trees.replace(params, {name: _simplest(leaf) for name, leaf in shipped.items()})
+    if not buffers:
+        return small
+    if not isinstance(small, dict):
+        raise ValueError("buffers= needs the parameters as a dict, as sf.params(model) gives them")
+    if both := [name for name in buffers if name in leaves]:
+        raise ValueError(
+            f"{listing(both)} are among both the parameters and the buffers. Keep one."
+        )
+    return {**small, **trees.map_tensors(lambda leaf: leaf.detach().clone(), buffers)}
+
+
+def _viewed_leaves(
+    view: Callable[[Leaves, State], Leaves], shipped: dict[str, Compressed], state: State
+) -> dict[str, Compressed]:
+    """What a link with a view, and no `finalize` of its own, ships: the view's values."""
+    before = {name: leaf.dense() for name, leaf in shipped.items()}
+    changed = {}
+    for name, values in view(before, state).items():
+        old = shipped[name]
+        if values is before[name]:
+            continue
+        mask = None if old.mask is None else old.mask | (values != 0)
+        changed[name] = Compressed(
+            values, values.dtype, mask, input_format=old.input_format, input_grid=old.input_grid
+        )
+    return changed
+
+
+def _simplest(leaf: Compressed) -> Compressed | torch.Tensor:
+    untouched = leaf.mask is None and leaf.format is None and leaf.input_format is None
+    return leaf.values.clone() if untouched else leaf

@@ -1,0 +1,88 @@
+"""One link of a chain: pure functions over leaves by name and the link's own state."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from sparsefn.core.trees import Leaves, State
+
+Stage = Literal["gradient", "optimizer", "prune", "quantize", "any"]
+Probe = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+"""Takes a layer's input. Returns the input to use in its place, and what it observed."""
+
+_EXTRAS = {
+    "init": ("seed", "step", "trainable"),
+    "update": ("seen", "grads", "masks"),
+    "oneshot": ("masks", "observe"),
+}
+
+
+@dataclass(frozen=True)
+class Link:
+    """The fields of `sf.Transform(init, update, ...)`. Only the first two are needed.
+
+    Parameters, gradients and updates arrive as flat dicts by leaf name, whatever pytree the user
+    has, and `state` is this link's own. A function is given those of its extras that it names.
+
+    Attributes:
+        init: `(params) -> state`. Extras: `seed`; `step`, the updates already done; `trainable`,
+            the leaves that will have gradients.
+        update: `(updates, state, params) -> (updates, state)`. Frozen leaves have no update.
+            Extras: `grads`, raw and dense; `seen`, what this link's probes observed; `masks`, those
+            of earlier links.
+        name: the link's key in the state.
+        stage: its place in a chain, so that `chain` can refuse a wrong order.
+        check: `(params, state) -> str | None`, why the state does not fit, in words that follow "it".
+        masks: `(state) -> masks`. The chain keeps the weights at zero where they are False.
+        view: `(params, state) -> leaves` that the forward pass uses in place of some parameters.
+        probes: `(params, state) -> probes`, by the name of the weight whose layer's input each sees.
+        merge: joins two observations of one probe.
+        oneshot: `(params, state) -> state` at its final form. Extras: `masks`; `observe`, which
+            takes probes and returns what they saw over the calibration batches.
+        finalize: `(leaves, state, partial) -> leaves` to ship in place of some. It is given each
+            parameter as a `Compressed`, with the work of earlier links done.
+    """
+
+    init: Callable[..., State]
+    update: Callable[..., tuple[Leaves, State]]
+    name: str = "custom"
+    stage: Stage = "any"
+    check: Callable[[Leaves, State], str | None] | None = None
+    masks: Callable[[State], Leaves] | None = None
+    view: Callable[[Leaves, State], Leaves] | None = None
+    probes: Callable[[Leaves, State], dict[str, Probe]] | None = None
+    merge: Callable[[Tensor, Tensor], Tensor] = torch.add
+    oneshot: Callable[..., State] | None = None
+    finalize: Callable[[dict[str, Any], State, bool], dict[str, Any]] | None = None
+    _asks_for: dict[str, tuple[str, ...]] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        asks_for = {
+            role: named_extras(getattr(self, role), extras)
+            for role, extras in _EXTRAS.items()
+            if getattr(self, role) is not None
+        }
+        object.__setattr__(self, "_asks_for", asks_for)
+
+    def call(self, role: str, *args: Any, **extras: Any) -> Any:
+        """Run the function called `role` with the extras that it asks for."""
+        return getattr(self, role)(*args, **{key: extras[key] for key in self._asks_for[role]})
+
+
+def named_extras(fn: Callable[..., Any], extras: tuple[str, ...]) -> tuple[str, ...]:
+    """Those of `extras` that `fn` takes as keywords."""
+    parameters = inspect.signature(fn).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return extras
+    return tuple(extra for extra in extras if extra in parameters)
+
+
+def counter(step: int | Tensor) -> Tensor:
+    """A count of applied updates. It lives on the CPU, where reading it stalls no device."""
+    return torch.zeros((), dtype=torch.int64, device="cpu") + step

@@ -1,0 +1,75 @@
+"""Between modules and trees: taking tensors out, running on them, and putting them back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsefn.core.compressed import Compressed, dense
+from sparsefn.core.trees import Leaves, Tree, listing, mismatch, named, tensors
+
+
+def params(model: nn.Module) -> Leaves:
+    """Copies of the model's parameters by name. A tied weight appears once."""
+    return {name: leaf.detach().clone() for name, leaf in model.named_parameters()}
+
+
+def buffers(model: nn.Module) -> Leaves:
+    """Copies of the buffers that belong in a checkpoint, such as BatchNorm's statistics."""
+    stored = model.state_dict(keep_vars=True)
+    return {name: leaf.detach().clone() for name, leaf in model.named_buffers() if name in stored}
+
+
+def call(
+    model: nn.Module, params: Tree, buffers: Leaves, /, *args: Any, **kwargs: Any
+) -> tuple[Any, Leaves]:
+    """Run `model` on `params` and `buffers`. Returns its output and the buffers it would leave.
+
+    >>> model = torch.nn.BatchNorm1d(2)
+    >>> out, buffers = sf.call(model, sf.params(model), sf.buffers(model), torch.randn(8, 2))
+    >>> int(buffers["num_batches_tracked"]), int(model.num_batches_tracked)
+    (1, 0)
+    """
+    leaves = {**tensors(params), **{name: leaf.clone() for name, leaf in buffers.items()}}
+    out = torch.func.functional_call(model, leaves, args, kwargs)
+    return out, {name: leaves[name].detach() for name in buffers}
+
+
+def load_into(model: nn.Module, tree: Tree) -> None:
+    """Copy ordinary or compressed leaves into `model`, in place.
+
+    Every parameter and stored buffer must be there, a tied one under any of its names. Nothing is
+    written unless everything fits. A module cannot hold activation quantization: `sf.apply` runs it.
+    """
+    given = named(tree)
+    slots = {n: t for n, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
+    filled: dict[Tensor, str] = {}
+    for name, leaf in given.items():
+        if not isinstance(leaf, Tensor | Compressed):
+            raise ValueError(f"{name!r} is a {type(leaf).__name__}. Pass only the model's tensors.")
+        twin = filled.setdefault(slots[name], name) if name in slots else name
+        if twin != name and not torch.equal(dense(leaf), dense(given[twin])):
+            raise ValueError(
+                f"{name!r} and {twin!r} are tied in the model but differ in the tree. "
+                "Pass only the one that you want."
+            )
+    needed = {name: slot for name, slot in slots.items() if name in given or slot not in filled}
+    missing = [name for name in needed if name not in given]
+    if missing and not any(isinstance(slots[name], nn.Parameter) for name in missing):
+        raise ValueError(
+            f"the tree lacks the buffers {listing(missing)}. Pass the trained ones when you "
+            "finalize: sf.finalize(tx, params, state, buffers=buffers), which start as "
+            "sf.buffers(model)."
+        )
+    if problem := mismatch(given, needed):
+        raise ValueError(
+            f"the tree does not fit this {type(model).__name__}: it {problem}. "
+            "Load it into the kind of model that it came from."
+        )
+    if empty := [name for name, slot in slots.items() if slot.is_meta]:
+        raise ValueError(f"{listing(empty)} have no memory. Call model.to_empty(device=...) first.")
+    with torch.no_grad():
+        for slot, name in filled.items():
+            slot.copy_(dense(given[name]))

@@ -1,0 +1,144 @@
+"""Walking pytrees by leaf name.
+
+optree sorts dict keys and `torch.func` returns dicts of its own, so leaves are always matched by
+name and never by position.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import optree
+from torch import Tensor
+
+Tree: TypeAlias = Any
+Leaves: TypeAlias = dict[str, Tensor]
+State: TypeAlias = dict[str, Any]
+Node: TypeAlias = tuple[list[tuple[Any, Tree]], Callable[[list[Tree]], Tree]]
+
+
+class Opaque:
+    """Marks a record that is one leaf, however many tensors it holds."""
+
+
+def open_node(tree: Tree) -> Node | None:
+    """A container's `(key, child)` pairs and a way to rebuild it, or None for a leaf."""
+    if tree is None or isinstance(tree, (Tensor, Opaque, str, int, float)):
+        return None
+    if type(tree) is dict:
+        return list(tree.items()), lambda children: dict(zip(tree, children, strict=True))
+    if type(tree) in (list, tuple):
+        return list(enumerate(tree)), type(tree)
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return list(zip(tree._fields, tree, strict=True)), lambda children: type(tree)(*children)
+    if isinstance(tree, Mapping) and hasattr(tree, "__setitem__"):
+        return list(tree.items()), lambda children: _refill(tree, children)
+    # torch registers its own containers in this namespace, which also sees the global one.
+    if not optree.tree_is_leaf(tree, namespace="torch"):
+        children, _, keys, _ = node = optree.tree_flatten_one_level(tree, namespace="torch")
+        pairs = list(zip(keys, children, strict=True))
+        return pairs, lambda children: node.unflatten_func(node.metadata, children)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        fields = {f.name: getattr(tree, f.name) for f in dataclasses.fields(tree) if f.init}
+        return list(fields.items()), lambda children: dataclasses.replace(
+            tree, **dict(zip(fields, children, strict=True))
+        )
+    return None
+
+
+def _refill(mapping: Any, children: list[Tree]) -> Tree:
+    refilled = copy.copy(mapping)
+    for key, child in zip(mapping, children, strict=True):
+        refilled[key] = child
+    return refilled
+
+
+def child_name(parent: str, key: object) -> str:
+    return f"{parent}.{key}" if parent else f"{key}"
+
+
+def map_named(fn: Callable[[str, Any], Any], tree: Tree, name: str = "") -> Tree:
+    """`tree` with each leaf replaced by `fn(name, leaf)`."""
+    node = open_node(tree)
+    if node is None:
+        return fn(name, tree)
+    children, rebuild = node
+    return rebuild([map_named(fn, child, child_name(name, key)) for key, child in children])
+
+
+def map_tensors(fn: Callable[[Tensor], Any], tree: Tree) -> Tree:
+    return map_named(lambda _, leaf: fn(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def named(tree: Tree) -> dict[str, Any]:
+    """Every leaf by name, in the tree's own order."""
+    found: dict[str, Any] = {}
+
+    def visit(name: str, subtree: Tree) -> None:
+        node = open_node(subtree)
+        if node is not None:
+            for key, child in node[0]:
+                visit(child_name(name, key), child)
+        elif name in found:
+            raise ValueError(
+                f"two leaves are both named {name!r}, because a name is a path joined with dots. "
+                "Rename one of their keys."
+            )
+        else:
+            found[name] = subtree
+
+    visit("", tree)
+    return found
+
+
+def tensors(tree: Tree) -> Leaves:
+    """The tensor leaves by name. Other leaves pass through sparsefn untouched."""
+    return {name: leaf for name, leaf in named(tree).items() if isinstance(leaf, Tensor)}
+
+
+def replace(tree: Tree, leaves: Mapping[str, Any]) -> Tree:
+    """`tree` with the named leaves swapped in."""
+    return map_named(leaves.get, tree)
+
+
+def unshared(result: Tree, *inputs: Tree) -> Tree:
+    """`result` with a copy of each tensor that came straight from `inputs`, or is there twice.
+
+    Donating one tree then cannot destroy another.
+    """
+    taken = {leaf for tree in inputs for leaf in tensors(tree).values()}
+
+    def own(leaf: Tensor) -> Tensor:
+        leaf = leaf.clone() if leaf in taken else leaf
+        taken.add(leaf)
+        return leaf
+
+    return map_tensors(own, result)
+
+
+def is_trainable(leaf: Tensor) -> bool:
+    return leaf.is_floating_point() or leaf.is_complex()
+
+
+def listing(names: Iterable[str], most: int = 4) -> str:
+    """The first few names, for a message."""
+    quoted = [repr(name) for name in names]
+    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + more or "nothing"
+
+
+def mismatch(found: Mapping[str, Any], expected: Mapping[str, Any]) -> str | None:
+    """The first way in which names or shapes differ, in words that follow "it", or None."""
+    if missing := [name for name in expected if name not in found]:
+        return f"lacks {listing(missing)}"
+    if extra := [name for name in found if name not in expected]:
+        return f"has the unexpected {listing(extra)}"
+    for name, leaf in found.items():
+        if hasattr(leaf, "shape") and hasattr(expected[name], "shape"):
+            shape, wanted = tuple(leaf.shape), tuple(expected[name].shape)
+            if shape != wanted:
+                return f"has {name!r} with shape {shape} where {wanted} is expected"
+    return None

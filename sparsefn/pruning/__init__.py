@@ -1,0 +1,1 @@
+"""Pruning: a score, a pattern, a budget and a ramp."""

@@ -1,0 +1,72 @@
+"""Budgets: how much each leaf gives up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sparsefn.core.schedules import Number, require_within
+from sparsefn.core.trees import listing
+
+__all__ = ["Budget", "Pool", "global_threshold", "uniform"]
+
+
+class Units(NamedTuple):
+    """What a budget knows of a leaf."""
+
+    number: int
+    size: int
+    shape: tuple[int, ...]
+
+
+class Pool(NamedTuple):
+    """Leaves that are ranked together: the share they lose, and the most units each may lose."""
+
+    limits: dict[str, int]
+    sparsity: Number
+
+
+@dataclass(frozen=True)
+class Budget:
+    """`pools(units by leaf, sparsity) -> pools`, which between them hold each leaf once."""
+
+    pools: Callable[[dict[str, Units], Number], list[Pool]]
+
+
+def uniform() -> Budget:
+    """The same sparsity in every leaf."""
+    return Budget(lambda units, level: [Pool({n: u.number}, level) for n, u in units.items()])
+
+
+def global_threshold(cap: float | None = None) -> Budget:
+    """One ranking over all selected leaves.
+
+    No leaf loses more than the share `cap` of its units. By default each keeps its best unit.
+    """
+    if cap is not None:
+        require_within("cap", cap, 0, 1)
+
+    def pools(units: dict[str, Units], sparsity: Number) -> list[Pool]:
+        limits = {
+            name: leaf.number - 1 if cap is None else math.floor(cap * leaf.number + 1e-9)
+            for name, leaf in units.items()
+        }
+        if isinstance(sparsity, (int, float)):
+            _require_room(units, limits, sparsity)
+        return [Pool(limits, sparsity)]
+
+    return Budget(pools)
+
+
+def _require_room(units: dict[str, Units], limits: dict[str, int], sparsity: float) -> None:
+    total = sum(leaf.number * leaf.size for leaf in units.values())
+    room = sum(limits[name] * leaf.size for name, leaf in units.items())
+    size = min(leaf.size for leaf in units.values())
+    if round(sparsity * (total // size)) * size > room:
+        raise ValueError(
+            f"a sparsity of {sparsity} is out of reach: within the cap, {listing(units)} can lose "
+            f"at most {room / total:.4g}. Lower it, or raise global_threshold(cap=...); "
+            "cap=1.0 lets a layer be emptied."
+        )

@@ -1,0 +1,260 @@
+"""Exact selection: which scores to drop. Among equal scores the lower index goes first.
+
+These are torch operators, so a compiled step calls them as they are and `vmap` loops over them.
+They work through their input in pieces that fit the cache, and never copy it whole.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+_PIECE = 2**19
+_SAMPLE = 2**16
+
+
+def keep_highest(
+    scores: dict[str, Tensor],
+    sparsity: Tensor,
+    *,
+    absolute: bool,
+    sizes: Sequence[int] | None = None,
+    limits: Sequence[int] | None = None,
+) -> dict[str, Tensor]:
+    """Masks that drop the lowest `sparsity` of all units, ranked together.
+
+    Args:
+        absolute: rank by absolute value.
+        sizes: how many weights a unit of each leaf stands for.
+        limits: the most units that each leaf may lose.
+    """
+    masks = torch.ops.sparsefn.keep_highest(
+        [score.detach() for score in scores.values()],
+        sparsity.detach(),
+        list(sizes or [1] * len(scores)),
+        list(limits or [score.numel() for score in scores.values()]),
+        absolute,
+        "\0".join(scores),
+    )
+    return dict(zip(scores, masks, strict=True))
+
+
+def keep_n_of_m(name: str, scores: Tensor, n: int, m: int, stride: int, absolute: bool) -> Tensor:
+    """A mask of the `n` highest in each run of `m` scores that lie `stride` apart."""
+    mask: Tensor = torch.ops.sparsefn.keep_n_of_m([scores.detach()], n, m, stride, absolute, name)[
+        0
+    ]
+    return mask
+
+
+def _keep_highest(
+    scores: list[Tensor],
+    sparsity: Tensor,
+    sizes: list[int],
+    limits: list[int],
+    absolute: bool,
+    names: str,
+) -> list[Tensor]:
+    flat = [score.reshape(-1) for score in scores]
+    for name, values in zip(names.split("\0"), flat, strict=True):
+        if values.max().isnan():
+            _refuse_nan(name)
+    share = float(sparsity)
+    if not 0 <= share <= 1:
+        raise ValueError(f"a sparsity must be from 0 to 1, but that of {name!r} is {share}")
+    units = sum(map(len, flat))
+    even = len(set(sizes)) == 1
+    goal = round(share * units) if even else share * sum(map(_weights, flat, sizes))
+
+    # A leaf that would lose too much is settled at its limit, and the rest share what is left.
+    masks: dict[int, Tensor] = {}
+    while sharing := [i for i in range(len(flat)) if i not in masks]:
+        rivals = [flat[i] for i in sharing]
+        if even:
+            drawn = _drop_count(rivals, int(goal), absolute)
+        else:
+            drawn = _drop_weight(rivals, [sizes[i] for i in sharing], goal, absolute)
+        over = [
+            i
+            for i, mask in zip(sharing, drawn, strict=True)
+            if limits[i] < len(mask) and len(mask) - int(mask.count_nonzero()) > limits[i]
+        ]
+        if not over:
+            masks.update(zip(sharing, drawn, strict=True))
+        del drawn
+        for i in over:
+            masks[i] = _drop_count([flat[i]], limits[i], absolute)[0]
+            goal -= limits[i] * (1 if even else sizes[i])
+    return [masks[i].view(score.shape) for i, score in enumerate(scores)]
+
+
+def _weights(scores: Tensor, size: int) -> int:
+    return len(scores) * size
+
+
+def _drop_weight(flat: list[Tensor], sizes: list[int], goal: float, absolute: bool) -> list[Tensor]:
+    """Drop the lowest units until they weigh nearest `goal`. Such units are few, so sort them."""
+    scores = torch.cat(list(_pieces(flat, absolute)))
+    order = scores.argsort(stable=True)
+    lengths = [len(values) for values in flat]
+    weight = torch.tensor(sizes).repeat_interleave(torch.tensor(lengths)).to(order.device)[order]
+    mask = torch.empty_like(order, dtype=torch.bool)
+    mask[order] = 2 * weight.cumsum(0) - weight >= math.ceil(2 * goal)
+    return [part.clone() for part in mask.split(lengths)]
+
+
+def _drop_count(flat: list[Tensor], count: int, absolute: bool) -> list[Tensor]:
+    units = sum(map(len, flat))
+    if not 0 < count < units:
+        return [torch.full_like(values, count <= 0, dtype=torch.bool) for values in flat]
+    threshold, ties = _threshold(flat, count, absolute)
+    masks = [torch.empty_like(values, dtype=torch.bool) for values in flat]
+    targets = (piece for mask in masks for piece in mask.split(_PIECE))
+    for piece, mask in zip(_pieces(flat, absolute), targets, strict=True):
+        if ties is not None and ties <= 0:
+            torch.ge(piece, threshold, out=mask)
+            continue
+        torch.gt(piece, threshold, out=mask)
+        if ties is not None:
+            equal = piece == threshold
+            here = int(equal.count_nonzero())
+            if here > ties:
+                mask[equal.nonzero()[ties:, 0]] = True
+            ties -= here
+    return masks
+
+
+def _threshold(flat: list[Tensor], count: int, absolute: bool) -> tuple[float, int | None]:
+    """The `count`-th lowest score, and how many scores equal to it go (None if all do).
+
+    A random sample brackets it, and one pass collects the few scores inside the bracket. The sample
+    decides only the speed: a bracket that misses is widened until it holds.
+    """
+    units = sum(map(len, flat))
+    if units <= _SAMPLE:
+        return _ranked(torch.cat(list(_pieces(flat, absolute))), count)
+    sample = _sample(flat, min(_SAMPLE, units // 32), absolute)
+    middle, margin = count / units * len(sample), 2 * math.sqrt(len(sample))
+    while True:
+        first, last = int(middle - margin), int(middle + margin) + 1
+        low = _kth(sample, first) if first >= 1 else -math.inf
+        high = _kth(sample, last) if last <= len(sample) else math.inf
+        up_to_low, inside = 0, []
+        for piece in _pieces(flat, absolute):
+            above = piece > low
+            up_to_low += len(piece) - int(above.count_nonzero())
+            inside.append(piece.masked_select(above.logical_and_(piece < high)))
+        candidates = torch.cat(inside)
+        if 0 < count - up_to_low <= len(candidates):
+            return _ranked(candidates, count - up_to_low)
+        # Ties pile up on the bracket's ends, where they are counted and never collected.
+        end = low if count <= up_to_low else high
+        below = equal = 0
+        for piece in _pieces(flat, absolute):
+            below += int((piece < end).count_nonzero())
+            equal += int((piece == end).count_nonzero())
+        if below < count <= below + equal:
+            return end, count - below
+        margin *= 8
+
+
+def _ranked(values: Tensor, count: int) -> tuple[float, int | None]:
+    threshold = _kth(values, count)
+    if int((values <= threshold).count_nonzero()) == count:
+        return threshold, None
+    return threshold, count - int((values < threshold).count_nonzero())
+
+
+def _kth(values: Tensor, k: int) -> float:
+    # numpy's partition is vectorised, and stays linear on the sorted input that stalls kthvalue.
+    array = values.to("cpu", torch.promote_types(values.dtype, torch.float32), copy=True).numpy()
+    array.partition(k - 1)
+    return float(array[k - 1])
+
+
+def _sample(flat: list[Tensor], size: int, absolute: bool) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    share = size / sum(map(len, flat))
+    picks = [
+        values[torch.randint(len(values), (round(share * len(values)),), generator=generator)]
+        for values in flat
+    ]
+    return torch.cat(list(_pieces(picks, absolute)))
+
+
+def _pieces(flat: list[Tensor], absolute: bool) -> Iterator[Tensor]:
+    """All scores in order, a piece at a time, in one dtype that holds each exactly."""
+    dtype = flat[0].dtype
+    for values in flat:
+        dtype = torch.promote_types(dtype, values.dtype)
+    for values in flat:
+        for piece in values.split(_PIECE):
+            yield (piece.abs() if absolute else piece).to(dtype)
+
+
+def _keep_n_of_m(
+    scores: list[Tensor], n: int, m: int, stride: int, absolute: bool, name: str
+) -> list[Tensor]:
+    flat = scores[0].reshape(-1)
+    if flat.max().isnan():
+        _refuse_nan(name)
+    mask = torch.empty_like(flat, dtype=torch.bool)
+    length = min(max(1, _PIECE // (m * stride)) * m * stride, len(flat))
+    small = torch.int8 if m < 128 else torch.int32
+    place = torch.arange(m, dtype=small, device=flat.device).repeat_interleave(stride)
+    place = place.repeat(length // len(place))
+    has_partner = [(place < m - gap).view(torch.int8) for gap in range(1, m)]
+    for piece, target in zip(flat.split(length), mask.split(length), strict=True):
+        piece = piece.abs() if absolute else piece
+        # Each score starts ranked by its place in the run, and each inverted pair trades a rank.
+        # Comparing the piece with itself, shifted, keeps every pass contiguous.
+        rank = place[: len(piece)].clone()
+        for gap in range(1, m):
+            shift = gap * stride
+            inverted = (piece[:-shift] > piece[shift:]).view(torch.int8)
+            inverted &= has_partner[gap - 1][: len(inverted)]
+            rank[:-shift] += inverted
+            rank[shift:] -= inverted
+        torch.ge(rank, m - n, out=target)
+    return [mask.view(scores[0].shape)]
+
+
+def _refuse_nan(name: str) -> NoReturn:
+    raise ValueError(
+        f"{name!r} has NaN among its weights or scores, so it cannot be ranked. Training has "
+        "diverged or the checkpoint is damaged: lower the learning rate, or go back to an earlier one."
+    )
+
+
+def _register(name: str, schema: str, implementation: Callable[..., list[Tensor]]) -> None:
+    """Make an operator of a function from a list of scores to a list of masks."""
+
+    def shapes_only(scores: list[Tensor], *_: Any) -> list[Tensor]:
+        return [score.new_empty(score.shape, dtype=torch.bool) for score in scores]
+
+    def member_by_member(info: Any, dims: Any, *args: Any) -> tuple[list[Tensor], list[int]]:
+        def member(arg: Any, dim: Any, index: int) -> Any:
+            if isinstance(dim, (list, tuple)):
+                return [member(part, axis, index) for part, axis in zip(arg, dim, strict=True)]
+            return arg if dim is None else arg.select(dim, index)
+
+        operator = getattr(torch.ops.sparsefn, name)
+        results = [operator(*member(args, dims, index)) for index in range(info.batch_size)]
+        return [torch.stack(masks) for masks in zip(*results, strict=True)], [0] * len(args[0])
+
+    torch.library.define(f"sparsefn::{name}", f"(Tensor[] scores, {schema}) -> Tensor[]")
+    torch.library.impl(f"sparsefn::{name}", "default", implementation)
+    torch.library.register_fake(f"sparsefn::{name}", shapes_only)
+    torch.library.register_vmap(f"sparsefn::{name}", member_by_member)
+
+
+_register(
+    "keep_highest",
+    "Tensor sparsity, int[] sizes, int[] limits, bool absolute, str names",
+    _keep_highest,
+)
+_register("keep_n_of_m", "int n, int m, int stride, bool absolute, str name", _keep_n_of_m)

@@ -1,0 +1,1 @@
+"""Files: any pytree of tensors and compressed leaves as one safetensors file."""

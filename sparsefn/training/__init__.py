@@ -1,0 +1,1 @@
+"""The tuned training step."""

@@ -1,0 +1,69 @@
+"""Compiling a function once for a whole run, and saying why when that cannot be done."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsefn.core import trees
+from sparsefn.core.trees import Tree
+
+_OPTIONS: dict[str, Any] = {
+    "size_asserts": False,  # dynamo's guards have checked the same sizes
+}
+
+
+class CannotCompile(Exception):
+    """Raised before the function has run or changed anything."""
+
+
+def missing_compiler(device: torch.device) -> str | None:
+    """Why nothing can be compiled here, found without tracing a model first."""
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        if device.type == "cpu":
+            cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return "no working C++ compiler was found (set CXX to name one)"
+    return None
+
+
+def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` as one graph."""
+    # Dynamo keeps its graphs, its limit on them and its guesses at varying shapes by code object and
+    # name. With its own, one step's history cannot change how another is compiled.
+    code = fn.__code__.replace(co_name=f"{fn.__name__}_{id(fn)}")
+    own = types.FunctionType(code, fn.__globals__, closure=fn.__closure__)
+    graph = torch.compile(own, fullgraph=True, options=_OPTIONS)
+    failures = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
+
+    def run(*args: Any, _keep_id_taken: Any = fn) -> Any:
+        try:
+            return graph(*args)
+        except failures as error:
+            raise CannotCompile(str(error).strip().partition("\n")[0]) from error
+
+    return run
+
+
+def announce() -> None:
+    if sys.stderr.isatty():
+        print("sparsefn: compiling the step, once (compile=False skips this)", file=sys.stderr)
+
+
+def with_free_sizes(batch: Tree) -> Tree:
+    """`batch` marked so that other batch sizes and sequence lengths reuse the same graph."""
+
+    def marked(leaf: Tensor) -> Tensor:
+        leaf = leaf.detach()  # the mark is an attribute: keep it off the caller's tensor
+        images = leaf.ndim > 3 and leaf.is_floating_point()
+        torch._dynamo.maybe_mark_dynamic(leaf, list(range(1 if images else leaf.ndim)))
+        return leaf
+
+    return trees.map_tensors(marked, batch)
