@@ -14,4 +14,40 @@ from sparsefn.optim.rules import adamw, sgd
 from sparsefn.pruning import budgets, patterns, ramps, scores
 from sparsefn.pruning.prune import prune, sparsity
 from sparsefn.quantization.quantize import quantize
-from sparsefn.training.step import make_step
+from sparsefn.storage.files import load, save
+from sparsefn.training.step import Step, make_step
+
+__all__ = [
+    "Compressed",
+    "Layout",
+    "Step",
+    "Transform",
+    "Weights",
+    "adamw",
+    "apply",
+    "apply_updates",
+    "budgets",
+    "buffers",
+    "call",
+    "chain",
+    "clip_by_global_norm",
+    "dense",
+    "finalize",
+    "formats",
+    "global_norm",
+    "load",
+    "load_into",
+    "make_step",
+    "oneshot",
+    "params",
+    "patterns",
+    "prune",
+    "quantize",
+    "ramps",
+    "save",
+    "schedules",
+    "scores",
+    "sgd",
+    "sparsity",
+    "weights",
+]

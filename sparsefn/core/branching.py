@@ -28,7 +28,9 @@ def _copies(leaves: list[Tensor]) -> list[Tensor]:
 torch.library.define("sparsefn::copies", "(Tensor[] leaves) -> Tensor[]")
 torch.library.impl("sparsefn::copies", "default", _copies)
 torch.library.register_fake("sparsefn::copies", _copies)
-torch.library.register_vmap("sparsefn::copies", lambda info, dims, leaves: (_copies(leaves), dims[0]))
+torch.library.register_vmap(
+    "sparsefn::copies", lambda info, dims, leaves: (_copies(leaves), dims[0])
+)
 
 
 def anywhere(flag: Tensor) -> bool:

@@ -31,9 +31,9 @@ _PRODUCTS = {
 }
 # What returns the same weight in another form. `__get__` is a property such as `.T`.
 _SAME_WEIGHT = frozenset(
-    "to type type_as float double half bfloat16 contiguous clone detach t transpose permute view "
-    "reshape flatten unflatten squeeze unsqueeze expand narrow select index_select chunk split "
-    "unbind __getitem__ __get__ T mT".split()
+    """to type type_as float double half bfloat16 contiguous clone detach t transpose permute view
+    reshape flatten unflatten squeeze unsqueeze expand narrow select index_select chunk split
+    split_with_sizes unbind __getitem__ __get__""".split()
 )
 # Where `multi_head_attention_forward` takes its packed input and its output projection.
 _IN_WEIGHT, _OUT_WEIGHT, _OUT_BIAS = 5, 11, 12

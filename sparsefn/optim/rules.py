@@ -65,7 +65,11 @@ def adamw(
         # Both bias corrections fold into scalars, which saves two passes over each leaf.
         root = (1 - as_float64(beta2) ** count).sqrt()
         size = -rate * root / (1 - as_float64(beta1) ** count)
-        scalars = (1 - beta1, 1 - beta2, *computed_once(eps * root, size, as_float64(-rate * decay)))
+        scalars = (
+            1 - beta1,
+            1 - beta2,
+            *computed_once(eps * root, size, as_float64(-rate * decay)),
+        )
 
         def rule(grad: Tensor, weight: Tensor, mean: Tensor, square: Tensor) -> tuple[Tensor, ...]:
             pull1, pull2, floor, size, shrink = (_like(scalar, weight) for scalar in scalars)

@@ -13,10 +13,6 @@ from torch import Tensor
 from sparsefn.core import trees
 from sparsefn.core.trees import Tree
 
-_OPTIONS: dict[str, Any] = {
-    "size_asserts": False,  # dynamo's guards have checked the same sizes
-}
-
 
 class CannotCompile(Exception):
     """Raised before the function has run or changed anything."""
@@ -40,7 +36,7 @@ def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
     # name. With its own, one step's history cannot change how another is compiled.
     code = fn.__code__.replace(co_name=f"{fn.__name__}_{id(fn)}")
     own = types.FunctionType(code, fn.__globals__, closure=fn.__closure__)
-    graph = torch.compile(own, fullgraph=True, options=_OPTIONS)
+    graph = torch.compile(own, fullgraph=True, options=_options())
     failures = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
 
     def run(*args: Any, _keep_id_taken: Any = fn) -> Any:
@@ -50,6 +46,15 @@ def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
             raise CannotCompile(str(error).strip().partition("\n")[0]) from error
 
     return run
+
+
+def _options() -> dict[str, Any]:
+    from sparsefn.training import products  # imports the compiler, which takes a second
+
+    options: dict[str, Any] = {"size_asserts": False}  # dynamo's guards check the same sizes
+    if products.is_faster_here():
+        options["post_grad_custom_post_pass"] = products.UseOneDNN()
+    return options
 
 
 def announce() -> None:

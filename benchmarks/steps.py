@@ -1,0 +1,52 @@
+"""The training step, pruned to 80% with int8 weights unless its name says otherwise."""
+
+import torch
+
+from benchmarks import workloads
+from benchmarks.contenders import contenders
+from benchmarks.timing import interleaved, seconds, show
+
+QUANTIZERS = ("torch.ao", "torchao", "brevitas")
+
+
+def run(workload, only=None):
+    torch.compiler.reset()
+    model, batch = workloads.build(workload)
+    steps, waits, failures = {}, {}, []
+    for name, make in contenders().items():
+        if only and name not in only:
+            continue
+        try:
+            step = make(model, batch)
+            waits[name], steps[name] = seconds(step), step
+        except Exception as error:
+            if name.startswith("sparsefn"):
+                raise
+            failures.append((name, "fails", "", type(error).__name__))
+    ms = interleaved(workload, steps)
+    paths = {name: step.tuned.path for name, step in steps.items() if hasattr(step, "tuned")}
+    rows = [(name, ms[name], waits[name], paths.get(name) or "") for name in steps]
+    show(workload, ("step", "ms", "first step, s", "path"), rows + failures)
+    if not only:
+        show(f"{workload}: ratios", ("what", "ratio"), ratios(ms))
+
+
+def ratios(ms):
+    eager = min(ms[name] for name in QUANTIZERS if name in ms)
+    compiled = min(ms[f"{name} compiled"] for name in QUANTIZERS if f"{name} compiled" in ms)
+    ours, own_overhead = ms["sparsefn"], ms["sparsefn"] - ms["sparsefn dense"]
+    return [
+        ("fastest eager peer / sparsefn", eager / ours),
+        ("fastest compiled peer / sparsefn", compiled / ours),
+        ("sparsefn pruned / dense", ms["sparsefn pruned"] / ms["dense"]),
+        ("sparsefn by hand / torch.ao", ms["sparsefn by hand"] / ms["torch.ao"]),
+        ("overhead over dense, ours / eager peer's", (ours - ms["dense"]) / (eager - ms["dense"])),
+        (
+            "overhead over dense compiled, ours / compiled peer's",
+            (ours - ms["dense compiled"]) / (compiled - ms["dense compiled"]),
+        ),
+        (
+            "our overhead over sparsefn dense / compiled peer's",
+            own_overhead / (compiled - ms["dense compiled"]),
+        ),
+    ]

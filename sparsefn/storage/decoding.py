@@ -1,0 +1,98 @@
+"""The inverse of `encoding`. Every size in an outline is held against the bytes behind it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsefn.core.compressed import Compressed
+from sparsefn.core.formats import Integer
+from sparsefn.core.layout import Layout
+from sparsefn.core.trees import Leaves, Tree
+from sparsefn.storage.encoding import DEEPEST
+from sparsefn.storage.packing import unpack
+
+
+def decode(outline: Any, stored: Leaves) -> Tree:
+    """The tree. Each stored tensor serves once, so a small file cannot unfold into a huge one."""
+    leaves: list[Tensor | Compressed] = []
+
+    def node(entry: Any, depth: int) -> Tree:
+        if depth > DEEPEST:
+            raise ValueError(f"it nests deeper than {DEEPEST} levels")
+        match entry:
+            case {"dict": list(pairs)}:
+                return {key: node(child, depth + 1) for key, child in pairs}
+            case {"list": list(children)}:
+                return [node(child, depth + 1) for child in children]
+            case {"tuple": list(children)}:
+                return tuple(node(child, depth + 1) for child in children)
+            case {"value": None | str() | int() | float() as value}:
+                return value
+            case {"same": int(ordinal)}:
+                return leaves[ordinal]
+        leaves.append(_leaf(entry, stored))
+        return leaves[-1]
+
+    return node(outline, 0)
+
+
+def _leaf(entry: Any, stored: Leaves) -> Tensor | Compressed:
+    match entry:
+        case {"tensor": key}:
+            return _own(stored.pop(key))
+        case {"complex": key}:
+            return torch.view_as_complex(_own(stored.pop(key)))
+        case {"bits": key, "shape": shape}:
+            return _bits(stored.pop(key), _shape(shape))
+        case {"compressed": parts}:
+            return _compressed(parts, stored)
+    raise ValueError(f"it has the unknown entry {str(entry)[:80]}")
+
+
+def _compressed(parts: dict[str, Any], stored: Leaves) -> Compressed:
+    shape, dtype = _shape(parts["shape"]), vars(torch).get(parts["dtype"])
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or 0 in shape:
+        raise ValueError(f"a compressed leaf cannot be a {parts['dtype']} of shape {shape}")
+    mask = _bits(stored.pop(parts["mask"]), shape) if "mask" in parts else None
+    count = math.prod(shape) if mask is None else int(mask.count_nonzero())
+    kept, fields = stored.pop(parts["values"]), {}  # type: Tensor, dict[str, Any]
+    if "input_format" in parts:
+        format = Integer(**parts["input_format"])
+        grid = {k: _own(stored.pop(parts["input_grid"][k])).view(()) for k in format.grid_keys}
+        fields = {"input_format": format, "input_grid": grid}
+    if "format" not in parts:
+        if kept.shape != (count,) or kept.dtype != dtype:
+            raise ValueError(f"{parts['values']!r} does not hold {count} values of {dtype}")
+        values = _own(kept) if mask is None else kept.new_zeros(shape).masked_scatter_(mask, kept)
+        return Compressed(values.view(shape), dtype, mask, **fields)
+
+    format, layout = Integer(**parts["format"]), Layout(**parts["layout"])
+    codes = (unpack(kept, format.bits, count) - -format.limits[0]).view(format.code_dtype)
+    blocks = layout.block_grid(shape, format.block)
+    grid = {k: _own(stored.pop(parts["grid"][k])).view(blocks) for k in format.grid_keys}
+    if math.prod(layout.axes(shape)) != math.prod(shape):
+        raise ValueError(f"{layout} does not fit the shape {shape}")
+    if mask is not None:
+        zero = grid.get("zero_point", torch.zeros(())).to(format.code_dtype)
+        zeros = layout.untile(zero.expand(layout.tiled_shape(shape, format.block)), shape)
+        codes = zeros.clone(memory_format=torch.contiguous_format).masked_scatter_(mask, codes)
+    return Compressed(codes.view(shape), dtype, mask, format, layout, grid, **fields)
+
+
+def _bits(packed: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return unpack(packed, 1, math.prod(shape)).view(torch.bool).view(shape)
+
+
+def _shape(sizes: Any) -> tuple[int, ...]:
+    if len(sizes) > DEEPEST or not all(type(size) is int and size >= 0 for size in sizes):
+        raise ValueError(f"{str(sizes)[:80]} is no shape")
+    return tuple(sizes)
+
+
+def _own(mapped: Tensor) -> Tensor:
+    """A copy, because the file's own bytes may be unaligned, and may change."""
+    return mapped.clone()

@@ -1,0 +1,106 @@
+"""A tree as a JSON outline and flat tensors. docs/file-format.md specifies both."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsefn.core.compressed import Compressed
+from sparsefn.core.trees import Leaves, Tree, child_name, open_node
+from sparsefn.storage.packing import pack
+
+DEEPEST = 64
+
+
+def encode(tree: Tree) -> tuple[Any, Leaves]:
+    """The outline of `tree`, and the tensors that it refers to."""
+    encoder = _Encoder()
+    return encoder.node(tree, "", 0), encoder.stored
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.stored: Leaves = {}
+        self.ordinals: dict[object, int] = {}
+        self.memory: set[int] = set()
+
+    def node(self, tree: Tree, name: str, depth: int) -> Any:
+        if depth > DEEPEST:
+            raise ValueError(f"the tree nests deeper than {DEEPEST} levels at {name[:60]!r}...")
+        if isinstance(tree, (Tensor, Compressed)):
+            return self.leaf(tree, name)
+        opened = open_node(tree)
+        if opened is None:
+            return {"value": _plain(tree, f"the leaf {name!r}")}
+        pairs = [
+            [_plain(key, f"a key of {name!r}"), self.node(child, child_name(name, key), depth + 1)]
+            for key, child in opened[0]
+        ]
+        if type(tree) in (list, tuple):
+            return {type(tree).__name__: [child for _, child in pairs]}
+        return {"dict": pairs}
+
+    def leaf(self, leaf: Tensor | Compressed, name: str) -> Any:
+        if isinstance(leaf, Tensor) and (leaf.is_meta or leaf.layout != torch.strided):
+            raise ValueError(f"{name!r} is a meta or sparse tensor. Save an ordinary one.")
+        identity = _identity(leaf)
+        if identity in self.ordinals:
+            return {"same": self.ordinals[identity]}
+        self.ordinals[identity] = len(self.ordinals)
+        if isinstance(leaf, Compressed):
+            return {"compressed": self.compressed(leaf, name)}
+        if leaf.dtype == torch.bool:
+            return {"bits": self.store(name, pack(leaf.cpu(), 1)), "shape": list(leaf.shape)}
+        if leaf.is_complex():
+            return {"complex": self.store(name, torch.view_as_real(leaf.resolve_conj()))}
+        return {"tensor": self.store(name, leaf)}
+
+    def compressed(self, leaf: Compressed, name: str) -> dict[str, Any]:
+        entry = {"shape": list(leaf.shape), "dtype": str(leaf.dtype).removeprefix("torch.")}
+        parts: dict[str, Any] = {}
+        values = leaf.values.reshape(-1)
+        if leaf.mask is not None:
+            parts["mask"] = self.store(f"{name}:mask", pack(leaf.mask.cpu(), 1))
+            values = values.masked_select(leaf.mask.reshape(-1))
+        if leaf.format:
+            # Bytes wrap around, which makes this right for signed codes too.
+            values = pack(values.cpu().view(torch.uint8) + -leaf.format.limits[0], leaf.format.bits)
+            parts["format"] = dataclasses.asdict(leaf.format)
+            parts["layout"] = dataclasses.asdict(leaf.layout)
+            parts["grid"] = {
+                k: self.store(f"{name}:{k}", v.flatten()) for k, v in leaf.grid.items()
+            }
+        if leaf.input_format:
+            parts["input_format"] = dataclasses.asdict(leaf.input_format)
+            parts["input_grid"] = {
+                k: self.store(f"{name}:input_{k}", v) for k, v in leaf.input_grid.items()
+            }
+        return {**entry, **parts, "values": self.store(f"{name}:values", values)}
+
+    def store(self, key: str, tensor: Tensor) -> str:
+        while key in self.stored or key == "__metadata__":
+            key += "'"
+        tensor = tensor.detach().cpu().resolve_neg().contiguous()
+        memory = tensor.untyped_storage().data_ptr()
+        self.stored[key] = tensor.clone() if memory in self.memory else tensor  # safetensors' rule
+        self.memory.add(memory)
+        return key
+
+
+def _identity(leaf: Tensor | Compressed) -> object:
+    """Equal for tied weights, even as the separate tensors that `state_dict` makes of them."""
+    if isinstance(leaf, Compressed) or leaf.numel() == 0 or leaf.is_conj() or leaf.is_neg():
+        return id(leaf)
+    return leaf.device, leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride()
+
+
+def _plain(value: Any, what: str) -> Any:
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    raise TypeError(
+        f"{what} is a {type(value).__name__}, which a file cannot hold without pickle. "
+        "Convert it to a tensor, a string, a number or None."
+    )

@@ -1,0 +1,138 @@
+"""Reading and writing files: safetensors, with a version and a checksum, replaced atomically."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from sparsefn.core import trees
+from sparsefn.core.compressed import Compressed
+from sparsefn.core.trees import Leaves, Tree
+from sparsefn.storage.decoding import decode
+from sparsefn.storage.encoding import encode
+
+VERSION = 1
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
+
+
+def save(path: str | os.PathLike[str], tree: Tree) -> None:
+    """Write any pytree of tensors, compressed leaves, strings, numbers and None to one file.
+
+    If writing fails or the process dies, an earlier file at `path` stays whole.
+    """
+    target = Path(path).resolve()
+    outline, stored = encode(tree)
+    # One metadata entry: safetensors writes several in random order, and equal trees should give
+    # equal bytes.
+    header = {"version": VERSION, "crc32": _checksum(outline, stored), "tree": outline}
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".sparsefn-") as folder:
+        draft, blank = Path(folder, "draft"), Path(folder, "blank")
+        try:
+            save_file(stored, draft, {"sparsefn": _compact(header)})
+        except SafetensorError as error:
+            raise OSError(f"could not write {path}, which is unchanged: {error}") from error
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        blank.touch()  # safetensors makes private files: take the permissions of an ordinary one
+        shutil.copymode(target if target.is_file() else blank, draft)
+        draft.replace(target)
+
+
+def load(path: str | os.PathLike[str], *, like: Tree = None) -> Tree:
+    """Read what `save` wrote, onto the CPU.
+
+    With `like`, the names, shapes and dtypes must equal that tree's, and the result takes its
+    containers (named tuples, dataclasses) and its tensors' devices.
+    """
+    Path(path).open("rb").close()  # a missing file or a folder gets Python's own error
+    try:
+        with safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get("sparsefn")
+            if text is None:
+                raise ValueError(
+                    f"{path} is a safetensors file, but sf.save did not write it. "
+                    "Read it with safetensors.torch.load_file."
+                )
+            stored = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except (SafetensorError, RuntimeError) as error:
+        raise ValueError(
+            f"{path} is truncated, damaged or not a safetensors file ({error}). Copy it again, or "
+            "use an earlier one. sf.load reads only what sf.save wrote, and never a pickle."
+        ) from error
+    with _as_damage(path):
+        header = json.loads(text)
+        newer = header["version"] > VERSION
+    if newer:
+        raise ValueError(
+            f"{path} has format version {header['version']}, which is newer than this sparsefn "
+            f"reads (version {VERSION}). Upgrade sparsefn."
+        )
+    with _as_damage(path):
+        if header["version"] < 1 or _checksum(header["tree"], stored) != header["crc32"]:
+            raise ValueError("its checksum does not match")
+        tree = decode(header["tree"], stored)
+    return tree if like is None else _shaped_like(like, tree, path)
+
+
+@contextlib.contextmanager
+def _as_damage(path: object) -> Iterator[None]:
+    try:
+        yield
+    except _MALFORMED as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(
+            f"{path} is damaged: {cause}. Copy it again, or use an earlier one."
+        ) from error
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _checksum(outline: Any, stored: Leaves) -> str:
+    crc = zlib.crc32(_compact(outline).encode())
+    for key in sorted(stored):
+        tensor = stored[key]
+        sizes = ",".join(map(str, tensor.shape))
+        crc = zlib.crc32(f"{key}|{tensor.dtype}|{sizes}".encode(), crc)
+        if tensor.numel():
+            raw = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+            crc = zlib.crc32(raw.numpy().data, crc)
+    return f"{crc:08x}"
+
+
+def _shaped_like(like: Tree, tree: Tree, path: object) -> Tree:
+    found = trees.named(tree)
+
+    def refuse(problem: str) -> ValueError:
+        return ValueError(
+            f"{path} is from another model or chain than like=: it {problem}. "
+            "Build like= as the saved tree was built, or leave it out."
+        )
+
+    def adopt(name: str, wanted: Any) -> Any:
+        leaf = found[name]
+        if _kind(leaf) != _kind(wanted):
+            raise refuse(f"has {name!r} as {_kind(leaf)} where {_kind(wanted)} is expected")
+        return leaf.to(wanted.device) if isinstance(leaf, Tensor) and not wanted.is_meta else leaf
+
+    if problem := trees.mismatch(found, trees.named(like)):
+        raise refuse(problem)
+    return trees.map_named(adopt, like)
+
+
+def _kind(leaf: Any) -> str:
+    return str(leaf.dtype) if isinstance(leaf, (Tensor, Compressed)) else "a plain value"
