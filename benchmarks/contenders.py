@@ -65,6 +65,18 @@ def torch_ao(layer):
     )
 
 
+class Plain(nn.Module):
+    """What a user would write for the compiler, with no library."""
+
+    def __init__(self, layer):
+        super().__init__()
+
+    def forward(self, weight):
+        rows = weight.detach().flatten(1)
+        scale = rows.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
+        return weight + ((rows / scale).round() * scale - rows).view_as(weight)
+
+
 class TorchAO(nn.Module):
     def __init__(self, layer):
         from torchao.quantization import qat
@@ -111,6 +123,7 @@ def peer(model, batch, *, prune=True, quantizer=None, compiled=False):
 def contenders():
     """All that are installed, by name."""
     peers = {"dense": {"prune": False}, "pruned": {}, "torch.ao": {"quantizer": torch_ao}}
+    peers["plain"] = {"quantizer": Plain}
     for name, quantizer in (("torchao", TorchAO), ("brevitas", Brevitas)):
         if importlib.util.find_spec(name):
             peers[name] = {"quantizer": quantizer}

@@ -6,7 +6,7 @@ from benchmarks import workloads
 from benchmarks.contenders import contenders
 from benchmarks.timing import interleaved, seconds, show
 
-QUANTIZERS = ("torch.ao", "torchao", "brevitas")
+QUANTIZERS = ("torch.ao", "plain", "torchao", "brevitas")
 
 
 def run(workload, only=None):

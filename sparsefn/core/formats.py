@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sparsefn.core.layout import WITHIN_BLOCK, Block, Layout
+from sparsefn.core.layout import WITHIN_BLOCK, Block
 from sparsefn.core.trees import Leaves
 
 __all__ = ["Integer", "integer"]
@@ -56,13 +56,12 @@ class Integer:
 
     def cover(self, low: Tensor, high: Tensor) -> Grid:
         """The finest grid that reaches `low`, `high` and zero."""
-        low, high = widened(low).clamp(max=0), widened(high).clamp(min=0)
-        top = self.limits[1]
-        # Halved first, so that the widest finite range does not overflow.
-        scale = high.maximum(-low) / top if self.symmetric else (high / 2 - low / 2) / (top / 2)
-        scale = scale.masked_fill(scale == 0, 1)
+        low, high, top = widened(low), widened(high), self.limits[1]
         if self.symmetric:
-            return {"scale": scale}
+            return {"scale": _positive(high.maximum(-low) / top)}
+        low, high = low.clamp(max=0), high.clamp(min=0)
+        # Halved first, so that the widest finite range does not overflow.
+        scale = _positive((high / 2 - low / 2) / (top / 2))
         return {"scale": scale, "zero_point": (low / scale).abs().round().clamp(max=top)}
 
     def encode(self, values: Tensor, grid: Grid) -> Tensor:
@@ -74,13 +73,14 @@ class Integer:
 
     def decode(self, codes: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
         values = (codes if self.symmetric else codes - grid["zero_point"]) * grid["scale"]
+        if dtype == values.dtype:
+            return values
         if dtype.itemsize < 4:  # the outermost level can lie past what a half float holds
             values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
         return values.to(dtype)
 
-    def fit(self, weight: Tensor, layout: Layout) -> Grid:
-        """A grid for each block of `weight`, shaped to broadcast against its tiles."""
-        tiles = layout.tile(weight.detach(), self.block)
+    def fit(self, tiles: Tensor) -> Grid:
+        """A grid for each block of a tiled weight, shaped to broadcast against it."""
         return self.cover(tiles.amin(WITHIN_BLOCK, True), tiles.amax(WITHIN_BLOCK, True))
 
 
@@ -93,9 +93,14 @@ def integer(bits: int, *, symmetric: bool = True, group: int | None = None) -> I
     return Integer(bits, bool(symmetric), group)
 
 
+def _positive(scale: Tensor) -> Tensor:
+    """A block of zeros takes the scale 1."""
+    return scale.masked_fill_(scale == 0, 1)
+
+
 def widened(values: Tensor) -> Tensor:
     """`values` in at least single precision."""
-    return values.to(wide_dtype(values))
+    return values if values.dtype == torch.float32 else values.to(wide_dtype(values))
 
 
 def wide_dtype(values: Tensor) -> torch.dtype:

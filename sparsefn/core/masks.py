@@ -18,31 +18,46 @@ def joined(masks: Leaves, more: Leaves) -> Leaves:
 
 def held(updates: Leaves, params: Leaves, masks: Leaves) -> Leaves:
     """`updates` changed so that adding them leaves every pruned weight exactly zero."""
-    pruned = {n: torch.where(_loaded(m), updates.get(n, 0.0), -params[n]) for n, m in masks.items()}
-    return {**updates, **pruned}
+    updates = dict(updates)
+    for name, mask in masks.items():
+        undo = -params[name]
+        updates[name] = (
+            _either(mask, updates[name], undo) if name in updates else zeroed(undo, ~mask)
+        )
+    return updates
 
 
 def masked(weight: Tensor, mask: Tensor) -> Tensor:
     """`weight` with pruned entries at zero, and a gradient that reaches them all."""
-    return weight - torch.where(mask, 0.0, weight.detach())
+    return weight - zeroed(weight.detach(), ~mask)
+
+
+# Run eagerly on a CPU, `torch.where` mispredicts a branch for every few weights. Multiplying bit
+# patterns by 0 or 1 gives the same values, infinities and NaN too, several times faster.
 
 
 def zeroed(weight: Tensor, mask: Tensor) -> Tensor:
-    """The values of `masked`, several times faster, for code that takes no gradient."""
-    if not is_ordinary(weight) or not is_ordinary(mask):
-        return torch.where(mask, weight.detach(), 0.0)
-    # Multiplying the bit patterns by 0 or 1 has no branch to mispredict, and clears infinities.
-    bits = weight.detach().view(_BITS[weight.itemsize])
-    return _empty_like(bits).copy_(mask.view(torch.int8)).mul_(bits).view(weight.dtype)
+    """`torch.where(mask, weight, 0)`."""
+    if torch.compiler.is_compiling() or weight.requires_grad:
+        return torch.where(mask, weight, 0.0)
+    bits, flags = weight.view(_BITS[weight.itemsize]), mask.view(torch.int8)
+    large = bits.nbytes >= 2**22 and bits.is_cpu and bits.is_contiguous() and _untransformed()
+    return (_huge_pages(bits).copy_(flags).mul_(bits) if large else bits * flags).view(weight.dtype)
 
 
-def is_ordinary(leaf: Tensor) -> bool:
-    """Whether `leaf` is real memory, and no stand-in of a compiler or a `torch.func` transform."""
-    return (
-        not torch.compiler.is_compiling()
-        and type(leaf) in (Tensor, torch.nn.Parameter)
-        and not torch._C._are_functorch_transforms_active()
-    )
+def _either(mask: Tensor, kept: Tensor, other: Tensor) -> Tensor:
+    """`torch.where(mask, kept, other)`."""
+    if torch.compiler.is_compiling():
+        return torch.where(_loaded(mask), kept, other)
+    if kept.requires_grad or other.requires_grad or not _untransformed():
+        return torch.where(mask, kept, other)
+    dtype = torch.promote_types(kept.dtype, other.dtype)
+    first, second = (side.to(dtype).view(_BITS[dtype.itemsize]) for side in (kept, other))
+    return (first ^ second).mul_(mask.view(torch.int8)).bitwise_xor_(second).view(dtype)
+
+
+def _untransformed() -> bool:
+    return not torch._C._are_functorch_transforms_active()
 
 
 def _loaded(mask: Tensor) -> Tensor:
@@ -51,15 +66,13 @@ def _loaded(mask: Tensor) -> Tensor:
     Its CPU code loads bools one by one, 15 times slower than bytes. It sees through a view of the
     same width, so the view goes by way of a wider type.
     """
-    if not torch.compiler.is_compiling() or not mask.is_cpu or mask.numel() % 2:
+    if not mask.is_cpu or mask.numel() % 2:
         return mask
     return mask.flatten().view(torch.int16).view(torch.uint8).view(mask.shape).float() > 0
 
 
-def _empty_like(leaf: Tensor) -> Tensor:
-    """numpy asks Linux for huge pages, which are three times cheaper to touch for the first time."""
-    if not leaf.is_cpu or leaf.nbytes < 2**22 or not leaf.is_contiguous():
-        return torch.empty_like(leaf)
+def _huge_pages(leaf: Tensor) -> Tensor:
+    """`empty_like`. numpy asks Linux for huge pages, three times cheaper to touch the first time."""
     memory = np.empty(leaf.nbytes + 64, np.uint8)
     start = -memory.ctypes.data % 64  # torch's own alignment: matrix products round by it
     return torch.from_numpy(memory[start : start + leaf.nbytes]).view(leaf.dtype).view(leaf.shape)

@@ -62,7 +62,7 @@ def child_name(parent: str, key: object) -> str:
 
 def map_named(fn: Callable[[str, Any], Any], tree: Tree, name: str = "") -> Tree:
     """`tree` with each leaf replaced by `fn(name, leaf)`."""
-    node = open_node(tree)
+    node = None if type(tree) is Tensor else open_node(tree)
     if node is None:
         return fn(name, tree)
     children, rebuild = node
@@ -70,15 +70,23 @@ def map_named(fn: Callable[[str, Any], Any], tree: Tree, name: str = "") -> Tree
 
 
 def map_tensors(fn: Callable[[Tensor], Any], tree: Tree) -> Tree:
-    return map_named(lambda _, leaf: fn(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+    """`tree` with each tensor replaced by `fn(tensor)`. It builds no names, so every step can afford it."""
+    if isinstance(tree, Tensor):
+        return fn(tree)
+    if type(tree) is dict:
+        return {key: map_tensors(fn, child) for key, child in tree.items()}
+    node = open_node(tree)
+    return tree if node is None else node[1]([map_tensors(fn, child) for _, child in node[0]])
 
 
 def named(tree: Tree) -> dict[str, Any]:
     """Every leaf by name, in the tree's own order."""
+    if type(tree) is dict and all(type(k) is str and type(v) is Tensor for k, v in tree.items()):
+        return dict(tree)
     found: dict[str, Any] = {}
 
     def visit(name: str, subtree: Tree) -> None:
-        node = open_node(subtree)
+        node = None if type(subtree) is Tensor else open_node(subtree)
         if node is not None:
             for key, child in node[0]:
                 visit(child_name(name, key), child)
@@ -109,11 +117,13 @@ def unshared(result: Tree, *inputs: Tree) -> Tree:
 
     Donating one tree then cannot destroy another.
     """
-    taken = {leaf for tree in inputs for leaf in tensors(tree).values()}
+    taken: dict[Tensor, None] = {}
+    map_tensors(taken.setdefault, inputs)
 
     def own(leaf: Tensor) -> Tensor:
-        leaf = leaf.clone() if leaf in taken else leaf
-        taken.add(leaf)
+        if leaf in taken:
+            return leaf.clone()
+        taken[leaf] = None
         return leaf
 
     return map_tensors(own, result)
@@ -137,8 +147,7 @@ def mismatch(found: Mapping[str, Any], expected: Mapping[str, Any]) -> str | Non
     if extra := [name for name in found if name not in expected]:
         return f"has the unexpected {listing(extra)}"
     for name, leaf in found.items():
-        if hasattr(leaf, "shape") and hasattr(expected[name], "shape"):
-            shape, wanted = tuple(leaf.shape), tuple(expected[name].shape)
-            if shape != wanted:
-                return f"has {name!r} with shape {shape} where {wanted} is expected"
+        shape, wanted = getattr(leaf, "shape", None), getattr(expected[name], "shape", None)
+        if shape is not None and wanted is not None and shape != wanted:
+            return f"has {name!r} with shape {tuple(shape)} where {tuple(wanted)} is expected"
     return None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparsefn.core.formats import widened
 from sparsefn.core.link import counter
-from sparsefn.core.schedules import Number, Schedule, at, require_within
+from sparsefn.core.schedules import Number, Schedule, at, computed_once, require_within
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, Tree, tensors
 
@@ -29,6 +29,7 @@ def clip_by_global_norm(max_norm: Number | Schedule) -> Transform:
         norm = global_norm(updates)
         limit = at(max_norm, state["step"])
         factor = (limit / norm.clamp(min=torch.finfo(norm.dtype).tiny)).clamp(max=1).to(norm.dtype)
+        (factor,) = computed_once(factor)
         clipped = {name: (grad * factor).to(grad.dtype) for name, grad in updates.items()}
         return clipped, {"step": state["step"] + 1}
 

@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from sparsefn.core.formats import wide_dtype, widened
 from sparsefn.core.link import counter
-from sparsefn.core.schedules import Number, Schedule, at
+from sparsefn.core.schedules import Number, Schedule, as_float64, at, computed_once
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, listing, mismatch
 
 Rule = Callable[..., tuple[Tensor, ...]]
-"""The arithmetic for one leaf: `(grad, weight, *moments) -> (update, *moments)`."""
+"""The arithmetic for one leaf: `(grad, weight, *moments, *scalars) -> (update, *moments)`."""
+
+_REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 
 def optimizer(
     name: str,
-    rule_for: Callable[..., Rule],
+    rule: Rule,
     moments: tuple[str, ...],
-    hyperparameters: Mapping[str, Number | Schedule],
+    scalars_for: Callable[..., tuple[Number, ...]],
+    *hyperparameters: Number | Schedule,
 ) -> Transform:
-    """A link that runs `rule_for(count, **hyperparameters)` on each leaf that has a gradient.
+    """A link that runs `rule` on each leaf that has a gradient.
 
+    Its scalars are `scalars_for(count, *hyperparameters)`, worked out once a step in float64.
     `count` numbers this optimizer's own updates from 1, and schedules read the run's step. They
     differ when a run starts at a later step, which must not move Adam's bias correction.
     """
@@ -50,15 +54,21 @@ def optimizer(
     def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
         _require_slots(name, updates, state, moments, params)
         count = state["count"] + 1
-        rule = rule_for(count, **{k: at(v, state["step"]) for k, v in hyperparameters.items()})
+        settings = (as_float64(at(value, state["step"])) for value in hyperparameters)
+        exact = [as_float64(scalar) for scalar in scalars_for(count, *settings)]
+        scalars: dict[tuple[torch.device, torch.dtype], tuple[Tensor, ...]] = {}
         after = {key: dict(slot) if isinstance(slot, dict) else slot for key, slot in state.items()}
         stepped = {}
         for leaf, grad in updates.items():
             weight = params[leaf]
             if _is_half(weight):
                 weight = _exact_weight(weight, state["master"][leaf])
-            kept = [state[moment][leaf] for moment in moments]
-            step, *fresh = _on_reals(rule, grad.to(weight.dtype), weight, *kept)
+            kind = weight.device, _REAL.get(weight.dtype, weight.dtype)
+            if kind not in scalars:
+                scalars[kind] = computed_once(*(scalar.to(*kind) for scalar in exact))
+            grad = grad if grad.dtype == weight.dtype else grad.to(weight.dtype)
+            operands = grad, weight, *(state[moment][leaf] for moment in moments)
+            step, *fresh = _on_reals(rule, operands, scalars[kind])
             for moment, value in zip(moments, fresh, strict=True):
                 after[moment][leaf] = value
             if _is_half(params[leaf]):
@@ -85,11 +95,13 @@ def _exact_weight(weight: Tensor, master: Tensor) -> Tensor:
     return torch.where((master - wide).abs() <= spacing, master, wide)
 
 
-def _on_reals(rule: Rule, *operands: Tensor) -> tuple[Tensor, ...]:
+def _on_reals(
+    rule: Rule, operands: tuple[Tensor, ...], scalars: tuple[Tensor, ...]
+) -> tuple[Tensor, ...]:
     """Run `rule` with each complex number as two real ones, as torch.optim does."""
     if not operands[0].is_complex():
-        return rule(*operands)
-    results = rule(*(torch.view_as_real(operand.resolve_conj()) for operand in operands))
+        return rule(*operands, *scalars)
+    results = rule(*(torch.view_as_real(operand.resolve_conj()) for operand in operands), *scalars)
     return tuple(torch.view_as_complex(result) for result in results)
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from sparsefn.core.schedules import Number, Schedule, as_float64, computed_once, require_within
+from sparsefn.core.schedules import Number, Schedule, require_within
 from sparsefn.core.transform import Transform
-from sparsefn.optim.optimizer import Rule, optimizer
+from sparsefn.optim.optimizer import optimizer
+
+_TINY = 1e-34  # its root is a billionth of the default eps
 
 
 def sgd(
@@ -24,21 +26,20 @@ def sgd(
     if nesterov and _is_zero(momentum):
         raise ValueError("nesterov=True needs a momentum, such as momentum=0.9")
 
-    def rule_for(count: Tensor, rate: Number, momentum: Number, decay: Number) -> Rule:
-        def rule(grad: Tensor, weight: Tensor, *velocity: Tensor) -> tuple[Tensor, ...]:
-            if not _is_zero(decay):
-                grad = grad + weight * _like(decay, weight)
-            if velocity:
-                inertia = _like(momentum, weight)
-                velocity = (torch.addcmul(grad, velocity[0], inertia),)
-                grad = torch.addcmul(grad, velocity[0], inertia) if nesterov else velocity[0]
-            return grad * _like(-rate, weight), *velocity
+    def rule(grad: Tensor, weight: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+        *velocity, size, inertia, decay = rest
+        if not _is_zero(weight_decay):
+            grad = torch.addcmul(grad, weight, decay)
+        if velocity:
+            velocity = [torch.addcmul(grad, velocity[0], inertia)]
+            grad = torch.addcmul(grad, velocity[0], inertia) if nesterov else velocity[0]
+        return grad * size, *velocity
 
-        return rule
+    def scalars(count: Tensor, rate: Tensor, inertia: Tensor, decay: Tensor) -> tuple[Tensor, ...]:
+        return -rate, inertia, decay
 
     moments = () if _is_zero(momentum) else ("velocity",)
-    settings = {"rate": learning_rate, "momentum": momentum, "decay": weight_decay}
-    return optimizer("sgd", rule_for, moments, settings)
+    return optimizer("sgd", rule, moments, scalars, learning_rate, momentum, weight_decay)
 
 
 def adamw(
@@ -58,36 +59,30 @@ def adamw(
     require_within("weight_decay", weight_decay, 0)
     for beta in betas:
         require_within("each of betas", beta, 0, 1 - 1e-12)
+    settings = (learning_rate, *betas, eps, weight_decay)
+    return optimizer("adamw", _adam, ("mean", "square"), _adam_scalars, *settings)
 
-    def rule_for(
-        count: Tensor, rate: Number, beta1: Number, beta2: Number, eps: Number, decay: Number
-    ) -> Rule:
-        # Both bias corrections fold into scalars, which saves two passes over each leaf.
-        root = (1 - as_float64(beta2) ** count).sqrt()
-        size = -rate * root / (1 - as_float64(beta1) ** count)
-        scalars = (
-            1 - beta1,
-            1 - beta2,
-            *computed_once(eps * root, size, as_float64(-rate * decay)),
-        )
 
-        def rule(grad: Tensor, weight: Tensor, mean: Tensor, square: Tensor) -> tuple[Tensor, ...]:
-            pull1, pull2, floor, size, shrink = (_like(scalar, weight) for scalar in scalars)
-            mean = mean.lerp(grad, pull1)
-            square = square.lerp(grad * grad, pull2)
-            # The smallest float keeps the root differentiable where no gradient ever arrived.
-            spread = (square + torch.finfo(square.dtype).tiny).sqrt_() + floor
-            return torch.addcmul(weight * shrink, mean / spread, size), mean, square
+def _adam_scalars(
+    count: Tensor, rate: Tensor, beta1: Tensor, beta2: Tensor, eps: Tensor, decay: Tensor
+) -> tuple[Tensor, ...]:
+    # Both bias corrections fold into scalars, which saves two passes over each leaf.
+    root = (1 - beta2**count).sqrt()
+    size = -rate * root / (1 - beta1**count)
+    return 1 - beta1, 1 - beta2, eps * root, size, -rate * decay, as_float64(_TINY)
 
-        return rule
 
-    settings = {"rate": learning_rate, "beta1": betas[0], "beta2": betas[1], "eps": eps}
-    return optimizer("adamw", rule_for, ("mean", "square"), {**settings, "decay": weight_decay})
+def _adam(
+    grad: Tensor, weight: Tensor, mean: Tensor, square: Tensor, *scalars: Tensor
+) -> tuple[Tensor, ...]:
+    pull1, pull2, floor, size, shrink, tiny = scalars
+    mean = mean.lerp(grad, pull1)
+    # A trace added to the square keeps the root differentiable where no gradient ever arrived,
+    # and the square out of the slow subnormal range.
+    square = square.lerp(torch.addcmul(tiny, grad, grad), pull2)
+    spread = square.sqrt() + floor
+    return torch.addcmul(weight * shrink, mean / spread, size), mean, square
 
 
 def _is_zero(value: Number | Schedule) -> bool:
     return isinstance(value, (int, float)) and value == 0
-
-
-def _like(scalar: Number, leaf: Tensor) -> Tensor:
-    return as_float64(scalar).to(leaf.device, leaf.dtype)

@@ -85,7 +85,7 @@ def prune(
         masks = {
             n: torch.ones(w.shape, dtype=torch.bool, device=w.device) for n, w in weights.items()
         }
-        return {"step": counter(step), "progress": as_float64(-1.0), "mask": masks}
+        return {"step": counter(step), "progress": _stored(-1.0), "mask": masks}
 
     def check(params: Leaves, state: State) -> str | None:
         return mismatch(state, dict.fromkeys(("step", "progress", "mask"))) or mismatch(
@@ -108,15 +108,12 @@ def prune(
 
         # Comparing with what the mask has reached, not with the clock, also serves a run that
         # starts late and one that `oneshot` has already taken to the end.
-        mask = when(progress > state["progress"], refreshed, state["mask"])
-        return updates, {
-            "step": done,
-            "progress": progress.maximum(state["progress"]),
-            "mask": mask,
-        }
+        reached = _stored(progress).maximum(state["progress"])
+        mask = when(reached > state["progress"], refreshed, state["mask"])
+        return updates, {"step": done, "progress": reached, "mask": mask}
 
     def oneshot(params: Leaves, state: State) -> State:
-        return {**state, "progress": as_float64(1.0), "mask": choose(params, state, {}, None)}
+        return {**state, "progress": _stored(1.0), "mask": choose(params, state, {}, None)}
 
     def finalize(leaves: dict[str, Any], state: State, partial: bool) -> dict[str, Any]:
         if not partial and state["progress"] < 1:
@@ -154,6 +151,11 @@ def _progress(start: int, end: int | None, every: int | None) -> Callable[[Tenso
         return torch.where(done >= last, 1.0, torch.where(done >= start, ramped, -1.0))
 
     return progress
+
+
+def _stored(progress: Number) -> Tensor:
+    # Dynamo takes a float64 scalar among its inputs for a Python float, and traces twice.
+    return as_float64(progress).float()
 
 
 def sparsity(params: Tree, where: Selector = "*") -> float:

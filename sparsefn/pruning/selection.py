@@ -1,20 +1,25 @@
 """Exact selection: which scores to drop. Among equal scores the lower index goes first.
 
 These are torch operators, so a compiled step calls them as they are and `vmap` loops over them.
-They work through their input in pieces that fit the cache, and never copy it whole.
+They work through their input in pieces that fit the cache, and never copy it whole. On the CPU the
+pieces are numpy arrays, whose comparisons are three times faster; the code is the same for both.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
-_PIECE = 2**19
+_PIECE = 2**17
 _SAMPLE = 2**16
+
+Array = Any  # numpy's on the CPU, a tensor elsewhere
 
 
 def keep_highest(
@@ -81,7 +86,7 @@ def _keep_highest(
         over = [
             i
             for i, mask in zip(sharing, drawn, strict=True)
-            if limits[i] < len(mask) and len(mask) - int(mask.count_nonzero()) > limits[i]
+            if limits[i] < len(mask) and len(mask) - _count(_array(mask)) > limits[i]
         ]
         if not over:
             masks.update(zip(sharing, drawn, strict=True))
@@ -98,7 +103,7 @@ def _weights(scores: Tensor, size: int) -> int:
 
 def _drop_weight(flat: list[Tensor], sizes: list[int], goal: float, absolute: bool) -> list[Tensor]:
     """Drop the lowest units until they weigh nearest `goal`. Such units are few, so sort them."""
-    scores = torch.cat(list(_pieces(flat, absolute)))
+    scores = torch.as_tensor(_joined(_pieces(flat, absolute)))
     order = scores.argsort(stable=True)
     lengths = [len(values) for values in flat]
     weight = torch.tensor(sizes).repeat_interleave(torch.tensor(lengths)).to(order.device)[order]
@@ -113,17 +118,17 @@ def _drop_count(flat: list[Tensor], count: int, absolute: bool) -> list[Tensor]:
         return [torch.full_like(values, count <= 0, dtype=torch.bool) for values in flat]
     threshold, ties = _threshold(flat, count, absolute)
     masks = [torch.empty_like(values, dtype=torch.bool) for values in flat]
-    targets = (piece for mask in masks for piece in mask.split(_PIECE))
+    targets = (piece for mask in masks for piece in _cut(mask, _PIECE))
     for piece, mask in zip(_pieces(flat, absolute), targets, strict=True):
         if ties is not None and ties <= 0:
-            torch.ge(piece, threshold, out=mask)
+            mask[:] = piece >= threshold
             continue
-        torch.gt(piece, threshold, out=mask)
+        mask[:] = piece > threshold
         if ties is not None:
             equal = piece == threshold
-            here = int(equal.count_nonzero())
+            here = _count(equal)
             if here > ties:
-                mask[equal.nonzero()[ties:, 0]] = True
+                mask[_library(equal).where(equal)[0][ties:]] = True
             ties -= here
     return masks
 
@@ -135,65 +140,52 @@ def _threshold(flat: list[Tensor], count: int, absolute: bool) -> tuple[float, i
     decides only the speed: a bracket that misses is widened until it holds.
     """
     units = sum(map(len, flat))
-    if units <= _SAMPLE:
-        return _ranked(torch.cat(list(_pieces(flat, absolute))), count)
-    sample = _sample(flat, min(_SAMPLE, units // 32), absolute)
+    if units <= 4 * _SAMPLE:
+        return _ranked(_joined(_pieces(flat, absolute)), count)
+    sample = _joined(_pieces(_sample(flat, min(_SAMPLE, units // 64)), absolute))
     middle, margin = count / units * len(sample), 2 * math.sqrt(len(sample))
     while True:
         first, last = int(middle - margin), int(middle + margin) + 1
         low = _kth(sample, first) if first >= 1 else -math.inf
         high = _kth(sample, last) if last <= len(sample) else math.inf
-        up_to_low, inside = 0, []
+        # Ties pile up on the bracket's ends, where they are counted and never collected.
+        below_low = up_to_low = up_to_high = 0
+        inside = []
         for piece in _pieces(flat, absolute):
             above = piece > low
-            up_to_low += len(piece) - int(above.count_nonzero())
-            inside.append(piece.masked_select(above.logical_and_(piece < high)))
-        candidates = torch.cat(inside)
-        if 0 < count - up_to_low <= len(candidates):
+            below_low += _count(piece < low)
+            up_to_low += len(piece) - _count(above)
+            up_to_high += _count(piece <= high)
+            above &= piece < high
+            inside.append(piece[_library(above).where(above)])
+        candidates = _joined(inside)
+        if below_low < count <= up_to_low:
+            return low, count - below_low
+        if up_to_low < count <= up_to_low + len(candidates):
             return _ranked(candidates, count - up_to_low)
-        # Ties pile up on the bracket's ends, where they are counted and never collected.
-        end = low if count <= up_to_low else high
-        below = equal = 0
-        for piece in _pieces(flat, absolute):
-            below += int((piece < end).count_nonzero())
-            equal += int((piece == end).count_nonzero())
-        if below < count <= below + equal:
-            return end, count - below
+        if up_to_low < count <= up_to_high:
+            return high, count - up_to_low - len(candidates)
         margin *= 8
 
 
-def _ranked(values: Tensor, count: int) -> tuple[float, int | None]:
+def _ranked(values: Array, count: int) -> tuple[float, int | None]:
     threshold = _kth(values, count)
-    if int((values <= threshold).count_nonzero()) == count:
+    if _count(values <= threshold) == count:
         return threshold, None
-    return threshold, count - int((values < threshold).count_nonzero())
+    return threshold, count - _count(values < threshold)
 
 
-def _kth(values: Tensor, k: int) -> float:
-    # numpy's partition is vectorised, and stays linear on the sorted input that stalls kthvalue.
-    array = values.to("cpu", torch.promote_types(values.dtype, torch.float32), copy=True).numpy()
-    array.partition(k - 1)
-    return float(array[k - 1])
+def _kth(values: Array, k: int) -> float:
+    return float(np.partition(torch.as_tensor(values).cpu().numpy(), k - 1)[k - 1])
 
 
-def _sample(flat: list[Tensor], size: int, absolute: bool) -> Tensor:
+def _sample(flat: list[Tensor], size: int) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
     share = size / sum(map(len, flat))
-    picks = [
+    return [
         values[torch.randint(len(values), (round(share * len(values)),), generator=generator)]
         for values in flat
     ]
-    return torch.cat(list(_pieces(picks, absolute)))
-
-
-def _pieces(flat: list[Tensor], absolute: bool) -> Iterator[Tensor]:
-    """All scores in order, a piece at a time, in one dtype that holds each exactly."""
-    dtype = flat[0].dtype
-    for values in flat:
-        dtype = torch.promote_types(dtype, values.dtype)
-    for values in flat:
-        for piece in values.split(_PIECE):
-            yield (piece.abs() if absolute else piece).to(dtype)
 
 
 def _keep_n_of_m(
@@ -204,23 +196,52 @@ def _keep_n_of_m(
         _refuse_nan(name)
     mask = torch.empty_like(flat, dtype=torch.bool)
     length = min(max(1, _PIECE // (m * stride)) * m * stride, len(flat))
-    small = torch.int8 if m < 128 else torch.int32
-    place = torch.arange(m, dtype=small, device=flat.device).repeat_interleave(stride)
-    place = place.repeat(length // len(place))
-    has_partner = [(place < m - gap).view(torch.int8) for gap in range(1, m)]
-    for piece, target in zip(flat.split(length), mask.split(length), strict=True):
-        piece = piece.abs() if absolute else piece
+    run = torch.arange(m, dtype=torch.int8 if m < 128 else torch.int32, device=flat.device)
+    place = _array(run.repeat_interleave(stride).repeat(length // (m * stride)))
+    has_partner = [place < m - gap for gap in range(m)]
+    for piece, target in zip(_pieces([flat], absolute, length), _cut(mask, length), strict=True):
         # Each score starts ranked by its place in the run, and each inverted pair trades a rank.
         # Comparing the piece with itself, shifted, keeps every pass contiguous.
-        rank = place[: len(piece)].clone()
+        rank = place[: len(piece)] + 0
         for gap in range(1, m):
             shift = gap * stride
-            inverted = (piece[:-shift] > piece[shift:]).view(torch.int8)
-            inverted &= has_partner[gap - 1][: len(inverted)]
-            rank[:-shift] += inverted
-            rank[shift:] -= inverted
-        torch.ge(rank, m - n, out=target)
+            inverted = piece[:-shift] > piece[shift:]
+            inverted &= has_partner[gap][: len(inverted)]
+            trade = inverted.view(_library(inverted).int8)
+            rank[:-shift] += trade
+            rank[shift:] -= trade
+        target[:] = rank >= m - n
     return [mask.view(scores[0].shape)]
+
+
+def _pieces(flat: list[Tensor], absolute: bool, length: int = _PIECE) -> Iterator[Array]:
+    """All scores in order, a piece at a time, in one dtype that holds each exactly."""
+    dtype = functools.reduce(torch.promote_types, (v.dtype for v in flat), torch.float32)
+    for values in flat:
+        for piece in values.split(length):
+            array = _array(piece.to(dtype))
+            yield abs(array) if absolute else array
+
+
+def _cut(mask: Tensor, length: int) -> Iterator[Array]:
+    return map(_array, mask.split(length))
+
+
+def _array(values: Tensor) -> Array:
+    return values.numpy() if values.is_cpu else values
+
+
+def _library(values: Array) -> Any:
+    return torch if isinstance(values, Tensor) else np
+
+
+def _count(flags: Array) -> int:
+    return int(_library(flags).count_nonzero(flags))
+
+
+def _joined(pieces: Iterable[Array]) -> Array:
+    parts = list(pieces)
+    return _library(parts[0]).concatenate(parts)
 
 
 def _refuse_nan(name: str) -> NoReturn:

@@ -58,10 +58,13 @@ def quantize(
     def started(state: State) -> Tensor:
         return (state["step"] >= start) | state["fixed"]
 
-    def grid_of(name: str, weight: Tensor, state: State, chosen: Integer, layout: Layout) -> Grid:
-        stored = state["weights"][name][chosen.name]
-        fitted = chosen.fit(weight, layout)
-        return {key: torch.where(state["fixed"], stored[key], fitted[key]) for key in fitted}
+    def encoded(
+        name: str, weight: Tensor, state: State, chosen: Integer, layout: Layout
+    ) -> tuple[Tensor, Grid]:
+        """A weight's tiled codes and their grid. Training and shipping both come through here."""
+        tiles, stored = layout.tile(weight, chosen.block), state["weights"][name][chosen.name]
+        grid = {k: torch.where(state["fixed"], stored[k], v) for k, v in chosen.fit(tiles).items()}
+        return chosen.encode(tiles, grid), grid
 
     def init(params: Leaves, step: int) -> State:
         # The format's name is a key, so that scales fixed for one format never serve another.
@@ -93,8 +96,7 @@ def quantize(
         viewed = {}
         for name, (chosen, layout) in plan(params, state).items():
             weight, value = params[name], params[name].detach()
-            grid = grid_of(name, value, state, chosen, layout)
-            codes = chosen.encode(layout.tile(value, chosen.block), grid)
+            codes, grid = encoded(name, value, state, chosen, layout)
             rounded = layout.untile(chosen.decode(codes, grid, weight.dtype), weight.shape)
             if start:
                 rounded = torch.where(started(state), rounded, value)
@@ -121,7 +123,7 @@ def quantize(
 
     def oneshot(params: Leaves, state: State, observe: Callable[..., Leaves]) -> State:
         grids = {
-            name: {chosen.name: _finite(name, chosen.fit(params[name], layout))}
+            name: {chosen.name: _finite(name, chosen.fit(layout.tile(params[name], chosen.block)))}
             for name, (chosen, layout) in plan(params, state).items()
         }
         state = {**state, "fixed": torch.tensor(True), "weights": grids}
@@ -149,13 +151,13 @@ def quantize(
         shipped = {}
         for name, (chosen, layout) in plan(weights, state).items():
             weight = _finite(name, {"weight": weights[name]})["weight"]
-            grid = grid_of(name, weight, state, chosen, layout)
-            codes = chosen.encode(layout.tile(weight, chosen.block), grid).to(chosen.code_dtype)
+            codes, grid = encoded(name, weight, state, chosen, layout)
+            codes = layout.untile(codes.to(chosen.code_dtype), weight.shape)
             leaf = dataclasses.replace(leaves[name], format=chosen, layout=layout, grid=grid)
             if activations and state["inputs"][name]["seen"]:
                 grid = activations.cover(*state["inputs"][name]["range"])
                 leaf = dataclasses.replace(leaf, input_format=activations, input_grid=grid)
-            shipped[name] = dataclasses.replace(leaf, values=layout.untile(codes, weight.shape))
+            shipped[name] = dataclasses.replace(leaf, values=codes)
         return shipped
 
     return Transform(

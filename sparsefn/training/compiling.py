@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
+import threading
 import types
 from collections.abc import Callable
 from typing import Any
@@ -57,9 +60,27 @@ def _options() -> dict[str, Any]:
     return options
 
 
-def announce() -> None:
+def begin(device: torch.device) -> None:
+    """Say that a wait is coming, and use a second core to shorten it."""
     if sys.stderr.isatty():
         print("sparsefn: compiling the step, once (compile=False skips this)", file=sys.stderr)
+    if device.type == "cpu":
+        _prepare_toolchain()
+
+
+@functools.cache
+def _prepare_toolchain() -> None:
+    """Before its first kernel, inductor probes the CPU and builds its headers, for up to 12 s.
+
+    Building an empty kernel gets that done while dynamo is still tracing.
+    """
+    from torch._inductor.codecache import CppPythonBindingsCodeCache as kernels
+
+    def build() -> None:
+        with contextlib.suppress(Exception):  # the real build will meet the fault and report it
+            kernels.load_pybinding(["int64_t"], 'extern "C" void kernel(int64_t unused) {}')
+
+    threading.Thread(target=build, name="sparsefn toolchain").start()
 
 
 def with_free_sizes(batch: Tree) -> Tree:

@@ -93,7 +93,7 @@ class Step:
         elif reason := compiling.missing_compiler(self._device):
             self._fall_back("eager", reason)
         else:
-            compiling.announce()
+            compiling.begin(self._device)
             self._whole = compiling.compiled(lambda *args: self._in_one_graph(*args))
             self._pieces = {
                 "_view": compiling.compiled(lambda *args: self._view(*args)),
@@ -229,20 +229,21 @@ def _own_copy(out: Tree) -> Tree:
 def _written_over(old: Tree, new: Tree) -> Tree:
     """`new`, with its floating tensors moved into the memory of their namesakes in `old`."""
     slots = trees.tensors(old)
-    # A link may hand on an input under another name, so read everything before any write.
-    values = {
-        name: leaf.clone() if _may_alias(leaf, slots) else leaf
-        for name, leaf in trees.tensors(new).items()
-        if leaf is not slots.get(name)
-    }
-    for name, value in values.items():
-        if name in slots and value.is_floating_point() and value.ndim:
-            values[name] = slots[name].copy_(value)
+    values = {n: leaf for n, leaf in trees.tensors(new).items() if leaf is not slots.get(n)}
+    moved = [
+        n for n, leaf in values.items() if n in slots and leaf.is_floating_point() and leaf.ndim
+    ]
+    # A link may hand on an input under another name, so such values are read before any write.
+    # The compiler drops the copies that it does not need.
+    if torch.compiler.is_compiling():
+        values.update({name: values[name].clone() for name in moved})
+    else:
+        memory = {leaf.untyped_storage().data_ptr() for leaf in slots.values()}
+        values.update(
+            {n: v.clone() for n, v in values.items() if v.untyped_storage().data_ptr() in memory}
+        )
+    values.update({name: slots[name].copy_(values[name]) for name in moved})
     return trees.replace(new, values)
-
-
-def _may_alias(leaf: Tensor, slots: Leaves) -> bool:
-    return leaf.is_floating_point()
 
 
 def _refuse_shared_memory(tree: Tree) -> None:
