@@ -65,11 +65,11 @@ def adamw(
 
 def _adam_scalars(
     count: Tensor, rate: Tensor, beta1: Tensor, beta2: Tensor, eps: Tensor, decay: Tensor
-) -> tuple[Tensor, ...]:
+) -> tuple[Number, ...]:
     # Both bias corrections fold into scalars, which saves two passes over each leaf.
     root = (1 - beta2**count).sqrt()
     size = -rate * root / (1 - beta1**count)
-    return 1 - beta1, 1 - beta2, eps * root, size, -rate * decay, as_float64(_TINY)
+    return 1 - beta1, 1 - beta2, eps * root, size, -rate * decay, _TINY
 
 
 def _adam(
