@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsefn.core.compressed import Compressed, dense
-from sparsefn.core.trees import Leaves, Tree, listing, mismatch, named, tensors
+from sparsefn.core.trees import Leaves, Tree, child_name, listing, mismatch, named, tensors
 
 
 def params(model: nn.Module) -> Leaves:
@@ -32,9 +32,23 @@ def call(
     >>> int(buffers["num_batches_tracked"]), int(model.num_batches_tracked)
     (1, 0)
     """
-    leaves = {**tensors(params), **{name: leaf.clone() for name, leaf in buffers.items()}}
-    out = torch.func.functional_call(model, leaves, args, kwargs)
-    return out, {name: leaves[name].detach() for name in buffers}
+    given = {**tensors(params), **{name: leaf.clone() for name, leaf in buffers.items()}}
+    own: Leaves = dict(model.named_parameters(remove_duplicate=False))
+    own.update(model.named_buffers(remove_duplicate=False))
+    if unknown := [name for name in given if name not in own]:
+        raise ValueError(f"the model has no {listing(unknown)}. Pass only its own leaves.")
+    # torch's own tying corrupts a module that is registered twice, so each slot is named once.
+    name_of = {own[name]: name for name in given}
+    slots = {
+        child_name(path, attribute): name_of[leaf]
+        for path, module in model.named_modules()
+        for attribute, leaf in (*module._parameters.items(), *module._buffers.items())
+        if leaf is not None and leaf in name_of
+    }
+    swapped = {slot: given[name] for slot, name in slots.items()}
+    out = torch.func.functional_call(model, swapped, args, kwargs, tie_weights=False)
+    after = {name: swapped[slot] for slot, name in slots.items()}  # a layer may assign a new buffer
+    return out, {name: after.get(name, given[name]).detach() for name in buffers}
 
 
 def load_into(model: nn.Module, tree: Tree) -> None:

@@ -104,13 +104,11 @@ def quantize(
         return viewed
 
     def probes(params: Leaves, state: State) -> dict[str, Probe]:
-        def probe(known: Leaves, values: Tensor) -> tuple[Tensor, Tensor]:
-            assert activations
-            rounded = round_activations(values, activations, activations.cover(*known["range"]))
-            ready = started(state) & known["seen"]
-            return torch.where(ready, rounded, values), ranges.observe(values)
-
-        return {name: functools.partial(probe, known) for name, known in state["inputs"].items()}
+        return {
+            name: functools.partial(_probe, activations, known, started(state))
+            for name, known in state["inputs"].items()
+            if activations is not None
+        }
 
     def update(updates: Leaves, state: State, params: Leaves, seen: Leaves) -> tuple[Leaves, State]:
         after = {**state, "step": state["step"] + 1}
@@ -182,6 +180,13 @@ def _blank_grid(name: str, weight: Tensor, format: Integer, layout: Layout) -> G
         key: torch.ones(shape, dtype=wide_dtype(weight), device=weight.device)
         for key in format.grid_keys
     }
+
+
+def _probe(
+    format: Integer, known: Leaves, started: Tensor, values: Tensor
+) -> tuple[Tensor, Tensor]:
+    rounded = round_activations(values, format, format.cover(*known["range"].unbind()))
+    return torch.where(started & known["seen"], rounded, values), ranges.observe(values)
 
 
 def _unseen(device: torch.device) -> Leaves:

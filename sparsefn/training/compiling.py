@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import threading
-import types
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sparsefn.core import trees
 from sparsefn.core.trees import Tree
+from sparsefn.training.gradients import guard_graph
 
 
 class CannotCompile(Exception):
@@ -35,16 +36,26 @@ def missing_compiler(device: torch.device) -> str | None:
 
 def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` as one graph."""
-    # Dynamo keeps its graphs, its limit on them and its guesses at varying shapes by code object and
-    # name. With its own, one step's history cannot change how another is compiled.
-    code = fn.__code__.replace(co_name=f"{fn.__name__}_{id(fn)}")
-    own = types.FunctionType(code, fn.__globals__, closure=fn.__closure__)
-    graph = torch.compile(own, fullgraph=True, options=_options())
+
+    def entry(*args: Any) -> Any:
+        return fn(*args)
+
+    # Dynamo keeps its graphs, its limit on them and its guesses at varying shapes by code object
+    # and name. With its own, one step's history cannot change how another is compiled.
+    entry.__code__ = entry.__code__.replace(co_name=f"step_{uuid.uuid4().hex}")
+    options = _options()
+
+    def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        guard_graph(module.graph)
+        return torch._inductor.compile(module, inputs, options)
+
+    graph = torch.compile(entry, fullgraph=True, backend=backend)
     failures = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
 
-    def run(*args: Any, _keep_id_taken: Any = fn) -> Any:
+    def run(*args: Any) -> Any:
         try:
-            return graph(*args)
+            with torch._dynamo.config.patch(trace_autograd_ops=True):
+                return graph(*args)
         except failures as error:
             raise CannotCompile(str(error).strip().partition("\n")[0]) from error
 
@@ -52,12 +63,10 @@ def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _options() -> dict[str, Any]:
-    from sparsefn.training import products  # imports the compiler, which takes a second
+    from sparsefn.training.passes import TuneForCPU  # imports the compiler, which takes a second
 
-    options: dict[str, Any] = {"size_asserts": False}  # dynamo's guards check the same sizes
-    if products.is_faster_here():
-        options["post_grad_custom_post_pass"] = products.UseOneDNN()
-    return options
+    # Dynamo's guards already check sizes.
+    return {"size_asserts": False, "post_grad_custom_post_pass": TuneForCPU()}
 
 
 def begin(device: torch.device) -> None:

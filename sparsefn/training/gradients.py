@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,37 +24,58 @@ _CHECKPOINTING = (
     "gradient checkpointing would recompute with the module's own weights, not the step's, and give "
     "wrong gradients. Turn it off; make_step(..., accumulate=n) also saves memory."
 )
-_NO_INPUT_NEEDS_GRAD = "None of the inputs have requires_grad"
+# What torch says of the older, reentrant checkpointing.
+_NO_INPUT_NEEDS_GRAD, _REENTRANT = "None of the inputs have requires_grad", "use_reentrant=True"
 
 
 def gradients(loss: Tensor, params: Leaves) -> Leaves:
     """The gradient for each of `params`, zero where the loss does not use it."""
-    if not loss.requires_grad:
+    leaves = list(params.values())
+    grads = torch.autograd.grad(loss, leaves, allow_unused=True) if loss.requires_grad else ()
+    if all(grad is None for grad in grads):
         raise ValueError(
             "the loss does not depend on the trainable parameters. Run the model on those that the "
             "loss function is given: torch.func.functional_call(model, params, (x,))."
         )
-    try:
-        grads = torch.autograd.grad(loss, list(params.values()), materialize_grads=True)
-    except RuntimeError as error:
-        if "use_reentrant" in str(error):
-            raise ValueError(_CHECKPOINTING) from error
-        raise
-    return dict(zip(params, grads, strict=True))
+    return {
+        name: torch.zeros_like(leaf) if grad is None else grad
+        for name, leaf, grad in zip(params, leaves, grads, strict=True)
+    }
 
 
 @contextlib.contextmanager
-def pure_forward() -> Iterator[None]:
-    """Refuse what autograd would get wrong in silence: changed buffers, and checkpointing."""
+def guarded() -> Iterator[None]:
+    """Refuse what eager autograd would get wrong in silence: changed buffers, and checkpointing."""
     no_recomputing = torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTING)
     try:
         with warnings.catch_warnings(), no_recomputing, _BufferGuard():
             warnings.filterwarnings("error", _NO_INPUT_NEEDS_GRAD)
             yield
     except (RuntimeError, UserWarning) as error:
-        if _CHECKPOINTING in str(error) or _NO_INPUT_NEEDS_GRAD in str(error):
+        if any(sign in str(error) for sign in (_CHECKPOINTING, _NO_INPUT_NEEDS_GRAD, _REENTRANT)):
             raise ValueError(_CHECKPOINTING) from None
         raise
+
+
+def guard_graph(graph: torch.fx.Graph) -> None:
+    """The same guard on buffers, for a graph that dynamo has traced."""
+    for node in graph.nodes:
+        operation = getattr(node.target, "__name__", node.target)
+        written = _statistics_written(operation, node.args, node.kwargs)
+        if isinstance(written, torch.fx.Node) and written.op in ("placeholder", "get_attr"):
+            raise ValueError(_BUFFERS)
+
+
+def _statistics_written(operation: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """The buffer that this call updates, if it is a norm layer's."""
+    if operation == "add_" and type(args[-1]) is int and args[-1] == 1:
+        return args[0]  # BatchNorm counts its batches first
+    if operation in ("batch_norm", "instance_norm"):
+        order = ("input", "running_mean", "running_var", "weight", "bias", "training")
+        given = {**dict(zip(order, args, strict=False)), **kwargs}
+        if given.get("training") or given.get("use_input_stats"):
+            return given.get("running_mean")
+    return None
 
 
 class _BufferGuard(TorchFunctionMode):
@@ -68,14 +89,7 @@ class _BufferGuard(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        operation = getattr(func, "__name__", "")
-        written = None
-        if operation == "add_" and args[0].dtype == torch.int64 and args[0].ndim == 0:
-            written = args[0]  # BatchNorm counts its batches first
-        elif operation == "batch_norm" and kwargs.get("training"):
-            written = args[1]
-        elif operation == "instance_norm" and kwargs.get("use_input_stats"):
-            written = kwargs.get("running_mean")
+        written = _statistics_written(getattr(func, "__name__", ""), args, kwargs)
         if written is not None and id(written) not in self.made:
             raise ValueError(_BUFFERS)
         out = func(*args, **kwargs)

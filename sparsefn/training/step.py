@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
-from torch import Tensor
 
 from sparsefn.core import trees
 from sparsefn.core.formats import widened
@@ -28,8 +27,11 @@ from sparsefn.core.transform import (
 from sparsefn.core.trees import Leaves, State, Tree
 from sparsefn.training import compiling, microbatches
 from sparsefn.training.compiling import CannotCompile
-from sparsefn.training.gradients import gradients, pure_forward
+from sparsefn.training.donation import refuse_shared_memory, written_over
+from sparsefn.training.gradients import gradients, guarded
+from sparsefn.training.microbatches import Batch
 
+T = TypeVar("T")
 Path = Literal["compiled", "compiled update", "eager"]
 _log = logging.getLogger("sparsefn")
 
@@ -67,16 +69,15 @@ class Step:
         if self.path is None:
             self._prepare(params, state)
         cast = torch.autocast(self._device.type, self._autocast) if self._autocast else None
-        with cast or contextlib.nullcontext():
+        with torch.enable_grad(), cast or contextlib.nullcontext():
             if self.path != "compiled":
-                return self._in_pieces(params, state, batch)
+                return self._run(params, state, batch)
             try:
-                with torch.no_grad():
-                    return self._whole(params, state, compiling.with_free_sizes(batch))
+                return self._compiled["_run"](params, state, compiling.with_free_sizes(batch))
             except CannotCompile as error:
                 reason = f"the step could not be traced whole: {error}"
             # If the fault is the user's, this raises it plainly and the path stays as it was.
-            result = self._in_pieces(params, state, batch)
+            result = self._run(params, state, batch)
             if self.path == "compiled":
                 self._fall_back("compiled update", reason)
             return result
@@ -87,18 +88,15 @@ class Step:
         self._learning = tuple(trainable_leaves(leaves, self._trainable))
         self._device = next(iter(leaves.values())).device
         if self._donate:
-            _refuse_shared_memory({"params": params, "state": state})
+            refuse_shared_memory({"params": params, "state": state})
         if not self._compile:
             self.path, self.reason = "eager", "compile=False"
         elif reason := compiling.missing_compiler(self._device):
             self._fall_back("eager", reason)
         else:
             compiling.begin(self._device)
-            self._whole = compiling.compiled(lambda *args: self._in_one_graph(*args))
-            self._pieces = {
-                "_view": compiling.compiled(lambda *args: self._view(*args)),
-                "_commit": compiling.compiled(lambda *args: self._commit(*args)),
-            }
+            parts = (self._run, self._view, self._commit)
+            self._compiled = {part.__name__: compiling.compiled(part) for part in parts}
             self.path = "compiled"
             if self._accumulate > 1:
                 self.path, self.reason = "compiled update", "accumulate runs the model eagerly"
@@ -107,66 +105,42 @@ class Step:
         self.path, self.reason = path, reason
         _log.warning("sparsefn: this step takes the slower path %r, because %s", path, reason)
 
-    def _piece(self, name: str, *args: Any) -> Any:
-        if self.path != "eager":
-            try:
-                return self._pieces[name](*args)
-            except CannotCompile as error:
-                result = getattr(self, name)(*args)
-                self._fall_back("eager", f"the chain could not be compiled: {error}")
-                return result
-        return getattr(self, name)(*args)
+    def _part(self, part: Callable[..., T], *args: Any) -> T:
+        """Run a part of the step: compiled on its own, unless the whole is being traced."""
+        if torch.compiler.is_compiling() or self.path == "eager":
+            return part(*args)
+        try:
+            result: T = self._compiled[part.__name__](*args)
+        except CannotCompile as error:
+            result = part(*args)
+            self._fall_back("eager", f"the chain could not be compiled: {error}")
+        return result
 
-    def _view(self, leaves: Leaves, state: State) -> Leaves:
-        # No masks here: an update has left the pruned weights at zero.
-        viewed = view_of(self._tx, leaves, state)
-        return {name: leaf for name, leaf in viewed.items() if leaf is not leaves[name]}
-
-    def _loss(
-        self, params: Tree, view: Leaves, state: State, batch: tuple[Any, ...]
-    ) -> tuple[Tensor, tuple[Any, Seen]]:
-        out, seen = forward(self._tx, self._loss_fn, params, view, state, batch, {})
-        return loss_of(out, self._has_aux), (out, seen)
-
-    def _in_one_graph(self, params: Tree, state: State, batch: Any) -> tuple[Tree, State, Any]:
+    def _run(self, params: Tree, state: State, batch: Batch) -> tuple[Tree, State, Any]:
         leaves = trees.tensors(params)
         check_state(self._tx, leaves, state)
-
-        def objective(learning: Leaves) -> tuple[Tensor, tuple[Any, Seen]]:
-            current = {**leaves, **learning}
-            return self._loss(params, {**current, **self._view(current, state)}, state, batch)
-
-        learning = {name: leaves[name] for name in self._learning}
-        grads, (out, seen) = torch.func.grad(objective, has_aux=True)(learning)
-        out = _own_copy(out)
-        leaves, state = self._commit(leaves, state, grads, seen)
-        return trees.replace(params, leaves), state, out
-
-    def _in_pieces(self, params: Tree, state: State, batch: Any) -> tuple[Tree, State, Any]:
-        leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
-        check_state(self._tx, leaves, state)
-        with torch.enable_grad():
-            if self._accumulate == 1:
-                grads, out, seen = self._gradients(params, leaves, state, batch)
-            else:
-                grads, out, seen = self._accumulated(params, leaves, state, batch)
+        differentiate = self._gradients if self._accumulate == 1 else self._accumulated
+        grads, out, seen = differentiate(params, leaves, state, batch)
         with torch.no_grad():
-            leaves, state = self._piece("_commit", leaves, state, grads, seen)
+            leaves, state = self._part(self._commit, leaves, state, grads, seen)
         return trees.replace(params, leaves), state, out
 
     def _gradients(
-        self, params: Tree, leaves: Leaves, state: State, batch: tuple[Any, ...]
+        self, params: Tree, leaves: Leaves, state: State, batch: Batch
     ) -> tuple[Leaves, Any, Seen]:
         learning = {name: leaves[name].detach().requires_grad_() for name in self._learning}
         view = {**leaves, **learning}
-        view.update(self._piece("_view", view, state))
-        with pure_forward():
-            loss, (out, seen) = self._loss(params, view, state, batch)
-        del view  # the backward pass frees each viewed weight as it goes
-        return gradients(loss, learning), _own_copy(out), trees.map_tensors(Tensor.detach, seen)
+        view.update(self._part(self._view, view, state))
+        with contextlib.nullcontext() if torch.compiler.is_compiling() else guarded():
+            out, seen = forward(self._tx, self._loss_fn, params, view, state, batch, {})
+            del view  # the backward pass frees each viewed weight as it goes
+            grads = gradients(loss_of(out, self._has_aux), learning)
+        # Copied, because `out` may hold a parameter that donation is about to overwrite.
+        out, seen = trees.map_tensors(lambda leaf: leaf.detach().clone(), (out, seen))
+        return grads, out, seen
 
     def _accumulated(
-        self, params: Tree, leaves: Leaves, state: State, batch: tuple[Any, ...]
+        self, params: Tree, leaves: Leaves, state: State, batch: Batch
     ) -> tuple[Leaves, Any, Seen]:
         pieces = microbatches.split(batch, self._accumulate)
         rows = [size for _, size in pieces]
@@ -182,14 +156,22 @@ class Step:
             seen = self._tx.merge(seen, observed)
         return total, microbatches.join(outs, rows, batch), seen
 
+    def _view(self, leaves: Leaves, state: State) -> Leaves:
+        # No masks here: an update has left the pruned weights at zero.
+        viewed = view_of(self._tx, leaves, state)
+        return {name: leaf for name, leaf in viewed.items() if leaf is not leaves[name]}
+
     def _commit(
         self, leaves: Leaves, state: State, grads: Leaves, seen: Seen
     ) -> tuple[Leaves, State]:
         updates, after = advance(self._tx, grads, state, leaves, seen)
         result = ({**leaves, **add_updates(leaves, updates)}, after)
-        if self._donate:
-            return _written_over((leaves, state), result)
-        return trees.unshared(result, leaves, state)
+        owned: tuple[Leaves, State] = (
+            written_over((leaves, state), result)
+            if self._donate
+            else trees.unshared(result, leaves, state)
+        )
+        return owned
 
 
 def make_step(
@@ -219,38 +201,3 @@ def make_step(
     if autocast is not None and not isinstance(autocast, torch.dtype):
         raise TypeError(f"autocast must be a dtype such as torch.bfloat16, not {autocast!r}")
     return Step(loss_fn, tx, has_aux, donate, accumulate, autocast, trainable, compile)
-
-
-def _own_copy(out: Tree) -> Tree:
-    """`out` may hold a parameter, which donation is about to overwrite."""
-    return trees.map_tensors(lambda leaf: leaf.detach().clone(), out)
-
-
-def _written_over(old: Tree, new: Tree) -> Tree:
-    """`new`, with its floating tensors moved into the memory of their namesakes in `old`."""
-    slots = trees.tensors(old)
-    values = {n: leaf for n, leaf in trees.tensors(new).items() if leaf is not slots.get(n)}
-    moved = [
-        n for n, leaf in values.items() if n in slots and leaf.is_floating_point() and leaf.ndim
-    ]
-    # A link may hand on an input under another name, so such values are read before any write.
-    # The compiler drops the copies that it does not need.
-    if torch.compiler.is_compiling():
-        values.update({name: values[name].clone() for name in moved})
-    else:
-        memory = {leaf.untyped_storage().data_ptr() for leaf in slots.values()}
-        values.update(
-            {n: v.clone() for n, v in values.items() if v.untyped_storage().data_ptr() in memory}
-        )
-    values.update({name: slots[name].copy_(values[name]) for name in moved})
-    return trees.replace(new, values)
-
-
-def _refuse_shared_memory(tree: Tree) -> None:
-    owners: dict[int, str] = {}
-    for name, leaf in trees.tensors(tree).items():
-        if leaf.numel() and owners.setdefault(leaf.data_ptr(), name) != name:
-            raise ValueError(
-                f"{name!r} and {owners[leaf.data_ptr()]!r} share memory, so they cannot both be "
-                "donated. sf.params(model) lists a tied weight once; otherwise clone one of them."
-            )

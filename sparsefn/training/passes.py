@@ -1,11 +1,9 @@
-"""A compiler pass that sends large float32 matrix products to oneDNN on AMD processors.
-
-torch multiplies with MKL, which runs them at half the speed that oneDNN gets from AVX-512 there.
-"""
+"""Changes to the traced step that make the compiler's CPU code faster."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,23 +29,45 @@ torch.library.register_fake(
 )
 
 
-def is_faster_here() -> bool:
+def onednn_is_faster() -> bool:
+    """torch multiplies with MKL, which on AMD gets half the speed that oneDNN gets from AVX-512."""
     cpu = torch.cpu.get_capabilities()
     fast = "AMD" in str(cpu.get("cpu_name")) and cpu.get("avx512_f")
     return bool(fast and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
 
 
-class UseOneDNN(CustomGraphPass):
+class TuneForCPU(CustomGraphPass):
+    def __init__(self) -> None:
+        self.onednn = onednn_is_faster()
+
     def __call__(self, graph: torch.fx.Graph) -> None:
+        aten = torch.ops.aten
         for node in graph.nodes:
-            if node.target in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
-                *bias, left, right = node.args
-                if not node.kwargs and _suits(*(arg.meta["val"] for arg in (left, right, *bias))):
-                    node.target = torch.ops.sparsefn.product.default
-                    node.args = (left, right, bias[0] if bias else None)
+            if node.target is aten.convolution_backward.default:
+                _prefer_channels_last(node)
+            elif self.onednn and node.target in (aten.mm.default, aten.addmm.default):
+                _multiply_with_onednn(node)
 
     def uuid(self) -> bytes:
-        return get_hash_for_files((__file__,))
+        return get_hash_for_files((__file__,), extra=str(self.onednn))
+
+
+def _prefer_channels_last(node: Any) -> None:
+    """Inductor runs convolutions channels last, but gives their backward pass the traced strides.
+
+    In one graph that would store each activation twice, once in each order.
+    """
+    for source in node.args[:3]:
+        traced = source.meta["val"]
+        if traced.is_cpu and traced.ndim == 4 and source.op != "placeholder":
+            source.meta["val"] = torch.empty_like(traced, memory_format=torch.channels_last)
+
+
+def _multiply_with_onednn(node: Any) -> None:
+    *bias, left, right = node.args
+    if not node.kwargs and _suits(*(arg.meta["val"] for arg in (left, right, *bias))):
+        node.target = torch.ops.sparsefn.product.default
+        node.args = (left, right, bias[0] if bias else None)
 
 
 def _suits(left: Tensor, right: Tensor, *bias: Tensor) -> bool:

@@ -1,0 +1,38 @@
+"""Reusing the memory that a caller has given up."""
+
+from __future__ import annotations
+
+import torch
+
+from sparsefn.core import trees
+from sparsefn.core.trees import Tree
+
+
+def written_over(old: Tree, new: Tree) -> Tree:
+    """`new`, with its floating tensors moved into the memory of their namesakes in `old`."""
+    slots = trees.tensors(old)
+    values = {n: leaf for n, leaf in trees.tensors(new).items() if leaf is not slots.get(n)}
+    moved = [
+        n for n, leaf in values.items() if n in slots and leaf.is_floating_point() and leaf.ndim
+    ]
+    # A link may hand on an input under another name, so such values are read before any write.
+    # The compiler drops the copies that it does not need.
+    if torch.compiler.is_compiling():
+        values.update({name: values[name].clone() for name in moved})
+    else:
+        memory = {leaf.untyped_storage().data_ptr() for leaf in slots.values()}
+        values.update(
+            {n: v.clone() for n, v in values.items() if v.untyped_storage().data_ptr() in memory}
+        )
+    values.update({name: slots[name].copy_(values[name]) for name in moved})
+    return trees.replace(new, values)
+
+
+def refuse_shared_memory(tree: Tree) -> None:
+    owners: dict[int, str] = {}
+    for name, leaf in trees.tensors(tree).items():
+        if leaf.numel() and owners.setdefault(leaf.data_ptr(), name) != name:
+            raise ValueError(
+                f"{name!r} and {owners[leaf.data_ptr()]!r} share memory, so they cannot both be "
+                "donated. sf.params(model) lists a tied weight once; otherwise clone one of them."
+            )

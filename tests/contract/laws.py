@@ -1,0 +1,157 @@
+"""The laws that can be checked on any chain, each as a function of that chain."""
+
+import copy
+import tempfile
+from pathlib import Path
+
+import optree
+import torch
+from torch.func import functional_call, grad, vmap
+
+import sparsefn as sf
+from tests.contract.catalogue import STEPS
+from tests.support import (
+    MODEL,
+    assert_near,
+    assert_same,
+    batch,
+    hand_written,
+    loss_fn,
+    memory,
+    train,
+)
+
+
+def through_a_file(tree, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        sf.save(Path(folder, "tree"), tree)
+        return sf.load(Path(folder, "tree"), **options)
+
+
+def calibrated(tx):
+    return sf.oneshot(tx, sf.params(MODEL), model=MODEL, batches=[batch(9)[0]])
+
+
+def is_pure(tx):
+    params, state = train(tx, STEPS)
+    inputs = (params, state, MODEL.state_dict())
+    before, generator = copy.deepcopy(inputs), torch.get_rng_state()
+    calls = [
+        lambda: tx.init(params),
+        lambda: hand_written(tx)(params, state, *batch()),
+        lambda: sf.make_step(loss_fn, tx, compile=False)(params, state, *batch()),
+        lambda: tx.view(params, state),
+        lambda: sf.oneshot(tx, params, model=MODEL, batches=[batch()[0]]),
+    ]
+    for call in calls:
+        result = call()
+        assert_same(call(), result)
+        assert not memory(result) & memory(inputs)
+    small = sf.finalize(tx, params, state)
+    assert not memory(small) & memory(inputs)
+    assert not memory(sf.dense(small)) & memory(small)
+    assert_same(inputs, before)
+    assert_same(torch.get_rng_state(), generator)
+
+
+def keeps_its_state_as_plain_data(tx):
+    def outline(state):
+        if isinstance(state, torch.Tensor):
+            return state.shape, state.dtype
+        assert type(state) is dict
+        assert all(type(key) is str for key in state)
+        return [(key, outline(child)) for key, child in state.items()]
+
+    params = sf.params(MODEL)
+    state = tx.init(params)
+    first = outline(state)
+    assert list(state) == list(tx.links)
+    assert outline(calibrated(tx)[1]) == first
+    for index in range(STEPS):
+        params, state = train(tx, 1, params, state, index)
+        assert outline(state) == first
+
+
+def resumes(tx):
+    params, state = through_a_file(train(tx, 2))
+    assert_same(train(tx, STEPS - 2, params, state, first=2), train(tx, STEPS))
+
+
+def runs_under_vmap(tx):
+    starts = [optree.tree_map(lambda p, k=k: p.flip(0) * k, sf.params(MODEL)) for k in (1.0, -0.7)]
+    starts = [optree.tree_map(torch.Tensor.double, start) for start in starts]
+    params = optree.tree_map(lambda *p: torch.stack(p), *starts)
+    step = hand_written(tx, lambda params, x, y: loss_fn(params, x.double(), y))
+    swept = train(tx, STEPS, params, vmap(tx.init)(params), step=vmap(step, (0, 0, None, None)))
+    for index, start in enumerate(starts):
+        member = optree.tree_map(lambda leaf, index=index: leaf[index], swept)
+        assert_near(member, train(tx, STEPS, start, step=step))
+
+
+def runs_under_grad(tx):
+    def loss_after_steps(scale):
+        params = {name: leaf * scale for name, leaf in sf.params(MODEL).items()}
+        params, state = train(tx, 3, params)
+        return tx.apply(loss_fn, state)(params, *batch())
+
+    slope = grad(loss_after_steps)(torch.tensor(1.0))
+    assert slope.isfinite()
+    assert slope != 0
+
+
+def holds_pruned_weights_at_zero(tx):
+    params = sf.params(MODEL)
+    state = tx.init(params)
+    for index in range(STEPS + 2):
+        params, state = train(tx, 1, params, state, index)
+        view = tx.view(params, state)
+        for masks in (link["mask"] for link in state.values() if "mask" in link):
+            for name, mask in masks.items():
+                assert (mask.dtype, mask.shape) == (torch.bool, params[name].shape)
+                assert not params[name][~mask].any()
+                assert not view[name][~mask].any()
+
+
+def ships_what_it_trained(tx):
+    def predict(params, x):
+        return functional_call(MODEL, params, (x,))
+
+    x = 3 * batch(7)[0]
+    for steps in (1, STEPS):
+        params, state = train(tx, steps)
+        small = sf.finalize(tx, params, state, partial=steps < STEPS)
+        for tree in (small, through_a_file(small)):
+            assert_same(sf.dense(tree), tx.view(params, state))
+            assert_same(sf.apply(predict, tree)(x), tx.apply(predict, state)(params, x))
+
+
+def keeps_oneshot_work(tx):
+    def settled(params, state):
+        small = sf.finalize(tx, params, state)
+        leaves = [leaf for leaf in small.values() if isinstance(leaf, sf.Compressed)]
+        return [(leaf.mask, leaf.grid, leaf.input_grid) for leaf in leaves]
+
+    params, state = calibrated(tx)
+    first = settled(params, state)
+    for index in range(STEPS):
+        params, state = train(tx, 1, params, state, index)
+        assert_same(settled(params, state), first)
+
+
+def steps_alike_through_make_step(tx):
+    for donate in (False, True):
+        step = sf.make_step(loss_fn, tx, donate=donate, compile=False)
+        assert_near(train(tx, STEPS, step=step), train(tx, STEPS))
+
+
+LAWS = [
+    is_pure,
+    keeps_its_state_as_plain_data,
+    resumes,
+    runs_under_vmap,
+    runs_under_grad,
+    holds_pruned_weights_at_zero,
+    ships_what_it_trained,
+    keeps_oneshot_work,
+    steps_alike_through_make_step,
+]

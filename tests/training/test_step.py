@@ -1,0 +1,152 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
+
+import sparsefn as sf
+from tests.support import (
+    INT8,
+    MODEL,
+    WEIGHTS,
+    assert_near,
+    assert_same,
+    batch,
+    hand_written,
+    loss_fn,
+    memory,
+    train,
+    zeros,
+)
+
+TX = sf.chain(
+    sf.sgd(0.1, 0.9), sf.prune(WEIGHTS, 0.5, end=3), sf.quantize(WEIGHTS, INT8, activations=INT8)
+)
+
+
+def eager(loss_fn, tx, **options):
+    return sf.make_step(loss_fn, tx, compile=False, **options)
+
+
+def normed():
+    model = nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4))
+
+    def loss_fn(params, buffers, x, y):
+        out, buffers = sf.call(model, params, buffers, x)
+        return (out - y).square().mean(), buffers
+
+    return model, loss_fn
+
+
+def test_donation_reuses_memory_and_spares_what_was_returned():
+    step = eager(lambda p, *b: (loss_fn(p, *b), p["fc1.bias"]), TX, has_aux=True, donate=True)
+    params = sf.params(MODEL)
+    given = memory(params)
+    params, _, (_, bias) = step(params, TX.init(params), *batch())
+    assert memory(params) == given
+    assert_same(bias, MODEL.fc1.bias.detach())
+
+
+def test_donating_one_tensor_twice_is_refused():
+    params = {**sf.params(MODEL), "twin": None}
+    params["twin"] = params["fc1.bias"]
+    with pytest.raises(ValueError, match="share memory"):
+        eager(loss_fn, TX, donate=True)(params, TX.init(params), *batch())
+
+
+@pytest.mark.parametrize("parts", [2, 5, 99])
+def test_accumulation_equals_the_whole_batch(parts):
+    assert_near(train(TX, 4, step=eager(loss_fn, TX, accumulate=parts)), train(TX, 4))
+
+
+def test_accumulation_joins_the_outputs():
+    def with_aux(params, x, y):
+        return loss_fn(params, x, y), {"rows": 2 * x, "count": (y > 0).sum()}
+
+    params = sf.params(MODEL)
+    outs = [
+        eager(with_aux, TX, has_aux=True, accumulate=parts)(params, TX.init(params), *batch())[2]
+        for parts in (1, 5)
+    ]
+    assert_near(*outs)
+
+
+@pytest.mark.parametrize("parts", [1, 3])
+def test_batchnorm_follows_an_ordinary_loop(parts):
+    (model, loss_fn), tx, (x, y) = normed(), sf.sgd(0.1), batch()
+    twin, params = copy.deepcopy(model), sf.params(model)
+    step = eager(loss_fn, tx, has_aux=True, accumulate=parts)
+    params, _, (_, buffers) = step(params, tx.init(params), sf.buffers(model), x, y)
+    for xs, ys in zip(x.chunk(parts), y.chunk(parts), strict=True):
+        ((twin(xs) - ys).square().mean() / parts).backward()
+    torch.optim.SGD(twin.parameters(), 0.1).step()
+    assert_near({**params, **buffers}, twin.state_dict())
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d(3), nn.InstanceNorm1d(3, 1e-5, 0.1, True, True)])
+def test_a_step_that_would_change_the_modules_buffers_is_refused(norm, compile):
+    tx, params, before = sf.sgd(0.1), sf.params(norm), sf.buffers(norm)
+    step = sf.make_step(lambda p, x: functional_call(norm, p, (x,)).sum(), tx, compile=compile)
+    with pytest.raises(ValueError, match=r"sf\.call\(model, params, buffers, x\)"):
+        step(params, tx.init(params), torch.randn(4, 3, 5))
+    assert_same(sf.buffers(norm), before)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("first", [False, True])
+def test_gradient_checkpointing_is_refused(reentrant, first):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            if first:
+                return self[1](checkpoint(self[0], x, use_reentrant=reentrant))
+            return checkpoint(self[1], self[0](x), use_reentrant=reentrant)
+
+    model, tx = Checkpointed(nn.Linear(2, 2), nn.Linear(2, 2)), sf.sgd(0.1)
+    step = eager(lambda p, x: functional_call(model, p, (x,)).sum(), tx)
+    with pytest.raises(ValueError, match="gradient checkpointing"):
+        step(sf.params(model), tx.init(sf.params(model)), torch.ones(2))
+
+
+def test_frozen_leaves_get_no_moments_and_no_updates_but_are_pruned():
+    tx, start = sf.chain(sf.adamw(0.1), sf.prune(WEIGHTS, 0.5)), sf.params(MODEL)
+    state = tx.init(start, trainable="fc2.*")
+    params, state = train(tx, 3, start, state, step=eager(loss_fn, tx, trainable="fc2.*"))
+    assert list(state["adamw"]["mean"]) == ["fc2.weight", "fc2.bias"]
+    assert_same(params["fc1.weight"], sf.oneshot(tx, start)[0]["fc1.weight"])
+    assert_same(params["fc1.bias"], start["fc1.bias"])
+    assert zeros(params["fc2.bias"] - start["fc2.bias"]) == 0
+    with pytest.raises(ValueError, match=r"no state for 'fc1\.weight'"):
+        eager(loss_fn, tx)(params, state, *batch())
+
+
+def test_autocast_goes_around_the_whole_step():
+    result = train(TX, 3, step=eager(loss_fn, TX, autocast=torch.bfloat16))
+    assert_near(result, train(TX, 3, step=torch.autocast("cpu", torch.bfloat16)(hand_written(TX))))
+    assert not torch.equal(result[0]["fc1.bias"], train(TX, 3)[0]["fc1.bias"])
+
+
+def test_dropout_resumes_with_the_generators_state(tmp_path):
+    step = eager(lambda p, x, y: loss_fn(p, nn.functional.dropout(x), y), TX)
+    sf.save(tmp_path / "run", (train(TX, 2, step=step), torch.get_rng_state()))
+    run, generator = sf.load(tmp_path / "run")
+    straight = train(TX, 2, *run, step=step)
+    torch.set_rng_state(generator)
+    assert_same(train(TX, 2, *run, step=step), straight)
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (lambda p: p["fc1.bias"], r"scalar tensor, not shape \(16,\)"),
+        (lambda p: (p["fc1.bias"].sum(), 1), "has_aux=True"),
+        (lambda p: torch.ones(()), "does not depend on"),
+        (lambda p: MODEL(torch.ones(8)).sum(), "does not depend on"),
+    ],
+)
+def test_a_loss_that_cannot_train_is_refused(fn, message):
+    tx, params = sf.sgd(0.1), sf.params(MODEL)
+    with pytest.raises(ValueError, match=message):
+        sf.make_step(fn, tx)(params, tx.init(params))
