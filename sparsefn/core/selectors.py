@@ -6,15 +6,13 @@ import difflib
 import fnmatch
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from sparsefn.core.layout import Layout
 from sparsefn.core.trees import Leaves, listing
-
-T = TypeVar("T")
 
 
 class Weights(Mapping[str, Layout]):
@@ -126,7 +124,7 @@ def select_weights(
     return layouts
 
 
-def partition(value: T | Mapping[Selector, T], leaves: Leaves) -> list[tuple[Leaves, T]]:
+def partition(value: object, leaves: Leaves) -> list[tuple[Leaves, Any]]:
     """The leaves that get each value. In a mapping from selectors, the first that matches wins."""
     if not isinstance(value, Mapping):
         return [(leaves, value)]

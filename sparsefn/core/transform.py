@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -167,8 +167,10 @@ def add_updates(params: Leaves, updates: Leaves) -> Leaves:
     return {name: (params[name] + u).to(params[name].dtype) for name, u in updates.items()}
 
 
-def trainable_leaves(params: Leaves, trainable: Selector | None) -> Leaves:
-    names = params if trainable is None else select(trainable, params)
+def trainable_leaves(
+    params: Leaves, trainable: Selector | None, earlier: Collection[str] | None = None
+) -> Leaves:
+    names = params if trainable is None else select(trainable, params, earlier=earlier)
     return {name: params[name] for name in names if trees.is_trainable(params[name])}
 
 

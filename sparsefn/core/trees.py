@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import optree
+import torch
 from torch import Tensor
 
 Tree: TypeAlias = Any
@@ -113,19 +114,25 @@ def replace(tree: Tree, leaves: Mapping[str, Any]) -> Tree:
 
 
 def unshared(result: Tree, *inputs: Tree) -> Tree:
-    """`result` with a copy of each tensor that came straight from `inputs`, or is there twice.
+    """`result` with a copy of each tensor that shares memory with `inputs` or with another.
 
     Donating one tree then cannot destroy another.
     """
-    taken: dict[Tensor, None] = {}
-    map_tensors(taken.setdefault, inputs)
+    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    taken: dict[object, None] = {}
+
+    def memory(leaf: Tensor) -> object:
+        if traced or type(leaf) not in (Tensor, torch.nn.Parameter):
+            return leaf  # no address to ask for
+        return (leaf if leaf._base is None else leaf._base).data_ptr()
 
     def own(leaf: Tensor) -> Tensor:
-        if leaf in taken:
+        if (address := memory(leaf)) in taken:
             return leaf.clone()
-        taken[leaf] = None
+        taken[address] = None
         return leaf
 
+    map_tensors(lambda leaf: taken.setdefault(memory(leaf)), inputs)
     return map_tensors(own, result)
 
 

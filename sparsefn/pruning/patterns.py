@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,7 +26,7 @@ def _root_mean_square(tiles: Tensor) -> Tensor:
 
 
 # All are per weight, so that units of different sizes can share one ranking.
-_RANKS = {
+_RANKS: dict[str, Callable[[Tensor], Tensor]] = {
     "mean": lambda tiles: tiles.mean(WITHIN_BLOCK, True),
     "l2": _root_mean_square,
     "max": lambda tiles: tiles.amax(WITHIN_BLOCK, True),

@@ -56,7 +56,7 @@ def quantize(
         return {name: (chosen, layouts[name]) for part, chosen in parts for name in part}
 
     def started(state: State) -> Tensor:
-        return (state["step"] >= start) | state["fixed"]
+        return torch.logical_or(state["step"] >= start, state["fixed"])
 
     def encoded(
         name: str, weight: Tensor, state: State, chosen: Integer, layout: Layout

@@ -63,10 +63,10 @@ def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _options() -> dict[str, Any]:
-    from sparsefn.training.passes import TuneForCPU  # imports the compiler, which takes a second
+    from sparsefn.training.passes import StepPasses  # imports the compiler, which takes a second
 
     # Dynamo's guards already check sizes.
-    return {"size_asserts": False, "post_grad_custom_post_pass": TuneForCPU()}
+    return {"size_asserts": False, "post_grad_custom_post_pass": StepPasses()}
 
 
 def begin(device: torch.device) -> None:

@@ -1,13 +1,16 @@
-"""Changes to the traced step that make the compiler's CPU code faster."""
+"""Changes to the traced step that make the compiler's code safe under donation, and faster."""
 
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+aten = torch.ops.aten
 
 _LARGE = 2**17  # weights; below this, oneDNN's time to start outweighs its speed
 _FEW_ROWS = 8
@@ -36,12 +39,12 @@ def onednn_is_faster() -> bool:
     return bool(fast and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
 
 
-class TuneForCPU(CustomGraphPass):
+class StepPasses(CustomGraphPass):
     def __init__(self) -> None:
         self.onednn = onednn_is_faster()
 
     def __call__(self, graph: torch.fx.Graph) -> None:
-        aten = torch.ops.aten
+        _read_before_writing(graph)
         for node in graph.nodes:
             if node.target is aten.convolution_backward.default:
                 _prefer_channels_last(node)
@@ -52,15 +55,45 @@ class TuneForCPU(CustomGraphPass):
         return get_hash_for_files((__file__,), extra=str(self.onednn))
 
 
+def _read_before_writing(graph: torch.fx.Graph) -> None:
+    """Copy an input that is written into another input, as when a link keeps the old weights.
+
+    Inductor drops the clone that would have done it, and then reads what it has overwritten.
+    """
+    writes: list[Any] = [node for node in graph.nodes if node.target is aten.copy_.default]
+    overwritten = {write.args[0] for write in writes}
+    for write in writes:
+        root = source = write.args[1]
+        while getattr(root.target, "is_view", False) or root.target is operator.getitem:
+            root = root.args[0]
+        if root in overwritten:
+            with graph.inserting_after(source if source.op != "placeholder" else writes[0].prev):
+                copy = graph.call_function(aten.clone.default, (source,))
+            copy.meta["val"] = source.meta["val"].clone()
+            write.update_arg(1, copy)
+
+
 def _prefer_channels_last(node: Any) -> None:
     """Inductor runs convolutions channels last, but gives their backward pass the traced strides.
 
     In one graph that would store each activation twice, once in each order.
     """
+    weight = node.args[2].meta["val"]
+    if not weight.is_cpu or weight.ndim != 4:
+        return
+    if weight.shape[1] == 1 and weight.is_contiguous() and weight.storage_offset() == 0:
+        # With one input channel both orders are the same memory, and only strides tell the kernel.
+        strides = torch.empty_like(weight, memory_format=torch.channels_last).stride()
+        with node.graph.inserting_before(node):
+            view = (node.args[2], list(weight.shape), list(strides))
+            relabelled = node.graph.call_function(aten.as_strided.default, view)
+        relabelled.meta["val"] = weight
+        node.update_arg(2, relabelled)
     for source in node.args[:3]:
-        traced = source.meta["val"]
-        if traced.is_cpu and traced.ndim == 4 and source.op != "placeholder":
-            source.meta["val"] = torch.empty_like(traced, memory_format=torch.channels_last)
+        if source.op != "placeholder":
+            source.meta["val"] = torch.empty_like(
+                source.meta["val"], memory_format=torch.channels_last
+            )
 
 
 def _multiply_with_onednn(node: Any) -> None:

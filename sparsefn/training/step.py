@@ -73,7 +73,9 @@ class Step:
             if self.path != "compiled":
                 return self._run(params, state, batch)
             try:
-                return self._compiled["_run"](params, state, compiling.with_free_sizes(batch))
+                result: tuple[Tree, State, Any]
+                result = self._compiled["_run"](params, state, compiling.with_free_sizes(batch))
+                return result
             except CannotCompile as error:
                 reason = f"the step could not be traced whole: {error}"
             # If the fault is the user's, this raises it plainly and the path stays as it was.
@@ -85,7 +87,7 @@ class Step:
     def _prepare(self, params: Tree, state: State) -> None:
         leaves = trees.tensors(params)
         check_state(self._tx, leaves, state)
-        self._learning = tuple(trainable_leaves(leaves, self._trainable))
+        self._first_learning = tuple(trainable_leaves(leaves, self._trainable))
         self._device = next(iter(leaves.values())).device
         if self._donate:
             refuse_shared_memory({"params": params, "state": state})
@@ -128,7 +130,7 @@ class Step:
     def _gradients(
         self, params: Tree, leaves: Leaves, state: State, batch: Batch
     ) -> tuple[Leaves, Any, Seen]:
-        learning = {name: leaves[name].detach().requires_grad_() for name in self._learning}
+        learning = {n: p.detach().requires_grad_() for n, p in self._learning(leaves).items()}
         view = {**leaves, **learning}
         view.update(self._part(self._view, view, state))
         with contextlib.nullcontext() if torch.compiler.is_compiling() else guarded():
@@ -144,7 +146,7 @@ class Step:
     ) -> tuple[Leaves, Any, Seen]:
         pieces = microbatches.split(batch, self._accumulate)
         rows = [size for _, size in pieces]
-        total = {name: widened(torch.zeros_like(leaves[name])) for name in self._learning}
+        total = {name: widened(torch.zeros_like(p)) for name, p in self._learning(leaves).items()}
         outs: list[Any] = []
         seen: Seen = {}
         for piece, size in pieces:
@@ -155,6 +157,9 @@ class Step:
             outs.append(out)
             seen = self._tx.merge(seen, observed)
         return total, microbatches.join(outs, rows, batch), seen
+
+    def _learning(self, leaves: Leaves) -> Leaves:
+        return trainable_leaves(leaves, self._trainable, self._first_learning)
 
     def _view(self, leaves: Leaves, state: State) -> Leaves:
         # No masks here: an update has left the pruned weights at zero.

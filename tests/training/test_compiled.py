@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch._dynamo.utils import counters
@@ -68,6 +69,23 @@ def test_batchnorm_compiles_and_inputs_are_spared_without_donation():
 
 
 @needs_compiler
+def test_convolutions_and_dropout_compile():
+    model = nn.Sequential(
+        nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3, groups=4), nn.Conv2d(4, 2, 1)
+    )
+    tx, params, x = sf.sgd(0.1), sf.params(model), torch.randn(3, 1, 7, 7)
+
+    def loss_fn(params, x):
+        return functional_call(model, params, (x,)).view(len(x), -1).square().mean()
+
+    step = sf.make_step(lambda p, x: (loss_fn(p, x), F.dropout(x)), tx, has_aux=True)
+    after, _, (_, dropped) = step(params, tx.init(params), x)
+    assert_near(after, hand_written(tx, loss_fn)(params, tx.init(params), x)[0])
+    assert step.path == "compiled"
+    assert 0 < int((dropped == 0).sum()) < x.numel()
+
+
+@needs_compiler
 def test_a_transformer_compiles_once_for_all_sequence_lengths():
     config = transformers.DistilBertConfig(
         vocab_size=20, dim=8, n_layers=1, n_heads=2, hidden_dim=8, max_position_embeddings=32
@@ -124,15 +142,20 @@ def test_a_machine_with_no_compiler_still_trains():
 
 
 @needs_compiler
-def test_donation_is_safe_for_half_precision_and_a_link_that_keeps_old_weights():
-    keeper = sf.Transform(lambda params: dict(params), lambda u, state, params: (u, dict(params)))
+@pytest.mark.parametrize("compile", [False, True])
+def test_donation_is_safe_for_half_precision_and_a_link_that_keeps_old_weights(compile):
+    def kept(params):
+        return {"w": params["w"], "copy": params["w"].clone(), "view": params["w"].view(5, 8)}
+
+    keeper = sf.Transform(kept, lambda updates, state, params: (updates, kept(params)))
     tx, params = sf.chain(sf.adamw(1e-3), keeper), {"w": torch.ones(40, dtype=torch.bfloat16)}
-    step, state = sf.make_step(lambda p: p["w"].sum(), tx, donate=True), tx.init(params)
+    step = sf.make_step(lambda p: (p["w"].sum(), p), tx, has_aux=True, donate=True, compile=compile)
+    state = tx.init(params)
     for _ in range(20):
         before = params["w"].clone()
-        params, state, _ = step(params, state)
-        assert_same(state["custom"]["w"], before)
-    assert step.path == "compiled"
+        params, state, (_, aux) = step(params, state)
+        assert_same((state["custom"], aux), (kept({"w": before}), {"w": before}))
+    assert step.path == ("compiled" if compile else "eager")
     assert_same(params["w"], torch.full_like(before, 0.98))
 
 

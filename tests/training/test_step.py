@@ -95,9 +95,10 @@ def test_a_step_that_would_change_the_modules_buffers_is_refused(norm, compile):
     assert_same(sf.buffers(norm), before)
 
 
+@pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("first", [False, True])
-def test_gradient_checkpointing_is_refused(reentrant, first):
+def test_gradient_checkpointing_is_refused(reentrant, first, compile):
     class Checkpointed(nn.Sequential):
         def forward(self, x):
             if first:
@@ -105,7 +106,7 @@ def test_gradient_checkpointing_is_refused(reentrant, first):
             return checkpoint(self[1], self[0](x), use_reentrant=reentrant)
 
     model, tx = Checkpointed(nn.Linear(2, 2), nn.Linear(2, 2)), sf.sgd(0.1)
-    step = eager(lambda p, x: functional_call(model, p, (x,)).sum(), tx)
+    step = sf.make_step(lambda p, x: functional_call(model, p, (x,)).sum(), tx, compile=compile)
     with pytest.raises(ValueError, match="gradient checkpointing"):
         step(sf.params(model), tx.init(sf.params(model)), torch.ones(2))
 
