@@ -15,11 +15,13 @@ def written_over(old: Tree, new: Tree) -> Tree:
     moved = [
         n for n, leaf in values.items() if n in slots and leaf.is_floating_point() and leaf.ndim
     ]
-    if not torch.compiler.is_compiling():  # there, a pass over the graph does this
-        # A link may hand on an input under another name, which must be read before any write.
+    # A link may hand on an input under another name, which must be read before any write.
+    if torch.compiler.is_compiling():
+        aliases = moved  # it drops the copies that it does not need
+    else:
         memory = {leaf.untyped_storage().data_ptr() for leaf in slots.values()}
         aliases = [n for n, leaf in values.items() if leaf.untyped_storage().data_ptr() in memory]
-        values.update({name: values[name].clone() for name in aliases})
+    values.update({name: values[name].clone() for name in aliases})
     values.update({name: slots[name].copy_(values[name]) for name in moved})
     return trees.replace(new, values)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 
@@ -32,6 +32,7 @@ from sparsefn.training.gradients import gradients, guarded
 from sparsefn.training.microbatches import Batch
 
 T = TypeVar("T")
+Result = tuple[Tree, State, Any]
 Path = Literal["compiled", "compiled update", "eager"]
 _log = logging.getLogger("sparsefn")
 
@@ -65,17 +66,16 @@ class Step:
     def __repr__(self) -> str:
         return f"Step(path={self.path!r}, reason={self.reason!r})"
 
-    def __call__(self, params: Tree, state: State, *batch: Any) -> tuple[Tree, State, Any]:
+    def __call__(self, params: Tree, state: State, *batch: Any) -> Result:
         if self.path is None:
             self._prepare(params, state)
-        cast = torch.autocast(self._device.type, self._autocast) if self._autocast else None
-        with torch.enable_grad(), cast or contextlib.nullcontext():
+        precision = torch.autocast(self._device.type, self._autocast) if self._autocast else None
+        with torch.enable_grad(), precision or contextlib.nullcontext():
             if self.path != "compiled":
                 return self._run(params, state, batch)
             try:
-                result: tuple[Tree, State, Any]
-                result = self._compiled["_run"](params, state, compiling.with_free_sizes(batch))
-                return result
+                marked = compiling.with_free_sizes(batch)
+                return cast("Result", self._compiled["_run"](params, state, marked))
             except CannotCompile as error:
                 reason = f"the step could not be traced whole: {error}"
             # If the fault is the user's, this raises it plainly and the path stays as it was.
@@ -118,7 +118,7 @@ class Step:
             self._fall_back("eager", f"the chain could not be compiled: {error}")
         return result
 
-    def _run(self, params: Tree, state: State, batch: Batch) -> tuple[Tree, State, Any]:
+    def _run(self, params: Tree, state: State, batch: Batch) -> Result:
         leaves = trees.tensors(params)
         check_state(self._tx, leaves, state)
         differentiate = self._gradients if self._accumulate == 1 else self._accumulated

@@ -26,7 +26,7 @@ from tests.support import (
     memory,
     train,
 )
-from tests.training.test_step import normed
+from tests.training.test_step import checkpointed, normed
 
 needs_compiler = pytest.mark.skipif(
     bool(compiling.missing_compiler(torch.device("cpu"))), reason="needs a C++ compiler"
@@ -83,6 +83,13 @@ def test_convolutions_and_dropout_compile():
     assert_near(after, hand_written(tx, loss_fn)(params, tx.init(params), x)[0])
     assert step.path == "compiled"
     assert 0 < int((dropped == 0).sum()) < x.numel()
+
+
+@needs_compiler
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_is_right_in_one_graph(reentrant):
+    tx = sf.chain(sf.sgd(0.5), sf.quantize(WEIGHTS, sf.formats.integer(3)))
+    assert_near(train(tx, 4, step=sf.make_step(checkpointed(reentrant, 2), tx)), train(tx, 4))
 
 
 @needs_compiler

@@ -1,4 +1,5 @@
 import copy
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.support import (
     hand_written,
     loss_fn,
     memory,
+    mlp,
     train,
     zeros,
 )
@@ -95,20 +97,22 @@ def test_a_step_that_would_change_the_modules_buffers_is_refused(norm, compile):
     assert_same(sf.buffers(norm), before)
 
 
-@pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("first", [False, True])
-def test_gradient_checkpointing_is_refused(reentrant, first, compile):
+def checkpointed(reentrant, layer):
     class Checkpointed(nn.Sequential):
         def forward(self, x):
-            if first:
-                return self[1](checkpoint(self[0], x, use_reentrant=reentrant))
-            return checkpoint(self[1], self[0](x), use_reentrant=reentrant)
+            for index, part in enumerate(self):
+                x = checkpoint(part, x, use_reentrant=reentrant) if index == layer else part(x)
+            return x
 
-    model, tx = Checkpointed(nn.Linear(2, 2), nn.Linear(2, 2)), sf.sgd(0.1)
-    step = sf.make_step(lambda p, x: functional_call(model, p, (x,)).sum(), tx, compile=compile)
+    model = Checkpointed(OrderedDict(mlp().named_children()))
+    return lambda params, x, y: (functional_call(model, params, (x,)) - y).square().mean()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("layer", [0, 2])
+def test_eager_gradient_checkpointing_is_refused(reentrant, layer):
     with pytest.raises(ValueError, match="gradient checkpointing"):
-        step(sf.params(model), tx.init(sf.params(model)), torch.ones(2))
+        train(TX, 1, step=eager(checkpointed(reentrant, layer), TX))
 
 
 def test_frozen_leaves_get_no_moments_and_no_updates_but_are_pruned():
