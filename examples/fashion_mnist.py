@@ -37,11 +37,11 @@ def network():
         conv(1, 16),
         conv(16, 32, stride=2),
         Residual(32),
-        conv(32, 64, stride=2),
-        Residual(64),
+        conv(32, 96, stride=2),
+        Residual(96),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
-        nn.Linear(64, 10),
+        nn.Linear(96, 10),
     )
 
 
@@ -68,7 +68,7 @@ def train(model, tx, images, labels, steps, checkpoint):
     torch.set_rng_state(generator)
 
     step = sf.make_step(loss_fn, tx, has_aux=True, donate=True)
-    for done in track(range(first + 1, steps + 1), checkpoint.stem, total=steps, completed=first):
+    for done in track(range(first + 1, steps + 1), checkpoint.stem):
         rows = torch.randint(len(images), (BATCH,))
         params, state, (_, buffers) = step(params, state, buffers, images[rows], labels[rows])
         if done % 100 == 0 or done == steps:
@@ -91,7 +91,7 @@ def main():
         rate = sf.schedules.warmup(sf.schedules.cosine(1e-2, args.steps), args.steps // 30)
         tx = sf.adamw(rate, weight_decay=0.05)
         if name == "compressed":
-            ramp = {"start": args.steps // 10, "end": args.steps * 6 // 10}
+            ramp = {"start": args.steps // 10, "end": args.steps * 2 // 3}
             tx = sf.chain(
                 tx,
                 sf.prune(weights, 0.9, **ramp, budget=sf.budgets.global_threshold()),

@@ -1,20 +1,35 @@
 """Pruning and quantization for PyTorch as pure functions over parameters and explicit state."""
 
+from sparsefn.catalogue import available
 from sparsefn.core import formats, schedules
 from sparsefn.core.compressed import Compressed, apply, dense
 from sparsefn.core.finalize import finalize
 from sparsefn.core.layers import weights
 from sparsefn.core.layout import Layout
 from sparsefn.core.modules import buffers, call, load_into, params
+from sparsefn.core.norms import all_finite, global_norm
 from sparsefn.core.selectors import Weights
+from sparsefn.core.tap import layer_outputs
 from sparsefn.core.transform import Transform, apply_updates, chain
 from sparsefn.oneshot.compress import oneshot
-from sparsefn.optim.clipping import clip_by_global_norm, global_norm
-from sparsefn.optim.rules import adamw, sgd
+from sparsefn.optim.adapter import from_torchopt
+from sparsefn.optim.averaging import average, averaged
+from sparsefn.optim.edits import assign, freeze, rewind
+from sparsefn.optim.gates import accumulate, scale_loss, skip_nonfinite
+from sparsefn.optim.metrics import metrics
+from sparsefn.optim.routing import by_leaf, during, offload
+from sparsefn.optim.rules import adam, adamw, sgd
+from sparsefn.optim.scaling import clip_by_global_norm, clip_by_unit_norm, normalize_gradients
 from sparsefn.pruning import budgets, patterns, ramps, scores
-from sparsefn.pruning.prune import prune, sparsity
+from sparsefn.pruning.depth import drop_layers
+from sparsefn.pruning.fixed import keep_mask, keep_zeros
+from sparsefn.pruning.lasso import group_lasso
+from sparsefn.pruning.measuring import sparsity
+from sparsefn.pruning.methods import acdc, rigl, sparse_evolution, straight_through
+from sparsefn.pruning.prune import prune
 from sparsefn.quantization.quantize import quantize
 from sparsefn.storage.files import load, save
+from sparsefn.training import losses
 from sparsefn.training.step import Step, make_step
 
 __all__ = [
@@ -23,31 +38,59 @@ __all__ = [
     "Step",
     "Transform",
     "Weights",
+    "accumulate",
+    "acdc",
+    "adam",
     "adamw",
+    "all_finite",
     "apply",
     "apply_updates",
+    "assign",
+    "available",
+    "average",
+    "averaged",
     "budgets",
     "buffers",
+    "by_leaf",
     "call",
     "chain",
     "clip_by_global_norm",
+    "clip_by_unit_norm",
     "dense",
+    "drop_layers",
+    "during",
     "finalize",
     "formats",
+    "freeze",
+    "from_torchopt",
     "global_norm",
+    "group_lasso",
+    "keep_mask",
+    "keep_zeros",
+    "layer_outputs",
     "load",
     "load_into",
+    "losses",
     "make_step",
+    "metrics",
+    "normalize_gradients",
+    "offload",
     "oneshot",
     "params",
     "patterns",
     "prune",
     "quantize",
     "ramps",
+    "rewind",
+    "rigl",
     "save",
+    "scale_loss",
     "schedules",
     "scores",
     "sgd",
+    "skip_nonfinite",
+    "sparse_evolution",
     "sparsity",
+    "straight_through",
     "weights",
 ]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from sparsefn.core.trees import Leaves
+from sparsefn.core.trees import Leaves, Tree, replace, tensors
+
+F = TypeVar("F")
 
 # Under vmap, whether any member of the batch holds True: one answer for all of them.
 torch.library.define("sparsefn::any_member", "(Tensor flags) -> Tensor")
@@ -38,21 +40,47 @@ def anywhere(flag: Tensor) -> bool:
     return bool(torch.ops.sparsefn.any_member(flag))
 
 
-def when(due: Tensor, compute: Callable[[], Leaves], otherwise: Leaves) -> Leaves:
+def when(due: Tensor, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
     """`compute()` if `due`, else `otherwise`. It computes only when some member needs it."""
     if torch.compiler.is_compiling():
+        old = tensors(otherwise)
 
         def computed() -> tuple[Tensor, ...]:
-            fresh = compute()
-            return tuple(fresh[name].contiguous() for name in otherwise)
+            fresh = tensors(compute())
+            return _copied([fresh[name] for name in old])
 
-        def kept() -> tuple[Tensor, ...]:  # a branch may not return its own input
-            return tuple(torch.ops.sparsefn.copies(list(otherwise.values())))
+        leaves = torch.cond(due, computed, lambda: _copied(list(old.values())))
+        return replace(otherwise, dict(zip(old, leaves, strict=True)))
+    return either_tree(due, compute(), otherwise) if anywhere(due) else otherwise
 
-        return dict(zip(otherwise, torch.cond(due, computed, kept), strict=True))
-    if not anywhere(due):
-        return otherwise
-    fresh = compute()
-    if not anywhere(~due):
-        return {name: fresh[name] for name in otherwise}
-    return {name: torch.where(due, fresh[name], leaf) for name, leaf in otherwise.items()}
+
+def either_tree(flag: Tensor, first: Tree, second: Tree) -> Tree:
+    """`first` if `flag`, else `second`: two trees of one structure, both already computed."""
+    if not torch.compiler.is_compiling() and not (anywhere(flag) and anywhere(~flag)):
+        return first if anywhere(flag) else second
+    new, old = tensors(first), tensors(second)
+    differing = [name for name in old if new[name] is not old[name]]
+    # A branch keeps masks out of the compiler's own loops, which are slow on bools.
+    masks = [n for n in differing if old[n].dtype == torch.bool and old[n].ndim]
+    chosen: Leaves = {}
+    if masks and torch.compiler.is_compiling():
+        chosen = when(flag, lambda: {n: new[n] for n in masks}, {n: old[n] for n in masks})
+    return replace(
+        second,
+        {n: chosen[n] if n in chosen else torch.where(flag, new[n], old[n]) for n in differing},
+    )
+
+
+def constant_when_traced(fn: F) -> F:
+    """`torch.compiler.assume_constant_result`, without its second of importing dynamo."""
+    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return fn
+
+
+def _copied(leaves: list[Tensor]) -> tuple[Tensor, ...]:
+    """A branch may not return its own input, and both must return the same strides."""
+    masks = [leaf for leaf in leaves if leaf.dtype == torch.bool]
+    copies = iter(torch.ops.sparsefn.copies(masks) if masks else ())
+    return tuple(
+        next(copies) if leaf.dtype == torch.bool else _copies([leaf])[0] for leaf in leaves
+    )

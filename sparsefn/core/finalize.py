@@ -30,6 +30,10 @@ def finalize(
     leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
     check_state(tx, leaves, state)
     masks = masks_of(tx, state)
+    if broken := [name for name in masks if leaves[name].max().isnan()]:
+        raise ValueError(
+            f"{listing(broken)} hold NaN. Training has diverged: go back to a checkpoint."
+        )
     shipped = {
         name: Compressed(zeroed(leaf, masks[name]), leaf.dtype, masks[name].clone())
         if name in masks
@@ -39,6 +43,11 @@ def finalize(
     for key, link in tx.links.items():
         if link.finalize:
             shipped.update(link.finalize(shipped, state[key], partial))
+        elif link.probes:
+            raise ValueError(
+                f"{key} has probes, which may change activations, but does not say what to ship. "
+                "Give it finalize=lambda leaves, state, partial: {} if they only watch."
+            )
         elif link.view:
             shipped.update(_viewed_leaves(link.view, shipped, state[key]))
     small = trees.replace(params, {name: _simplest(leaf) for name, leaf in shipped.items()})

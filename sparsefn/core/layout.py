@@ -36,7 +36,7 @@ class Layout:
         """`shape` as stack, rows, columns and kernel positions, in storage order."""
         if self.stack_axis:
             return shape[0], shape[1], shape[2], math.prod(shape[3:])
-        return self.stack, shape[0] // self.stack, shape[1], math.prod(shape[2:])
+        return self.stack, shape[0] // self.stack, math.prod(shape[1:2]), math.prod(shape[2:])
 
     def features(self, shape: Sequence[int]) -> tuple[int, int]:
         """The number of outputs and of inputs of one matrix of the stack."""

@@ -5,14 +5,16 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
 from sparsefn.core.trees import Leaves, State
 
-Stage = Literal["gradient", "optimizer", "prune", "quantize", "any"]
+Stage = Literal[
+    "gate", "gradient", "optimizer", "weights", "prune", "quantize", "average", "penalty", "any"
+]
 Probe = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 """Takes a layer's input. Returns the input to use in its place, and what it observed."""
 
@@ -47,6 +49,12 @@ class Link:
             takes probes and returns what they saw over the calibration batches.
         finalize: `(leaves, state, partial) -> leaves` to ship in place of some. It is given each
             parameter as a `Compressed`, with the work of earlier links done.
+        observe: `(state, seen) -> state`, run before `update`, and also when a gate is shut.
+        penalty: `(view, state) -> scalar` to add to the loss.
+        loss_scale: `(state) -> scalar` to multiply the objective by.
+        gate: `(state) -> bool tensor`, read after `update`. If False, later links stand still and
+            nothing is applied. They take this link's updates as the raw gradients.
+        metrics: `(state) -> numbers` by name, for `sf.metrics`.
     """
 
     init: Callable[..., State]
@@ -60,15 +68,30 @@ class Link:
     merge: Callable[[Tensor, Tensor], Tensor] = torch.add
     oneshot: Callable[..., State] | None = None
     finalize: Callable[[dict[str, Any], State, bool], dict[str, Any]] | None = None
+    observe: Callable[[State, Leaves], State] | None = None
+    penalty: Callable[[Leaves, State], Tensor] | None = None
+    loss_scale: Callable[[State], Tensor] | None = None
+    gate: Callable[[State], Tensor] | None = None
+    metrics: Callable[[State], dict[str, Any]] | None = None
     _asks_for: dict[str, tuple[str, ...]] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        if self.stage not in get_args(Stage):
+            raise ValueError(
+                f"stage must be one of {', '.join(get_args(Stage))}, not {self.stage!r}"
+            )
         asks_for = {
             role: named_extras(getattr(self, role), extras)
             for role, extras in _EXTRAS.items()
             if getattr(self, role) is not None
         }
         object.__setattr__(self, "_asks_for", asks_for)
+
+    @property
+    def needs_forward(self) -> bool:
+        return any(
+            hook is not None for hook in (self.view, self.probes, self.penalty, self.loss_scale)
+        )
 
     def call(self, role: str, *args: Any, **extras: Any) -> Any:
         """Run the function called `role` with the extras that it asks for."""
@@ -86,3 +109,13 @@ def named_extras(fn: Callable[..., Any], extras: tuple[str, ...]) -> tuple[str, 
 def counter(step: int | Tensor) -> Tensor:
     """A count of applied updates. It lives on the CPU, where reading it stalls no device."""
     return torch.zeros((), dtype=torch.int64, device="cpu") + step
+
+
+def start_count(params: Leaves, step: int | Tensor) -> State:
+    """The `init` of a link whose only state is the count."""
+    return {"step": counter(step)}
+
+
+def count_step(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
+    """The `update` of a link that only counts."""
+    return updates, {**state, "step": state["step"] + 1}

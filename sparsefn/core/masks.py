@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsefn.core.guards import is_traced
 from sparsefn.core.trees import Leaves
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -22,7 +23,7 @@ def held(updates: Leaves, params: Leaves, masks: Leaves) -> Leaves:
     for name, mask in masks.items():
         undo = -params[name]
         updates[name] = (
-            _either(mask, updates[name], undo) if name in updates else zeroed(undo, ~mask)
+            either(mask, updates[name], undo) if name in updates else zeroed(undo, ~mask)
         )
     return updates
 
@@ -41,23 +42,20 @@ def zeroed(weight: Tensor, mask: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or weight.requires_grad:
         return torch.where(mask, weight, 0.0)
     bits, flags = weight.view(_BITS[weight.itemsize]), mask.view(torch.int8)
-    large = bits.nbytes >= 2**22 and bits.is_cpu and bits.is_contiguous() and _untransformed()
+    large = bits.nbytes >= 2**22 and bits.is_cpu and bits.is_contiguous() and not is_traced()
     return (_huge_pages(bits).copy_(flags).mul_(bits) if large else bits * flags).view(weight.dtype)
 
 
-def _either(mask: Tensor, kept: Tensor, other: Tensor) -> Tensor:
+def either(mask: Tensor, kept: Tensor, other: Tensor) -> Tensor:
     """`torch.where(mask, kept, other)`."""
     if torch.compiler.is_compiling():
         return torch.where(_loaded(mask), kept, other)
-    if kept.requires_grad or other.requires_grad or not _untransformed():
+    if kept.requires_grad or other.requires_grad or kept.is_complex() or is_traced():
         return torch.where(mask, kept, other)
     dtype = torch.promote_types(kept.dtype, other.dtype)
+    kept, other, _ = torch.broadcast_tensors(kept, other, mask)
     first, second = (side.to(dtype).view(_BITS[dtype.itemsize]) for side in (kept, other))
     return (first ^ second).mul_(mask.view(torch.int8)).bitwise_xor_(second).view(dtype)
-
-
-def _untransformed() -> bool:
-    return not torch._C._are_functorch_transforms_active()
 
 
 def _loaded(mask: Tensor) -> Tensor:

@@ -6,13 +6,25 @@ They are tensor arithmetic in float64, so a moving value never recompiles a step
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-__all__ = ["Schedule", "constant", "cosine", "join", "linear", "warmup"]
+__all__ = [
+    "Schedule",
+    "constant",
+    "cosine",
+    "cyclic",
+    "exponential",
+    "join",
+    "linear",
+    "multi_step",
+    "step",
+    "warm_restarts",
+    "warmup",
+]
 
 Number: TypeAlias = float | Tensor
 Schedule: TypeAlias = Callable[[Tensor], Number]
@@ -32,7 +44,53 @@ def linear(start: Number, end: Number, steps: int) -> Schedule:
 def cosine(start: Number, steps: int, end: Number = 0.0) -> Schedule:
     """Half a cosine from `start` to `end` over `steps` updates, then `end`."""
     require_count("steps", steps, least=1)
-    return lambda step: _between(start, end, (1 - (math.pi * _fraction(step, steps)).cos()) / 2)
+    return lambda step: _between(start, end, _eased(_fraction(step, steps)))
+
+
+def exponential(start: Number, factor: Number, every: int = 1) -> Schedule:
+    """`start * factor ** (step / every)`, falling smoothly."""
+    require_count("every", every, least=1)
+    return lambda step: start * factor ** (as_float64(step) / every)
+
+
+def step(start: Number, every: int, factor: Number = 0.1) -> Schedule:
+    """`start`, multiplied by `factor` after each `every` updates."""
+    require_count("every", every, least=1)
+    return lambda step: start * factor ** as_float64(step // every)
+
+
+def multi_step(start: Number, milestones: Sequence[int], factor: Number = 0.1) -> Schedule:
+    """`start`, multiplied by `factor` at each milestone."""
+    return lambda step: start * factor ** as_float64(sum(as_float64(step >= m) for m in milestones))
+
+
+def warm_restarts(start: Number, period: int, *, growth: int = 1, end: Number = 0.0) -> Schedule:
+    """Cosines from `start` to `end`, each `growth` times as long as the last (SGDR)."""
+    require_count("period", period, least=1)
+    require_count("growth", growth, least=1)
+
+    def restarting(step: Tensor) -> Tensor:
+        if growth == 1:
+            return _between(start, end, _eased(as_float64(step % period) / period))
+        # The small excess keeps a step on a restart from rounding into the cycle before.
+        scaled = (as_float64(step) + 1e-3) / period * (growth - 1) + 1
+        length = period * growth ** (scaled.log() / math.log(growth)).floor()
+        return _between(start, end, _eased((step - (length - period) / (growth - 1)) / length))
+
+    return restarting
+
+
+def cyclic(low: Number, high: Number, up: int, down: int | None = None) -> Schedule:
+    """Straight lines from `low` to `high` over `up` updates and back over `down` (Smith, 2017)."""
+    back = up if down is None else down
+    require_count("up", up, least=1)
+    require_count("down", back, least=1)
+
+    def cycling(step: Tensor) -> Tensor:
+        place = as_float64(step % (up + back))
+        return _between(low, high, (place / up).minimum((up + back - place) / back))
+
+    return cycling
 
 
 def warmup(schedule: Number | Schedule, steps: int) -> Schedule:
@@ -67,6 +125,11 @@ def at(value: Number | Schedule, step: Tensor) -> Number:
     return value(step) if callable(value) else value
 
 
+def within(step: Tensor, start: int, end: int | None) -> Tensor:
+    """Whether the update that follows `step` applied ones falls in the range."""
+    return step >= start if end is None else (step >= start) & (step < end)
+
+
 def as_float64(value: Number) -> Tensor:
     if isinstance(value, Tensor):
         return value.to(torch.float64)
@@ -88,13 +151,20 @@ def require_count(name: str, value: object, least: int = 0) -> None:
 
 def require_within(name: str, value: object, low: float, high: float = math.inf) -> None:
     """Check a plain number. Tensors may be swept under `vmap`, and schedules have no one value."""
-    if not (isinstance(value, Tensor) or callable(value) or low <= value <= high):  # type: ignore[operator]
+    if isinstance(value, Mapping):
+        for entry in value.values():
+            require_within(name, entry, low, high)
+    elif not (isinstance(value, Tensor) or callable(value) or low <= value <= high):  # type: ignore[operator]
         bound = f"from {low} to {high}" if high < math.inf else f"{low} or more"
         raise ValueError(f"{name} must be {bound}, not {value!r}")
 
 
 def _fraction(step: Tensor, steps: int) -> Tensor:
     return (as_float64(step) / steps).clamp(0, 1)
+
+
+def _eased(fraction: Tensor) -> Tensor:
+    return (1 - (math.pi * fraction).cos()) / 2
 
 
 def _between(start: Number, end: Number, fraction: Tensor) -> Tensor:

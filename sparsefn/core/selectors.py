@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from sparsefn.core.branching import constant_when_traced
 from sparsefn.core.layout import Layout
 from sparsefn.core.trees import Leaves, listing
 
@@ -30,6 +31,10 @@ class Weights(Mapping[str, Layout]):
     def __len__(self) -> int:
         return len(self._layouts)
 
+    def layout_of(self, name: str) -> Layout:
+        """The layout of any leaf: PyTorch's own, if it is not selected."""
+        return self._layouts.get(name, Layout())
+
     def __hash__(self) -> int:
         return hash(frozenset(self._layouts))
 
@@ -40,6 +45,7 @@ class Weights(Mapping[str, Layout]):
 Selector: TypeAlias = "str | Weights | Callable[[str, Tensor], bool] | Sequence[Selector]"
 
 
+@constant_when_traced
 def _matching(pattern: str, names: tuple[str, ...]) -> tuple[str, ...]:
     if not pattern.startswith("re:"):
         return tuple(n for n in names if n == pattern or fnmatch.fnmatchcase(n, pattern))
@@ -47,10 +53,6 @@ def _matching(pattern: str, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(name for name in names if re.match(pattern[3:], name))
     except re.error as error:
         raise ValueError(f"{pattern!r} is not a valid regular expression: {error}") from None
-
-
-# What `torch.compiler.assume_constant_result` sets, without its second of importing dynamo.
-_matching._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_matrix(leaf: Tensor) -> bool:
@@ -91,7 +93,7 @@ def select(
         for part in where:
             layouts = select(part, leaves, matrices=matrices, earlier=earlier)
             found = {**found, **layouts} if isinstance(part, Weights) else {**layouts, **found}
-    elif callable(where):
+    elif callable(where) and not isinstance(where, torch.nn.Module):
         found = {
             name: Layout()
             for name, leaf in leaves.items()
@@ -130,7 +132,7 @@ def partition(value: object, leaves: Leaves) -> list[tuple[Leaves, Any]]:
         return [(leaves, value)]
     parts, left = [], leaves
     for where, choice in value.items():
-        part = {name: leaves[name] for name in select(where, leaves) if name in left}
+        part = {name: leaves[name] for name in _entry(where, leaves) if name in left}
         if not part:
             raise ValueError(
                 f"the entry {where!r} has no effect: earlier entries match all of its leaves, "
@@ -144,6 +146,12 @@ def partition(value: object, leaves: Leaves) -> list[tuple[Leaves, Any]]:
             "or leave those leaves out of the selector."
         )
     return parts
+
+
+def _entry(where: Selector, leaves: Leaves) -> Collection[str]:
+    if isinstance(where, Weights):  # it may name more than the link has selected
+        return [name for name in leaves if name in where._layouts]
+    return select(where, leaves)
 
 
 def _nearest(name: str, leaves: Leaves) -> str:

@@ -6,6 +6,7 @@ passed through that weight's hook. A weight is known by identity, through casts,
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -14,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from sparsefn.core.trees import Leaves, listing
+from sparsefn.core.selectors import Selector, select_weights
+from sparsefn.core.trees import Leaves, Tree, listing, tensors
 
 T = TypeVar("T")
 Hook = Callable[[Tensor], Tensor]
@@ -29,21 +31,22 @@ _PRODUCTS = {
     "baddbmm": ("input", "batch1", "batch2"),
     "einsum": ("equation", "left", "right"),
 }
-# What returns the same weight in another form. `__get__` is a property such as `.T`.
+# What returns the same weight in another form, or perturbed. `__get__` is a property such as `.T`.
 _SAME_WEIGHT = frozenset(
     """to type type_as float double half bfloat16 contiguous clone detach t transpose permute view
     reshape flatten unflatten squeeze unsqueeze expand narrow select index_select chunk split
-    split_with_sizes unbind __getitem__ __get__""".split()
+    split_with_sizes unbind __getitem__ __get__ add __add__""".split()
 )
 # Where `multi_head_attention_forward` takes its packed input and its output projection.
 _IN_WEIGHT, _OUT_WEIGHT, _OUT_BIAS = 5, 11, 12
 
 
 class Tap(TorchFunctionMode):
-    """Passes the input of each layer through `hooks[name of its weight]`."""
+    """Passes the input of each layer, or its output, through `hooks[name of its weight]`."""
 
-    def __init__(self, weights: Leaves, hooks: Mapping[str, Hook]) -> None:
+    def __init__(self, weights: Leaves, hooks: Mapping[str, Hook], outputs: bool = False) -> None:
         super().__init__()
+        self.outputs = outputs
         self.hooks = hooks
         self.names = {weights[name]: name for name in hooks}
         self.fired = False
@@ -55,9 +58,9 @@ class Tap(TorchFunctionMode):
             out = fn(*args, **kwargs)
         if not self.fired:
             raise ValueError(
-                f"the inputs of {listing(self.hooks)} were asked for, but none of these weights "
+                f"the activations of {listing(self.hooks)} were asked for, but none of these weights "
                 "reached a linear, convolution or matrix product. Run the model on the parameters "
-                "that the function is given, or leave out activations=."
+                "that the function is given."
             )
         return out
 
@@ -80,9 +83,11 @@ class Tap(TorchFunctionMode):
     def _name(self, weight: Any) -> str | None:
         return self.names.get(weight) if isinstance(weight, Tensor) else None
 
-    def _hooked(self, operand: Any, weight: Any) -> Any:
+    def _hooked(self, operand: Any, weight: Any, output: bool = False) -> Any:
         name = self._name(weight)
-        if name is None or not isinstance(operand, Tensor) or self._name(operand) is not None:
+        if output != self.outputs or name is None:
+            return operand
+        if not isinstance(operand, Tensor) or self._name(operand) is not None:
             return operand
         self.fired = True
         return self.hooks[name](operand)
@@ -91,11 +96,13 @@ class Tap(TorchFunctionMode):
         self, func: Any, names: tuple[str, ...], args: list[Any], kwargs: dict[str, Any]
     ) -> Any:
         args += [kwargs.pop(name) for name in names[len(args) :] if name in kwargs]
-        if len(args) >= len(names):
-            at = len(names) - 2
-            left, right = args[at : at + 2]
-            args[at : at + 2] = self._hooked(left, right), self._hooked(right, left)
-        return func(*args, **kwargs)
+        if len(args) < len(names):
+            return func(*args, **kwargs)
+        at = len(names) - 2
+        left, right = args[at : at + 2]
+        args[at : at + 2] = self._hooked(left, right), self._hooked(right, left)
+        weight = left if self._name(right) is None else right
+        return self._hooked(func(*args, **kwargs), weight, output=True)
 
     def _attention(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """torch runs attention as one call, with both of its projections inside."""
@@ -113,4 +120,26 @@ class Tap(TorchFunctionMode):
         args[_OUT_WEIGHT] = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
         args[_OUT_BIAS] = None
         mixed, attention = func(*args, **kwargs)
-        return F.linear(self._hooked(mixed, weight), weight, bias), attention
+        return self._product(F.linear, _PRODUCTS["linear"], [mixed, weight, bias], {}), attention
+
+
+def layer_outputs(fn: Callable[..., T], where: Selector) -> Callable[..., tuple[T, Leaves]]:
+    """`fn(params, *args)`, also returning each selected layer's output by the name of its weight.
+
+    A layer that runs several times gives its last.
+    """
+
+    def capturing(params: Tree, /, *args: Any, **kwargs: Any) -> tuple[T, Leaves]:
+        weights, found = tensors(params), {}  # type: Leaves, Leaves
+
+        def keep(name: str, output: Tensor) -> Tensor:
+            found[name] = output
+            return output.clone()  # the model may go on to change it in place
+
+        hooks = {name: functools.partial(keep, name) for name in select_weights(where, weights)}
+        out = Tap(weights, hooks, outputs=True).run(fn, params, *args, **kwargs)
+        if unseen := [name for name in hooks if name not in found]:
+            raise ValueError(f"the outputs of {listing(unseen)} were never seen. Leave them out.")
+        return out, found
+
+    return capturing

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections import Counter
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 
 from sparsefn.core import trees
+from sparsefn.core.branching import anywhere, either_tree
+from sparsefn.core.guards import is_traced, no_checkpointing
 from sparsefn.core.link import Link, Probe
 from sparsefn.core.masks import held, joined, masked
 from sparsefn.core.selectors import Selector, select
@@ -22,12 +25,26 @@ from sparsefn.core.trees import Leaves, State, Tree, listing, mismatch
 T = TypeVar("T")
 Seen = dict[str, Leaves]
 
+_CHANGING = ("gradient", "optimizer", "weights", "prune")
 _WRONG_ORDERS = {
-    ("optimizer", "optimizer"): "would turn the first one's steps around. Keep one of them",
+    **{(stage, "gate"): "would let it act on steps that are not applied" for stage in _CHANGING},
+    ("quantize", "gate"): "would let it count steps that are not applied",
+    ("penalty", "gate"): "would let it count steps that are not applied",
+    ("optimizer", "optimizer"): "would turn the first one's steps around",
+    ("weights", "gradient"): "would rescale the change that it asks for",
+    ("weights", "optimizer"): "would take the change that it asks for as a gradient",
     ("prune", "gradient"): "would rescale the updates that hold pruned weights at zero",
     ("prune", "optimizer"): "would move pruned weights away from zero",
     ("quantize", "prune"): "would leave scales fitted to weights that are then removed",
+    **{
+        ("average", stage): "would leave it averaging other weights"
+        for stage in (*_CHANGING, "gate")
+    },
 }
+_RIGHT_ORDER = (
+    "The right order is gates such as accumulate, gradient transforms such as clipping, "
+    "one optimizer, prune, then quantize, with freeze or assign after the optimizer and average last."
+)
 
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
@@ -74,11 +91,7 @@ class Transform:
         leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
         if not leaves:
             raise ValueError("the parameters hold no tensors. For a module, pass sf.params(model).")
-        learning = trainable_leaves(leaves, trainable)
-        state = {
-            key: link.call("init", leaves, seed=seed, step=step, trainable=learning)
-            for key, link in self._links.items()
-        }
+        state = init_links(self, leaves, seed, step, trainable_leaves(leaves, trainable))
         _refuse_second_quantizer(self, leaves, state)
         return dict(trees.unshared(state, leaves))
 
@@ -103,8 +116,9 @@ class Transform:
 
         def wrapped(params: Tree, /, *args: Any, **kwargs: Any) -> tuple[Tensor, tuple[Any, Seen]]:
             view = _viewed(self, params, state)
-            out, seen = forward(self, fn, params, view, state, args, kwargs)
-            return loss_of(out, has_aux), (out, seen)
+            with contextlib.nullcontext() if is_traced() else no_checkpointing():
+                out, seen = forward(self, fn, params, view, state, args, kwargs)
+            return objective(self, loss_of(out, has_aux), view, state), (out, seen)
 
         return wrapped
 
@@ -137,10 +151,7 @@ def chain(*transforms: Transform) -> Transform:
         for link in transform._links.values():
             for key, earlier in links.items():
                 if harm := _WRONG_ORDERS.get((earlier.stage, link.stage)):
-                    raise ValueError(
-                        f"{link.name} after {key} {harm}. The right order is gradient transforms "
-                        f"such as clipping, one optimizer, prune, then quantize."
-                    )
+                    raise ValueError(f"{link.name} after {key} {harm}. {_RIGHT_ORDER}")
             key = link.name
             while key in links:
                 kinds[link.name] = kinds.get(link.name, 0) + 1
@@ -174,42 +185,110 @@ def trainable_leaves(
     return {name: params[name] for name in names if trees.is_trainable(params[name])}
 
 
+def init_links(
+    tx: Transform, params: Leaves, seed: int | Tensor, step: int | Tensor, trainable: Leaves
+) -> State:
+    extras = {"seed": seed, "step": step, "trainable": trainable}
+    return {key: link.call("init", params, **extras) for key, link in tx._links.items()}
+
+
 def check_state(tx: Transform, params: Leaves, state: State) -> None:
-    fix = "Make it with tx.init(params), from this chain and these parameters."
+    if problem := state_problem(tx, params, state):
+        raise ValueError(
+            f"the state is from another model or chain: it {problem}. "
+            "Make it with tx.init(params), from this chain and these parameters."
+        )
+
+
+def state_problem(tx: Transform, params: Leaves, state: State) -> str | None:
     if not isinstance(state, dict) or set(state) != set(tx._links):
         found = listing(state) if isinstance(state, dict) else f"a {type(state).__name__}"
-        raise ValueError(
-            f"the state is from another chain: it holds {found}, and this chain's links are "
-            f"{listing(tx._links)}. {fix}"
-        )
+        return f"holds {found}, and this chain's links are {listing(tx._links)}"
     for key, link in tx._links.items():
-        if link.check and (problem := link.check(params, state[key])):
-            raise ValueError(f"state[{key!r}] is from another model or chain: it {problem}. {fix}")
+        if link.check is not None and (problem := link.check(params, state[key])):
+            return f"{problem}, in {key!r}"
+    return None
 
 
 def advance(
     tx: Transform, grads: Leaves, state: State, params: Leaves, seen: Seen | None
 ) -> tuple[Leaves, State]:
     """Every link's update in turn."""
-    updates, masks, after = grads, {}, {}  # type: Leaves, Leaves, State
+    state = dict(state)
     for key, link in tx._links.items():
-        if seen is None and (link.view or link.probes):
+        if seen is None and link.needs_forward:
             raise ValueError(
                 f"{key} acts in the forward pass, so its gradients must come through tx.wrap:\n"
                 "    grads, (loss, seen) = grad(tx.wrap(loss_fn, state), has_aux=True)"
                 "(params, *batch)\n"
                 "    updates, state = tx.update(grads, state, params, seen=seen)"
             )
-        observed = (seen or {}).get(key, {})
-        updates, after[key] = link.call(
-            "update", updates, state[key], params, seen=observed, grads=grads, masks=masks
-        )
-        if link.masks:
-            own = link.masks(after[key])
-            masks, updates = joined(masks, own), held(updates, params, own)
-        elif link.stage == "any":  # it may have changed the updates of pruned weights
-            updates = held(updates, params, masks)
+        if link.observe is not None:
+            state[key] = link.observe(state[key], (seen or {}).get(key, {}))
+    return run_links(tx._links, grads, state, params, seen or {}, grads, {})
+
+
+def run_links(
+    links: Mapping[str, Link],
+    updates: Leaves,
+    state: State,
+    params: Leaves,
+    seen: Seen,
+    grads: Leaves,
+    masks: Leaves,
+) -> tuple[Leaves, State]:
+    after: State = {}
+    for key, link in links.items():
+        extras = {"seen": seen.get(key, {}), "grads": grads, "masks": masks}
+        before = updates
+        updates, after[key] = link.call("update", updates, state[key], params, **extras)
+        _require_leaves(updates, params, f"{key}'s update")
+        if link.gate is not None:
+            rest = {k: later for k, later in links.items() if k not in after}
+            passed = link.gate(after[key])
+            updates, later = _gated(
+                passed, rest, updates, {k: state[k] for k in rest}, params, seen
+            )
+            return updates, {**after, **later}
+        own = {} if link.masks is None else link.masks(after[key])
+        masks = joined(masks, own)
+        moved = {n: m for n, m in masks.items() if n in own or updates.get(n) is not before.get(n)}
+        updates = held(updates, params, moved)
     return updates, after
+
+
+def _gated(
+    passed: Tensor,
+    links: Mapping[str, Link],
+    grads: Leaves,
+    state: State,
+    params: Leaves,
+    seen: Seen,
+) -> tuple[Leaves, State]:
+    zeros = {name: torch.zeros_like(grad) for name, grad in grads.items()}
+    if not torch.compiler.is_compiling() and not anywhere(passed):
+        return zeros, state
+    grads = either_tree(passed, grads, zeros)  # what is thrown away must not raise on NaN
+    updates, after = run_links(links, grads, state, params, seen, grads, {})
+    nothing = {name: torch.zeros_like(update) for name, update in updates.items()}
+    return either_tree(passed, updates, nothing), either_tree(passed, after, state)
+
+
+def objective(tx: Transform, loss: Tensor, view: Leaves, state: State) -> Tensor:
+    """What is differentiated: the loss plus every penalty, times any loss scale."""
+    loss = sum(penalties(tx, view, state), loss)
+    for key, link in tx._links.items():
+        if link.loss_scale is not None:
+            loss = loss * link.loss_scale(state[key])
+    return loss
+
+
+def penalties(tx: Transform, view: Leaves, state: State) -> list[Tensor]:
+    return [
+        link.penalty(view, state[key])
+        for key, link in tx._links.items()
+        if link.penalty is not None
+    ]
 
 
 def masks_of(tx: Transform, state: State) -> Leaves:
@@ -221,7 +300,9 @@ def view_of(tx: Transform, params: Leaves, state: State) -> Leaves:
     """The view of parameters whose pruned weights are already zero."""
     for key, link in tx._links.items():
         if link.view:
-            params = {**params, **link.view(params, state[key])}
+            viewed = link.view(params, state[key])
+            _require_leaves(viewed, params, f"{key}'s view")
+            params = {**params, **viewed}
     return params
 
 
@@ -272,6 +353,13 @@ def loss_of(out: Any, has_aux: bool) -> Tensor:
     return loss
 
 
+def _require_leaves(found: Leaves, params: Leaves, source: str) -> None:
+    if unknown := [name for name in found if name not in params]:
+        raise ValueError(
+            f"{source} returned {listing(unknown)}. Return a flat dict by the leaves' names."
+        )
+
+
 def _record(seen: Leaves, name: str, observation: Tensor, merge: Callable[..., Tensor]) -> None:
     seen[name] = merge(seen[name], observation) if name in seen else observation
 
@@ -285,7 +373,9 @@ def _viewed(tx: Transform, params: Tree, state: State) -> Leaves:
 
 def _by_leaf(tree: Tree, params: Leaves, what: str) -> Leaves:
     """The tensors of a tree that must match `params`, where None stands for a frozen leaf."""
-    given = {n: leaf for n, leaf in trees.named(tree).items() if leaf is not None or n in params}
+    given = {
+        n: leaf for n, leaf in trees.named(tree).items() if isinstance(leaf, Tensor) or n in params
+    }
     expected = {n: leaf for n, leaf in params.items() if n in given or trees.is_trainable(leaf)}
     if problem := mismatch(given, expected):
         raise ValueError(

@@ -15,6 +15,8 @@ import optree
 import torch
 from torch import Tensor
 
+from sparsefn.core.guards import is_traced
+
 Tree: TypeAlias = Any
 Leaves: TypeAlias = dict[str, Tensor]
 State: TypeAlias = dict[str, Any]
@@ -35,7 +37,7 @@ def open_node(tree: Tree) -> Node | None:
         return list(enumerate(tree)), type(tree)
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):
         return list(zip(tree._fields, tree, strict=True)), lambda children: type(tree)(*children)
-    if isinstance(tree, Mapping) and hasattr(tree, "__setitem__"):
+    if isinstance(tree, Mapping):
         return list(tree.items()), lambda children: _refill(tree, children)
     # torch registers its own containers in this namespace, which also sees the global one.
     if not optree.tree_is_leaf(tree, namespace="torch"):
@@ -43,18 +45,25 @@ def open_node(tree: Tree) -> Node | None:
         pairs = list(zip(keys, children, strict=True))
         return pairs, lambda children: node.unflatten_func(node.metadata, children)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        fields = {f.name: getattr(tree, f.name) for f in dataclasses.fields(tree) if f.init}
-        return list(fields.items()), lambda children: dataclasses.replace(
-            tree, **dict(zip(fields, children, strict=True))
-        )
+        fields = {f.name: getattr(tree, f.name, None) for f in dataclasses.fields(tree)}
+        return list(fields.items()), lambda children: _reset(tree, fields, children)
     return None
 
 
 def _refill(mapping: Any, children: list[Tree]) -> Tree:
+    if not hasattr(mapping, "__setitem__"):
+        return type(mapping)(dict(zip(mapping, children, strict=True)))
     refilled = copy.copy(mapping)
     for key, child in zip(mapping, children, strict=True):
         refilled[key] = child
     return refilled
+
+
+def _reset(record: Any, names: Iterable[str], children: list[Tree]) -> Tree:
+    record = copy.copy(record)
+    for name, child in zip(names, children, strict=True):
+        object.__setattr__(record, name, child)
+    return record
 
 
 def child_name(parent: str, key: object) -> str:
@@ -105,7 +114,16 @@ def named(tree: Tree) -> dict[str, Any]:
 
 def tensors(tree: Tree) -> Leaves:
     """The tensor leaves by name. Other leaves pass through sparsefn untouched."""
-    return {name: leaf for name, leaf in named(tree).items() if isinstance(leaf, Tensor)}
+    found = {}
+    for name, leaf in named(tree).items():
+        if isinstance(leaf, Tensor):
+            found[name] = leaf
+        elif isinstance(leaf, (Opaque, torch.nn.Module)):
+            raise ValueError(
+                f"{name or 'the tree'!r} is a {type(leaf).__name__} where tensors are needed. Take them "
+                "from a module with sf.params, and from a finalized tree with sf.dense or sf.apply."
+            )
+    return found
 
 
 def replace(tree: Tree, leaves: Mapping[str, Any]) -> Tree:
@@ -118,7 +136,7 @@ def unshared(result: Tree, *inputs: Tree) -> Tree:
 
     Donating one tree then cannot destroy another.
     """
-    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    traced = is_traced()
     taken: dict[object, None] = {}
 
     def memory(leaf: Tensor) -> object:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from sparsefn.core import trees
 from sparsefn.core.masks import joined, zeroed
-from sparsefn.core.transform import Transform
+from sparsefn.core.selectors import Selector
+from sparsefn.core.transform import Transform, trainable_leaves
 from sparsefn.core.trees import Leaves, State, Tree, listing
 
 
@@ -21,6 +22,7 @@ def oneshot(
     model: nn.Module | None = None,
     batches: Iterable[Any] | None = None,
     seed: int | Tensor = 0,
+    trainable: Selector | None = None,
 ) -> tuple[Tree, State]:
     """Compress without training: masks at their targets, and scales fixed in the state.
 
@@ -29,6 +31,8 @@ def oneshot(
     """
     if (model is None) != (batches is None):
         raise ValueError("calibration needs both model= and batches=")
+    if isinstance(batches, Tensor | Mapping):
+        raise ValueError("batches is one batch, where an iterable of them is needed: pass [batch]")
     if isinstance(batches, Iterator):  # each link that calibrates reads them anew
         batches = list(batches)
 
@@ -43,15 +47,27 @@ def oneshot(
         return calibration.observe(model, batches, view, probes, merge)
 
     given = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
-    state = tx.init(given, seed)
-    leaves, masks = dict(given), {}  # type: Leaves, Leaves
+    state = tx.init(given, seed, trainable=trainable)
+    leaves, masks, earlier = dict(given), {}, []  # type: Leaves, Leaves, list[tuple[str, Link]]
     for key, link in tx.links.items():
         if link.oneshot:
+            seen = leaves
+            for before, other in (
+                earlier if link.view else ()
+            ):  # a view works on the views before it
+                seen = {**seen, **(other.view(seen, state[before]) if other.view else {})}
             watch = functools.partial(observe, key)
-            state[key] = link.call("oneshot", leaves, state[key], masks=masks, observe=watch)
+            state[key] = link.call("oneshot", seen, state[key], masks=masks, observe=watch)
         if link.masks:
             own = link.masks(state[key])
             masks = joined(masks, own)
             for name, mask in own.items():
                 leaves[name] = zeroed(leaves[name], mask)
+        earlier.append((key, link))
+    for key, link in tx.links.items():
+        if link.stage in ("any", "average") and not (link.oneshot or link.masks):
+            # It may keep a copy of the weights, which must be the pruned ones.
+            learning = trainable_leaves(leaves, trainable)
+            fresh = link.call("init", leaves, seed=seed, step=0, trainable=learning)
+            state[key] = trees.unshared(fresh, leaves)
     return trees.replace(params, trees.unshared(leaves, given)), state

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from sparsefn.core import noise
 from sparsefn.core.formats import wide_dtype, widened
 from sparsefn.core.link import counter
 from sparsefn.core.schedules import Number, Schedule, as_float64, at, computed_once
+from sparsefn.core.selectors import Selector, partition
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, listing, mismatch
+from sparsefn.optim.rounding import exact_weight, is_half, rounded_at_random
 
+Setting: TypeAlias = "Number | Schedule | Mapping[Selector, Number | Schedule]"
 Rule = Callable[..., tuple[Tensor, ...]]
 """The arithmetic for one leaf: `(grad, weight, *moments, *scalars) -> (update, *moments)`."""
 
@@ -24,75 +29,117 @@ def optimizer(
     rule: Rule,
     moments: tuple[str, ...],
     scalars_for: Callable[..., tuple[Number, ...]],
-    *hyperparameters: Number | Schedule,
+    settings: tuple[Setting, ...],
+    stochastic_rounding: bool,
 ) -> Transform:
     """A link that runs `rule` on each leaf that has a gradient.
 
-    Its scalars are `scalars_for(count, *hyperparameters)`, worked out once a step in float64.
-    `count` numbers this optimizer's own updates from 1, and schedules read the run's step. They
-    differ when a run starts at a later step, which must not move Adam's bias correction.
+    Its scalars are `scalars_for(count, *settings)`, worked out once a step in float64. The first
+    setting is the learning rate. `count` numbers this optimizer's own updates from 1, and schedules
+    read the run's step. They differ when a run starts at a later step, which must not move Adam's
+    bias correction.
     """
+    counts = ("step", "count", "seed") if stochastic_rounding else ("step", "count")
 
-    def init(params: Leaves, step: int, trainable: Leaves) -> State:
-        state: State = {"step": counter(step), "count": counter(0)}
+    def has_master(leaf: Tensor) -> bool:
+        return is_half(leaf) and not stochastic_rounding
+
+    def init(params: Leaves, seed: int, step: int, trainable: Leaves) -> State:
+        _entries(settings, params)
+        first = {"step": step, "count": 0, "seed": seed}
+        state: State = {key: counter(first[key]) for key in counts}
         for moment in moments:
             state[moment] = {
                 n: torch.zeros_like(p, dtype=wide_dtype(p)) for n, p in trainable.items()
             }
-        if master := {n: widened(p) for n, p in trainable.items() if _is_half(p)}:
+        if master := {n: widened(p) for n, p in trainable.items() if has_master(p)}:
             state["master"] = master
         return state
 
     def check(params: Leaves, state: State) -> str | None:
-        keys = dict.fromkeys(("step", "count", *moments))
-        problem = mismatch({key: None for key in state if key != "master"}, keys)
+        problem = mismatch(
+            {k: None for k in state if k != "master"}, dict.fromkeys(counts + moments)
+        )
         for slot in (*moments, "master"):
             kept = state.get(slot, {})
             problem = problem or mismatch(kept, {n: params[n] for n in kept if n in params})
         return problem
 
+    def require_slots(leaf: str, weight: Tensor, state: State) -> None:
+        slots = (*moments, "master") if has_master(weight) else moments
+        if any(
+            leaf not in state.get(s, {}) or state[s][leaf].dtype != wide_dtype(weight)
+            for s in slots
+        ):
+            raise ValueError(
+                f"{name} has no state for {listing([leaf])} as {weight.dtype}: the state is from another "
+                "model, dtype or trainable=. Make it with tx.init(params), and give make_step the "
+                "same trainable=."
+            )
+
     def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
-        _require_slots(name, updates, state, moments, params)
-        count = state["count"] + 1
-        settings = (as_float64(at(value, state["step"])) for value in hyperparameters)
-        exact = [as_float64(scalar) for scalar in scalars_for(count, *settings)]
-        scalars: dict[tuple[torch.device, torch.dtype], tuple[Tensor, ...]] = {}
+        count, entries = state["count"] + 1, _entries(settings, params)
         after = {key: dict(slot) if isinstance(slot, dict) else slot for key, slot in state.items()}
+        scalars: dict[Any, tuple[Tensor, ...]] = {}
         stepped = {}
         for leaf, grad in updates.items():
-            weight = params[leaf]
-            if _is_half(weight):
-                weight = _exact_weight(weight, state["master"][leaf])
+            stored = params[leaf]
+            require_slots(leaf, stored, state)
+            weight = (
+                exact_weight(stored, state["master"][leaf])
+                if has_master(stored)
+                else widened(stored)
+            )
             kind = weight.device, _REAL.get(weight.dtype, weight.dtype)
-            if kind not in scalars:
-                scalars[kind] = computed_once(*(scalar.to(*kind) for scalar in exact))
+            chosen = entries.get(leaf, ())
+            if (kind, chosen) not in scalars:
+                values = (as_float64(at(v, state["step"])) for v in _chosen(settings, chosen))
+                exact = scalars_for(count, *values)
+                scalars[kind, chosen] = computed_once(*(as_float64(s).to(*kind) for s in exact))
             grad = grad if grad.dtype == weight.dtype else grad.to(weight.dtype)
             operands = grad, weight, *(state[moment][leaf] for moment in moments)
-            step, *fresh = _on_reals(rule, operands, scalars[kind])
+            step, *fresh = _on_reals(rule, operands, scalars[kind, chosen])
             for moment, value in zip(moments, fresh, strict=True):
                 after[moment][leaf] = value
-            if _is_half(params[leaf]):
+            if has_master(stored):
                 after["master"][leaf] = weight + step
-                step = after["master"][leaf] - params[leaf]
+                step = after["master"][leaf] - stored
+            elif is_half(stored):
+                chance = noise.uniform(weight, state["seed"], state["step"], leaf)
+                step = rounded_at_random(weight + step, stored.dtype, chance) - weight
             stepped[leaf] = step
         return stepped, {**after, "step": state["step"] + 1, "count": count}
 
-    return Transform(init, update, name=name, stage="optimizer", check=check)
+    def metrics(state: State) -> dict[str, Number]:
+        rates = _options(settings[0])
+        labels = [
+            f"learning_rate_{index}" if index else "learning_rate" for index in range(len(rates))
+        ]
+        return {
+            "step": state["step"],
+            **{k: at(r, state["step"]) for k, r in zip(labels, rates, strict=True)},
+        }
+
+    return Transform(init, update, name=name, stage="optimizer", check=check, metrics=metrics)
 
 
-def _is_half(leaf: Tensor) -> bool:
-    return leaf.dtype in (torch.float16, torch.bfloat16)
+def _options(setting: Setting) -> list[Any]:
+    return list(setting.values()) if isinstance(setting, Mapping) else [setting]
 
 
-def _exact_weight(weight: Tensor, master: Tensor) -> Tensor:
-    """A half-precision weight with the small steps that rounding has not let through yet.
+def _entries(settings: tuple[Setting, ...], params: Leaves) -> dict[str, tuple[int, ...]]:
+    """For each leaf, which entry it takes of each setting that is a mapping."""
+    entries: dict[str, tuple[int, ...]] = {}
+    for setting in settings:
+        if isinstance(setting, Mapping):
+            for index, (leaves, _) in enumerate(partition(setting, params)):
+                entries.update({leaf: (*entries.get(leaf, ()), index) for leaf in leaves})
+    return entries
 
-    The float32 copy counts only while it still rounds to the weight, so pruning or editing a weight
-    needs no word to the optimizer. Distance decides, because compilers drop a cast down and back.
-    """
-    kind, wide = torch.finfo(weight.dtype), widened(weight)
-    spacing = wide.abs().clamp(min=kind.smallest_normal) * kind.eps
-    return torch.where((master - wide).abs() <= spacing, master, wide)
+
+def _chosen(settings: tuple[Setting, ...], entries: tuple[int, ...]) -> list[Any]:
+    indices = iter(entries)
+    return [_options(s)[next(indices)] if isinstance(s, Mapping) else s for s in settings]
 
 
 def _on_reals(
@@ -103,19 +150,3 @@ def _on_reals(
         return rule(*operands, *scalars)
     results = rule(*(torch.view_as_real(operand.resolve_conj()) for operand in operands), *scalars)
     return tuple(torch.view_as_complex(result) for result in results)
-
-
-def _require_slots(
-    name: str, updates: Leaves, state: State, moments: tuple[str, ...], params: Leaves
-) -> None:
-    missing = [
-        leaf
-        for leaf in updates
-        if any(leaf not in state[moment] for moment in moments)
-        or (_is_half(params[leaf]) and leaf not in state.get("master", {}))
-    ]
-    if missing:
-        raise ValueError(
-            f"{name} has no state for {listing(missing)}: the state is from another model, dtype or "
-            "trainable=. Make it with tx.init(params), and give make_step the same trainable=."
-        )

@@ -1,23 +1,29 @@
-"""SGD and AdamW: the arithmetic for one leaf, equal to torch.optim's."""
+"""SGD and Adam: the arithmetic for one leaf, equal to torch.optim's.
+
+Each setting is a number, a tensor, a schedule, or a mapping from selector to one of these.
+"""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from sparsefn.core.schedules import Number, Schedule, require_within
+from sparsefn.core.schedules import Number, require_within
 from sparsefn.core.transform import Transform
-from sparsefn.optim.optimizer import optimizer
+from sparsefn.optim.optimizer import Setting, optimizer
+
+__all__ = ["adam", "adamw", "sgd"]
 
 _TINY = 1e-34  # its root is a billionth of the default eps
 
 
 def sgd(
-    learning_rate: Number | Schedule,
-    momentum: Number | Schedule = 0.0,
+    learning_rate: Setting,
+    momentum: Setting = 0.0,
     *,
     nesterov: bool = False,
-    weight_decay: Number | Schedule = 0.0,
+    weight_decay: Setting = 0.0,
+    stochastic_rounding: bool = False,
 ) -> Transform:
     """Gradient descent: `v = momentum * v + g + weight_decay * w`, then `w -= learning_rate * v`."""
     require_within("learning_rate", learning_rate, 0)
@@ -39,50 +45,75 @@ def sgd(
         return -rate, inertia, decay
 
     moments = () if _is_zero(momentum) else ("velocity",)
-    return optimizer("sgd", rule, moments, scalars, learning_rate, momentum, weight_decay)
+    settings = (learning_rate, momentum, weight_decay)
+    return optimizer("sgd", rule, moments, scalars, settings, stochastic_rounding)
+
+
+def adam(
+    learning_rate: Setting,
+    betas: tuple[Setting, Setting] = (0.9, 0.999),
+    *,
+    eps: Setting = 1e-8,
+    weight_decay: Setting = 0.0,
+    stochastic_rounding: bool = False,
+) -> Transform:
+    """`w -= learning_rate * m / (sqrt(v) + eps)` (Kingma and Ba, 2015).
+
+    `m` and `v` are bias-corrected running means of `g + weight_decay * w` and of its square.
+    """
+    return _adam("adam", (learning_rate, *betas, eps, weight_decay), stochastic_rounding)
 
 
 def adamw(
-    learning_rate: Number | Schedule,
-    betas: tuple[Number | Schedule, Number | Schedule] = (0.9, 0.999),
+    learning_rate: Setting,
+    betas: tuple[Setting, Setting] = (0.9, 0.999),
     *,
-    eps: Number | Schedule = 1e-8,
-    weight_decay: Number | Schedule = 0.01,
+    eps: Setting = 1e-8,
+    weight_decay: Setting = 0.01,
+    stochastic_rounding: bool = False,
 ) -> Transform:
-    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), with torch's defaults.
-
-    `w -= learning_rate * (m / (sqrt(v) + eps) + weight_decay * w)`, where `m` and `v` are
-    bias-corrected running means of the gradient and of its square.
-    """
-    require_within("learning_rate", learning_rate, 0)
-    require_within("eps", eps, 0)
-    require_within("weight_decay", weight_decay, 0)
-    for beta in betas:
-        require_within("each of betas", beta, 0, 1 - 1e-12)
-    settings = (learning_rate, *betas, eps, weight_decay)
-    return optimizer("adamw", _adam, ("mean", "square"), _adam_scalars, *settings)
+    """Adam with decoupled decay, `w -= learning_rate * weight_decay * w` (Loshchilov and Hutter, 2019)."""
+    return _adam("adamw", (learning_rate, *betas, eps, weight_decay), stochastic_rounding)
 
 
-def _adam_scalars(
-    count: Tensor, rate: Tensor, beta1: Tensor, beta2: Tensor, eps: Tensor, decay: Tensor
-) -> tuple[Number, ...]:
-    # Both bias corrections fold into scalars, which saves two passes over each leaf.
-    root = (1 - beta2**count).sqrt()
-    size = -rate * root / (1 - beta1**count)
-    return 1 - beta1, 1 - beta2, eps * root, size, -rate * decay, _TINY
+def _adam(name: str, settings: tuple[Setting, ...], stochastic_rounding: bool) -> Transform:
+    labels = ("learning_rate", "each of betas", "each of betas", "eps", "weight_decay")
+    for label, value in zip(labels, settings, strict=True):
+        require_within(label, value, 0, 1 - 1e-12 if "betas" in label else torch.inf)
+    decays = not _is_zero(settings[-1])
+
+    def scalars(
+        count: Tensor, rate: Tensor, beta1: Tensor, beta2: Tensor, eps: Tensor, decay: Tensor
+    ) -> tuple[Number, ...]:
+        # Both bias corrections fold into scalars, which saves two passes over each leaf.
+        root = (1 - beta2**count).sqrt()
+        size = -rate * root / (1 - beta1**count)
+        return (
+            1 - beta1,
+            1 - beta2,
+            eps * root,
+            size,
+            decay if name == "adam" else -rate * decay,
+            _TINY,
+        )
+
+    def rule(
+        grad: Tensor, weight: Tensor, mean: Tensor, square: Tensor, *rest: Tensor
+    ) -> tuple[Tensor, ...]:
+        pull1, pull2, floor, size, decay, tiny = rest
+        if decays and name == "adam":
+            grad = torch.addcmul(grad, weight, decay)
+        mean = mean.lerp(grad, pull1)
+        # A trace added to the square keeps the root differentiable where no gradient ever arrived,
+        # and the square out of the slow subnormal range.
+        square = square.lerp(torch.addcmul(tiny, grad, grad), pull2)
+        direction = mean / (square.sqrt() + floor)
+        if decays and name == "adamw":
+            return torch.addcmul(weight * decay, direction, size), mean, square
+        return direction * size, mean, square
+
+    return optimizer(name, rule, ("mean", "square"), scalars, settings, stochastic_rounding)
 
 
-def _adam(
-    grad: Tensor, weight: Tensor, mean: Tensor, square: Tensor, *scalars: Tensor
-) -> tuple[Tensor, ...]:
-    pull1, pull2, floor, size, shrink, tiny = scalars
-    mean = mean.lerp(grad, pull1)
-    # A trace added to the square keeps the root differentiable where no gradient ever arrived,
-    # and the square out of the slow subnormal range.
-    square = square.lerp(torch.addcmul(tiny, grad, grad), pull2)
-    spread = square.sqrt() + floor
-    return torch.addcmul(weight * shrink, mean / spread, size), mean, square
-
-
-def _is_zero(value: Number | Schedule) -> bool:
+def _is_zero(value: Setting) -> bool:
     return isinstance(value, (int, float)) and value == 0

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sparsefn.core.schedules import Number, require_within
+import torch
+
+from sparsefn.core.schedules import Number, as_float64, require_within
 from sparsefn.core.trees import listing
 
-__all__ = ["Budget", "Pool", "global_threshold", "uniform"]
+__all__ = ["Budget", "Pool", "erk", "global_threshold", "uniform"]
 
 
 class Units(NamedTuple):
@@ -56,6 +58,41 @@ def global_threshold(cap: float | None = None) -> Budget:
         if isinstance(sparsity, (int, float)):
             _require_room(units, limits, sparsity)
         return [Pool(limits, sparsity)]
+
+    return Budget(pools)
+
+
+def erk(power: float = 1.0) -> Budget:
+    """Erdos-Renyi-Kernel (Evci et al., 2020): small leaves stay denser.
+
+    A leaf's density is proportional to `(sum of its sizes / their product) ** power`, up to 1.
+    """
+    require_within("power", power, 0)
+
+    def pools(units: dict[str, Units], sparsity: Number) -> list[Pool]:
+        weights = {name: leaf.number * leaf.size for name, leaf in units.items()}
+        ratios = {name: (sum(u.shape) / math.prod(u.shape)) ** power for name, u in units.items()}
+        order = sorted(units, key=lambda name: -ratios[name])
+        total, grain = sum(weights.values()), min(leaf.size for leaf in units.values())
+        kept = total - (as_float64(sparsity) * (total // grain)).round() * grain
+
+        # The densest leaves fill up first. Of the factors that suppose each number of them full,
+        # the largest is the true one.
+        factors, full, open_ = [], 0, 0.0
+        for name in reversed(order):
+            full, open_ = full + weights[name], open_ + ratios[name] * weights[name]
+            factors.append((kept - (total - full)) / open_)
+        factor = torch.stack(factors).amax(0)
+
+        # What rounding leaves over passes to the next leaf, so the total is exact.
+        result, owed = [], as_float64(0.0)
+        for name in order:
+            number, size, _ = units[name]
+            owed = owed + (1 - (factor * ratios[name]).clamp(max=1)) * weights[name]
+            lost = (owed / size).round().clamp(0, number)
+            owed = owed - lost * size
+            result.append(Pool({name: number}, lost / number))
+        return result
 
     return Budget(pools)
 

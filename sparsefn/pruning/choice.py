@@ -1,99 +1,196 @@
-"""From weights to masks: a score, a pattern and a budget, then one exact selection."""
+"""From scores to masks: patterns and budgets re-score, then one exact selection decides."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sparsefn.core.guards import is_traced
 from sparsefn.core.layout import Layout
 from sparsefn.core.schedules import Number, as_float64
-from sparsefn.core.trees import Leaves
-from sparsefn.pruning.budgets import Budget, Units
-from sparsefn.pruning.patterns import Pattern
-from sparsefn.pruning.scores import Score
+from sparsefn.core.selectors import Selector, partition
+from sparsefn.core.trees import Leaves, listing
+from sparsefn.pruning.budgets import Budget
+from sparsefn.pruning.groups import Group, Together, grouped
+from sparsefn.pruning.patterns import Pattern, Tiling
 from sparsefn.pruning.selection import keep_highest, keep_n_of_m
+
+
+class Ranking(NamedTuple):
+    """Scores by leaf name, worked out only when asked for, so that few are in memory at once."""
+
+    of: Callable[[str], Tensor]
+    absolute: bool
+
+
+class Turnover(NamedTuple):
+    """Drop a further `share` of what stays, and bring as many units back by `ranking`."""
+
+    share: Tensor
+    ranking: Ranking
+
+
+class Part(NamedTuple):
+    """Groups that share a target and a budget."""
+
+    groups: dict[str, Group]
+    target: Number
+    keep: tuple[int, int] | None
 
 
 @dataclass(frozen=True)
 class Choice:
-    """How masks are chosen, apart from when."""
+    """How masks are chosen, apart from by what and when."""
 
-    score: Score
-    pattern: Pattern
+    sparsity: Number | Mapping[Selector, Number]
+    pattern: Pattern | Mapping[Selector, Pattern]
     budget: Budget
+    together: Together
 
-    def validate(self, weights: Leaves, layouts: dict[str, Layout], sparsity: Number) -> None:
-        for name, weight in weights.items():
-            if misfit := self.pattern.misfit(weight.shape, layouts[name]):
-                raise ValueError(
-                    f"{name!r} {misfit}, so the pattern does not fit it. "
-                    f"Leave it out: sf.weights(model, exclude={name!r})."
-                )
-        if self.pattern.keep and not isinstance(sparsity, Tensor):
-            n, m = self.pattern.keep
-            if not math.isclose(sparsity, 1 - n / m, abs_tol=1e-3):
-                raise ValueError(
-                    f"keeping {n} of {m} makes {next(iter(weights))!r} {1 - n / m:.4g} sparse, "
-                    f"not {sparsity}. Pass that sparsity, or choose another pattern."
-                )
-        self.budget.pools(self._units(weights, layouts), sparsity)
+    def tilings(self, weights: Leaves, layouts: dict[str, Layout]) -> dict[str, Tiling]:
+        patterns = {n: pattern for part, pattern in partition(self.pattern, weights) for n in part}
+        return {n: patterns[n].on(n, weight.shape, layouts[n]) for n, weight in weights.items()}
+
+    def parts(self, weights: Leaves, layouts: dict[str, Layout]) -> list[Part]:
+        """The work to do. Whatever does not fit is refused here."""
+        groups = grouped(self.tilings(weights, layouts), weights, self.together)
+        parts = []
+        for leaves, target in partition(self.sparsity, weights):
+            by_keep: dict[tuple[int, int] | None, dict[str, Group]] = {}
+            for name, group in groups.items():
+                if len({member in leaves for member in group.members}) > 1:
+                    raise ValueError(
+                        f"{listing(group.members)} share a mask, so give them one sparsity"
+                    )
+                if name in leaves:
+                    by_keep.setdefault(group.first.pattern.keep, {})[name] = group
+            parts += [
+                Part(some, _target(some, target, keep), keep) for keep, some in by_keep.items()
+            ]
+        for part in parts:
+            self.budget.pools(
+                {name: group.units for name, group in part.groups.items()}, part.target
+            )
+        return parts
 
     def masks(
         self,
         weights: Leaves,
         layouts: dict[str, Layout],
-        target: Number,
+        ranking: Ranking,
         on_the_way: Callable[[Number], Tensor] | None = None,
+        turnover: Turnover | None = None,
     ) -> Leaves:
-        """Masks at `target`, or at `on_the_way(target)` during a ramp."""
-        if self.pattern.keep:
-            if on_the_way is None:
-                return {n: self._n_of_m(n, w, layouts[n]) for n, w in weights.items()}
-            target = 1 - self.pattern.keep[0] / self.pattern.keep[1]
-        level = on_the_way(target) if on_the_way else as_float64(target)
-        units = self._units(weights, layouts)
-        masks = {}
-        for limits, sparsity in self.budget.pools(units, level):
-            kept = keep_highest(
-                {name: self._unit_scores(name, weights[name], layouts[name]) for name in limits},
-                as_float64(sparsity),
-                absolute=self.score.absolute,
-                sizes=[units[name].size for name in limits],
-                limits=list(limits.values()),
+        """Masks at their targets, or at `on_the_way(target)`."""
+        masks: Leaves = {}
+        for groups, target, keep in self.parts(weights, layouts):
+            level = on_the_way(target) if on_the_way else as_float64(target)
+            units = {name: group.units for name, group in groups.items()}
+            for limits, share in self.budget.pools(units, level):
+                pool = {name: groups[name] for name in limits}
+                sparsity, absolute = as_float64(share), ranking.absolute
+                if keep:  # every leaf ends at the pattern's own sparsity, whatever the budget
+                    sparsity = torch.where(level < target, sparsity.clamp(max=target), level)
+                scores = {
+                    name: _unit_scores(group, ranking, weights) for name, group in pool.items()
+                }
+                if turnover:
+                    scores = _turned_over(pool, scores, absolute, sparsity, turnover)
+                    absolute = turnover.ranking.absolute
+                if keep and not on_the_way:
+                    kept = {
+                        name: _n_of_m(name, pool[name], scores[name], absolute) for name in pool
+                    }
+                else:
+                    kept = _selected(pool, scores, absolute, sparsity, limits)
+                for name, group in pool.items():
+                    masks.update(group.spread(kept[name]))
+        return {name: masks[name] for name in weights}
+
+
+def _target(groups: dict[str, Group], target: Number, keep: tuple[int, int] | None) -> Number:
+    if keep is None:
+        return target
+    n, m = keep
+    if not (isinstance(target, Tensor) and is_traced()) and not math.isclose(
+        target, 1 - n / m, abs_tol=1e-3
+    ):
+        raise ValueError(
+            f"keeping {n} of {m} makes {listing(groups)} {1 - n / m:.4g} sparse, not {target}. "
+            "Pass that sparsity, or choose another pattern."
+        )
+    return 1 - n / m
+
+
+def _unit_scores(group: Group, ranking: Ranking, weights: Leaves | None = None) -> Tensor:
+    """Given `weights`, units that are already zero go first, whatever a score makes of them."""
+    scores = {name: ranking.of(name) for name in group.members}
+    if ranking.absolute:
+        return group.pool(
+            scores if group.is_elementwise else {n: s.abs() for n, s in scores.items()}
+        )
+    if weights is None:
+        return group.pool(scores)
+    alive = group.pool({name: weights[name].abs() for name in group.members}, "max")
+    return torch.where(alive > 0, group.pool(scores), alive - math.inf)  # NaN stays NaN
+
+
+def _selected(
+    pool: dict[str, Group], scores: Leaves, absolute: bool, sparsity: Tensor, limits: dict[str, int]
+) -> Leaves:
+    entries, orders = {}, {}
+    for name, group in pool.items():
+        entries[name], pattern = scores[name], group.first.pattern
+        if pattern.keep:
+            entries[name] = torch.where(
+                _n_of_m(name, group, scores[name], absolute), math.inf, scores[name]
             )
-            for name, mask in kept.items():
-                masks[name] = self.pattern.spread(mask, weights[name].shape, layouts[name])
-        return masks
+        if pattern.multiple > 1:  # neighbours in rank stay or go as a bundle
+            ranked, orders[name] = scores[name].sort(stable=True)
+            entries[name] = ranked.view(-1, pattern.multiple).mean(1)
+    sizes = [group.units.size for group in pool.values()]
+    kept = keep_highest(
+        entries, sparsity, absolute=absolute, sizes=sizes, limits=list(limits.values())
+    )
+    for name, order in orders.items():
+        kept[name] = kept[name].gather(0, order.argsort() // pool[name].first.pattern.multiple)
+    return kept
 
-    def _units(self, weights: Leaves, layouts: dict[str, Layout]) -> dict[str, Units]:
-        counts = {name: self.pattern.count(w.shape, layouts[name]) for name, w in weights.items()}
-        return {
-            n: Units(counts[n], w.numel() // counts[n], tuple(w.shape)) for n, w in weights.items()
-        }
 
-    def _unit_scores(self, name: str, weight: Tensor, layout: Layout) -> Tensor:
-        scores = self.score.value(weight)
-        if self.pattern.unit:
-            scores = self.pattern.pool(scores.abs() if self.score.absolute else scores, layout)
-        scores = self._zeros_first(scores, weight, layout)
-        if self.pattern.keep:
-            scores = scores.masked_fill(self._n_of_m(name, weight, layout), math.inf)
-        return scores
+def _turned_over(
+    pool: dict[str, Group], scores: Leaves, absolute: bool, sparsity: Tensor, turnover: Turnover
+) -> Leaves:
+    """Scores under which the best units stay, and the rest compete by the rule for regrowth."""
+    allowed = {
+        name: torch.where(
+            _n_of_m(name, group, scores[name], absolute), scores[name], _lowest(absolute)
+        )
+        if group.first.pattern.keep
+        else scores[name]
+        for name, group in pool.items()
+    }
+    sizes = [group.weights // group.number for group in pool.values()]
+    deeper = sparsity + turnover.share * (1 - sparsity)
+    safe = keep_highest(allowed, deeper, absolute=absolute, sizes=sizes)
+    return {
+        n: torch.where(safe[n], math.inf, _unit_scores(g, turnover.ranking))
+        for n, g in pool.items()
+    }
 
-    def _zeros_first(self, scores: Tensor, weight: Tensor, layout: Layout) -> Tensor:
-        """Units that are already zero go first, whatever a score makes of them."""
-        if self.score.absolute:
-            return scores
-        alive = Pattern(self.pattern.unit, "max").pool(weight.abs(), layout) != 0
-        return torch.where(alive, scores, -math.inf)
 
-    def _n_of_m(self, name: str, weight: Tensor, layout: Layout) -> Tensor:
-        assert self.pattern.keep
-        _, _, columns, kernel = layout.axes(weight.shape)
-        stride = columns * kernel if layout.transposed else kernel
-        scores = self._zeros_first(self.score.value(weight), weight, layout)
-        return keep_n_of_m(name, scores, *self.pattern.keep, stride, self.score.absolute)
+def _lowest(absolute: bool) -> float:
+    return 0.0 if absolute else -math.inf
+
+
+def _n_of_m(name: str, group: Group, scores: Tensor, absolute: bool) -> Tensor:
+    first = group.first
+    n, m = first.pattern.keep or (1, 1)
+    _, _, columns, kernel = first.layout.axes(first.shape)
+    return keep_n_of_m(
+        name, scores, n, m, columns * kernel if first.layout.transposed else kernel, absolute
+    )

@@ -3,82 +3,112 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from sparsefn.core.formats import widened
-from sparsefn.core.layout import WITHIN_BLOCK, Block, Layout
+from sparsefn.core.layout import Block, Layout
 from sparsefn.core.schedules import require_count
 
-__all__ = ["Pattern", "block", "filters", "n_of_m", "unstructured"]
+__all__ = [
+    "Pattern",
+    "block",
+    "broadcast",
+    "channels",
+    "filters",
+    "heads",
+    "n_of_m",
+    "unstructured",
+]
 
 Rank = Literal["mean", "l2", "max", "min"]
+Shape = tuple[int, ...]
 
 
-def _root_mean_square(tiles: Tensor) -> Tensor:
+def _root_mean_square(tiles: Tensor, axes: Shape) -> Tensor:
     # Signed squares, so that a negative score still ranks below zero.
-    mean = (tiles * tiles.abs()).mean(WITHIN_BLOCK, True)
+    mean = (tiles * tiles.abs()).mean(axes, True)
     return mean.abs().sqrt().copysign(mean)
 
 
 # All are per weight, so that units of different sizes can share one ranking.
-_RANKS: dict[str, Callable[[Tensor], Tensor]] = {
-    "mean": lambda tiles: tiles.mean(WITHIN_BLOCK, True),
+_RANKS: dict[str, Callable[[Tensor, Shape], Tensor]] = {
+    "mean": lambda tiles, axes: tiles.mean(axes, True),
     "l2": _root_mean_square,
-    "max": lambda tiles: tiles.amax(WITHIN_BLOCK, True),
-    "min": lambda tiles: tiles.amin(WITHIN_BLOCK, True),
+    "max": lambda tiles, axes: tiles.amax(axes, True),
+    "min": lambda tiles, axes: tiles.amin(axes, True),
 }
 
 
 @dataclass(frozen=True)
 class Pattern:
-    """The unit of pruning, and a limit on which units may go.
+    """The unit of pruning, and limits on which units may go.
 
     Attributes:
-        unit: the outputs, inputs and kernel positions in a unit, or None for single weights.
+        cut: `(shape, layout) -> (tiled, grid)`. Reshaped to `tiled`, a leaf has one unit for each
+            entry of `grid`, which broadcasts against it. A string says why the leaf does not fit,
+            in words that follow its name. None makes each weight a unit.
         rank: how a unit's scores become one.
+        multiple: the number of units that stay is a multiple of this.
         keep: `(n, m)`: the `n` best of each `m` consecutive inputs always stay.
+        name: tells one `cut` from another, so that a state knows when its pattern has changed.
     """
 
-    unit: Block | None = None
+    cut: Callable[[Shape, Layout], tuple[Shape, Shape] | str] | None = None
     rank: Rank = "mean"
+    multiple: int = 1
     keep: tuple[int, int] | None = None
+    name: str = ""
 
     def __post_init__(self) -> None:
         if self.rank not in _RANKS:
             raise ValueError(f"rank must be one of {', '.join(_RANKS)}, not {self.rank!r}")
+        require_count("multiple", self.multiple, least=1)
 
-    def misfit(self, shape: torch.Size, layout: Layout) -> str | None:
-        """Why a leaf cannot take this pattern, in words that follow its name, or None."""
-        if self.unit is None and self.keep is None:
-            return None
-        if len(shape) < 2:
-            return "has no output and input axes"
-        sizes = self.unit[:2] if self.unit else (1, self.keep and self.keep[1])
-        for axis, length, size in zip(
-            ("outputs", "inputs"), layout.features(shape), sizes, strict=True
-        ):
-            if size and length % size:
-                return f"has {length} {axis}, which {size} does not divide"
-        return None
+    def on(self, name: str, shape: Sequence[int], layout: Layout) -> Tiling:
+        """This pattern laid over one leaf."""
+        shape = tuple(shape)
+        cut = (shape, shape) if self.cut is None else self.cut(shape, layout)
+        if self.keep:
+            cut = _undivided(shape, layout, (1, self.keep[1], 1)) or cut
+        if not isinstance(cut, str) and math.prod(cut[1]) % self.multiple:
+            cut = f"has {math.prod(cut[1])} units, which {self.multiple} does not divide"
+        if isinstance(cut, str):
+            raise ValueError(
+                f"{name!r} {cut}, so the pattern does not fit it. "
+                f"Leave it out: sf.weights(model, exclude={name!r})."
+            )
+        return Tiling(self, layout, shape, *cut)
 
-    def count(self, shape: torch.Size, layout: Layout) -> int:
-        """The number of units in a leaf."""
-        return math.prod(layout.block_grid(shape, self.unit) if self.unit else shape)
 
-    def pool(self, scores: Tensor, layout: Layout) -> Tensor:
-        """One score for each unit."""
-        return _RANKS[self.rank](layout.tile(widened(scores), self.unit)) if self.unit else scores
+@dataclass(frozen=True)
+class Tiling:
+    """A pattern on a leaf of a known shape."""
 
-    def spread(self, kept: Tensor, shape: torch.Size, layout: Layout) -> Tensor:
-        """The mask of a leaf, from the mask of its units."""
-        if self.unit is None:
-            return kept
-        return kept.expand(layout.tiled_shape(shape, self.unit)).reshape(shape).contiguous()
+    pattern: Pattern
+    layout: Layout
+    shape: Shape
+    tiled: Shape
+    grid: Shape
+
+    @property
+    def within(self) -> Shape:
+        """The axes of `tiled` that run inside a unit."""
+        return tuple(axis for axis, size in enumerate(self.grid) if size != self.tiled[axis])
+
+    def pool(self, scores: Tensor, rank: Rank | None = None) -> Tensor:
+        """One score for each unit, in the shape `grid`."""
+        tiles = scores.reshape(self.tiled)
+        return (
+            _RANKS[rank or self.pattern.rank](widened(tiles), self.within) if self.within else tiles
+        )
+
+    def spread(self, units: Tensor) -> Tensor:
+        """Each unit's value at each of its weights."""
+        return units.reshape(self.grid).expand(self.tiled).reshape(self.shape).contiguous()
 
 
 def unstructured() -> Pattern:
@@ -96,13 +126,58 @@ def n_of_m(n: int, m: int) -> Pattern:
     return Pattern(keep=(n, m))
 
 
-def block(outputs: int, inputs: int, *, rank: Rank = "mean") -> Pattern:
+def block(outputs: int, inputs: int, *, rank: Rank = "mean", multiple: int = 1) -> Pattern:
     """Blocks of `outputs` by `inputs`, at each position of a convolution's kernel."""
     require_count("outputs", outputs, least=1)
     require_count("inputs", inputs, least=1)
-    return Pattern((outputs, inputs, 1), rank)
+    return _blocks((outputs, inputs, 1), rank, multiple)
 
 
-def filters(*, rank: Rank = "l2") -> Pattern:
+def filters(*, rank: Rank = "l2", multiple: int = 1) -> Pattern:
     """Whole outputs: the rows of a linear layer, the filters of a convolution."""
-    return Pattern((1, None, None), rank)
+    return _blocks((1, None, None), rank, multiple)
+
+
+def channels(*, rank: Rank = "l2", multiple: int = 1) -> Pattern:
+    """Whole inputs: the columns of a linear layer, the input channels of a convolution."""
+    return _blocks((None, 1, None), rank, multiple)
+
+
+def heads(size: int, *, inputs: bool = False, rank: Rank = "l2", multiple: int = 1) -> Pattern:
+    """Attention heads of `size` outputs each, or with `inputs` of the output projection's inputs."""
+    require_count("size", size, least=1)
+    return _blocks((None, size, None) if inputs else (size, None, None), rank, multiple)
+
+
+def broadcast(*shape: int, rank: Rank = "mean", multiple: int = 1) -> Pattern:
+    """A mask of `shape`, broadcast over the leaf as it is stored. -1 keeps an axis whole.
+
+    `broadcast(-1, -1, 1, 1)` removes whole kernels of a convolution.
+    """
+
+    def cut(leaf: Shape, layout: Layout) -> tuple[Shape, Shape] | str:
+        sizes = (1,) * (len(leaf) - len(shape)) + shape
+        if len(sizes) > len(leaf) or any(n not in (1, -1, leaf[i]) for i, n in enumerate(sizes)):
+            return f"has shape {leaf}, to which {shape} does not broadcast"
+        return leaf, tuple(1 if n == 1 else leaf[i] for i, n in enumerate(sizes))
+
+    return Pattern(cut, rank, multiple, name=f"broadcast {shape}")
+
+
+def _blocks(unit: Block, rank: Rank, multiple: int) -> Pattern:
+    def cut(shape: Shape, layout: Layout) -> tuple[Shape, Shape] | str:
+        misfit = _undivided(shape, layout, unit)
+        return misfit or (layout.tiled_shape(shape, unit), layout.block_grid(shape, unit))
+
+    return Pattern(cut, rank, multiple, name=f"block {unit}")
+
+
+def _undivided(shape: Shape, layout: Layout, unit: Block) -> str | None:
+    if not shape:
+        return "is a scalar"
+    for axis, length, size in zip(
+        ("outputs", "inputs"), layout.features(shape), unit[:2], strict=True
+    ):
+        if size and length % size:
+            return f"has {length} {axis}, which {size} does not divide"
+    return None

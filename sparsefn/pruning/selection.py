@@ -94,6 +94,10 @@ def _keep_highest(
         for i in over:
             masks[i] = _drop_count([flat[i]], limits[i], absolute)[0]
             goal -= limits[i] * (1 if even else sizes[i])
+        if len(masks) == len(flat) and over and goal > (0 if even else max(sizes) / 2):
+            raise ValueError(
+                f"a sparsity of {share} is out of reach. Raise global_threshold(cap=...)."
+            )
     return [masks[i].view(score.shape) for i, score in enumerate(scores)]
 
 

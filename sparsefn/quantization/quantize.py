@@ -110,12 +110,20 @@ def quantize(
             if activations is not None
         }
 
-    def update(updates: Leaves, state: State, params: Leaves, seen: Leaves) -> tuple[Leaves, State]:
+    def observe(state: State, seen: Leaves) -> State:
+        inputs = {
+            name: {**known, "pending": ranges.union(known["pending"], seen[name])}
+            if name in seen
+            else known
+            for name, known in state["inputs"].items()
+        }
+        return {**state, "inputs": inputs}
+
+    def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
         after = {**state, "step": state["step"] + 1}
-        if activations:
+        if activations is not None:
             after["inputs"] = {
-                name: _tracked(known, seen[name], state["fixed"]) if name in seen else known
-                for name, known in state["inputs"].items()
+                n: _tracked(known, state["fixed"]) for n, known in state["inputs"].items()
             }
         return updates, after
 
@@ -129,7 +137,9 @@ def quantize(
             watch = dict.fromkeys(grids, lambda values: (values, ranges.observe(values)))
             seen = observe({**params, **view(params, state)}, watch, ranges.union)
             state["inputs"] = {
-                name: _tracked(known, seen[name], torch.tensor(False)) if name in seen else known
+                name: _tracked(
+                    {**known, "pending": seen.get(name, known["pending"])}, torch.tensor(False)
+                )
                 for name, known in state["inputs"].items()
             }
             _require_seen(state, "Calibrate on batches that reach them")
@@ -167,6 +177,8 @@ def quantize(
         view=view,
         probes=probes if activations else None,
         merge=ranges.union,
+        observe=observe if activations else None,
+        metrics=lambda state: {"step": state["step"], "active": started(state)},
         oneshot=oneshot,
         finalize=finalize,
     )
@@ -191,12 +203,14 @@ def _probe(
 
 def _unseen(device: torch.device) -> Leaves:
     span = torch.zeros(2, dtype=torch.float32, device=device)
-    return {"range": span, "seen": torch.tensor(False, device=device)}
+    return {"range": span, "pending": span.clone(), "seen": torch.tensor(False, device=device)}
 
 
-def _tracked(known: Leaves, seen: Tensor, fixed: Tensor) -> Leaves:
-    span = torch.where(fixed, known["range"], ranges.track(known["range"], seen))
-    return {"range": span, "seen": known["seen"] | (span != 0).any()}
+def _tracked(known: Leaves, fixed: Tensor) -> Leaves:
+    """The range after an update. What is `pending` was observed since the last one."""
+    ran = (known["pending"] != 0).any()
+    span = torch.where(ran & ~fixed, ranges.track(known["range"], known["pending"]), known["range"])
+    return {"range": span, "pending": torch.zeros_like(span), "seen": known["seen"] | ran}
 
 
 def _finite(name: str, values: Leaves) -> Leaves:

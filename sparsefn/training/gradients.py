@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,21 +10,18 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from sparsefn.core.guards import no_checkpointing
 from sparsefn.core.trees import Leaves
 
-_BUFFERS = (
-    "the loss function changes a buffer in place, as BatchNorm does in training mode, so the step "
-    "would not be pure. Pass the buffers in with the batch and return them in aux:\n"
+_IMPURE = (
+    "the loss function changes a tensor that it did not make, as BatchNorm does to its buffers in "
+    "training mode, so the step would not be pure. Pass buffers in with the batch and return them "
+    "in aux:\n"
     "    out, buffers = sf.call(model, params, buffers, x)\n"
     "    return loss, buffers  # with make_step(..., has_aux=True)\n"
-    "or call model.eval() to leave the statistics as they are."
+    "or call model.eval() to leave them as they are. Clone an input before you change it in place."
 )
-_CHECKPOINTING = (
-    "gradient checkpointing would recompute with the module's own weights, not the step's, and give "
-    "wrong gradients. Turn it off; make_step(..., accumulate=n) also saves memory."
-)
-# What torch says of the older, reentrant checkpointing.
-_NO_INPUT_NEEDS_GRAD, _REENTRANT = "None of the inputs have requires_grad", "use_reentrant=True"
+_AUGMENTED = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "ipow", "iand", "ior", "setitem")
 
 
 def gradients(loss: Tensor, params: Leaves) -> Leaves:
@@ -45,54 +41,73 @@ def gradients(loss: Tensor, params: Leaves) -> Leaves:
 
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
-    """Refuse what eager autograd would get wrong in silence: changed buffers, and checkpointing."""
-    no_recomputing = torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTING)
-    try:
-        with warnings.catch_warnings(), no_recomputing, _BufferGuard():
-            warnings.filterwarnings("error", _NO_INPUT_NEEDS_GRAD)
-            yield
-    except (RuntimeError, UserWarning) as error:
-        if any(sign in str(error) for sign in (_CHECKPOINTING, _NO_INPUT_NEEDS_GRAD, _REENTRANT)):
-            raise ValueError(_CHECKPOINTING) from None
-        raise
+    """Refuse, while running eagerly, checkpointing and writes to memory from outside."""
+    with no_checkpointing(), _WriteGuard():
+        yield
 
 
 def guard_graph(graph: torch.fx.Graph) -> None:
-    """The same guard on buffers, for a graph that dynamo has traced."""
-    for node in graph.nodes:
-        operation = getattr(node.target, "__name__", node.target)
-        written = _statistics_written(operation, node.args, node.kwargs)
-        if isinstance(written, torch.fx.Node) and written.op in ("placeholder", "get_attr"):
-            raise ValueError(_BUFFERS)
+    """Refuse writes to a traced graph's inputs, up to where it has taken its gradients."""
+    nodes = list(graph.nodes)
+    ends = [
+        at for at, node in enumerate(nodes) if "grad" in _operation(node.target).split("_")[-1:]
+    ]
+    inputs = {_memory(node.meta.get("example_value")) for node in nodes if node.op == "placeholder"}
+    for node in nodes[: max(ends, default=0)]:
+        target = _written(_operation(node.target), node.args, node.kwargs)
+        if isinstance(target, torch.fx.Node) and _memory(
+            target.meta.get("example_value")
+        ) in inputs - {None}:
+            raise ValueError(_IMPURE)
 
 
-def _statistics_written(operation: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    """The buffer that this call updates, if it is a norm layer's."""
-    if operation == "add_" and type(args[-1]) is int and args[-1] == 1:
-        return args[0]  # BatchNorm counts its batches first
-    if operation in ("batch_norm", "instance_norm"):
-        order = ("input", "running_mean", "running_var", "weight", "bias", "training")
-        given = {**dict(zip(order, args, strict=False)), **kwargs}
-        if given.get("training") or given.get("use_input_stats"):
-            return given.get("running_mean")
-    return None
-
-
-class _BufferGuard(TorchFunctionMode):
-    """Stops a norm layer from updating statistics that were not made during this forward pass."""
-
+class _WriteGuard(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.made: set[int] = set()
+        self.made: set[int | None] = {None}
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        written = _statistics_written(getattr(func, "__name__", ""), args, kwargs)
-        if written is not None and id(written) not in self.made:
-            raise ValueError(_BUFFERS)
+        target = _written(_operation(func), args, kwargs)
+        if (
+            isinstance(target, Tensor)
+            and target.grad_fn is None
+            and _memory(target) not in self.made
+        ):
+            raise ValueError(_IMPURE)
         out = func(*args, **kwargs)
-        if not args or out is not args[0]:
-            self.made.add(id(out))
+        for result in out if isinstance(out, (tuple, list)) else [out]:
+            if (memory := _memory(result)) not in self.made and not (
+                args and memory == _memory(args[0])
+            ):
+                self.made.add(memory)
         return out
+
+
+def _operation(func: Any) -> str:
+    return func if isinstance(func, str) else getattr(func, "__name__", "")
+
+
+def _written(operation: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """The argument that this call overwrites, if any."""
+    if operation in ("batch_norm", "instance_norm"):
+        order = ("input", "running_mean", "running_var", "weight", "bias", "training")
+        given = {**dict(zip(order, args, strict=False)), **kwargs}
+        return (
+            given.get("running_mean")
+            if given.get("training") or given.get("use_input_stats")
+            else None
+        )
+    trailing = operation.endswith("_") and not operation.endswith("__")
+    in_place = trailing and operation not in ("requires_grad_", "and_", "or_", "not_", "is_")
+    if args and (in_place or operation.strip("_") in _AUGMENTED or kwargs.get("inplace")):
+        return args[0]
+    return kwargs.get("out")
+
+
+def _memory(value: Any) -> int | None:
+    if not isinstance(value, Tensor) or not torch._C._has_storage(value):
+        return None
+    return int(value.untyped_storage()._cdata)

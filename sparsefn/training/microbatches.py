@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -14,68 +14,77 @@ from sparsefn.core.trees import Tree
 Batch = tuple[Any, ...]
 
 
-def split(batch: Batch, parts: int) -> list[tuple[Batch, int]]:
-    """At most `parts` micro-batches, each with its number of rows.
+def whole_arguments(batch: Batch, shared: Collection[int]) -> set[int]:
+    """The positions that go to every micro-batch uncut: `shared`, and a norm layer's buffers."""
+    norms = (
+        at
+        for at, argument in enumerate(batch)
+        if isinstance(argument, Mapping)
+        and any(str(key).endswith("running_mean") for key in argument)
+    )
+    return {*(at % len(batch) for at in shared), *norms}
 
-    An argument is cut along its first axis if all its tensors have as many rows as the batch.
-    Others, such as buffers and scalars, go to every micro-batch whole.
-    """
-    lengths = [_rows(argument) for argument in batch]
-    plain = [n for n, argument in zip(lengths, batch, strict=True) if isinstance(argument, Tensor)]
-    rows = next((n for n in plain + lengths if n), None)
-    if rows is None:
-        raise ValueError("accumulate cuts the batch along its first axis, but no argument has one")
-    parts = min(parts, rows)
-    pieces = []
-    for part in range(parts):
-        cut = slice(rows * part // parts, rows * (part + 1) // parts)
-        piece = tuple(
-            trees.map_tensors(lambda leaf, cut=cut: leaf[cut], argument) if n == rows else argument  # type: ignore[misc]
-            for n, argument in zip(lengths, batch, strict=True)
+
+def split(batch: Batch, parts: int, whole: set[int]) -> list[tuple[Batch, int]]:
+    """At most `parts` micro-batches, each with its number of rows. Scalars go to all of them."""
+    cuttable = {f"batch[{at}]": argument for at, argument in enumerate(batch) if at not in whole}
+    lengths = {name: len(leaf) for name, leaf in trees.tensors(cuttable).items() if leaf.ndim}
+    if len(set(lengths.values())) != 1:
+        raise ValueError(
+            f"accumulate cuts every tensor of the batch along its first axis, but their lengths are "
+            f"{lengths}. Give the positions of arguments that must stay whole: shared=(0,)."
         )
-        pieces.append((piece, cut.stop - cut.start))
-    return pieces
+    (rows,) = set(lengths.values())
+    parts = min(parts, rows)
+    cuts = [slice(rows * part // parts, rows * (part + 1) // parts) for part in range(parts)]
+    return [
+        (
+            tuple(arg if at in whole else _cut(arg, cut, rows) for at, arg in enumerate(batch)),
+            cut.stop - cut.start,
+        )
+        for cut in cuts
+    ]
 
 
-def carry(batch: Batch, out: Tree) -> Batch:
+def carry(batch: Batch, out: Tree, whole: set[int]) -> Batch:
     """`batch` with its buffers replaced by those that the last micro-batch returned."""
     return tuple(
-        (_returned(argument, out) or argument) if _is_buffers(argument) else argument
-        for argument in batch
+        (_returned(arg, out) or arg) if at in whole else arg for at, arg in enumerate(batch)
     )
 
 
-def join(outs: list[Tree], rows: list[int], batch: Batch) -> Tree:
-    """Float scalars are averaged, integer scalars added, rows joined, and buffers are the last."""
-    returned = [_returned(argument, outs[-1]) for argument in batch if _is_buffers(argument)]
-    buffers = {leaf for found in returned for leaf in trees.tensors(found).values()}
+def join(outs: list[Tree], rows: list[int], batch: Batch, whole: set[int]) -> Tree:
+    """Float scalars are averaged, other scalars added, tensors joined, and buffers are the last."""
+    buffers = {
+        leaf for at in whole for leaf in trees.tensors(_returned(batch[at], outs[-1])).values()
+    }
     leaves = [trees.tensors(out) for out in outs]
 
     def joined(name: str, last: Any) -> Any:
         if not isinstance(last, Tensor) or last in buffers:
             return last
         parts = [found[name] for found in leaves]
-        if last.ndim == 0 and last.is_floating_point():
+        if last.ndim:
+            return torch.cat(parts)
+        if last.is_floating_point():
             return sum(part * (n / sum(rows)) for part, n in zip(parts, rows, strict=True))
-        if last.ndim == 0:
-            return torch.stack(parts).sum()
-        return torch.cat(parts) if [len(part) for part in parts] == rows else last
+        return torch.stack(parts).sum(dtype=last.dtype)
 
     return trees.map_named(joined, outs[-1])
 
 
-def _rows(argument: Any) -> int | None:
-    lengths = {len(leaf) if leaf.ndim else None for leaf in trees.tensors(argument).values()}
-    return lengths.pop() if len(lengths) == 1 else None
+def _cut(tree: Tree, cut: slice, rows: int) -> Tree:
+    if isinstance(tree, Tensor):
+        return tree[cut] if tree.ndim else tree
+    if type(tree) is list and len(tree) == rows and not trees.tensors(tree):  # a value for each row
+        return tree[cut]
+    node = trees.open_node(tree)
+    return tree if node is None else node[1]([_cut(child, cut, rows) for _, child in node[0]])
 
 
-def _is_buffers(argument: Any) -> bool:
-    return isinstance(argument, Mapping) and bool(argument) and _rows(argument) is None
-
-
-def _returned(buffers: Mapping[str, Any], out: Tree) -> Tree:
+def _returned(buffers: Any, out: Tree) -> Tree:
     """The mapping in `out` that has the keys of `buffers`, if there is one."""
-    if isinstance(out, Mapping) and out.keys() == buffers.keys():
+    if isinstance(buffers, Mapping) and isinstance(out, Mapping) and out.keys() == buffers.keys():
         return out
     children, _ = trees.open_node(out) or ([], None)
     return next(filter(None, (_returned(buffers, child) for _, child in children)), None)

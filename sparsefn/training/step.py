@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import weakref
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, cast
 
 import torch
+from torch import Tensor
 
 from sparsefn.core import trees
 from sparsefn.core.formats import widened
+from sparsefn.core.masks import zeroed
 from sparsefn.core.schedules import require_count
 from sparsefn.core.selectors import Selector
 from sparsefn.core.transform import (
@@ -21,6 +24,8 @@ from sparsefn.core.transform import (
     check_state,
     forward,
     loss_of,
+    masks_of,
+    objective,
     trainable_leaves,
     view_of,
 )
@@ -53,6 +58,7 @@ class Step:
         has_aux: bool,
         donate: bool,
         accumulate: int,
+        shared: tuple[int, ...],
         autocast: torch.dtype | None,
         trainable: Selector | None,
         compile: bool,
@@ -61,14 +67,36 @@ class Step:
         self.reason: str | None = None
         self._loss_fn, self._tx, self._has_aux, self._donate = loss_fn, tx, has_aux, donate
         self._accumulate, self._autocast, self._trainable = accumulate, autocast, trainable
-        self._compile = compile
+        self._shared, self._compile = shared, compile
+        self._returned: Callable[[], object] = object
 
     def __repr__(self) -> str:
         return f"Step(path={self.path!r}, reason={self.reason!r})"
 
     def __call__(self, params: Tree, state: State, *batch: Any) -> Result:
+        if self._returned() is not _first(params):
+            params = self._admitted(params, state)
+        result = self._on_best_path(params, state, batch)
+        self._returned = weakref.ref(_first(result[0]))
+        return result
+
+    def _admitted(self, params: Tree, state: State) -> Tree:
+        """Parameters that this step did not just return, made like those that it did.
+
+        An update leaves pruned weights at zero, so no later forward pass has to apply the masks.
+        """
+        leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
+        check_state(self._tx, leaves, state)
+        if self._donate:
+            refuse_shared_memory({"params": params, "state": state})
         if self.path is None:
-            self._prepare(params, state)
+            self._prepare(leaves)
+        for name, mask in masks_of(self._tx, state).items():
+            pruned = zeroed(leaves[name], mask)
+            leaves[name] = leaves[name].copy_(pruned) if self._donate else pruned
+        return trees.replace(params, leaves)
+
+    def _on_best_path(self, params: Tree, state: State, batch: Batch) -> Result:
         precision = torch.autocast(self._device.type, self._autocast) if self._autocast else None
         with torch.enable_grad(), precision or contextlib.nullcontext():
             if self.path != "compiled":
@@ -84,13 +112,9 @@ class Step:
                 self._fall_back("compiled update", reason)
             return result
 
-    def _prepare(self, params: Tree, state: State) -> None:
-        leaves = trees.tensors(params)
-        check_state(self._tx, leaves, state)
+    def _prepare(self, leaves: Leaves) -> None:
         self._first_learning = tuple(trainable_leaves(leaves, self._trainable))
         self._device = next(iter(leaves.values())).device
-        if self._donate:
-            refuse_shared_memory({"params": params, "state": state})
         if not self._compile:
             self.path, self.reason = "eager", "compile=False"
         elif reason := compiling.missing_compiler(self._device):
@@ -135,8 +159,9 @@ class Step:
         view.update(self._part(self._view, view, state))
         with contextlib.nullcontext() if torch.compiler.is_compiling() else guarded():
             out, seen = forward(self._tx, self._loss_fn, params, view, state, batch, {})
+            total = objective(self._tx, loss_of(out, self._has_aux), view, state)
             del view  # the backward pass frees each viewed weight as it goes
-            grads = gradients(loss_of(out, self._has_aux), learning)
+            grads = gradients(total, learning)
         # Copied, because `out` may hold a parameter that donation is about to overwrite.
         out, seen = trees.map_tensors(lambda leaf: leaf.detach().clone(), (out, seen))
         return grads, out, seen
@@ -144,25 +169,25 @@ class Step:
     def _accumulated(
         self, params: Tree, leaves: Leaves, state: State, batch: Batch
     ) -> tuple[Leaves, Any, Seen]:
-        pieces = microbatches.split(batch, self._accumulate)
+        whole = microbatches.whole_arguments(batch, self._shared)
+        pieces = microbatches.split(batch, self._accumulate, whole)
         rows = [size for _, size in pieces]
         total = {name: widened(torch.zeros_like(p)) for name, p in self._learning(leaves).items()}
         outs: list[Any] = []
         seen: Seen = {}
         for piece, size in pieces:
-            piece = microbatches.carry(piece, outs[-1]) if outs else piece
+            piece = microbatches.carry(piece, outs[-1], whole) if outs else piece
             grads, out, observed = self._gradients(params, leaves, state, piece)
             for name in total:
                 total[name].add_(grads.pop(name), alpha=size / sum(rows))
             outs.append(out)
             seen = self._tx.merge(seen, observed)
-        return total, microbatches.join(outs, rows, batch), seen
+        return total, microbatches.join(outs, rows, batch, whole), seen
 
     def _learning(self, leaves: Leaves) -> Leaves:
         return trainable_leaves(leaves, self._trainable, self._first_learning)
 
     def _view(self, leaves: Leaves, state: State) -> Leaves:
-        # No masks here: an update has left the pruned weights at zero.
         viewed = view_of(self._tx, leaves, state)
         return {name: leaf for name, leaf in viewed.items() if leaf is not leaves[name]}
 
@@ -186,6 +211,7 @@ def make_step(
     has_aux: bool = False,
     donate: bool = False,
     accumulate: int = 1,
+    shared: tuple[int, ...] = (),
     autocast: torch.dtype | None = None,
     trainable: Selector | None = None,
     compile: bool = True,
@@ -196,6 +222,7 @@ def make_step(
         loss_fn: `(params, *batch) -> loss`, or `(loss, aux)` with `has_aux`. `out` is its result.
         donate: the caller gives up `params` and `state`, and their memory is reused.
         accumulate: run the batch as this many micro-batches, and update once.
+        shared: positions in the batch that `accumulate` must not cut.
         autocast: a dtype for `torch.autocast`, such as `torch.bfloat16`.
         trainable: the leaves to train. Give `tx.init` the same, and the others cost no moments.
         compile: False starts at once and runs slower.
@@ -205,4 +232,17 @@ def make_step(
         raise TypeError(f"make_step(loss_fn, tx) needs a Transform as tx, not {type(tx).__name__}")
     if autocast is not None and not isinstance(autocast, torch.dtype):
         raise TypeError(f"autocast must be a dtype such as torch.bfloat16, not {autocast!r}")
-    return Step(loss_fn, tx, has_aux, donate, accumulate, autocast, trainable, compile)
+    if not any(link.stage in ("optimizer", "any") for link in tx.links.values()):
+        raise ValueError(
+            f"{tx} has no optimizer, so its step would climb the loss. Chain one before it: "
+            "sf.chain(sf.adamw(1e-3), tx)."
+        )
+    if autocast == torch.float16 and not any(link.loss_scale for link in tx.links.values()):
+        raise ValueError("float16 loses small gradients. Begin the chain with sf.scale_loss().")
+    return Step(
+        loss_fn, tx, has_aux, donate, accumulate, tuple(shared), autocast, trainable, compile
+    )
+
+
+def _first(params: Tree) -> Tensor | None:
+    return next(iter(trees.tensors(params).values()), None)

@@ -1,5 +1,6 @@
 """Every public transform, as the contract suite runs it. A new one is added here."""
 
+import torch
 from hypothesis import strategies as st
 
 import sparsefn as sf
@@ -10,21 +11,63 @@ W = "*weight"
 RAMP = {"start": 1, "end": 5, "every": 3}
 UINT3 = sf.formats.integer(3, symmetric=False, group=3)
 
-GRADIENT = {"clip_by_global_norm": sf.clip_by_global_norm(0.5)}
+ADAMW, P, S = sf.adamw(sf.schedules.warmup(0.02, 2)), sf.patterns, sf.scores
+
+GATES = {
+    "accumulate": sf.accumulate(2),
+    "skip_nonfinite": sf.skip_nonfinite(),
+    "scale_loss": sf.scale_loss(16.0, every=3),
+}
+GRADIENT = {
+    "clip_by_global_norm": sf.clip_by_global_norm(0.5),
+    "clip_by_unit_norm": sf.clip_by_unit_norm(0.05),
+    "normalize_gradients": sf.chain(sf.normalize_gradients(), sf.clip_by_global_norm(0.5)),
+    "group_lasso": sf.group_lasso(W, 0.01),
+    "during": sf.during(sf.chain(sf.group_lasso(W, 0.01), sf.clip_by_global_norm(0.1)), 1, 4),
+}
 OPTIMIZERS = {
     "sgd": sf.sgd(0.1),
     "sgd nesterov": sf.sgd(sf.schedules.cosine(0.1, 20), 0.9, nesterov=True, weight_decay=0.01),
-    "adamw": sf.adamw(sf.schedules.warmup(0.02, 2)),
+    "adamw": ADAMW,
+    "adam": sf.adam(0.02, weight_decay={"*bias": 0.0, "*": 0.1}, stochastic_rounding=True),
+    "by_leaf": sf.by_leaf({W: ADAMW, lambda name, leaf: True: sf.sgd(0.1)}),
+    "during otherwise": sf.during(ADAMW, 0, 3, otherwise=sf.sgd(0.1, 0.9)),
+    "offload": sf.offload(ADAMW),
+}
+EDITS = {
+    "freeze": sf.freeze(W, 1, 3),
+    "assign": sf.assign(W, sf.schedules.linear(0.1, 0.2, 2), 4, 5),
+    "rewind": sf.rewind(W, every=2, end=4, to=1),
 }
 PRUNERS = {
     "prune at once": sf.prune(W, 0.3),
     "prune gradually": sf.prune(W, 0.8, **RAMP),
-    "prune 2:4": sf.prune(W, 0.5, **RAMP, pattern=sf.patterns.n_of_m(2, 4)),
-    "prune blocks": sf.prune(W, 0.5, start=2, pattern=sf.patterns.block(4, 1)),
+    "prune 2:4": sf.prune(W, 0.5, **RAMP, pattern=P.n_of_m(2, 4), budget=sf.budgets.erk()),
+    "prune blocks": sf.prune(W, 0.5, start=2, pattern=P.block(4, 1, multiple=2)),
     "prune filters globally": sf.prune(
-        W, 0.4, **RAMP, pattern=sf.patterns.filters(), budget=sf.budgets.global_threshold()
+        W, 0.4, **RAMP, pattern=P.filters(), budget=sf.budgets.global_threshold()
     ),
     "prune globally": sf.prune(W, 0.7, **RAMP, budget=sf.budgets.global_threshold(cap=0.9)),
+    "prune at random": sf.prune(W, 0.6, **RAMP, score=S.random(), budget=sf.budgets.erk()),
+    "prune and release": sf.prune(W, 0.6, start=1, release=4, behind="last"),
+    "keep_zeros": sf.keep_zeros(W, 0.1),
+    "sparse_evolution": sf.sparse_evolution(W, 0.5, every=2, end=5),
+    "acdc": sf.acdc(W, 0.5, every=1, end=5, behind="initial"),
+    "straight_through": sf.straight_through(W, 0.5, end=5, decay=0.01, pattern=P.n_of_m(2, 4)),
+    "rigl": sf.rigl(W, 0.7, every=2, end=5),
+}
+# These need gradients to choose a mask, so `oneshot` refuses them.
+SCORED = {
+    f"score {name}": sf.prune(W, 0.6, **RAMP, score=getattr(S, name)())
+    for name in sf.available("scores")
+    if getattr(S, name)().needs_gradients
+}
+# These know the leaves of the small model, so they cannot go on generated trees.
+NAMED = {
+    "keep_mask": sf.keep_mask({"fc1.weight": torch.arange(8) % 2}),
+    "prune together": sf.prune(
+        W, 0.5, **RAMP, pattern={"fc1.*": P.heads(2), "*": P.heads(2, inputs=True)}, together=[W]
+    ),
 }
 QUANTIZERS = {
     "quantize": sf.quantize(W, INT8),
@@ -35,26 +78,37 @@ QUANTIZERS = {
 }
 
 # Alone, a pruner or a quantizer would add raw gradients to the weights, so each gets an optimizer.
+AVERAGE = {"average": sf.average(0.5)}
+COMPRESS = sf.chain(PRUNERS["prune at once"], QUANTIZERS["quantize activations"])
 CHAINS = {
     **OPTIMIZERS,
+    **{name: sf.chain(link, ADAMW, COMPRESS) for name, link in GATES.items()},
     **{name: sf.chain(link, OPTIMIZERS["sgd"]) for name, link in GRADIENT.items()},
     **{
-        name: sf.chain(OPTIMIZERS["adamw"], link)
-        for name, link in {**PRUNERS, **QUANTIZERS}.items()
+        n: sf.chain(ADAMW, link)
+        for n, link in {**EDITS, **PRUNERS, **SCORED, **NAMED, **QUANTIZERS}.items()
     },
+    "average": sf.chain(ADAMW, PRUNERS["prune gradually"], AVERAGE["average"]),
 }
+# By its nature this cannot meet law 4. tests/optim/test_adapter.py holds it to the others.
+EXEMPT = ["from_torchopt"]
 
 
 @st.composite
-def chains(draw, activations=True):
+def chains(draw, forward=True):
     def some(links, least, most):
-        names = [name for name in links if activations or "activations" not in name]
-        chosen = draw(st.lists(st.sampled_from(names), min_size=least, max_size=most))
+        usable = [
+            n for n, tx in links.items() if forward or not any(k.probes for k in tx.links.values())
+        ]
+        chosen = draw(st.lists(st.sampled_from(usable), min_size=least, max_size=most))
         return [links[name] for name in chosen]
 
     return sf.chain(
+        *some({name: gate for name, gate in GATES.items() if name != "accumulate"}, 0, 1),
         *some(GRADIENT, 0, 1),
         *some(OPTIMIZERS, 1, 1),
+        *some({name: edit for name, edit in EDITS.items() if name != "assign"}, 0, 1),
         *some(PRUNERS, 0, 2),
         *some(QUANTIZERS, 0, 1),
+        *some(AVERAGE, 0, 1),
     )

@@ -5,11 +5,12 @@ import tempfile
 from pathlib import Path
 
 import optree
+import pytest
 import torch
 from torch.func import functional_call, grad, vmap
 
 import sparsefn as sf
-from tests.contract.catalogue import STEPS
+from tests.contract.catalogue import PRUNERS, SCORED, STEPS
 from tests.support import (
     MODEL,
     assert_near,
@@ -28,8 +29,15 @@ def through_a_file(tree, **options):
         return sf.load(Path(folder, "tree"), **options)
 
 
-def calibrated(tx):
-    return sf.oneshot(tx, sf.params(MODEL), model=MODEL, batches=[batch(9)[0]])
+def calibrated(tx, params=None):
+    """The chain at its end: by `oneshot`, or by training where a score needs gradients."""
+    if any(
+        link in tx.links.values() for scored in SCORED.values() for link in scored.links.values()
+    ):
+        with pytest.raises(ValueError, match="needs gradients"):
+            sf.oneshot(tx, sf.params(MODEL))
+        return train(tx, STEPS)
+    return sf.oneshot(tx, params or sf.params(MODEL), model=MODEL, batches=[batch(9)[0]])
 
 
 def is_pure(tx):
@@ -41,7 +49,7 @@ def is_pure(tx):
         lambda: hand_written(tx)(params, state, *batch()),
         lambda: sf.make_step(loss_fn, tx, compile=False)(params, state, *batch()),
         lambda: tx.view(params, state),
-        lambda: sf.oneshot(tx, params, model=MODEL, batches=[batch()[0]]),
+        lambda: calibrated(tx, params),
     ]
     for call in calls:
         result = call()
@@ -117,7 +125,7 @@ def ships_what_it_trained(tx):
         return functional_call(MODEL, params, (x,))
 
     x = 3 * batch(7)[0]
-    for steps in (1, STEPS):
+    for steps in (2, STEPS):
         params, state = train(tx, steps)
         small = sf.finalize(tx, params, state, partial=steps < STEPS)
         for tree in (small, through_a_file(small)):
@@ -133,7 +141,8 @@ def keeps_oneshot_work(tx):
 
     params, state = calibrated(tx)
     first = settled(params, state)
-    for index in range(STEPS):
+    releases = PRUNERS["prune and release"].links["prune"] in tx.links.values()
+    for index in range(3 if releases else STEPS):
         params, state = train(tx, 1, params, state, index)
         assert_same(settled(params, state), first)
 
@@ -141,7 +150,8 @@ def keeps_oneshot_work(tx):
 def steps_alike_through_make_step(tx):
     for donate in (False, True):
         step = sf.make_step(loss_fn, tx, donate=donate, compile=False)
-        assert_near(train(tx, STEPS, step=step), train(tx, STEPS))
+        (params, state), (by_hand, its_state) = train(tx, STEPS, step=step), train(tx, STEPS)
+        assert_near((params, tx.view(params, state)), (by_hand, tx.view(by_hand, its_state)))
 
 
 LAWS = [

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import sparsefn as sf
-from tests.contract.catalogue import CHAINS, STEPS, chains
+from tests.contract.catalogue import CHAINS, EXEMPT, STEPS, chains
 from tests.contract.laws import LAWS
 from tests.support import MODEL, assert_near, assert_same, batch, hand_written, loss_fn, mlp, train
 
@@ -22,7 +22,7 @@ def test_the_catalogue_has_every_public_transform():
     public = {fn.__name__ for fn in functions if fn.__annotations__.get("return") == "Transform"}
     source = Path(__file__).with_name("catalogue.py").read_text()
     assert "prune" in public
-    assert not [name for name in public if f"sf.{name}(" not in source]
+    assert not [name for name in public if f"sf.{name}(" not in source and name not in EXEMPT]
 
 
 @each_law
@@ -88,5 +88,5 @@ def test_a_state_from_another_model_is_refused_by_name(name):
 )
 def test_a_state_from_another_chain_is_refused(mine, other):
     params = sf.params(MODEL)
-    with pytest.raises(ValueError, match=r"another (model or )?chain"):
+    with pytest.raises(ValueError, match="another model or chain"):
         mine.update(params, other.init(params), params, seen={})

@@ -32,7 +32,7 @@ def containers(children):
     return some | some.map(tuple) | some.map(deque) | keyed | keyed.map(OrderedDict)
 
 
-@given(tx=chains(activations=False), params=st.recursive(layers(), containers, max_leaves=4))
+@given(tx=chains(forward=False), params=st.recursive(layers(), containers, max_leaves=4))
 def test_any_tree_keeps_its_structure_and_order(tx, params):
     def outline(tree):
         return repr(optree.tree_map(lambda leaf: (leaf.shape, leaf.dtype), tree))

@@ -63,5 +63,5 @@ def test_attention_with_separate_projections():
 
 
 def test_a_function_that_never_uses_the_weights_is_refused():
-    with pytest.raises(ValueError, match="inputs of 'w' were asked for"):
+    with pytest.raises(ValueError, match="activations of 'w' were asked for"):
         observed(lambda params: params["w"].sum(), {"w": torch.ones(2, 2)})

@@ -1,0 +1,39 @@
+"""Listing the choices. Each module's own names are the list: there is no registry."""
+
+from __future__ import annotations
+
+import fnmatch
+import inspect
+
+from sparsefn.core import formats, schedules
+from sparsefn.core.trees import listing
+from sparsefn.optim import rules
+from sparsefn.pruning import budgets, patterns, ramps, scores
+from sparsefn.training import losses
+
+_KINDS = {
+    "optimizers": rules,
+    "schedules": schedules,
+    "losses": losses,
+    "scores": scores,
+    "patterns": patterns,
+    "budgets": budgets,
+    "ramps": ramps,
+    "formats": formats,
+}
+
+
+def available(kind: str, *filters: str) -> list[str]:
+    """The names of one kind of choice that match any of the globs, or all of them.
+
+    >>> sf.available("optimizers", "adam*")
+    ['adam', 'adamw']
+    """
+    if kind not in _KINDS:
+        raise ValueError(f"there is no kind {kind!r}. Choose among {listing(_KINDS, len(_KINDS))}.")
+    names = (
+        name for name in _KINDS[kind].__all__ if inspect.isfunction(getattr(_KINDS[kind], name))
+    )
+    return sorted(
+        n for n in names if any(fnmatch.fnmatchcase(n, glob) for glob in filters or ["*"])
+    )

@@ -1,0 +1,22 @@
+"""Measuring a whole tree."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from sparsefn.core.formats import widened
+from sparsefn.core.trees import Tree, tensors
+
+
+def global_norm(tree: Tree) -> Tensor:
+    """The L2 norm of all leaves as one vector, in at least single precision."""
+    norms = [torch.linalg.vector_norm(widened(leaf)) for leaf in tensors(tree).values()]
+    return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
+
+
+def all_finite(tree: Tree) -> Tensor:
+    """Whether no leaf holds an infinity or NaN, as a bool tensor."""
+    # Only a finite number less itself is zero, and a sum is much faster than `isfinite`.
+    traces = [(leaf.detach() - leaf.detach()).sum() == 0 for leaf in tensors(tree).values()]
+    return torch.stack(traces).all() if traces else torch.tensor(True)

@@ -1,0 +1,99 @@
+"""Links that overrule the optimizer for some leaves. They go after it, and before any pruner."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from sparsefn.core.link import counter
+from sparsefn.core.schedules import Number, Schedule, as_float64, at, require_count, within
+from sparsefn.core.selectors import Selector, select
+from sparsefn.core.transform import Transform
+from sparsefn.core.trees import Leaves, State, is_trainable, mismatch
+
+
+def freeze(where: Selector, start: int = 0, end: int | None = None) -> Transform:
+    """Hold the selected leaves still from `start` applied updates until `end`."""
+    _require_range(start, end)
+    return _edit(
+        "freeze", where, lambda step: within(step, start, end), lambda weight, step, kept: None
+    )
+
+
+def assign(
+    where: Selector, value: Number | Schedule, start: int = 0, end: int | None = None
+) -> Transform:
+    """Set the selected leaves to `value` in each update from `start` applied updates until `end`.
+
+    A schedule counts the updates since `start`, this one included. A tensor broadcasts.
+    """
+    _require_range(start, end)
+
+    def goal(weight: Tensor, step: Tensor, kept: Tensor) -> Tensor:
+        now = at(value, (step + 1 - start).clamp(min=0))
+        return (now if isinstance(now, Tensor) else as_float64(now)).to(weight).expand_as(weight)
+
+    return _edit("assign", where, lambda step: within(step, start, end), goal)
+
+
+def rewind(where: Selector, *, every: int, end: int, to: int = 0) -> Transform:
+    """Every `every` updates up to `end`, go back to the weights as they were after `to` updates.
+
+    With `sf.prune(..., every=every, end=end)` after it, which ranks the trained weights, this finds
+    a lottery ticket (Frankle and Carbin, 2019). It costs a copy of the selected leaves.
+    """
+    require_count("to", to)
+    require_count("every", every, least=to + 1)
+    require_count("end", end, least=every)
+
+    def due(step: Tensor) -> Tensor:
+        return (((step + 1) % every == 0) & (step < end)) | (step + 1 == end)
+
+    return _edit("rewind", where, due, lambda weight, step, kept: kept, keep_at=to)
+
+
+def _edit(
+    name: str,
+    where: Selector,
+    due: Callable[[Tensor], Tensor],
+    goal: Callable[[Tensor, Tensor, Tensor], Tensor | None],
+    keep_at: int | None = None,
+) -> Transform:
+    """When `due(step)`, move each leaf to `goal(weight, step, its copy from keep_at)`, or not at all."""
+
+    def chosen(params: Leaves, state: State | None) -> Leaves:
+        names = select(where, params, earlier=None if state is None else state["kept"])
+        return {leaf: params[leaf] for leaf in names if is_trainable(params[leaf])}
+
+    def init(params: Leaves, step: int) -> State:
+        kept = {
+            n: p.new_empty(0) if keep_at is None else p for n, p in chosen(params, None).items()
+        }
+        return {"step": counter(step), "kept": kept}
+
+    def check(params: Leaves, state: State) -> str | None:
+        leaves = chosen(params, state)
+        return mismatch(state["kept"], dict.fromkeys(leaves) if keep_at is None else leaves)
+
+    def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
+        step, kept, updates = state["step"], state["kept"], dict(updates)
+        if keep_at is not None:
+            kept = {n: torch.where(step == keep_at, params[n], copy) for n, copy in kept.items()}
+        for leaf, copy in kept.items():
+            target, weight = goal(params[leaf], step, copy), params[leaf]
+            if target is not None:
+                # In double precision, so that adding the difference lands on the value exactly.
+                change = target.to(torch.promote_types(weight.dtype, torch.float64)) - weight
+                updates[leaf] = torch.where(due(step), change, updates.get(leaf, 0.0))
+            elif leaf in updates:
+                updates[leaf] = torch.where(due(step), 0.0, updates[leaf])
+        return updates, {"step": step + 1, "kept": kept}
+
+    return Transform(init, update, name=name, stage="weights", check=check)
+
+
+def _require_range(start: int, end: int | None) -> None:
+    require_count("start", start)
+    require_count("end", start if end is None else end, least=start)

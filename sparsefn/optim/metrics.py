@@ -1,0 +1,36 @@
+"""A state's figures, for any logger."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from sparsefn.core.transform import Transform
+from sparsefn.core.trees import State, listing
+
+
+def metrics(tx: Transform, state: State) -> dict[str, float]:
+    """A flat dict of plain numbers. Where two links report one name, the later ones add their key.
+
+    >>> tx = sf.chain(sf.sgd(0.1), sf.prune("w", 0.5))
+    >>> sf.metrics(tx, sf.oneshot(tx, {"w": torch.randn(2, 2)})[1])
+    {'step': 0, 'learning_rate': 0.1, 'target_sparsity': 0.5, 'sparsity': 0.5, 'churn': 0.0}
+    """
+    if set(state) != set(tx.links):
+        raise ValueError(f"the state holds {listing(state)}, so it is from another chain than {tx}")
+    found = link_metrics(tx, state)
+    return {
+        name: value.item() if torch.is_tensor(value) else value for name, value in found.items()
+    }
+
+
+def link_metrics(tx: Transform, state: State) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, link in tx.links.items():
+        for name, value in (link.metrics(state[key]) if link.metrics else {}).items():
+            if name.endswith("step"):
+                found.setdefault("step", value)
+            else:
+                found[f"{key}/{name}" if name in found else name] = value
+    return found

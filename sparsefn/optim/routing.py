@@ -1,0 +1,218 @@
+"""Running a chain on some leaves, over some steps, or on another device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsefn.core.branching import either_tree
+from sparsefn.core.link import Stage, counter
+from sparsefn.core.schedules import require_count, within
+from sparsefn.core.selectors import Selector, partition
+from sparsefn.core.transform import (
+    Transform,
+    chain,
+    init_links,
+    penalties,
+    run_links,
+    state_problem,
+)
+from sparsefn.core.trees import Leaves, State, mismatch
+from sparsefn.optim.metrics import link_metrics
+
+
+def by_leaf(chains: Mapping[Selector, Transform | None]) -> Transform:
+    """A chain for each selector. The first that matches wins, every leaf needs one, and None freezes.
+
+    >>> tx = sf.by_leaf({"*.bias": sf.sgd(0.1), "embed.*": None, "*": sf.adamw(1e-3)})
+    """
+    inner = [tx for tx in chains.values() if tx is not None]
+    if len({_stage("by_leaf", tx) == "optimizer" for tx in inner}) > 1:
+        raise ValueError(
+            "by_leaf has an optimizer for some leaves only. Give each one, or None to freeze."
+        )
+
+    def parts(params: Leaves) -> dict[str, tuple[Leaves, Transform]]:
+        return {
+            str(at): part
+            for at, part in enumerate(partition(chains, params))
+            if part[1] is not None
+        }
+
+    def init(params: Leaves, seed: int, step: int, trainable: Leaves) -> State:
+        return {
+            key: init_links(tx, leaves, seed, step, _among(trainable, leaves))
+            for key, (leaves, tx) in parts(params).items()
+        }
+
+    def check(params: Leaves, state: State) -> str | None:
+        found = parts(params)
+        problem = mismatch(state, found)
+        for key, (leaves, tx) in found.items():
+            problem = problem or state_problem(tx, leaves, state[key])
+        return problem
+
+    def update(
+        updates: Leaves, state: State, params: Leaves, grads: Leaves
+    ) -> tuple[Leaves, State]:
+        stepped, after = {}, {}  # type: Leaves, State
+        for key, (leaves, tx) in parts(params).items():
+            some, after[key] = run_links(
+                tx._links,
+                _among(updates, leaves),
+                state[key],
+                leaves,
+                {},
+                _among(grads, leaves),
+                {},
+            )
+            stepped.update(some)
+        return stepped, after
+
+    def penalty(params: Leaves, state: State) -> Tensor:
+        terms = [
+            p for key, (some, tx) in parts(params).items() for p in penalties(tx, some, state[key])
+        ]
+        return sum(terms[1:], terms[0])
+
+    def metrics(state: State) -> dict[str, Any]:
+        chosen = zip(state.items(), inner, strict=True)
+        return {
+            f"{key}/{n}": v for (key, own), tx in chosen for n, v in link_metrics(tx, own).items()
+        }
+
+    return _wrapping("by_leaf", inner, init, update, check, penalty, metrics)
+
+
+def during(
+    tx: Transform, start: int = 0, end: int | None = None, *, otherwise: Transform | None = None
+) -> Transform:
+    """Run `tx` from `start` applied updates until `end`, and `otherwise` outside that range.
+
+    By default, outside it gradients pass unchanged, or nothing moves if `tx` holds an optimizer.
+    Each of the two counts only its own steps.
+    """
+    require_count("start", start)
+    require_count("end", start if end is None else end, least=start)
+    optimizes = _stage("during", tx) == "optimizer"
+    if otherwise is not None and (_stage("during", otherwise) == "optimizer") != optimizes:
+        raise ValueError("during needs an optimizer in both tx and otherwise=, or in neither")
+    inner = {"inside": tx, "outside": chain() if otherwise is None else otherwise}
+
+    def init(params: Leaves, seed: int, step: int, trainable: Leaves) -> State:
+        inside = (counter(step) - start).clamp(0, None if end is None else end - start)
+        steps = {"inside": inside, "outside": step - inside}
+        states = {
+            side: init_links(one, params, seed, steps[side], trainable)
+            for side, one in inner.items()
+        }
+        return {"step": counter(step), **states}
+
+    def check(params: Leaves, state: State) -> str | None:
+        problem = mismatch(state, {"step": None, **inner})
+        for side, one in inner.items():
+            problem = problem or state_problem(one, params, state[side])
+        return problem
+
+    def update(
+        updates: Leaves, state: State, params: Leaves, grads: Leaves, masks: Leaves
+    ) -> tuple[Leaves, State]:
+        sides = []
+        for side, one in inner.items():
+            stepped, after = run_links(one._links, updates, state[side], params, {}, grads, masks)
+            if optimizes and not one._links:
+                stepped = {name: torch.zeros_like(update) for name, update in stepped.items()}
+            sides.append((stepped, {**state, side: after}))
+        # A link may move a leaf that has no gradient, and the other side must then leave it be.
+        names = {**sides[0][0], **sides[1][0]}
+        sides = [
+            ({n: u[n] if n in u else torch.zeros_like(names[n]) for n in names}, s)
+            for u, s in sides
+        ]
+        stepped, after = either_tree(within(state["step"], start, end), *sides)
+        return stepped, {**after, "step": state["step"] + 1}
+
+    def penalty(params: Leaves, state: State) -> Tensor:
+        inside, outside = (
+            sum(penalties(one, params, state[side]), 0.0) for side, one in inner.items()
+        )
+        return torch.where(within(state["step"], start, end), inside, outside)
+
+    def metrics(state: State) -> dict[str, Any]:
+        side = "inside" if within(state["step"], start, end) else "outside"
+        return {**link_metrics(inner[side], state[side]), "step": state["step"]}
+
+    return _wrapping("during", list(inner.values()), init, update, check, penalty, metrics)
+
+
+def offload(tx: Transform, device: torch.device | str = "cpu") -> Transform:
+    """Keep the state of `tx`, usually an optimizer, on `device`, and run its update there.
+
+    Each step copies the gradients and the parameters over, and the updates back.
+    """
+    _stage("offload", tx)
+
+    def moved(leaves: Leaves) -> Leaves:
+        return {name: leaf.to(device) for name, leaf in leaves.items()}
+
+    def init(params: Leaves, seed: int, step: int, trainable: Leaves) -> State:
+        there = moved(params)
+        return init_links(tx, there, seed, step, _among(there, trainable))
+
+    def update(
+        updates: Leaves, state: State, params: Leaves, grads: Leaves
+    ) -> tuple[Leaves, State]:
+        there = moved(updates)
+        raw = there if grads is updates else moved(grads)
+        stepped, after = run_links(tx._links, there, state, moved(params), {}, raw, {})
+        return {name: update.to(params[name].device) for name, update in stepped.items()}, after
+
+    def penalty(params: Leaves, state: State) -> Tensor:
+        terms = penalties(tx, params, state)
+        return sum(terms[1:], terms[0])
+
+    check = lambda params, state: state_problem(tx, params, state)  # noqa: E731
+    return _wrapping("offload", [tx], init, update, check, penalty, lambda s: link_metrics(tx, s))
+
+
+def _wrapping(
+    name: str,
+    inner: list[Transform],
+    init: Callable[..., State],
+    update: Callable[..., tuple[Leaves, State]],
+    check: Callable[..., str | None],
+    penalty: Callable[..., Tensor],
+    metrics: Callable[..., dict[str, Any]],
+) -> Transform:
+    penalised = any(link.penalty for tx in inner for link in tx.links.values())
+    stage = _stage(name, *inner)
+    return Transform(
+        init,
+        update,
+        name=name,
+        stage=stage,
+        check=check,
+        penalty=penalty if penalised else None,
+        metrics=metrics,
+    )
+
+
+def _stage(wrapper: str, *inner: Transform) -> Stage:
+    """The place in a chain of a link that holds these."""
+    links = [link for tx in inner for link in chain(tx).links.values()]
+    for link in links:
+        if link.masks or link.view or link.probes or link.gate or link.stage == "average":
+            raise ValueError(
+                f"{wrapper} cannot hold {link.name}, which acts on the whole step. Put it in the outer "
+                "chain: prune and quantize have their own selector, start and end."
+            )
+    stages = {link.stage for link in links}
+    order: tuple[Stage, ...] = ("optimizer", "weights", "gradient", "any")
+    return next((stage for stage in order if stage in stages), "penalty")
+
+
+def _among(leaves: Leaves, names: Leaves) -> Leaves:
+    return {name: leaf for name, leaf in leaves.items() if name in names}

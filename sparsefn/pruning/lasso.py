@@ -1,0 +1,39 @@
+"""A penalty that drives whole units toward zero, ahead of pruning them."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from sparsefn.core.formats import widened
+from sparsefn.core.link import count_step, counter
+from sparsefn.core.schedules import Number, Schedule, at, require_within
+from sparsefn.core.selectors import Selector, select_weights
+from sparsefn.core.transform import Transform
+from sparsefn.core.trees import Leaves, State
+from sparsefn.pruning import patterns
+
+_FILTERS = patterns.filters()
+
+
+def group_lasso(
+    where: Selector, strength: Number | Schedule, pattern: patterns.Pattern = _FILTERS
+) -> Transform:
+    """Add `strength` times the sum of the units' L2 norms to the objective (Wen et al., 2016)."""
+    require_within("strength", strength, 0)
+
+    def total(params: Leaves, state: State | None) -> dict[str, Tensor]:
+        norms = {}
+        for name, layout in select_weights(where, params, state and state["leaves"]).items():
+            tiling = pattern.on(name, params[name].shape, layout)
+            tiles = widened(params[name]).reshape(*tiling.tiled, 1)
+            norms[name] = torch.linalg.vector_norm(tiles, dim=(*tiling.within, -1)).sum()
+        return norms
+
+    def init(params: Leaves, step: int) -> State:
+        return {"step": counter(step), "leaves": {name: {} for name in total(params, None)}}
+
+    def penalty(params: Leaves, state: State) -> Tensor:
+        return at(strength, state["step"]) * torch.stack(list(total(params, state).values())).sum()
+
+    return Transform(init, count_step, name="group_lasso", stage="penalty", penalty=penalty)

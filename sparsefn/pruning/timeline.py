@@ -1,0 +1,75 @@
+"""When masks are chosen, and how sparse they are then."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sparsefn.core.schedules import Number, as_float64, require_count, require_within
+from sparsefn.pruning.ramps import Ramp
+
+NEVER = -1
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A refresh is known by its tick: the number of updates done when it falls due."""
+
+    start: int
+    end: int
+    every: int
+    ramp: Ramp
+    initial: Number | None
+    phased: bool
+    release: int | None
+
+    @property
+    def is_one_jump(self) -> bool:
+        return self.start == self.end and self.release is None
+
+    def tick(self, done: Tensor) -> Tensor:
+        """The latest refresh that is due once `done` updates are."""
+        periodic = self.start + (done - self.start) // self.every * self.every
+        tick = torch.where(
+            done >= self.end, self.end, torch.where(done >= self.start, periodic, NEVER)
+        )
+        return (
+            tick if self.release is None else torch.where(done >= self.release, self.release, tick)
+        )
+
+    def progress(self, tick: Tensor) -> Tensor:
+        return (as_float64(tick - self.start) / max(1, self.end - self.start)).clamp(0, 1)
+
+    def level(self, tick: Tensor, target: Number) -> Tensor:
+        """The sparsity at `tick`. With no initial sparsity it is the target throughout."""
+        final = as_float64(target)
+        first = final if self.initial is None else as_float64(self.initial).minimum(final)
+        level = final if self.initial is None else self.ramp(self.progress(tick), first, final)
+        if self.phased:
+            level = torch.where((tick - self.start) // self.every % 2 == 0, level, 0.0)
+        level = torch.where(tick >= self.end, final, torch.where(tick == NEVER, 0.0, level))
+        return level if self.release is None else torch.where(tick >= self.release, 0.0, level)
+
+
+def timeline(
+    start: int,
+    end: int | None,
+    every: int | None,
+    ramp: Ramp,
+    initial: Number | None,
+    phased: bool,
+    release: int | None,
+) -> Timeline:
+    """A checked `Timeline`, with defaults filled in."""
+    require_count("start", start)
+    last = start if end is None else end
+    require_count("end", last, least=start)
+    period = max(1, min(100, (last - start) // 20)) if every is None else every
+    require_count("every", period, least=1)
+    if initial is not None:
+        require_within("initial", initial, 0, 1)
+    if release is not None:
+        require_count("release", release, least=max(last, 1) + 1)
+    return Timeline(int(start), int(last), int(period), ramp, initial, phased, release)

@@ -1,0 +1,134 @@
+"""Terms for a loss function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsefn.core import noise, trees
+from sparsefn.core.formats import widened
+from sparsefn.core.norms import global_norm
+from sparsefn.core.schedules import Number, require_within
+from sparsefn.core.transform import loss_of
+from sparsefn.core.trees import Leaves, Tree, mismatch
+
+__all__ = ["distillation", "entropy_mcmc", "layer_distillation", "sharpness_aware"]
+
+
+def distillation(
+    student: Tensor, teacher: Tensor, temperature: Number = 2.0, *, mask: Tensor | None = None
+) -> Tensor:
+    """`T^2 * KL(teacher || student)` between logits on the last axis (Hinton et al., 2015).
+
+    It is the mean over the other axes, where `mask` is True. The teacher gets no gradient.
+    """
+    require_within("temperature", temperature, 1e-12)
+    _paired({"logits": student}, {"logits": teacher})
+    ours, theirs = (
+        F.log_softmax(widened(x) / temperature, -1) for x in (student, teacher.detach())
+    )
+    # A class that the teacher rules out, with a logit of -inf, adds nothing.
+    gaps = torch.where(theirs.isneginf(), 0.0, theirs - ours)
+    return temperature**2 * _mean((theirs.exp() * gaps).sum(-1), mask)
+
+
+def layer_distillation(
+    student: Tree, teacher: Tree, *, normalize: bool = True, mask: Tensor | None = None
+) -> Tensor:
+    """The mean over layers of the squared error between two trees of outputs.
+
+    With `normalize`, each is divided by the teacher's mean square, so that all layers count alike
+    (Kurtic et al., 2023). `mask` covers the leading axes, and is True where a position counts.
+    """
+    terms = []
+    for ours, theirs in _paired(student, teacher).values():
+        theirs = widened(theirs.detach())
+        error = _mean((ours - theirs).square(), mask)
+        terms.append(error / (_mean(theirs.square(), mask) + 1e-12) if normalize else error)
+    return torch.stack(terms).mean()
+
+
+def entropy_mcmc(
+    params: Tree,
+    guide: Tree,
+    *,
+    examples: int,
+    learning_rate: Number,
+    step: int | Tensor,
+    eta: Number = 8e-3,
+    temperature: Number = 1e-4,
+    seed: int | Tensor = 0,
+) -> Tensor:
+    """Entropy-MCMC's coupling of two trees, less its noise (Li and Zhang, 2024).
+
+    `|params - guide|^2 / (2 * eta * examples) - c * (params . e1 + guide . e2)`, with
+    `c = sqrt(2 * temperature / (learning_rate * examples))` and new normal noise at each `step`.
+    Pass the step as a tensor, such as `state["sgd"]["step"]`, to stay within one graph.
+    """
+    spread = (2 * temperature / (learning_rate * examples)) ** 0.5
+    terms = []
+    for name, (first, second) in _paired(params, guide).items():
+        kicks = sum(
+            (x * noise.normal(x, seed, step, side, name)).sum()
+            for side, x in enumerate((first, second))
+        )
+        terms.append(
+            (widened(first) - second).square().sum() / (2 * eta * examples) - spread * kicks
+        )
+    return torch.stack(terms).sum()
+
+
+def sharpness_aware(
+    loss_fn: Callable[..., Any], radius: Number = 0.05, *, has_aux: bool = False
+) -> Callable[..., Any]:
+    """`loss_fn` taken a step of `radius` uphill, as SAM does (Foret et al., 2021).
+
+    It runs twice. `aux` comes from the first pass, so the second leaves BatchNorm's statistics
+    alone. Weights that are zero stay zero in both.
+    """
+
+    def sharpened(params: Tree, /, *args: Any, **kwargs: Any) -> Any:
+        leaves = {n: p for n, p in trees.tensors(params).items() if trees.is_trainable(p)}
+
+        def shifted(shift: Leaves) -> tuple[Tensor, Leaves]:
+            nonlocal out
+            out = loss_fn(
+                trees.replace(params, {n: leaves[n] + s for n, s in shift.items()}), *args, **kwargs
+            )
+            return loss_of(out, has_aux), trees.tensors(out[1] if has_aux else None)
+
+        out: Any = None
+        slopes, aux = torch.func.grad(shifted, has_aux=True)(
+            {n: torch.zeros_like(p) for n, p in leaves.items()}
+        )
+        first = trees.replace(out[1], aux) if has_aux else None
+        slopes = {n: slope.detach() * (leaves[n] != 0) for n, slope in slopes.items()}
+        size = radius / global_norm(slopes).clamp(min=1e-12)
+        loss, _ = shifted({name: slope * size for name, slope in slopes.items()})
+        return (loss, first) if has_aux else loss
+
+    return sharpened
+
+
+def _paired(first: Tree, second: Tree) -> dict[str, tuple[Tensor, Tensor]]:
+    ours, theirs = trees.tensors(first), trees.tensors(second)
+    if problem := mismatch(ours, theirs) if ours else "holds no tensors":
+        raise ValueError(
+            f"the first tree does not match the second: it {problem}. Pair like with like."
+        )
+    return {name: (leaf, theirs[name]) for name, leaf in ours.items()}
+
+
+def _mean(values: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return values.mean()
+    if values.shape[: mask.ndim] != mask.shape:
+        raise ValueError(
+            f"a mask of shape {tuple(mask.shape)} must lead the shape {tuple(values.shape)}"
+        )
+    rows = values.reshape(*mask.shape, -1).mean(-1)
+    return torch.where(mask != 0, rows, 0.0).sum() / (mask != 0).sum().clamp(min=1)
