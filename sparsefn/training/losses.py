@@ -88,7 +88,7 @@ def sharpness_aware(
     """`loss_fn` taken a step of `radius` uphill, as SAM does (Foret et al., 2021).
 
     It runs twice. `aux` comes from the first pass, so the second leaves BatchNorm's statistics
-    alone. Weights that are zero stay zero in both.
+    alone. Zeros in a matrix stay zero in both, so both see the pruned model.
     """
 
     def sharpened(params: Tree, /, *args: Any, **kwargs: Any) -> Any:
@@ -106,12 +106,16 @@ def sharpness_aware(
             {n: torch.zeros_like(p) for n, p in leaves.items()}
         )
         first = trees.replace(out[1], aux) if has_aux else None
-        slopes = {n: slope.detach() * (leaves[n] != 0) for n, slope in slopes.items()}
+        slopes = {n: slope.detach() * _may_move(leaves[n]) for n, slope in slopes.items()}
         size = radius / global_norm(slopes).clamp(min=1e-12)
         loss, _ = shifted({name: slope * size for name, slope in slopes.items()})
         return (loss, first) if has_aux else loss
 
     return sharpened
+
+
+def _may_move(leaf: Tensor) -> Tensor | bool:
+    return leaf != 0 if leaf.ndim > 1 else True
 
 
 def _paired(first: Tree, second: Tree) -> dict[str, tuple[Tensor, Tensor]]:

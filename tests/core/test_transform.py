@@ -142,3 +142,34 @@ def test_finalize_refuses_an_unfinished_schedule():
     for tx in (sf.prune(WEIGHTS, 0.5, end=10), sf.quantize(WEIGHTS, INT8, start=10)):
         with pytest.raises(ValueError, match=r"fc1\.weight.*1 of 10 updates.*partial=True"):
             sf.finalize(tx, *idle(tx, params, tx.init(params)))
+
+
+def test_a_finalized_tree_is_not_mistaken_for_parameters():
+    small = sf.finalize(PRUNE, *sf.oneshot(PRUNE, sf.params(MODEL)))
+    for use in (lambda: sf.call(MODEL, small, {}, batch()[0]), lambda: sf.sgd(0.1).init(small)):
+        with pytest.raises(ValueError, match=r"'fc1\.weight' is a Compressed.*sf\.dense"):
+            use()
+
+
+def test_a_users_link_that_cannot_be_right_is_refused():
+    params = sf.params(MODEL)
+    with pytest.raises(ValueError, match="stage must be one of"):
+        link(lambda u, state, params: (u, state), stage="optimiser")
+    with pytest.raises(ValueError, match="update returned 'fc1'"):
+        train(link(lambda u, state, params: ({"fc1": {"bias": u["fc1.bias"]}}, state)), 1)
+    tx = link(lambda u, state, params: (u, state), probes=lambda params, state: {})
+    with pytest.raises(ValueError, match="does not say what to ship"):
+        sf.finalize(tx, params, tx.init(params))
+
+
+def test_oneshot_shows_later_links_the_work_of_earlier_ones():
+    scaled = link(
+        lambda u, state, params: (u, state), view=lambda p, _: {n: 4 * p[n] for n in WEIGHTS}
+    )
+    copying = sf.Transform(
+        lambda params: dict(params), lambda u, state, params: (u, state), name="copy"
+    )
+    tx = sf.chain(PRUNE, scaled, QUANTIZE, copying)
+    params, state = sf.oneshot(tx, sf.params(MODEL))
+    assert_same(state["copy"], params)
+    assert (tx.view(params, state)["fc1.weight"] - 4 * params["fc1.weight"]).abs().max() < 0.01

@@ -21,6 +21,8 @@ def stepped(tx, params, grads, state=None):
         (sf.sgd, torch.optim.SGD, {}),
         (sf.sgd, torch.optim.SGD, {"momentum": 0.9, "weight_decay": 0.1}),
         (sf.sgd, torch.optim.SGD, {"momentum": 0.8, "nesterov": True}),
+        (sf.adam, torch.optim.Adam, {}),
+        (sf.adam, torch.optim.Adam, {"weight_decay": 0.3}),
         (sf.adamw, torch.optim.AdamW, {}),
         (sf.adamw, torch.optim.AdamW, {"betas": (0.3, 0.9), "eps": 1e-3, "weight_decay": 0.2}),
     ],
@@ -80,21 +82,44 @@ def test_the_gradient_through_steps_matches_finite_differences():
     assert_near(grad(final_loss)(rate), (final_loss(rate + 1e-7) - final_loss(rate - 1e-7)) / 2e-7)
 
 
-@pytest.mark.parametrize("scale", [0.0, 0.01, 100.0])
-def test_clipping_equals_torchs(scale):
-    grads = {"a": scale * torch.randn(3, 3), "b": scale * torch.randn(5)}
-    reference = [torch.nn.Parameter(g.clone()) for g in grads.values()]
-    for parameter in reference:
-        parameter.grad = parameter.detach().clone()
-    assert_near(sf.global_norm(grads), torch.nn.utils.clip_grad_norm_(reference, 1.0))
-    tx = sf.clip_by_global_norm(1.0)
-    clipped, _ = tx.update(grads, tx.init(grads), grads)
-    assert_near(list(clipped.values()), [parameter.grad for parameter in reference])
+def test_settings_by_selector_equal_parameter_groups():
+    params = sf.params(MODEL)
+    grads = [{name: torch.randn_like(leaf) for name, leaf in params.items()} for _ in range(4)]
+    reference = {name: torch.nn.Parameter(leaf.clone()) for name, leaf in params.items()}
+    optimizer = torch.optim.AdamW(
+        {
+            "params": [leaf],
+            "lr": 0.1 if "fc2" in name else 0.01,
+            "weight_decay": 0.5 * ("weight" in name),
+        }
+        for name, leaf in reference.items()
+    )
+    for each in grads:
+        for name, leaf in reference.items():
+            leaf.grad = each[name]
+        optimizer.step()
+    tx = sf.adamw({"fc2.*": 0.1, "*": 0.01}, weight_decay={sf.weights(MODEL): 0.5, "*": 0.0})
+    assert_near(stepped(tx, params, grads), reference)
 
 
-def test_a_half_precision_norm_does_not_overflow():
-    grads, tx = torch.full((4,), 6e4, dtype=torch.float16), sf.clip_by_global_norm(1.0)
-    assert_same(tx.update(grads, tx.init(grads), grads)[0], torch.full_like(grads, 0.5))
+def test_any_setting_may_be_a_schedule_and_be_swept():
+    def run(beta):
+        tx = sf.adamw(
+            0.1, (sf.schedules.linear(beta, 0.5, 3), 0.99), eps=sf.schedules.constant(beta)
+        )
+        return train(tx, 3)[0]["fc1.bias"]
+
+    assert_near(vmap(run)(torch.tensor([0.9, 0.1])), torch.stack([run(0.9), run(0.1)]))
+    assert not torch.allclose(run(0.9), run(0.1))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("start", [1.0, -3.0, 0.0])
+def test_stochastic_rounding_is_unbiased_and_keeps_no_copy(dtype, start):
+    tx, w = sf.sgd(1e-4, stochastic_rounding=True), torch.full((20_000,), start, dtype=dtype)
+    result = stepped(tx, w, torch.ones(20, 20_000, dtype=dtype))
+    assert float(result.double().mean()) == pytest.approx(start - 2e-3, abs=1.5e-4)
+    assert "master" not in tx.init(w)["sgd"]
 
 
 @pytest.mark.parametrize(

@@ -155,3 +155,59 @@ def test_a_loss_that_cannot_train_is_refused(fn, message):
     tx, params = sf.sgd(0.1), sf.params(MODEL)
     with pytest.raises(ValueError, match=message):
         sf.make_step(fn, tx)(params, tx.init(params))
+
+
+def test_a_step_that_writes_to_any_buffer_is_refused_but_its_own_scratch_is_not():
+    model, tx = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 4)), sf.sgd(0.1)
+    params, before = sf.params(model), sf.buffers(model)
+    for compile in (False, True):
+        step = sf.make_step(lambda p, x: functional_call(model, p, (x,)).sum(), tx, compile=compile)
+        with pytest.raises(ValueError, match="did not make"):
+            step(params, tx.init(params), torch.ones(8))
+    assert_same(sf.buffers(model), before)
+
+    def with_scratch(params, x, y):
+        index = x.max(1).indices
+        index += 1
+        return loss_fn(params, x, y) + 0 * index.sum()
+
+    assert_same(train(tx, 1, step=eager(with_scratch, tx)), train(tx, 1, step=eager(loss_fn, tx)))
+
+
+def test_accumulation_cuts_mappings_and_lists_and_spares_what_is_shared():
+    def loss_fn(params, table, inputs, scales):
+        rows = functional_call(MODEL, params, (inputs["x"] * inputs["t"],)).square().mean(1)
+        return (rows * torch.tensor(scales)).mean() * table.sum()
+
+    params = sf.params(MODEL)
+    inputs = (
+        params,
+        TX.init(params),
+        torch.rand(12),
+        {"x": batch()[0], "t": torch.tensor(2.0)},
+        [*range(12)],
+    )
+    assert_near(eager(loss_fn, TX, accumulate=3, shared=(0,))(*inputs), eager(loss_fn, TX)(*inputs))
+    with pytest.raises(ValueError, match=r"'batch\[0\]': 5.*shared="):
+        eager(loss_fn, TX, accumulate=3)(*inputs[:2], torch.ones(5), *inputs[3:])
+
+
+def test_unpruned_parameters_meet_the_mask_before_the_forward_pass():
+    params = sf.params(MODEL)
+    state = train(TX, 3)[1]
+    assert_near(
+        eager(loss_fn, TX)(params, state, *batch()), hand_written(TX)(params, state, *batch())
+    )
+
+
+def test_a_chain_that_could_not_train_is_refused():
+    with pytest.raises(ValueError, match="has no optimizer"):
+        sf.make_step(loss_fn, sf.prune(WEIGHTS, 0.5))
+    with pytest.raises(ValueError, match="scale_loss"):
+        sf.make_step(loss_fn, TX, autocast=torch.float16)
+
+
+def test_wrap_under_plain_autograd_refuses_checkpointing():
+    params = {name: leaf.requires_grad_() for name, leaf in sf.params(MODEL).items()}
+    with pytest.raises(ValueError, match="gradient checkpointing"):
+        TX.wrap(checkpointed(False, 2), TX.init(params))(params, *batch())

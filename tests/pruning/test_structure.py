@@ -1,0 +1,122 @@
+import math
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.func import grad
+
+import sparsefn as sf
+from tests.pruning.test_selection import GLOBAL, by_sorting, masks
+from tests.support import assert_near, assert_same, zeros
+
+P = sf.patterns
+
+
+@pytest.mark.parametrize(
+    ("rank", "reduce"),
+    [
+        ("l2", torch.linalg.vector_norm),
+        ("mean", torch.mean),
+        ("max", torch.amax),
+        ("min", torch.amin),
+    ],
+)
+def test_input_channels_by_each_rank(rank, reduce):
+    w = torch.randn(4, 20, 2, 2)
+    expected = by_sorting(reduce(w.abs(), dim=(0, 2, 3), keepdim=True), 0.35).expand_as(w)
+    assert_same(masks({"w": w}, 0.35, pattern=P.channels(rank=rank))["w"], expected)
+
+
+def test_importance_is_averaged_down_to_a_broadcast_shape():
+    w = torch.randn(4, 5, 3, 3)
+    expected = by_sorting(w.abs().mean((0, 3), keepdim=True), 0.4).expand_as(w)
+    assert_same(masks({"w": w}, 0.4, pattern=P.broadcast(-1, 3, 1))["w"], expected)
+    with pytest.raises(ValueError, match=r"'w' has shape .* does not broadcast"):
+        masks({"w": w}, 0.4, pattern=P.broadcast(2, 1))
+
+
+@pytest.mark.parametrize("budget", [sf.budgets.uniform(), GLOBAL(), sf.budgets.erk()])
+def test_what_stays_is_the_best_and_a_multiple_of_eight(budget):
+    params = {"a": torch.randn(64, 6), "b": 1.2 * torch.randn(32, 6)}
+    chosen = masks(params, 0.6, pattern=P.filters(multiple=8), budget=budget)
+    for name, mask in chosen.items():
+        kept, norms = mask[:, 0], params[name].norm(dim=1)
+        assert kept.sum() % 8 == 0
+        assert_same(kept, by_sorting(norms, 1 - int(kept.sum()) / len(kept)))
+    assert sum(map(zeros, chosen.values())) == 56 * 6
+
+
+def test_leaves_that_go_together_share_the_mask_of_their_summed_scores():
+    params = {"a": torch.randn(4, 6), "b": torch.randn(4, 6), "c": torch.randn(4, 6)}
+    chosen = masks(params, 0.5, together=[["a", "c"]])
+    shared = by_sorting(params["a"].abs() + params["c"].abs(), 0.5)
+    assert_same(chosen, {"a": shared, "b": by_sorting(params["b"].abs(), 0.5), "c": shared})
+
+
+def test_a_head_goes_from_packed_projections_their_bias_and_the_output():
+    params = sf.params(nn.MultiheadAttention(16, 4))
+    pattern = {"out_proj.*": P.heads(4, inputs=True), "*": P.heads(4)}
+    chosen = masks(params, 0.5, lambda n, _: n != "out_proj.bias", pattern=pattern, together=["*"])
+    features = chosen["out_proj.weight"][0]
+    assert sorted(features.view(4, 4).sum(1).tolist()) == [0, 0, 4, 4]
+    assert_same(chosen["in_proj_bias"], features.repeat(3))
+    assert_same(chosen["in_proj_weight"][:, 0], features.repeat(3))
+
+
+def test_leaves_that_do_not_line_up_cannot_share():
+    params = {"a": torch.ones(4, 2), "b": torch.ones(6, 2)}
+    for pattern in (P.filters(), P.unstructured()):
+        with pytest.raises(ValueError, match="cannot share a mask: 'b'"):
+            masks(params, 0.5, pattern=pattern, together=lambda name: 0)
+
+
+def test_erk_keeps_a_tiny_leaf_dense_and_the_total_exact():
+    chosen = masks({"a": torch.randn(2, 2), "b": torch.randn(16, 16)}, 0.5, budget=sf.budgets.erk())
+    assert [zeros(mask) for mask in chosen.values()] == [0, 130]
+
+
+@given(
+    st.lists(st.lists(st.integers(1, 9), min_size=2, max_size=4), min_size=1, max_size=5),
+    st.floats(0, 1),
+)
+def test_erk_equals_a_search_for_its_factor(shapes, sparsity):
+    def kept(factor):
+        return [min(math.prod(shape), factor * sum(shape)) for shape in shapes]
+
+    total, low, high = sum(map(math.prod, shapes)), 0, 1e4
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = (
+            (middle, high) if sum(kept(middle)) < total - round(sparsity * total) else (low, middle)
+        )
+    chosen = masks([torch.randn(shape) for shape in shapes], sparsity, budget=sf.budgets.erk())
+    assert sum(map(zeros, chosen.values())) == round(sparsity * total)
+    assert [int(mask.sum()) for mask in chosen.values()] == pytest.approx(kept(high), abs=1.001)
+
+
+def test_group_lasso_is_the_sum_of_norms_and_is_finite_at_zero():
+    w = torch.randn(4, 6) * torch.tensor([[1], [0], [1], [1]])
+    tx = sf.group_lasso("*", 0.1)
+    wrapped = tx.wrap(lambda w: 0 * w.sum() + 2, tx.init(w))
+    objective, (loss, _) = wrapped(w)
+    assert_near((objective, loss), (2 + 0.1 * w.norm(dim=1).sum(), torch.tensor(2.0)))
+    assert_near(grad(wrapped, has_aux=True)(w)[0], 0.1 * nn.functional.normalize(w))
+
+
+def test_dropped_layers_are_gone_from_a_copy():
+    config = transformers.DistilBertConfig(vocab_size=9, dim=8, n_layers=4, n_heads=2, hidden_dim=8)
+    model, ids = transformers.DistilBertModel(config).eval(), torch.randint(9, (2, 5))
+    smaller = sf.drop_layers(model, ["*.layer.0", "*.layer.2*"])
+    layers = model.transformer.layer
+    assert (len(layers), len(smaller.transformer.layer)) == (4, 2)
+    assert_near(smaller(ids).last_hidden_state, layers[3](layers[1](model.embeddings(ids))))
+
+
+def test_a_dropped_attribute_passes_its_input_on():
+    layer, x = nn.TransformerEncoderLayer(4, 2, 4, dropout=0.0), torch.randn(3, 4)
+    assert_same(sf.drop_layers(layer, "linear1").linear1(x), x)
+    with pytest.raises(ValueError, match="nearest names are 'linear"):
+        sf.drop_layers(layer, "linear3")
