@@ -6,7 +6,7 @@ from benchmarks import workloads
 from benchmarks.contenders import contenders
 from benchmarks.timing import interleaved, seconds, show
 
-QUANTIZERS = ("torch.ao", "plain", "torchao", "brevitas")
+QUANTIZERS = ("torch.ao", "torchao", "brevitas")
 
 
 def run(workload, only=None):
@@ -27,26 +27,26 @@ def run(workload, only=None):
     paths = {name: step.tuned.path for name, step in steps.items() if hasattr(step, "tuned")}
     rows = [(name, ms[name], waits[name], paths.get(name) or "") for name in steps]
     show(workload, ("step", "ms", "first step, s", "path"), rows + failures)
-    if not only:
+    if {"sparsefn", "dense", "dense compiled", "torch.ao", "torch.ao compiled"} <= set(ms):
         show(f"{workload}: ratios", ("what", "ratio"), ratios(ms))
 
 
 def ratios(ms):
+    ours, dense, dense_compiled = ms["sparsefn"], ms["dense"], ms["dense compiled"]
     eager = min(ms[name] for name in QUANTIZERS if name in ms)
     compiled = min(ms[f"{name} compiled"] for name in QUANTIZERS if f"{name} compiled" in ms)
-    ours, own_overhead = ms["sparsefn"], ms["sparsefn"] - ms["sparsefn dense"]
-    return [
+    rows = [
         ("fastest eager peer / sparsefn", eager / ours),
         ("fastest compiled peer / sparsefn", compiled / ours),
-        ("sparsefn pruned / dense", ms["sparsefn pruned"] / ms["dense"]),
-        ("sparsefn by hand / torch.ao", ms["sparsefn by hand"] / ms["torch.ao"]),
-        ("overhead over dense, ours / eager peer's", (ours - ms["dense"]) / (eager - ms["dense"])),
+        ("overhead over dense: ours / eager peer's", (ours - dense) / (eager - dense)),
         (
-            "overhead over dense compiled, ours / compiled peer's",
-            (ours - ms["dense compiled"]) / (compiled - ms["dense compiled"]),
-        ),
-        (
-            "our overhead over sparsefn dense / compiled peer's",
-            own_overhead / (compiled - ms["dense compiled"]),
+            "over dense compiled: ours / compiled peer's",
+            (ours - dense_compiled) / (compiled - dense_compiled),
         ),
     ]
+    pairs = [
+        ("sparsefn pruned", "dense"),
+        ("sparsefn by hand", "torch.ao"),
+        ("sparsefn", "sparsefn dense"),
+    ]
+    return rows + [(f"{a} / {b}", ms[a] / ms[b]) for a, b in pairs if a in ms and b in ms]

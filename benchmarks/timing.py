@@ -10,6 +10,7 @@ from rich.table import Table
 
 
 def seconds(fn):
+    getattr(fn, "reset", lambda: None)()  # untimed, for a peer that works in place
     began = time.perf_counter()
     fn()
     return time.perf_counter() - began
@@ -20,8 +21,9 @@ def interleaved(title, contenders, rounds=9):
     times = {name: [] for name in contenders}
     for _ in track(range(rounds), title, console=Console(stderr=True), transient=True):
         for name, fn in contenders.items():
-            repeats = max(1, min(40, int(0.15 / seconds(fn))))  # the first call warms the caches
-            times[name] += [seconds(fn) for _ in range(repeats)]
+            first = seconds(fn)  # it warms the caches, which a long call does not need
+            repeats = max(1, min(40, int(0.15 / first)))
+            times[name] += [first] if first > 0.5 else [seconds(fn) for _ in range(repeats)]
     return {name: statistics.median(measured) * 1000 for name, measured in times.items()}
 
 

@@ -101,16 +101,27 @@ class Step:
         with torch.enable_grad(), precision or contextlib.nullcontext():
             if self.path != "compiled":
                 return self._run(params, state, batch)
-            try:
-                marked = compiling.with_free_sizes(batch)
-                return cast("Result", self._compiled["_run"](params, state, marked))
-            except CannotCompile as error:
-                reason = f"the step could not be traced whole: {error}"
+            for last_try in (False, True):
+                try:
+                    marked = compiling.with_free_sizes(batch)
+                    return cast("Result", self._compiled["_run"](params, state, marked))
+                except CannotCompile as error:
+                    reason = f"the step could not be traced whole: {error}"
+                if not last_try:
+                    self._rehearse(params, state, batch)
             # If the fault is the user's, this raises it plainly and the path stays as it was.
             result = self._run(params, state, batch)
             if self.path == "compiled":
                 self._fall_back("compiled update", reason)
             return result
+
+    def _rehearse(self, params: Tree, state: State, batch: Batch) -> None:
+        """Some models set themselves up on their first call, in ways that cannot be traced."""
+        devices = [] if self._device.type == "cpu" else [self._device]
+        with torch.random.fork_rng(devices), guarded():
+            view = view_of(self._tx, trees.tensors(params), state)
+            learning = {n: p.detach().requires_grad_() for n, p in self._learning(view).items()}
+            forward(self._tx, self._loss_fn, params, {**view, **learning}, state, batch, {})
 
     def _prepare(self, leaves: Leaves) -> None:
         self._first_learning = tuple(trainable_leaves(leaves, self._trainable))

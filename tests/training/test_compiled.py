@@ -101,7 +101,8 @@ def test_a_transformer_compiles_once_for_all_sequence_lengths():
     tx = sf.chain(sf.sgd(0.1), sf.prune(sf.weights(model), 0.5))
 
     def loss_fn(params, inputs):
-        return functional_call(model, params, (), inputs).logits.square().mean()
+        out = functional_call(model, params, (), {**inputs, "output_hidden_states": True})
+        return out.logits.square().mean() + out.hidden_states[1].mean()
 
     step, params = sf.make_step(loss_fn, tx), sf.params(model)
     state, graphs = tx.init(params), counters["stats"]["unique_graphs"]
@@ -110,9 +111,9 @@ def test_a_transformer_compiles_once_for_all_sequence_lengths():
             "input_ids": torch.randint(20, shape),
             "attention_mask": torch.ones(shape).tril(2),
         }
-        expected = hand_written(tx, loss_fn)(params, state, inputs)
-        params, state, loss = step(params, state, inputs)
-        assert_near((params, state, loss), expected)
+        result = step(params, state, inputs)  # first, while the model has yet to set itself up
+        assert_near(result, hand_written(tx, loss_fn)(params, state, inputs))
+        params, state, _ = result
     assert (step.path, counters["stats"]["unique_graphs"]) == ("compiled", graphs + 1)
 
 
