@@ -71,7 +71,7 @@ def memory():
     prompt = {"MALLOC_MMAP_THRESHOLD_": "65536"}
     rows = [
         (workload, name, *alone(step_memory, workload, name, **prompt))
-        for workload in ("wide-mlp", "cnn", "distilbert")
+        for workload in ("wide-mlp", "cnn")
         for name in ("sparsefn", "sparsefn compile=False", "torch.ao")
     ]
     show("peak memory of a step", ("workload", "step", "tensors, MB", "process, MB"), rows)

@@ -9,7 +9,8 @@ import torch
 from sparsefn.core import trees
 from sparsefn.core.compressed import Compressed
 from sparsefn.core.masks import zeroed
-from sparsefn.core.transform import Transform, check_state, masks_of
+from sparsefn.core.running import check_state, masks_of
+from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, Tree, listing
 
 
@@ -28,8 +29,8 @@ def finalize(
         partial: ship things as they stand, though a schedule has not finished.
     """
     leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
-    check_state(tx, leaves, state)
-    masks = masks_of(tx, state)
+    check_state(tx.links, leaves, state)
+    masks = masks_of(tx.links, state)
     if broken := [name for name in masks if leaves[name].max().isnan()]:
         raise ValueError(
             f"{listing(broken)} hold NaN. Training has diverged: go back to a checkpoint."

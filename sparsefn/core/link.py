@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -96,6 +96,10 @@ class Link:
     def call(self, role: str, *args: Any, **extras: Any) -> Any:
         """Run the function called `role` with the extras that it asks for."""
         return getattr(self, role)(*args, **{key: extras[key] for key in self._asks_for[role]})
+
+
+Links = Mapping[str, Link]
+"""A chain: its links in order, by their keys in the state."""
 
 
 def named_extras(fn: Callable[..., Any], extras: tuple[str, ...]) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ def uniform(like: Tensor, *keys: Tensor | int | str) -> Tensor:
         number = _name_number(key) if isinstance(key, str) else key
         stream = _mixed(_mixed(stream ^ (number & _WORD)) ^ ((number >> 32) & _WORD))
     index = torch.arange(like.numel(), device=like.device).view(like.shape)
-    bits = _mixed((_mixed((index & _WORD) ^ stream) + stream + (index >> 32)) & _WORD)
+    bits: Tensor = _mixed((_mixed((index & _WORD) ^ stream) + stream + (index >> 32)) & _WORD)
     return ((bits >> 9).float() + 0.5) / 2**23
 
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from sparsefn.core.link import Probe
 from sparsefn.core.modules import buffers, call
+from sparsefn.core.running import recording
 from sparsefn.core.tap import Tap
-from sparsefn.core.transform import recording
 from sparsefn.core.trees import Leaves
 
 

@@ -9,9 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from sparsefn.core import trees
+from sparsefn.core.link import Link
 from sparsefn.core.masks import joined, zeroed
+from sparsefn.core.running import trainable_leaves, view_of
 from sparsefn.core.selectors import Selector
-from sparsefn.core.transform import Transform, trainable_leaves
+from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, Tree, listing
 
 
@@ -48,14 +50,12 @@ def oneshot(
 
     given = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
     state = tx.init(given, seed, trainable=trainable)
-    leaves, masks, earlier = dict(given), {}, []  # type: Leaves, Leaves, list[tuple[str, Link]]
+    leaves = dict(given)
+    masks: Leaves = {}
+    earlier: dict[str, Link] = {}
     for key, link in tx.links.items():
         if link.oneshot:
-            seen = leaves
-            for before, other in (
-                earlier if link.view else ()
-            ):  # a view works on the views before it
-                seen = {**seen, **(other.view(seen, state[before]) if other.view else {})}
+            seen = view_of(earlier, leaves, state) if link.view else leaves
             watch = functools.partial(observe, key)
             state[key] = link.call("oneshot", seen, state[key], masks=masks, observe=watch)
         if link.masks:
@@ -63,7 +63,7 @@ def oneshot(
             masks = joined(masks, own)
             for name, mask in own.items():
                 leaves[name] = zeroed(leaves[name], mask)
-        earlier.append((key, link))
+        earlier[key] = link
     for key, link in tx.links.items():
         if link.stage in ("any", "average") and not (link.oneshot or link.masks):
             # It may keep a copy of the weights, which must be the pruned ones.

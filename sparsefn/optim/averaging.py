@@ -8,8 +8,9 @@ from sparsefn.core import trees
 from sparsefn.core.formats import widened
 from sparsefn.core.link import counter
 from sparsefn.core.masks import either
+from sparsefn.core.running import add_updates
 from sparsefn.core.schedules import Number, Schedule, as_float64, at, computed_once, require_within
-from sparsefn.core.transform import Transform, add_updates
+from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, Tree, mismatch
 
 

@@ -10,16 +10,10 @@ from torch import Tensor
 
 from sparsefn.core.branching import either_tree
 from sparsefn.core.link import Stage, counter
+from sparsefn.core.running import init_links, penalties, run_links, state_problem
 from sparsefn.core.schedules import require_count, within
 from sparsefn.core.selectors import Selector, partition
-from sparsefn.core.transform import (
-    Transform,
-    chain,
-    init_links,
-    penalties,
-    run_links,
-    state_problem,
-)
+from sparsefn.core.transform import Transform, chain
 from sparsefn.core.trees import Leaves, State, mismatch
 from sparsefn.optim.metrics import link_metrics
 
@@ -44,7 +38,7 @@ def by_leaf(chains: Mapping[Selector, Transform | None]) -> Transform:
 
     def init(params: Leaves, seed: int, step: int, trainable: Leaves) -> State:
         return {
-            key: init_links(tx, leaves, seed, step, _among(trainable, leaves))
+            key: init_links(tx.links, leaves, seed, step, _among(trainable, leaves))
             for key, (leaves, tx) in parts(params).items()
         }
 
@@ -52,7 +46,7 @@ def by_leaf(chains: Mapping[Selector, Transform | None]) -> Transform:
         found = parts(params)
         problem = mismatch(state, found)
         for key, (leaves, tx) in found.items():
-            problem = problem or state_problem(tx, leaves, state[key])
+            problem = problem or state_problem(tx.links, leaves, state[key])
         return problem
 
     def update(
@@ -61,7 +55,7 @@ def by_leaf(chains: Mapping[Selector, Transform | None]) -> Transform:
         stepped, after = {}, {}  # type: Leaves, State
         for key, (leaves, tx) in parts(params).items():
             some, after[key] = run_links(
-                tx._links,
+                tx.links,
                 _among(updates, leaves),
                 state[key],
                 leaves,
@@ -74,7 +68,9 @@ def by_leaf(chains: Mapping[Selector, Transform | None]) -> Transform:
 
     def penalty(params: Leaves, state: State) -> Tensor:
         terms = [
-            p for key, (some, tx) in parts(params).items() for p in penalties(tx, some, state[key])
+            p
+            for key, (some, tx) in parts(params).items()
+            for p in penalties(tx.links, some, state[key])
         ]
         return sum(terms[1:], terms[0])
 
@@ -106,7 +102,7 @@ def during(
         inside = (counter(step) - start).clamp(0, None if end is None else end - start)
         steps = {"inside": inside, "outside": step - inside}
         states = {
-            side: init_links(one, params, seed, steps[side], trainable)
+            side: init_links(one.links, params, seed, steps[side], trainable)
             for side, one in inner.items()
         }
         return {"step": counter(step), **states}
@@ -114,7 +110,7 @@ def during(
     def check(params: Leaves, state: State) -> str | None:
         problem = mismatch(state, {"step": None, **inner})
         for side, one in inner.items():
-            problem = problem or state_problem(one, params, state[side])
+            problem = problem or state_problem(one.links, params, state[side])
         return problem
 
     def update(
@@ -122,8 +118,8 @@ def during(
     ) -> tuple[Leaves, State]:
         sides = []
         for side, one in inner.items():
-            stepped, after = run_links(one._links, updates, state[side], params, {}, grads, masks)
-            if optimizes and not one._links:
+            stepped, after = run_links(one.links, updates, state[side], params, {}, grads, masks)
+            if optimizes and not one.links:
                 stepped = {name: torch.zeros_like(update) for name, update in stepped.items()}
             sides.append((stepped, {**state, side: after}))
         # A link may move a leaf that has no gradient, and the other side must then leave it be.
@@ -137,7 +133,7 @@ def during(
 
     def penalty(params: Leaves, state: State) -> Tensor:
         inside, outside = (
-            sum(penalties(one, params, state[side]), 0.0) for side, one in inner.items()
+            sum(penalties(one.links, params, state[side]), 0.0) for side, one in inner.items()
         )
         return torch.where(within(state["step"], start, end), inside, outside)
 
@@ -160,21 +156,21 @@ def offload(tx: Transform, device: torch.device | str = "cpu") -> Transform:
 
     def init(params: Leaves, seed: int, step: int, trainable: Leaves) -> State:
         there = moved(params)
-        return init_links(tx, there, seed, step, _among(there, trainable))
+        return init_links(tx.links, there, seed, step, _among(there, trainable))
 
     def update(
         updates: Leaves, state: State, params: Leaves, grads: Leaves
     ) -> tuple[Leaves, State]:
         there = moved(updates)
         raw = there if grads is updates else moved(grads)
-        stepped, after = run_links(tx._links, there, state, moved(params), {}, raw, {})
+        stepped, after = run_links(tx.links, there, state, moved(params), {}, raw, {})
         return {name: update.to(params[name].device) for name, update in stepped.items()}, after
 
     def penalty(params: Leaves, state: State) -> Tensor:
-        terms = penalties(tx, params, state)
+        terms = penalties(tx.links, params, state)
         return sum(terms[1:], terms[0])
 
-    check = lambda params, state: state_problem(tx, params, state)  # noqa: E731
+    check = lambda params, state: state_problem(tx.links, params, state)  # noqa: E731
     return _wrapping("offload", [tx], init, update, check, penalty, lambda s: link_metrics(tx, s))
 
 

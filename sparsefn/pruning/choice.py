@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sparsefn.core.guards import is_traced
 from sparsefn.core.layout import Layout
+from sparsefn.core.masks import either
 from sparsefn.core.schedules import Number, as_float64
 from sparsefn.core.selectors import Selector, partition
 from sparsefn.core.trees import Leaves, listing
@@ -130,14 +131,12 @@ def _target(groups: dict[str, Group], target: Number, keep: tuple[int, int] | No
 def _unit_scores(group: Group, ranking: Ranking, weights: Leaves | None = None) -> Tensor:
     """Given `weights`, units that are already zero go first, whatever a score makes of them."""
     scores = {name: ranking.of(name) for name in group.members}
-    if ranking.absolute:
-        return group.pool(
-            scores if group.is_elementwise else {n: s.abs() for n, s in scores.items()}
-        )
+    if ranking.absolute:  # selection drops the signs of single weights, with no copy
+        return group.pool(scores, absolute=not group.is_elementwise)
     if weights is None:
         return group.pool(scores)
-    alive = group.pool({name: weights[name].abs() for name in group.members}, "max")
-    return torch.where(alive > 0, group.pool(scores), alive - math.inf)  # NaN stays NaN
+    alive = group.pool(weights, "max", absolute=True)
+    return either(alive > 0, group.pool(scores), alive - math.inf)  # NaN stays NaN
 
 
 def _selected(

@@ -48,10 +48,10 @@ class Group:
     def is_elementwise(self) -> bool:
         return self.units.size == 1
 
-    def pool(self, scores: Leaves, rank: Rank | None = None) -> Tensor:
+    def pool(self, scores: Leaves, rank: Rank | None = None, absolute: bool = False) -> Tensor:
         """One score for each unit, flat. Members count in proportion to their weights."""
         parts = [
-            tiling.pool(scores[name], rank).reshape(-1) for name, tiling in self.members.items()
+            tiling.pool(scores[n], rank, absolute).reshape(-1) for n, tiling in self.members.items()
         ]
         if len(parts) == 1:
             return parts[0]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from sparsefn.core.formats import widened
@@ -99,12 +100,14 @@ class Tiling:
         """The axes of `tiled` that run inside a unit."""
         return tuple(axis for axis, size in enumerate(self.grid) if size != self.tiled[axis])
 
-    def pool(self, scores: Tensor, rank: Rank | None = None) -> Tensor:
-        """One score for each unit, in the shape `grid`."""
-        tiles = scores.reshape(self.tiled)
-        return (
-            _RANKS[rank or self.pattern.rank](widened(tiles), self.within) if self.within else tiles
-        )
+    def pool(self, scores: Tensor, rank: Rank | None = None, absolute: bool = False) -> Tensor:
+        """One score for each unit, in the shape `grid`, from the scores or their absolute values."""
+        tiles, rank, axes = scores.reshape(self.tiled), rank or self.pattern.rank, self.within
+        if absolute and axes and rank == "l2":  # no signs to keep: one pass, and no copy
+            norms: Tensor = torch.linalg.vector_norm(widened(tiles), dim=axes, keepdim=True)
+            return norms / math.sqrt(tiles.numel() // norms.numel())
+        tiles = tiles.abs() if absolute else tiles
+        return _RANKS[rank](widened(tiles), axes) if axes else tiles
 
     def spread(self, units: Tensor) -> Tensor:
         """Each unit's value at each of its weights."""

@@ -12,8 +12,8 @@ from torch import Tensor
 from sparsefn.core import noise, trees
 from sparsefn.core.formats import widened
 from sparsefn.core.norms import global_norm
+from sparsefn.core.running import loss_of
 from sparsefn.core.schedules import Number, require_within
-from sparsefn.core.transform import loss_of
 from sparsefn.core.trees import Leaves, Tree, mismatch
 
 __all__ = ["distillation", "entropy_mcmc", "layer_distillation", "sharpness_aware"]
@@ -94,6 +94,8 @@ def sharpness_aware(
     def sharpened(params: Tree, /, *args: Any, **kwargs: Any) -> Any:
         leaves = {n: p for n, p in trees.tensors(params).items() if trees.is_trainable(p)}
 
+        out: Any = None
+
         def shifted(shift: Leaves) -> tuple[Tensor, Leaves]:
             nonlocal out
             out = loss_fn(
@@ -101,7 +103,6 @@ def sharpness_aware(
             )
             return loss_of(out, has_aux), trees.tensors(out[1] if has_aux else None)
 
-        out: Any = None
         slopes, aux = torch.func.grad(shifted, has_aux=True)(
             {n: torch.zeros_like(p) for n, p in leaves.items()}
         )

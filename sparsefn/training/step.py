@@ -14,11 +14,8 @@ from torch import Tensor
 from sparsefn.core import trees
 from sparsefn.core.formats import widened
 from sparsefn.core.masks import zeroed
-from sparsefn.core.schedules import require_count
-from sparsefn.core.selectors import Selector
-from sparsefn.core.transform import (
+from sparsefn.core.running import (
     Seen,
-    Transform,
     add_updates,
     advance,
     check_state,
@@ -29,6 +26,9 @@ from sparsefn.core.transform import (
     trainable_leaves,
     view_of,
 )
+from sparsefn.core.schedules import require_count
+from sparsefn.core.selectors import Selector
+from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, Tree
 from sparsefn.training import compiling, microbatches
 from sparsefn.training.compiling import CannotCompile
@@ -86,12 +86,12 @@ class Step:
         An update leaves pruned weights at zero, so no later forward pass has to apply the masks.
         """
         leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
-        check_state(self._tx, leaves, state)
+        check_state(self._tx.links, leaves, state)
         if self._donate:
             refuse_shared_memory({"params": params, "state": state})
         if self.path is None:
             self._prepare(leaves)
-        for name, mask in masks_of(self._tx, state).items():
+        for name, mask in masks_of(self._tx.links, state).items():
             pruned = zeroed(leaves[name], mask)
             leaves[name] = leaves[name].copy_(pruned) if self._donate else pruned
         return trees.replace(params, leaves)
@@ -119,9 +119,9 @@ class Step:
         """Some models set themselves up on their first call, in ways that cannot be traced."""
         devices = [] if self._device.type == "cpu" else [self._device]
         with torch.random.fork_rng(devices), guarded():
-            view = view_of(self._tx, trees.tensors(params), state)
+            view = view_of(self._tx.links, trees.tensors(params), state)
             learning = {n: p.detach().requires_grad_() for n, p in self._learning(view).items()}
-            forward(self._tx, self._loss_fn, params, {**view, **learning}, state, batch, {})
+            forward(self._tx.links, self._loss_fn, params, {**view, **learning}, state, batch, {})
 
     def _prepare(self, leaves: Leaves) -> None:
         self._first_learning = tuple(trainable_leaves(leaves, self._trainable))
@@ -155,7 +155,7 @@ class Step:
 
     def _run(self, params: Tree, state: State, batch: Batch) -> Result:
         leaves = trees.tensors(params)
-        check_state(self._tx, leaves, state)
+        check_state(self._tx.links, leaves, state)
         differentiate = self._gradients if self._accumulate == 1 else self._accumulated
         grads, out, seen = differentiate(params, leaves, state, batch)
         with torch.no_grad():
@@ -169,8 +169,8 @@ class Step:
         view = {**leaves, **learning}
         view.update(self._part(self._view, view, state))
         with contextlib.nullcontext() if torch.compiler.is_compiling() else guarded():
-            out, seen = forward(self._tx, self._loss_fn, params, view, state, batch, {})
-            total = objective(self._tx, loss_of(out, self._has_aux), view, state)
+            out, seen = forward(self._tx.links, self._loss_fn, params, view, state, batch, {})
+            total = objective(self._tx.links, loss_of(out, self._has_aux), view, state)
             del view  # the backward pass frees each viewed weight as it goes
             grads = gradients(total, learning)
         # Copied, because `out` may hold a parameter that donation is about to overwrite.
@@ -199,13 +199,13 @@ class Step:
         return trainable_leaves(leaves, self._trainable, self._first_learning)
 
     def _view(self, leaves: Leaves, state: State) -> Leaves:
-        viewed = view_of(self._tx, leaves, state)
+        viewed = view_of(self._tx.links, leaves, state)
         return {name: leaf for name, leaf in viewed.items() if leaf is not leaves[name]}
 
     def _commit(
         self, leaves: Leaves, state: State, grads: Leaves, seen: Seen
     ) -> tuple[Leaves, State]:
-        updates, after = advance(self._tx, grads, state, leaves, seen)
+        updates, after = advance(self._tx.links, grads, state, leaves, seen)
         result = ({**leaves, **add_updates(leaves, updates)}, after)
         owned: tuple[Leaves, State] = (
             written_over((leaves, state), result)

@@ -1,0 +1,32 @@
+"""Which links may follow which."""
+
+from __future__ import annotations
+
+from sparsefn.core.link import Link, Links
+
+_CHANGING = ("gradient", "optimizer", "weights", "prune")
+_WRONG_ORDERS = {
+    **{(stage, "gate"): "would let it act on steps that are not applied" for stage in _CHANGING},
+    ("quantize", "gate"): "would let it count steps that are not applied",
+    ("penalty", "gate"): "would let it count steps that are not applied",
+    ("optimizer", "optimizer"): "would turn the first one's steps around",
+    ("weights", "gradient"): "would rescale the change that it asks for",
+    ("weights", "optimizer"): "would take the change that it asks for as a gradient",
+    ("prune", "gradient"): "would rescale the updates that hold pruned weights at zero",
+    ("prune", "optimizer"): "would move pruned weights away from zero",
+    ("quantize", "prune"): "would leave scales fitted to weights that are then removed",
+    **{
+        ("average", stage): "would leave it averaging other weights"
+        for stage in (*_CHANGING, "gate")
+    },
+}
+_RIGHT_ORDER = (
+    "The right order is gates such as accumulate, gradient transforms such as clipping, "
+    "one optimizer, prune, then quantize, with freeze or assign after the optimizer and average last."
+)
+
+
+def require_order(earlier: Links, link: Link) -> None:
+    for key, before in earlier.items():
+        if harm := _WRONG_ORDERS.get((before.stage, link.stage)):
+            raise ValueError(f"{link.name} after {key} {harm}. {_RIGHT_ORDER}")

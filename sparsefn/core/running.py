@@ -1,0 +1,209 @@
+"""Running links over flat leaves, with no copies. `Transform` and `make_step` share all of it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from sparsefn.core import trees
+from sparsefn.core.branching import anywhere, either_tree
+from sparsefn.core.link import Links, Probe
+from sparsefn.core.masks import held, joined
+from sparsefn.core.selectors import Selector, select
+from sparsefn.core.tap import Hook, Tap
+from sparsefn.core.trees import Leaves, State, Tree, listing
+
+T = TypeVar("T")
+Seen = dict[str, Leaves]
+
+
+def add_updates(params: Leaves, updates: Leaves) -> Leaves:
+    return {name: (params[name] + u).to(params[name].dtype) for name, u in updates.items()}
+
+
+def trainable_leaves(
+    params: Leaves, trainable: Selector | None, earlier: Collection[str] | None = None
+) -> Leaves:
+    names = params if trainable is None else select(trainable, params, earlier=earlier)
+    return {name: params[name] for name in names if trees.is_trainable(params[name])}
+
+
+def init_links(
+    links: Links, params: Leaves, seed: int | Tensor, step: int | Tensor, trainable: Leaves
+) -> State:
+    extras = {"seed": seed, "step": step, "trainable": trainable}
+    return {key: link.call("init", params, **extras) for key, link in links.items()}
+
+
+def check_state(links: Links, params: Leaves, state: State) -> None:
+    if problem := state_problem(links, params, state):
+        raise ValueError(
+            f"the state is from another model or chain: it {problem}. "
+            "Make it with tx.init(params), from this chain and these parameters."
+        )
+
+
+def state_problem(links: Links, params: Leaves, state: State) -> str | None:
+    if not isinstance(state, dict) or set(state) != set(links):
+        found = listing(state) if isinstance(state, dict) else f"a {type(state).__name__}"
+        return f"holds {found}, and this chain's links are {listing(links)}"
+    for key, link in links.items():
+        if link.check is not None and (problem := link.check(params, state[key])):
+            return f"{problem}, in {key!r}"
+    return None
+
+
+def advance(
+    links: Links, grads: Leaves, state: State, params: Leaves, seen: Seen | None
+) -> tuple[Leaves, State]:
+    """Every link's update in turn."""
+    state = dict(state)
+    for key, link in links.items():
+        if seen is None and link.needs_forward:
+            raise ValueError(
+                f"{key} acts in the forward pass, so its gradients must come through tx.wrap:\n"
+                "    grads, (loss, seen) = grad(tx.wrap(loss_fn, state), has_aux=True)"
+                "(params, *batch)\n"
+                "    updates, state = tx.update(grads, state, params, seen=seen)"
+            )
+        if link.observe is not None:
+            state[key] = link.observe(state[key], (seen or {}).get(key, {}))
+    return run_links(links, grads, state, params, seen or {}, grads, {})
+
+
+def run_links(
+    links: Links,
+    updates: Leaves,
+    state: State,
+    params: Leaves,
+    seen: Seen,
+    grads: Leaves,
+    masks: Leaves,
+) -> tuple[Leaves, State]:
+    after: State = {}
+    for key, link in links.items():
+        extras = {"seen": seen.get(key, {}), "grads": grads, "masks": masks}
+        before = updates
+        updates, after[key] = link.call("update", updates, state[key], params, **extras)
+        _require_leaves(updates, params, f"{key}'s update")
+        if link.gate is not None:
+            rest = {k: later for k, later in links.items() if k not in after}
+            passed = link.gate(after[key])
+            updates, later = _gated(
+                passed, rest, updates, {k: state[k] for k in rest}, params, seen
+            )
+            return updates, {**after, **later}
+        own = {} if link.masks is None else link.masks(after[key])
+        masks = joined(masks, own)
+        moved = {n: m for n, m in masks.items() if n in own or updates.get(n) is not before.get(n)}
+        updates = held(updates, params, moved)
+    return updates, after
+
+
+def _gated(
+    passed: Tensor,
+    links: Links,
+    grads: Leaves,
+    state: State,
+    params: Leaves,
+    seen: Seen,
+) -> tuple[Leaves, State]:
+    zeros = {name: torch.zeros_like(grad) for name, grad in grads.items()}
+    if not torch.compiler.is_compiling() and not anywhere(passed):
+        return zeros, state
+    grads = either_tree(passed, grads, zeros)  # what is thrown away must not raise on NaN
+    updates, after = run_links(links, grads, state, params, seen, grads, {})
+    nothing = {name: torch.zeros_like(update) for name, update in updates.items()}
+    return either_tree(passed, updates, nothing), either_tree(passed, after, state)
+
+
+def objective(links: Links, loss: Tensor, view: Leaves, state: State) -> Tensor:
+    """What is differentiated: the loss plus every penalty, times any loss scale."""
+    loss = sum(penalties(links, view, state), loss)
+    for key, link in links.items():
+        if link.loss_scale is not None:
+            loss = loss * link.loss_scale(state[key])
+    return loss
+
+
+def penalties(links: Links, view: Leaves, state: State) -> list[Tensor]:
+    return [
+        link.penalty(view, state[key]) for key, link in links.items() if link.penalty is not None
+    ]
+
+
+def masks_of(links: Links, state: State) -> Leaves:
+    found = [link.masks(state[key]) for key, link in links.items() if link.masks]
+    return functools.reduce(joined, found, {})
+
+
+def view_of(links: Links, params: Leaves, state: State) -> Leaves:
+    """The view of parameters whose pruned weights are already zero."""
+    for key, link in links.items():
+        if link.view:
+            viewed = link.view(params, state[key])
+            _require_leaves(viewed, params, f"{key}'s view")
+            params = {**params, **viewed}
+    return params
+
+
+def forward(
+    links: Links,
+    fn: Callable[..., T],
+    params: Tree,
+    view: Leaves,
+    state: State,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> tuple[T, Seen]:
+    """Run `fn` on `view`, in the structure of `params`, with every link's probes in force."""
+    seen: Seen = {}
+    hooks: dict[str, Hook] = {}
+    for key, link in links.items():
+        if link.probes:
+            seen[key] = {}
+            for name, probe in link.probes(view, state[key]).items():
+                hooks[name] = recording(probe, seen[key], name, link.merge, hooks.get(name))
+    return Tap(view, hooks).run(fn, trees.replace(params, view), *args, **kwargs), seen
+
+
+def recording(
+    probe: Probe, seen: Leaves, name: str, merge: Callable[..., Tensor], first: Hook | None = None
+) -> Hook:
+    """A hook that runs `first`, then `probe`, and adds what that observes to `seen[name]`."""
+
+    def hook(values: Tensor) -> Tensor:
+        values, observation = probe(first(values) if first else values)
+        if observation is not None:
+            record(seen, name, observation, merge)
+        return values
+
+    return hook
+
+
+def loss_of(out: Any, has_aux: bool) -> Tensor:
+    if has_aux and not (isinstance(out, tuple) and len(out) == 2):
+        raise ValueError("with has_aux=True the loss function must return a pair, (loss, aux)")
+    loss = out[0] if has_aux else out
+    if not isinstance(loss, Tensor) or loss.ndim:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise ValueError(
+            f"the loss must be a scalar tensor, not {found}. Reduce it with .mean(), "
+            "or pass has_aux=True if the function returns (loss, aux)."
+        )
+    return loss
+
+
+def _require_leaves(found: Leaves, params: Leaves, source: str) -> None:
+    if unknown := [name for name in found if name not in params]:
+        raise ValueError(
+            f"{source} returned {listing(unknown)}. Return a flat dict by the leaves' names."
+        )
+
+
+def record(seen: Leaves, name: str, observation: Tensor, merge: Callable[..., Tensor]) -> None:
+    seen[name] = merge(seen[name], observation) if name in seen else observation
