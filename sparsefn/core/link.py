@@ -18,6 +18,8 @@ Stage = Literal[
 Probe = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 """Takes a layer's input. Returns the input to use in its place, and what it observed."""
 
+QUANTIZED, SET = "quantized", "given new values"
+
 _EXTRAS = {
     "init": ("seed", "step", "trainable"),
     "update": ("seen", "grads", "masks"),
@@ -55,6 +57,7 @@ class Link:
         gate: `(state) -> bool tensor`, read after `update`. If False, later links stand still and
             nothing is applied. They take this link's updates as the raw gradients.
         metrics: `(state) -> numbers` by name, for `sf.metrics`.
+        claims: `(state) -> {leaf: what is done to it}`, where a second link must not do the same.
     """
 
     init: Callable[..., State]
@@ -73,6 +76,7 @@ class Link:
     loss_scale: Callable[[State], Tensor] | None = None
     gate: Callable[[State], Tensor] | None = None
     metrics: Callable[[State], dict[str, Any]] | None = None
+    claims: Callable[[State], dict[str, str]] | None = None
     _asks_for: dict[str, tuple[str, ...]] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

@@ -1,8 +1,9 @@
-"""Which links may follow which."""
+"""Which links may follow which, and which may share a leaf."""
 
 from __future__ import annotations
 
 from sparsefn.core.link import Link, Links
+from sparsefn.core.trees import State
 
 _CHANGING = ("gradient", "optimizer", "weights", "prune")
 _WRONG_ORDERS = {
@@ -14,6 +15,7 @@ _WRONG_ORDERS = {
     ("weights", "optimizer"): "would take the change that it asks for as a gradient",
     ("prune", "gradient"): "would rescale the updates that hold pruned weights at zero",
     ("prune", "optimizer"): "would move pruned weights away from zero",
+    ("prune", "weights"): "would overrule the weights that the pruner brings back",
     ("quantize", "prune"): "would leave scales fitted to weights that are then removed",
     **{
         ("average", stage): "would leave it averaging other weights"
@@ -22,7 +24,7 @@ _WRONG_ORDERS = {
 }
 _RIGHT_ORDER = (
     "The right order is gates such as accumulate, gradient transforms such as clipping, "
-    "one optimizer, prune, then quantize, with freeze or assign after the optimizer and average last."
+    "one optimizer, prune, then quantize, with freeze or assign just after the optimizer and average last."
 )
 
 
@@ -30,3 +32,15 @@ def require_order(earlier: Links, link: Link) -> None:
     for key, before in earlier.items():
         if harm := _WRONG_ORDERS.get((before.stage, link.stage)):
             raise ValueError(f"{link.name} after {key} {harm}. {_RIGHT_ORDER}")
+
+
+def require_separate_claims(links: Links, state: State) -> None:
+    owners: dict[tuple[str, str], str] = {}
+    for key, link in links.items():
+        for claim in (link.claims(state[key]) if link.claims else {}).items():
+            first = owners.setdefault(claim, key)
+            if first != key and link.stage != "weights":  # among edits, the later one simply wins
+                raise ValueError(
+                    f"{claim[0]!r} would be {claim[1]} twice, by {first} and by {key}. "
+                    "Give each of them its own leaves."
+                )

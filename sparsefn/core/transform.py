@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections import Counter
 from collections.abc import Callable
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from sparsefn.core import trees
 from sparsefn.core.guards import is_traced, no_checkpointing
 from sparsefn.core.link import Link, Links
 from sparsefn.core.masks import masked
-from sparsefn.core.order import require_order
+from sparsefn.core.order import require_order, require_separate_claims
 from sparsefn.core.running import (
     Seen,
     add_updates,
@@ -32,7 +30,7 @@ from sparsefn.core.running import (
     view_of,
 )
 from sparsefn.core.selectors import Selector
-from sparsefn.core.trees import Leaves, State, Tree, listing, mismatch
+from sparsefn.core.trees import Leaves, State, Tree, mismatch
 
 T = TypeVar("T")
 
@@ -82,7 +80,7 @@ class Transform:
         if not leaves:
             raise ValueError("the parameters hold no tensors. For a module, pass sf.params(model).")
         state = init_links(self.links, leaves, seed, step, trainable_leaves(leaves, trainable))
-        _refuse_second_quantizer(self, leaves, state)
+        require_separate_claims(self.links, state)
         return dict(trees.unshared(state, leaves))
 
     def update(
@@ -182,15 +180,3 @@ def _by_leaf(tree: Tree, params: Leaves, what: str) -> Leaves:
     return {
         n: given[n] for n, p in expected.items() if given[n] is not None and trees.is_trainable(p)
     }
-
-
-def _refuse_second_quantizer(tx: Transform, params: Leaves, state: State) -> None:
-    quantizers = [(k, link.view) for k, link in tx._links.items() if link.stage == "quantize"]
-    if len(quantizers) > 1:
-        with torch.no_grad():
-            uses = Counter(n for key, view in quantizers if view for n in view(params, state[key]))
-        if twice := [name for name, count in uses.items() if count > 1]:
-            raise ValueError(
-                f"{listing(twice)} would be quantized twice. Give each quantize its own leaves, "
-                "or give one of them a mapping from selector to format."
-            )

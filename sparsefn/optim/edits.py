@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sparsefn.core.link import counter
+from sparsefn.core.link import SET, counter
 from sparsefn.core.schedules import Number, Schedule, as_float64, at, require_count, within
 from sparsefn.core.selectors import Selector, select
 from sparsefn.core.transform import Transform
@@ -17,9 +17,7 @@ from sparsefn.core.trees import Leaves, State, is_trainable, mismatch
 def freeze(where: Selector, start: int = 0, end: int | None = None) -> Transform:
     """Hold the selected leaves still from `start` applied updates until `end`."""
     _require_range(start, end)
-    return _edit(
-        "freeze", where, lambda step: within(step, start, end), lambda weight, step, kept: None
-    )
+    return _edit("freeze", where, lambda step: within(step, start, end), None)
 
 
 def assign(
@@ -33,7 +31,7 @@ def assign(
 
     def goal(weight: Tensor, step: Tensor, kept: Tensor) -> Tensor:
         now = at(value, (step + 1 - start).clamp(min=0))
-        return (now if isinstance(now, Tensor) else as_float64(now)).to(weight).expand_as(weight)
+        return (now if isinstance(now, Tensor) else as_float64(now)).to(weight)
 
     return _edit("assign", where, lambda step: within(step, start, end), goal)
 
@@ -58,7 +56,7 @@ def _edit(
     name: str,
     where: Selector,
     due: Callable[[Tensor], Tensor],
-    goal: Callable[[Tensor, Tensor, Tensor], Tensor | None],
+    goal: Callable[[Tensor, Tensor, Tensor], Tensor] | None,
     keep_at: int | None = None,
 ) -> Transform:
     """When `due(step)`, move each leaf to `goal(weight, step, its copy from keep_at)`, or not at all."""
@@ -68,6 +66,9 @@ def _edit(
         return {leaf: params[leaf] for leaf in names if is_trainable(params[leaf])}
 
     def init(params: Leaves, step: int) -> State:
+        if goal is not None and keep_at is None:
+            for leaf in select(where, params):
+                _require_fit(leaf, params[leaf], goal(params[leaf], counter(step), params[leaf]))
         kept = {
             n: p.new_empty(0) if keep_at is None else p for n, p in chosen(params, None).items()
         }
@@ -82,16 +83,29 @@ def _edit(
         if keep_at is not None:
             kept = {n: torch.where(step == keep_at, params[n], copy) for n, copy in kept.items()}
         for leaf, copy in kept.items():
-            target, weight = goal(params[leaf], step, copy), params[leaf]
-            if target is not None:
+            if goal is not None:
+                target, weight = goal(params[leaf], step, copy), params[leaf]
                 # In double precision, so that adding the difference lands on the value exactly.
-                change = target.to(torch.promote_types(weight.dtype, torch.float64)) - weight
+                change = target - weight.to(torch.promote_types(weight.dtype, torch.float64))
+                change = torch.where((target == weight) & weight.isinf(), 0.0, change)
                 updates[leaf] = torch.where(due(step), change, updates.get(leaf, 0.0))
             elif leaf in updates:
                 updates[leaf] = torch.where(due(step), 0.0, updates[leaf])
         return updates, {"step": step + 1, "kept": kept}
 
-    return Transform(init, update, name=name, stage="weights", check=check)
+    def claims(state: State) -> dict[str, str]:
+        return {} if goal is None else dict.fromkeys(state["kept"], SET)
+
+    return Transform(init, update, name=name, stage="weights", check=check, claims=claims)
+
+
+def _require_fit(name: str, leaf: Tensor, value: Tensor) -> None:
+    sizes = zip(reversed(value.shape), reversed(leaf.shape), strict=False)
+    if not is_trainable(leaf) or value.ndim > leaf.ndim or any(a not in (1, b) for a, b in sizes):
+        raise ValueError(
+            f"{name!r}, a {leaf.dtype} of shape {tuple(leaf.shape)}, cannot take a value of shape "
+            f"{tuple(value.shape)}. Select floating leaves, and give a value that broadcasts to them."
+        )
 
 
 def _require_range(start: int, end: int | None) -> None:

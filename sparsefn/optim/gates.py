@@ -33,10 +33,11 @@ def accumulate(steps: int) -> Transform:
             raise ValueError(
                 f"accumulate's state {problem}. Give tx.init and make_step one trainable=."
             )
-        held = (state["held"] + 1) % steps
+        count = state["held"] + 1
+        held = torch.where(count >= steps, 0, count)
         totals = {name: state["sum"][name] + grad for name, grad in updates.items()}
         sums = {name: torch.where(held == 0, 0, total) for name, total in totals.items()}
-        means = {name: total / steps for name, total in totals.items()}
+        means = {name: total / count for name, total in totals.items()}
         return means, {"held": held, "sum": {**state["sum"], **sums}}
 
     return Transform(

@@ -26,11 +26,14 @@ def metrics(tx: Transform, state: State) -> dict[str, float]:
 
 
 def link_metrics(tx: Transform, state: State) -> dict[str, Any]:
+    return merged_metrics(
+        {k: link.metrics(state[k]) for k, link in tx.links.items() if link.metrics}
+    )
+
+
+def merged_metrics(by_key: dict[str, dict[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for key, link in tx.links.items():
-        for name, value in (link.metrics(state[key]) if link.metrics else {}).items():
-            if name.endswith("step"):
-                found.setdefault("step", value)
-            else:
-                found[f"{key}/{name}" if name in found else name] = value
+    for key, figures in by_key.items():
+        for name, value in figures.items():
+            found.setdefault(f"{key}/{name}" if name in found and name != "step" else name, value)
     return found

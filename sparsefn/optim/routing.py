@@ -15,7 +15,7 @@ from sparsefn.core.schedules import require_count, within
 from sparsefn.core.selectors import Selector, partition
 from sparsefn.core.transform import Transform, chain
 from sparsefn.core.trees import Leaves, State, mismatch
-from sparsefn.optim.metrics import link_metrics
+from sparsefn.optim.metrics import link_metrics, merged_metrics
 
 
 def by_leaf(chains: Mapping[Selector, Transform | None]) -> Transform:
@@ -24,9 +24,10 @@ def by_leaf(chains: Mapping[Selector, Transform | None]) -> Transform:
     >>> tx = sf.by_leaf({"*.bias": sf.sgd(0.1), "embed.*": None, "*": sf.adamw(1e-3)})
     """
     inner = [tx for tx in chains.values() if tx is not None]
-    if len({_stage("by_leaf", tx) == "optimizer" for tx in inner}) > 1:
+    if len({tx is None or _stage("by_leaf", tx) == "optimizer" for tx in chains.values()}) > 1:
         raise ValueError(
-            "by_leaf has an optimizer for some leaves only. Give each one, or None to freeze."
+            "by_leaf has an optimizer for some leaves only. Give each one, or None to freeze it; "
+            "among gradient transforms, sf.chain() leaves a gradient as it is."
         )
 
     def parts(params: Leaves) -> dict[str, tuple[Leaves, Transform]]:
@@ -50,19 +51,12 @@ def by_leaf(chains: Mapping[Selector, Transform | None]) -> Transform:
         return problem
 
     def update(
-        updates: Leaves, state: State, params: Leaves, grads: Leaves
+        updates: Leaves, state: State, params: Leaves, grads: Leaves, masks: Leaves
     ) -> tuple[Leaves, State]:
         stepped, after = {}, {}  # type: Leaves, State
         for key, (leaves, tx) in parts(params).items():
-            some, after[key] = run_links(
-                tx.links,
-                _among(updates, leaves),
-                state[key],
-                leaves,
-                {},
-                _among(grads, leaves),
-                {},
-            )
+            mine, raw, held = (_among(tree, leaves) for tree in (updates, grads, masks))
+            some, after[key] = run_links(tx.links, mine, state[key], leaves, {}, raw, held)
             stepped.update(some)
         return stepped, after
 
@@ -76,9 +70,7 @@ def by_leaf(chains: Mapping[Selector, Transform | None]) -> Transform:
 
     def metrics(state: State) -> dict[str, Any]:
         chosen = zip(state.items(), inner, strict=True)
-        return {
-            f"{key}/{n}": v for (key, own), tx in chosen for n, v in link_metrics(tx, own).items()
-        }
+        return merged_metrics({key: link_metrics(tx, own) for (key, own), tx in chosen})
 
     return _wrapping("by_leaf", inner, init, update, check, penalty, metrics)
 
@@ -138,8 +130,11 @@ def during(
         return torch.where(within(state["step"], start, end), inside, outside)
 
     def metrics(state: State) -> dict[str, Any]:
-        side = "inside" if within(state["step"], start, end) else "outside"
-        return {**link_metrics(inner[side], state[side]), "step": state["step"]}
+        sides = [link_metrics(one, state[side]) for side, one in inner.items()]
+        now, idle = sides if within(state["step"], start, end) else reversed(sides)
+        # The same keys at every step: an optimizer that is idle has a learning rate of zero.
+        idle = {name: 0.0 if "learning_rate" in name else value for name, value in idle.items()}
+        return {**idle, **now, "step": state["step"]}
 
     return _wrapping("during", list(inner.values()), init, update, check, penalty, metrics)
 
@@ -206,6 +201,10 @@ def _stage(wrapper: str, *inner: Transform) -> Stage:
                 "chain: prune and quantize have their own selector, start and end."
             )
     stages = {link.stage for link in links}
+    if {"gradient", "weights"} <= stages and "optimizer" not in stages:
+        raise ValueError(
+            f"{wrapper} holds links from before and after the optimizer. Use one for each."
+        )
     order: tuple[Stage, ...] = ("optimizer", "weights", "gradient", "any")
     return next((stage for stage in order if stage in stages), "penalty")
 

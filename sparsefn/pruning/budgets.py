@@ -35,6 +35,7 @@ class Budget:
     """`pools(units by leaf, sparsity) -> pools`, which between them hold each leaf once."""
 
     pools: Callable[[dict[str, Units], Number], list[Pool]]
+    name: str = ""  # so that a state knows when its budget has changed
 
 
 def uniform() -> Budget:
@@ -59,7 +60,7 @@ def global_threshold(cap: float | None = None) -> Budget:
             _require_room(units, limits, sparsity)
         return [Pool(limits, sparsity)]
 
-    return Budget(pools)
+    return Budget(pools, f"global {cap}")
 
 
 def erk(power: float = 1.0) -> Budget:
@@ -94,7 +95,7 @@ def erk(power: float = 1.0) -> Budget:
             result.append(Pool({name: number}, lost / number))
         return result
 
-    return Budget(pools)
+    return Budget(pools, f"erk {power}")
 
 
 def _require_room(units: dict[str, Units], limits: dict[str, int], sparsity: float) -> None:

@@ -131,12 +131,15 @@ def _target(groups: dict[str, Group], target: Number, keep: tuple[int, int] | No
 def _unit_scores(group: Group, ranking: Ranking, weights: Leaves | None = None) -> Tensor:
     """Given `weights`, units that are already zero go first, whatever a score makes of them."""
     scores = {name: ranking.of(name) for name in group.members}
-    if ranking.absolute:  # selection drops the signs of single weights, with no copy
-        return group.pool(scores, absolute=not group.is_elementwise)
-    if weights is None:
-        return group.pool(scores)
+    # Selection drops the signs of single weights, with no copy.
+    pooled = group.pool(scores, absolute=ranking.absolute and not group.is_elementwise)
+    by_least = any(tiling.pattern.rank == "min" for tiling in group.members.values())
+    if weights is None or (ranking.absolute and not by_least):
+        return pooled
     alive = group.pool(weights, "max", absolute=True)
-    return either(alive > 0, group.pool(scores), alive - math.inf)  # NaN stays NaN
+    if ranking.absolute:
+        return either(alive > 0, pooled.abs().clamp(min=torch.finfo(pooled.dtype).tiny), alive)
+    return either(alive > 0, pooled, alive - math.inf)  # NaN stays NaN
 
 
 def _selected(
@@ -152,6 +155,9 @@ def _selected(
         if pattern.multiple > 1:  # neighbours in rank stay or go as a bundle
             ranked, orders[name] = scores[name].sort(stable=True)
             entries[name] = ranked.view(-1, pattern.multiple).mean(1)
+            if len(pool) == 1:  # rounding to bundles must not empty a layer
+                most = 1 - 1 / group.units.number
+                sparsity = torch.where(sparsity < 1, sparsity.clamp(max=most), sparsity)
     sizes = [group.units.size for group in pool.values()]
     kept = keep_highest(
         entries, sparsity, absolute=absolute, sizes=sizes, limits=list(limits.values())

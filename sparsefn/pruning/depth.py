@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -13,16 +13,11 @@ from sparsefn.core.selectors import select
 M = TypeVar("M", bound=nn.Module)
 
 
-class _PassThrough(nn.Module):
-    def forward(self, first: Any, *args: Any, **kwargs: Any) -> Any:
-        return first
-
-
 def drop_layers(model: M, layers: str | list[str]) -> M:
     """A copy of `model` without the submodules whose names match, as globs or "re:" patterns.
 
-    A layer in a `ModuleList` or a `Sequential` is deleted, and numbered ones close up. Any other is
-    replaced by one that returns its first input. Take `sf.params` from the copy.
+    Each must be an item of a `ModuleList` or a `Sequential`, and numbered ones close up. Take
+    `sf.params` from the copy.
 
     >>> len(sf.drop_layers(torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(4))), "[13]"))
     2
@@ -36,8 +31,11 @@ def drop_layers(model: M, layers: str | list[str]) -> M:
         path, _, key = name.rpartition(".")
         parent = smaller.get_submodule(path)
         if not isinstance(parent, nn.ModuleList | nn.Sequential):
-            setattr(parent, key, _PassThrough())
-        elif all(child.isdigit() for child in parent._modules):
+            raise ValueError(
+                f"{name!r} is called by name in {type(parent).__name__}, which cannot run without "
+                "it. Drop the whole block that a ModuleList or a Sequential holds."
+            )
+        if all(child.isdigit() for child in parent._modules):
             del parent[list(parent._modules).index(key)]
         else:
             delattr(parent, key)

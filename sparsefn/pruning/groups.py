@@ -75,10 +75,15 @@ def grouped(tilings: dict[str, Tiling], weights: Leaves, together: Together) -> 
     """The groups, each under the name of its first member."""
     keys: dict[str, Hashable] = {}
     if callable(together):
-        keys = {name: ("shared", together(name)) for name in weights}
+        keys = {name: ("shared", key) for name in weights if (key := together(name)) is not None}
     else:
         for index, where in enumerate(together):
             names = select(where, weights)
+            if len(names) == 1:
+                raise ValueError(
+                    f"the entry {where!r} of together= has only {listing(names)}. Each entry is one "
+                    "group of the pruned leaves: together=[['a', 'b']]."
+                )
             if twice := [name for name in names if name in keys]:
                 raise ValueError(
                     f"{listing(twice)} are in two entries of together=. Join those entries."

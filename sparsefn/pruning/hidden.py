@@ -33,8 +33,12 @@ def step(
     zero = hidden.new_zeros(())
     if behind == "initial":
         return update + either(was, zero, hidden), hidden
-    whole = hidden + weight
-    if behind == "trained":
-        hidden = hidden * (1 - decay)
-        whole = hidden + weight + update
-    return update + hidden, either(mask, zero, whole.to(hidden.dtype))
+    if behind == "last":
+        return update + hidden, either(mask, zero, hidden + weight)
+    whole = trained(hidden, weight, update, decay).to(hidden.dtype)
+    return update + hidden * (1 - decay), either(mask, zero, whole)
+
+
+def trained(hidden: Tensor, weight: Tensor, update: Number, decay: Number) -> Tensor:
+    """The dense weights after this update."""
+    return hidden * (1 - decay) + weight + update

@@ -18,8 +18,8 @@ def rigl(
     where: Selector, sparsity: Sparsity, *, end: int, every: int = 100, **options: Any
 ) -> Transform:
     """Sparse from the first update: swap small weights for large gradients (Evci et al., 2020)."""
-    options = {"regrow": scores.gradient(), "name": "rigl", **options}
-    return prune(where, sparsity, end=end, every=every, initial=None, **options)
+    options = {"initial": None, "regrow": scores.gradient(), "name": "rigl", **options}
+    return prune(where, sparsity, end=end, every=every, **options)
 
 
 def sparse_evolution(
@@ -35,7 +35,9 @@ def acdc(
 ) -> Transform:
     """Dense and sparse by turns, starting dense and ending sparse (Peste et al., 2021)."""
     options = {"start": min(start + every, end), "name": "acdc", **options}
-    return prune(where, sparsity, end=end, every=every, initial=None, phased=True, **options)
+    return prune(
+        where, sparsity, end=end, every=every, **{"initial": None, "phased": True, **options}
+    )
 
 
 def straight_through(
@@ -51,5 +53,5 @@ def straight_through(
 
     With `decay` this is SR-STE (Zhou et al., 2021), whose `lambda` times the learning rate it is.
     """
-    options = {"initial": None, "name": "straight_through", **options}
-    return prune(where, sparsity, end=end, every=every, behind="trained", decay=decay, **options)
+    options = {"initial": None, "behind": "trained", "name": "straight_through", **options}
+    return prune(where, sparsity, end=end, every=every, decay=decay, **options)

@@ -30,9 +30,11 @@ Shape = tuple[int, ...]
 
 
 def _root_mean_square(tiles: Tensor, axes: Shape) -> Tensor:
-    # Signed squares, so that a negative score still ranks below zero.
-    mean = (tiles * tiles.abs()).mean(axes, True)
-    return mean.abs().sqrt().copysign(mean)
+    # Signed squares, so that a negative score still ranks below zero; scaled, or small ones vanish.
+    sizes = tiles.abs()
+    unit = sizes.amax().clamp(1e-30, 1e30)
+    mean = ((tiles / unit) * (sizes / unit)).mean(axes, True)
+    return mean.abs().sqrt().copysign(mean) * unit
 
 
 # All are per weight, so that units of different sizes can share one ranking.

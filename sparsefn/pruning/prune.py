@@ -7,6 +7,8 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, get_args
 
+from torch import Tensor
+
 from sparsefn.core.schedules import Number, Schedule, require_within
 from sparsefn.core.selectors import Selector
 from sparsefn.core.transform import Transform
@@ -55,7 +57,7 @@ def prune(
         phased: before `end`, every second period is dense.
         release: once this many updates are done, the mask lets every weight back.
         together: leaves that share one mask: a list with a selector for each group, or a function
-            from a leaf's name to its group's.
+            from a leaf's name to its group's, or to None.
         regrow: at each refresh, drop a further `turnover` of what stays and bring back as many by
             this score. The turnover falls to zero along a cosine at `end`.
         behind: what a pruned weight comes back as: "zero", its "initial" or its "last" value, or
@@ -76,6 +78,11 @@ def prune(
     _require_kind("budgets", budgets.Budget, budget)
     if not callable(ramp) or not inspect.signature(ramp).parameters:
         raise TypeError(f"ramp must be the result of calling one of sf.ramps, not {ramp!r}")
+    shares = _values(sparsity)
+    if not any(isinstance(share, Tensor) for share in [initial, *shares]) and (initial or 0) > max(
+        shares
+    ):
+        raise ValueError(f"initial={initial} must be at most the sparsity, {max(shares)}")
     require_within("turnover", turnover, 0, 1)
     require_within("decay", decay, 0, 1)
     if behind not in get_args(hidden.Behind):
@@ -89,19 +96,21 @@ def prune(
         timeline(start, end, every, ramp, initial, phased, release),
         Choice(sparsity, pattern, budget, together),
         {"score": score} if regrow is None else {"score": score, "regrow": regrow},
-        _goal(sparsity, pattern),
+        _goal(sparsity, pattern, budget),
         turnover,
         behind,
         decay,
     )
-    hooks = ("check", "masks", "oneshot", "finalize", "metrics")
+    hooks = ("check", "claims", "masks", "oneshot", "finalize", "metrics")
     fields = {hook: getattr(pruner, hook) for hook in hooks}
     return Transform(pruner.init, pruner.update, name=name, stage="prune", **fields)
 
 
-def _goal(sparsity: object, pattern: object) -> tuple[Number, ...]:
-    """The targets and a checksum of the patterns. A state with another goal has its masks chosen anew."""
-    described = repr([(each.name, each.keep, each.multiple) for each in _values(pattern)])
+def _goal(sparsity: object, pattern: object, budget: budgets.Budget) -> tuple[Number, ...]:
+    """The targets and a checksum of the rest. A state with another goal has its masks chosen anew."""
+    described = budget.name + repr(
+        [(each.name, each.keep, each.multiple) for each in _values(pattern)]
+    )
     return *_values(sparsity), float(zlib.crc32(described.encode()) % 2**24)
 
 

@@ -14,7 +14,7 @@ from sparsefn.core import noise
 from sparsefn.core.branching import when
 from sparsefn.core.formats import widened
 from sparsefn.core.layout import Layout
-from sparsefn.core.link import counter
+from sparsefn.core.link import SET, counter
 from sparsefn.core.masks import zeroed
 from sparsefn.core.schedules import Number, Schedule, as_float64, at
 from sparsefn.core.selectors import Selector, partition, select_weights
@@ -33,7 +33,7 @@ class Pruner:
     where: Selector
     timeline: Timeline
     choice: Choice
-    scores: dict[str, Score]  # by the key of their state
+    scores: dict[str, Score]  # by role: "score", and perhaps "regrow"
     goal: tuple[Number, ...]
     turnover: Number
     behind: hidden.Behind
@@ -55,8 +55,8 @@ class Pruner:
                 for n, w in weights.items()
             },
         }
-        for role, score in self._stateful().items():
-            state[role] = {name: score.init(weight) for name, weight in weights.items()}
+        for key, score in self._stateful().items():
+            state[key] = {name: score.init(weight) for name, weight in weights.items()}
         if self.behind != "zero":
             state["hidden"] = {name: hidden.first(self.behind, w) for name, w in weights.items()}
         return state
@@ -70,6 +70,10 @@ class Pruner:
             return "was made for another number of sparsities"
         return mismatch(state["mask"], self._selected(params, state)[0])
 
+    def claims(self, state: State) -> dict[str, str]:
+        moves = self.behind != "zero" or self.scores["score"].correct is not None
+        return dict.fromkeys(state["mask"] if moves else (), SET)
+
     def masks(self, state: State) -> Leaves:
         return dict(state["mask"])
 
@@ -78,9 +82,13 @@ class Pruner:
     ) -> tuple[Leaves, State]:
         weights, layouts = self._selected(params, state)
         weights = {name: weight.detach() for name, weight in weights.items()}
-        if self.behind == "trained":
+        decay = at(self.decay, state["step"])
+        if self.behind == "trained":  # the mask is the top of the dense weights that it will cover
             weights = {
-                name: weight + state["hidden"][name].detach() for name, weight in weights.items()
+                name: hidden.trained(
+                    state["hidden"][name], weight, updates.get(name, 0.0), decay
+                ).detach()
+                for name, weight in weights.items()
             }
         grads = self._gradients(grads, weights)
         done = state["step"] + 1
@@ -106,7 +114,7 @@ class Pruner:
             **{n: updates[n] + c for n, c in fresh.get("change", {}).items() if n in updates},
         }
         if self.behind != "zero":
-            decay, after["hidden"] = at(self.decay, state["step"]), {}
+            after["hidden"] = {}
             for name, kept in state["hidden"].items():
                 update = updates[name] if name in updates else torch.zeros_like(kept)
                 updates[name], after["hidden"][name] = hidden.step(
@@ -138,7 +146,7 @@ class Pruner:
     def finalize(self, leaves: dict[str, Any], state: State, partial: bool) -> dict[str, Any]:
         if not partial and not torch.equal(state["goal"], self._goal()):
             raise ValueError(
-                f"the masks of {listing(state['mask'])} were chosen for another sparsity or pattern. "
+                f"the masks of {listing(state['mask'])} were chosen for another sparsity, pattern or budget. "
                 "Train on with this chain, or finalize with the one that made them."
             )
         if not partial and state["tick"] < self.timeline.end:
@@ -175,8 +183,12 @@ class Pruner:
     def _goal(self) -> Tensor:
         return torch.stack([as_float64(part).detach() for part in self.goal]).float()
 
+    def _key(self, role: str) -> str:
+        """Where the state of the score in this role is kept."""
+        return self.scores[role].name if role == "score" else f"{role}_{self.scores[role].name}"
+
     def _stateful(self) -> dict[str, Score]:
-        return {role: score for role, score in self.scores.items() if score.update is not None}
+        return {self._key(role): s for role, s in self.scores.items() if s.update is not None}
 
     def _gradients(self, grads: Leaves, weights: Leaves) -> Leaves:
         if not any(score.needs_gradients for score in self.scores.values()):
@@ -193,14 +205,14 @@ class Pruner:
     ) -> State:
         """The scores' own states, one step on."""
         after: State = {}
-        for role, score in self._stateful().items():
-            after[role] = {}
+        for key, score in self._stateful().items():
+            after[key] = {}
             tilings = self.choice.tilings(weights, layouts) if "pool" in score.asks_for else {}
             for name, weight in weights.items():
                 extras = {"pool": functools.partial(_unit_means, tilings[name])} if tilings else {}
                 if score.update is not None:
-                    after[role][name] = score.update(
-                        state[role][name], widened(weight), grads[name], **extras
+                    after[key][name] = score.update(
+                        state[key][name], widened(weight), grads[name], **extras
                     )
         return after
 
@@ -212,7 +224,7 @@ class Pruner:
             if "grad" in score.asks_for:
                 extras["grad"] = grads[name]
             if "state" in score.asks_for:
-                extras["state"] = state[role][name]
+                extras["state"] = state[self._key(role)][name]
             if "noise" in score.asks_for:
                 extras["noise"] = noise.uniform(
                     weights[name], state["seed"], state["tick"], role, name
@@ -255,7 +267,7 @@ class Pruner:
         )
         fresh: State = {"mask": masks, "churn": changed_share(before["mask"], masks)}
         if correct := self.scores["score"].correct:
-            kept = state.get("score", {})
+            kept = state.get(self._key("score"), {})
             fresh["change"] = {
                 n: widened(correct(w, masks[n], kept.get(n))) for n, w in weights.items()
             }

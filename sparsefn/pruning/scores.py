@@ -44,8 +44,9 @@ class Score:
             each entry of a tensor by the mean of its unit.
         init: `(weight) -> state`, a tensor or a dict of them. By default, zeros like the weight.
         correct: `(weight, mask, state) -> change` that makes up, in the survivors, for the rest.
-        absolute: rank by the absolute value, which must be zero where the weight is. The sign is
-            then dropped piece by piece, with no copy of the leaf.
+        absolute: rank by the absolute value, which must be zero just where the weight is. The sign
+            is then dropped piece by piece, with no copy of the leaf.
+        name: the key of its state, so that one score never reads another's.
 
     >>> travel = sf.scores.Score(lambda weight, state: state, lambda state, w, g: state + g.abs())
     """
@@ -55,6 +56,7 @@ class Score:
     init: Callable[[Tensor], Any] = _zeros
     correct: Callable[[Tensor, Tensor, Any], Tensor] | None = None
     absolute: bool = False
+    name: str = "score"
     asks_for: tuple[str, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -89,18 +91,22 @@ def gradient() -> Score:
 
 def snip() -> Score:
     """`|w * g|` on the batch of the refresh (Lee et al., 2019)."""
-    return Score(lambda weight, grad: widened(weight) * grad, absolute=True)
+    return Score(lambda weight, grad: (weight * grad).abs())
 
 
 def snip_momentum(decay: Number = 0.9) -> Score:
     """`S = decay * S + |w * g|`."""
     require_within("decay", decay, 0, 1)
-    return Score(_stored, lambda state, weight, grad: decay * state + (weight * grad).abs())
+    return Score(
+        _stored,
+        lambda state, weight, grad: decay * state + (weight * grad).abs(),
+        name="snip_momentum",
+    )
 
 
 def movement() -> Score:
     """The running sum of `-w * g`: how far a weight has moved away from zero (Sanh et al., 2020)."""
-    return Score(_stored, lambda state, weight, grad: state - weight * grad)
+    return Score(_stored, lambda state, weight, grad: state - weight * grad, name="movement")
 
 
 def gradient_sensitivity() -> Score:
@@ -108,7 +114,11 @@ def gradient_sensitivity() -> Score:
 
     That is the loss's slope in a gate on the whole unit, such as an attention head.
     """
-    return Score(_stored, lambda state, weight, grad, pool: state + pool(weight * grad).abs())
+    return Score(
+        _stored,
+        lambda state, weight, grad, pool: state + pool(weight * grad).abs(),
+        name="gradient_sensitivity",
+    )
 
 
 def fisher(decay: Number = 0.99) -> Score:
@@ -117,6 +127,7 @@ def fisher(decay: Number = 0.99) -> Score:
     return Score(
         lambda weight, state: widened(weight).square() * state / 2,
         lambda state, weight, grad: state.lerp(grad * grad, 1 - decay),
+        name="fisher",
     )
 
 
@@ -135,6 +146,7 @@ def obs(block: int = 16, *, decay: Number = 0.99, damping: Number = 0.1) -> Scor
         lambda state, weight, grad: state.lerp(curvature.block_outer(grad, block), 1 - decay),
         lambda weight: curvature.block_outer(_zeros(weight), block),
         lambda weight, mask, state: curvature.block_correction(weight, mask, state, damping),
+        name=f"obs_{block}",
     )
 
 
@@ -150,6 +162,7 @@ def mfac(gradients: int = 32, *, damping: Number = 0.1) -> Score:
         lambda state, weight, grad: torch.cat([state[1:], grad.reshape(1, -1)]),
         lambda weight: _zeros(weight).reshape(1, -1).repeat(gradients, 1),
         lambda weight, mask, state: curvature.window_correction(weight, mask, state, damping),
+        name=f"mfac_{gradients}",
     )
 
 

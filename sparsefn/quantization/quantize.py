@@ -13,7 +13,7 @@ from torch import Tensor
 from sparsefn.core.compressed import Compressed
 from sparsefn.core.formats import Grid, Integer, round_activations, wide_dtype
 from sparsefn.core.layout import Layout
-from sparsefn.core.link import Probe, counter
+from sparsefn.core.link import QUANTIZED, Probe, counter
 from sparsefn.core.schedules import require_count
 from sparsefn.core.selectors import Selector, partition, select_weights
 from sparsefn.core.transform import Transform
@@ -174,6 +174,7 @@ def quantize(
         name="quantize",
         stage="quantize",
         check=check,
+        claims=lambda state: dict.fromkeys(state["weights"], QUANTIZED),
         view=view,
         probes=probes if activations else None,
         merge=ranges.union,

@@ -28,6 +28,13 @@ def distillation(
     """
     require_within("temperature", temperature, 1e-12)
     _paired({"logits": student}, {"logits": teacher})
+    if student.shape[-1] < 2:
+        raise ValueError(
+            "one logit has no distribution. For a binary head, pad it with a zero logit."
+        )
+    if mask is not None:  # what is masked out may hold anything, and must not reach a gradient
+        counted = _leading(mask, student).unsqueeze(-1)
+        student, teacher = torch.where(counted, student, 0.0), torch.where(counted, teacher, 0.0)
     ours, theirs = (
         F.log_softmax(widened(x) / temperature, -1) for x in (student, teacher.detach())
     )
@@ -47,8 +54,8 @@ def layer_distillation(
     terms = []
     for ours, theirs in _paired(student, teacher).values():
         theirs = widened(theirs.detach())
-        error = _mean((ours - theirs).square(), mask)
-        terms.append(error / (_mean(theirs.square(), mask) + 1e-12) if normalize else error)
+        error = _mean(_squared(ours - theirs), mask)
+        terms.append(error / (_mean(_squared(theirs), mask) + 1e-12) if normalize else error)
     return torch.stack(terms).mean()
 
 
@@ -69,7 +76,8 @@ def entropy_mcmc(
     `c = sqrt(2 * temperature / (learning_rate * examples))` and new normal noise at each `step`.
     Pass the step as a tensor, such as `state["sgd"]["step"]`, to stay within one graph.
     """
-    spread = (2 * temperature / (learning_rate * examples)) ** 0.5
+    # A rate of zero, as when a warm-up begins, moves nothing however large the noise.
+    spread = (2 * temperature / ((learning_rate + 1e-20) * examples)) ** 0.5
     terms = []
     for name, (first, second) in _paired(params, guide).items():
         kicks = sum(
@@ -77,7 +85,7 @@ def entropy_mcmc(
             for side, x in enumerate((first, second))
         )
         terms.append(
-            (widened(first) - second).square().sum() / (2 * eta * examples) - spread * kicks
+            _squared(widened(first) - second).sum() / (2 * eta * examples) - spread * kicks.real
         )
     return torch.stack(terms).sum()
 
@@ -93,6 +101,7 @@ def sharpness_aware(
 
     def sharpened(params: Tree, /, *args: Any, **kwargs: Any) -> Any:
         leaves = {n: p for n, p in trees.tensors(params).items() if trees.is_trainable(p)}
+        leaves = {n: p for n, p in leaves.items() if p.requires_grad} or leaves  # not frozen ones
 
         out: Any = None
 
@@ -128,12 +137,22 @@ def _paired(first: Tree, second: Tree) -> dict[str, tuple[Tensor, Tensor]]:
     return {name: (leaf, theirs[name]) for name, leaf in ours.items()}
 
 
-def _mean(values: Tensor, mask: Tensor | None) -> Tensor:
-    if mask is None:
-        return values.mean()
+def _squared(values: Tensor) -> Tensor:
+    return values.abs().square() if values.is_complex() else values.square()
+
+
+def _leading(mask: Tensor, values: Tensor) -> Tensor:
+    """`mask` as bools, with an axis of 1 for each further axis of `values` but the last."""
     if values.shape[: mask.ndim] != mask.shape:
         raise ValueError(
             f"a mask of shape {tuple(mask.shape)} must lead the shape {tuple(values.shape)}"
         )
+    return (mask != 0).reshape(*mask.shape, *[1] * (values.ndim - mask.ndim - 1))
+
+
+def _mean(values: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return values.mean()
+    counted = _leading(mask, values).reshape(mask.shape)
     rows = values.reshape(*mask.shape, -1).mean(-1)
-    return torch.where(mask != 0, rows, 0.0).sum() / (mask != 0).sum().clamp(min=1)
+    return torch.where(counted, rows, 0.0).sum() / counted.sum().clamp(min=1)

@@ -1,10 +1,12 @@
 """Every public transform, as the contract suite runs it. A new one is added here."""
 
 import torch
+from hypothesis import assume
 from hypothesis import strategies as st
 
 import sparsefn as sf
-from tests.support import INT4, INT8
+from sparsefn.core.link import SET
+from tests.support import INT4, INT8, MODEL
 
 STEPS = 6  # every schedule below has finished by then
 W = "*weight"
@@ -103,7 +105,7 @@ def chains(draw, forward=True):
         chosen = draw(st.lists(st.sampled_from(usable), min_size=least, max_size=most))
         return [links[name] for name in chosen]
 
-    return sf.chain(
+    tx = sf.chain(
         *some({name: gate for name, gate in GATES.items() if name != "accumulate"}, 0, 1),
         *some(GRADIENT, 0, 1),
         *some(OPTIMIZERS, 1, 1),
@@ -112,3 +114,13 @@ def chains(draw, forward=True):
         *some(QUANTIZERS, 0, 1),
         *some(AVERAGE, 0, 1),
     )
+    claims = [link.claims(state) for link, state in _first_states(tx) if link.claims]
+    assume(sum(claim.get("fc1.weight") == SET for claim in claims) < 2)  # `init` refuses those
+    return tx
+
+
+def _first_states(tx):
+    params = sf.params(MODEL)
+    return [
+        (k, k.call("init", params, seed=0, step=0, trainable=params)) for k in tx.links.values()
+    ]

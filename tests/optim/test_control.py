@@ -197,3 +197,18 @@ def test_choices_are_listed_with_wildcards():
     assert sf.available("formats") == ["integer"]
     with pytest.raises(ValueError, match="'optimizers'"):
         sf.available("optimisers")
+
+
+def test_assign_holds_an_infinity_and_refuses_what_does_not_fit():
+    assert values(sf.assign("w", -math.inf), 2) == [-math.inf] * 2
+    for leaf, value in [(torch.ones(3), torch.ones(2)), (torch.arange(3), 1.0)]:
+        with pytest.raises(ValueError, match=r"'w', a torch.* cannot take"):
+            sf.assign("w", value).init({"w": leaf})
+
+
+def test_metrics_keep_their_keys_under_routing():
+    tx = sf.during(sf.by_leaf({"fc1.*": sf.sgd(0.1), "*": sf.sgd(0.2)}), 2)
+    assert [sf.metrics(tx, train(tx, steps)[1]) for steps in (1, 2)] == [
+        {"step": 1, "learning_rate": 0, "1/learning_rate": 0},
+        {"step": 2, "learning_rate": 0.1, "1/learning_rate": 0.2},
+    ]

@@ -67,7 +67,8 @@ def test_straight_through_equals_training_dense_weights_behind_a_mask(decay):
     steps = history(sf.straight_through("w", 0.75, end=8, decay=decay), dense, grads)
     mask = torch.ones(6, 6, dtype=torch.bool)
     for (w, _), grad in zip(steps, grads, strict=True):
-        mask, dense = by_sorting(dense.abs(), 0.75), dense - grad - decay * ~mask * dense
+        dense = dense - grad - decay * ~mask * dense
+        mask = by_sorting(dense.abs(), 0.75)
         assert_near(w, dense * mask)
 
 
@@ -138,7 +139,13 @@ def test_a_mask_from_a_threshold_or_as_given():
 )
 def test_a_state_made_for_another_target_is_never_shipped_as_it_is(other):
     params, state = sf.oneshot(sf.prune("w", 0.5), {"w": torch.arange(1.0, 17).view(4, 4).flip(0)})
-    with pytest.raises(ValueError, match="another sparsity or pattern"):
+    with pytest.raises(ValueError, match="another sparsity, pattern"):
         sf.finalize(other, params, state)
     small = sf.finalize(other, *idle(other, params, state))
     assert zeros(sf.dense(small)["w"]) == 12
+
+
+def test_rewinding_cannot_share_a_leaf_with_a_pruner_that_brings_weights_back():
+    tx = sf.chain(sf.rewind("w", every=2, end=2), sf.prune("w", 0.5, release=4, behind="initial"))
+    with pytest.raises(ValueError, match="'w' would be given new values twice"):
+        tx.init({"w": torch.ones(2, 2)})

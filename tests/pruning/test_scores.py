@@ -105,3 +105,26 @@ def test_nan_in_a_gradient_score_is_refused():
 def test_a_frozen_leaf_cannot_be_scored_by_gradients():
     with pytest.raises(ValueError, match="'w' are frozen"):
         pruned_after(S.snip(), torch.ones(2, 2), [None])
+
+
+@pytest.mark.parametrize("name", sf.available("scores"))
+def test_zeros_go_first_even_where_live_weights_score_nothing(name):
+    w, grads = torch.tensor([[5.0, 6, 0, 0]]), torch.tensor([[[0.0, 0, 1, 1]]])
+    assert_same(pruned_after(getattr(S, name)(), w, grads)[0], w)
+
+
+def test_tiny_scores_still_rank_whole_filters():
+    w, grads = torch.randn(8, 4), torch.randn(2, 8, 4)
+    tiny, usual = (
+        pruned_after(S.fisher(), w, k * grads, pattern=sf.patterns.filters()) for k in (1e-12, 1)
+    )
+    assert_same(tiny, usual)
+
+
+@pytest.mark.parametrize(("mine", "other"), [(S.fisher(), S.movement()), (S.mfac(8), S.mfac(4))])
+def test_one_score_never_reads_anothers_state(mine, other):
+    params = {"w": torch.ones(2, 2)}
+    with pytest.raises(ValueError, match="another model or chain"):
+        sf.prune("w", 0.5, score=mine).update(
+            params, sf.prune("w", 0.5, score=other).init(params), params
+        )

@@ -115,8 +115,26 @@ def test_dropped_layers_are_gone_from_a_copy():
     assert_near(smaller(ids).last_hidden_state, layers[3](layers[1](model.embeddings(ids))))
 
 
-def test_a_dropped_attribute_passes_its_input_on():
-    layer, x = nn.TransformerEncoderLayer(4, 2, 4, dropout=0.0), torch.randn(3, 4)
-    assert_same(sf.drop_layers(layer, "linear1").linear1(x), x)
+def test_a_layer_that_its_parent_calls_by_name_cannot_be_dropped():
+    layer = nn.TransformerEncoderLayer(4, 2, 4)
+    with pytest.raises(ValueError, match="'self_attn' is called by name"):
+        sf.drop_layers(layer, "self_attn")
     with pytest.raises(ValueError, match="nearest names are 'linear"):
         sf.drop_layers(layer, "linear3")
+
+
+def test_an_all_zero_unit_goes_before_one_that_merely_holds_a_zero():
+    w = torch.tensor([[0.0, 1], [0, 2], [0, 0], [0, 0]])
+    assert masks({"w": w}, 0.5, pattern=P.filters(rank="min"))["w"][:, 0].tolist() == [1, 1, 0, 0]
+
+
+def test_rounding_to_a_multiple_never_empties_a_layer():
+    assert masks({"w": torch.randn(16, 1)}, 0.9, pattern=P.filters(multiple=8))["w"].sum() == 8
+
+
+def test_leaves_with_no_group_stay_apart_and_a_group_of_one_is_refused():
+    params = {name: torch.randn(4, 6) for name in "abcd"}
+    chosen = masks(params, 0.5, together={"a": 1, "b": 1}.get)
+    assert_same([chosen["a"], chosen["d"]], [chosen["b"], by_sorting(params["d"].abs(), 0.5)])
+    with pytest.raises(ValueError, match="has only 'a'"):
+        masks(params, 0.5, together=["a", "b"])

@@ -86,3 +86,17 @@ def test_sharpness_aware_steps_uphill_and_updates_batchnorm_once(compile):
 def test_sharpness_aware_with_no_radius_is_the_plain_loss_under_activation_quantization():
     tx = sf.chain(sf.sgd(0.1), sf.quantize("*", INT8, activations=INT8))
     assert_near(train(tx, 3, step=hand_written(tx, L.sharpness_aware(loss_fn, 0.0))), train(tx, 3))
+
+
+def test_what_is_masked_out_cannot_poison_the_gradient():
+    student, teacher = torch.randn(2, 3, 5)
+    teacher[2] = -math.inf
+    slope = grad(lambda s: L.distillation(s, teacher, mask=torch.tensor([1, 1, 0])))(student)
+    assert_near(slope, grad(lambda s: L.distillation(s[:2], teacher[:2]))(student))
+
+
+def test_sharpness_aware_leaves_frozen_leaves_where_they_are():
+    params, tx = {"a": torch.tensor(3.0), "b": torch.tensor(1.0)}, sf.sgd(1.0)
+    sharp = L.sharpness_aware(lambda p: (p["a"] * p["b"]).square(), 0.5)
+    after, _, _ = sf.make_step(sharp, tx, trainable="b", compile=False)(params, tx.init(params))
+    assert after["b"] == 1 - 2 * 9 * 1.5
