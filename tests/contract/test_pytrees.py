@@ -37,6 +37,7 @@ def test_any_tree_keeps_its_structure_and_order(tx, params):
     def outline(tree):
         return repr(optree.tree_map(lambda leaf: (leaf.shape, leaf.dtype), tree))
 
+    params = [params, {"bias": torch.ones(2)}]  # some chains select one
     first, state = outline(params), tx.init(params)
     for _ in range(STEPS):
         updates, state = tx.update(params, state, params, seen={})
