@@ -64,7 +64,7 @@ def by_sparseml(layers, sparsity, mask="unstructured", score="magnitude", steps=
         "magnitude": pruning.MagnitudePruningParamsScorer,
         "movement": pruning.MovementPruningParamsScorer,
         "obs": lambda w: obs.OBSPruningParamsScorer(w, steps, 1e-2, 16, "unstructured"),
-        "mfac": lambda w: pruning.MFACPruningParamsScorer(w, steps, 1e-2, None, 1, ["cpu"]),
+        "mfac": lambda w: pruning.MFACPruningParamsScorer(w, steps, 1e-2, 2000, 1, ["cpu"]),
     }
     scorer = scorers[score](weights)
     scorer._enabled_grad_buffering = True
