@@ -33,22 +33,36 @@ def ours(layers, sparsity, steps=1, **options):
     tx = sf.prune("*", sparsity, start=steps, **options)
     if not options.get("score", S.magnitude()).needs_gradients:
         return lambda: sf.oneshot(tx, params)
+    if steps > 1:
+        return in_compiled_steps(sf.chain(sf.sgd(0.0), tx), params, grads, steps)
     first = tx.init(params)
 
     def refresh():
-        state = first
-        for _ in range(steps):
-            updates, state = tx.update(grads, state, params)
-        return sf.apply_updates(params, updates)
+        return sf.apply_updates(params, tx.update(grads, first, params)[0])
 
+    return refresh
+
+
+def in_compiled_steps(tx, params, grads, steps):
+    step = sf.make_step(lambda p: sum((p[n] * grads[n]).sum() for n in p), tx, donate=True)
+    run = []
+
+    def refresh():
+        for _ in range(steps):
+            run[:] = step(*run)[:2]
+
+    def reset():
+        run[:] = {name: leaf.clone() for name, leaf in params.items()}, tx.init(params)
+
+    refresh.reset = reset
     return refresh
 
 
 def by_torch(layers, method):
     def refresh():
-        for layer in layers:
-            weight = layer.weight.detach()
-            weight * method.compute_mask(weight, torch.ones_like(weight))
+        weights = [layer.weight.detach() for layer in layers]
+        masks = [method.compute_mask(weight, torch.ones_like(weight)) for weight in weights]
+        return [weight * mask for weight, mask in zip(weights, masks, strict=True)], masks
 
     return refresh
 

@@ -24,8 +24,11 @@ def block_outer(grad: Tensor, block: int) -> Tensor:
 def block_saliency(weight: Tensor, fisher: Tensor, damping: Number) -> Tensor:
     rows = _in_blocks(weight, fisher.shape[-1])
     unit = _mean_square(fisher.diagonal(0, 1, 2).sum() / weight.numel())
-    inverse = torch.linalg.inv_ex(_among(rows != 0, fisher / unit, damping)).inverse
-    return _as_leaf(rows.square() * unit / (2 * inverse.diagonal(0, 1, 2)), weight)
+    # With F = L L^T, the diagonal of its inverse is the column sums of inverse(L) squared.
+    factor = torch.linalg.cholesky_ex(_among(rows != 0, fisher / unit, damping)).L
+    eye = torch.eye(fisher.shape[-1], dtype=fisher.dtype, device=fisher.device)
+    diagonal = torch.linalg.solve_triangular(factor, eye, upper=False).square().sum(1)
+    return _as_leaf(rows.square() * unit / (2 * diagonal), weight)
 
 
 def block_correction(weight: Tensor, mask: Tensor, fisher: Tensor, damping: Number) -> Tensor:
@@ -63,7 +66,9 @@ def _among(free: Tensor, fisher: Tensor, damping: Number) -> Tensor:
     """The damped blocks, with the rows and columns of fixed weights cut loose."""
     eye = torch.eye(fisher.shape[-1], dtype=fisher.dtype, device=fisher.device)
     flags = free.to(fisher.dtype)
-    return fisher * flags[:, :, None] * flags[:, None, :] + damping * eye
+    # Rounding in a block of outliers must not outweigh the damping.
+    rounding = fisher.diagonal(0, 1, 2).sum(1)[:, None, None] * 8 * torch.finfo(fisher.dtype).eps
+    return fisher * flags[:, :, None] * flags[:, None, :] + (damping + rounding) * eye
 
 
 def _mean_square(value: Tensor) -> Tensor:

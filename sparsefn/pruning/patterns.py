@@ -105,9 +105,12 @@ class Tiling:
     def pool(self, scores: Tensor, rank: Rank | None = None, absolute: bool = False) -> Tensor:
         """One score for each unit, in the shape `grid`, from the scores or their absolute values."""
         tiles, rank, axes = scores.reshape(self.tiled), rank or self.pattern.rank, self.within
-        if absolute and axes and rank == "l2":  # no signs to keep: one pass, and no copy
-            norms: Tensor = torch.linalg.vector_norm(widened(tiles), dim=axes, keepdim=True)
-            return norms / math.sqrt(tiles.numel() // norms.numel())
+        if absolute and axes and rank == "l2":  # no signs to keep
+            tiles, size = widened(tiles), tiles.numel() // math.prod(self.grid)
+            if math.prod(self.grid[axes[0] :]) > 1:  # torch's norm is slow across rows
+                return (tiles.square().sum(axes, True) / size).sqrt()
+            norms: Tensor = torch.linalg.vector_norm(tiles, dim=axes, keepdim=True)
+            return norms / math.sqrt(size)
         tiles = tiles.abs() if absolute else tiles
         return _RANKS[rank](widened(tiles), axes) if axes else tiles
 

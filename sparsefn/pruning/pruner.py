@@ -247,6 +247,9 @@ class Pruner:
         layouts: dict[str, Layout],
         earlier: Leaves,
     ) -> State:
+        if torch.compiler.is_compiling():
+            # Worked out again inside the branch, so that on other steps they are updated in place.
+            state = {**state, **self._scored(before, weights, grads, layouts)}
         weights = {n: zeroed(w, earlier[n]) if n in earlier else w for n, w in weights.items()}
         level = functools.partial(self.timeline.level, state["tick"])
         turnover = None
