@@ -17,6 +17,10 @@ from sparsefn.core import trees
 from sparsefn.core.trees import Tree
 from sparsefn.training.gradients import guard_graph
 
+_FLAGS = {
+    "cpp.enable_floating_point_contract_flag": "fast"
+}  # fused multiply-adds, as torch's own use
+
 
 class CannotCompile(Exception):
     """Raised before the function has run or changed anything."""
@@ -66,7 +70,7 @@ def _options() -> dict[str, Any]:
     from sparsefn.training.passes import StepPasses  # imports the compiler, which takes a second
 
     # Dynamo's guards already check sizes.
-    return {"size_asserts": False, "post_grad_custom_post_pass": StepPasses()}
+    return {**_FLAGS, "size_asserts": False, "post_grad_custom_post_pass": StepPasses()}
 
 
 def begin(device: torch.device) -> None:
@@ -86,7 +90,8 @@ def _prepare_toolchain() -> None:
     from torch._inductor.codecache import CppPythonBindingsCodeCache as kernels
 
     def build() -> None:
-        with contextlib.suppress(Exception):  # the real build will meet the fault and report it
+        # The real build will meet any fault here, and report it.
+        with contextlib.suppress(Exception), torch._inductor.config.patch(_FLAGS):
             kernels.load_pybinding(["int64_t"], 'extern "C" void kernel(int64_t unused) {}')
 
     threading.Thread(target=build, name="sparsefn toolchain").start()
