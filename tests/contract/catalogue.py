@@ -81,6 +81,7 @@ QUANTIZERS = {
 
 # Alone, a pruner or a quantizer would add raw gradients to the weights, so each gets an optimizer.
 AVERAGE = {"average": sf.average(0.5)}
+LINKS = GATES | GRADIENT | OPTIMIZERS | EDITS | PRUNERS | SCORED | NAMED | QUANTIZERS | AVERAGE
 COMPRESS = sf.chain(PRUNERS["prune at once"], QUANTIZERS["quantize activations"])
 CHAINS = {
     **OPTIMIZERS,

@@ -13,6 +13,7 @@ from torch.func import functional_call
 
 import sparsefn as sf
 from sparsefn.training import compiling, passes
+from tests.contract.catalogue import LINKS
 from tests.contract.laws import through_a_file
 from tests.support import (
     INT8,
@@ -183,3 +184,21 @@ def test_large_products_through_onednn_give_the_same_step(monkeypatch):
     with torch.profiler.profile(acc_events=True) as profile:
         step(*inputs)
     assert [event.name for event in profile.events()].count("sparsefn::product") == 5
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("scale_loss", "accumulate", "clip_by_unit_norm", "adam", "rigl", "quantize", "average"),
+        ("during", "by_leaf", "freeze", "score obs", "score movement"),
+        ("group_lasso", "during otherwise", "rewind", "sparse_evolution", "prune together"),
+        ("skip_nonfinite", "offload", "straight_through", "prune blocks"),
+    ],
+    ids=lambda names: names[0],
+)
+def test_long_chains_compile_and_agree_with_the_hand_written_step(names):
+    tx = sf.chain(*(LINKS[name] for name in names))
+    step = sf.make_step(loss_fn, tx, donate=True)
+    assert_near(train(tx, 12, step=step), train(tx, 12), 1e-3)
+    assert step.path == "compiled"
