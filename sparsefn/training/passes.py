@@ -14,6 +14,7 @@ aten = torch.ops.aten
 
 _LARGE = 2**17  # weights; below this, oneDNN's time to start outweighs its speed
 _FEW_ROWS = 8
+_FRESH_PAGES = 2**23  # results past 32 MB are mapped anew each time; inductor reuses its own
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
@@ -106,8 +107,10 @@ def _multiply_with_onednn(node: Any) -> None:
 def _suits(left: Tensor, right: Tensor, *bias: Tensor) -> bool:
     # Sizes that vary do not count, so the choice is the same whichever batch comes first.
     fixed = [n for n in (*left.shape, right.shape[1]) if isinstance(n, int)]
+    result = [n for n in (left.shape[0], right.shape[1]) if isinstance(n, int)]
     return (
         left.is_cpu
+        and math.prod(result) < _FRESH_PAGES
         and left.dtype == torch.float32
         and all(b.shape == right.shape[1:] and b.is_contiguous() for b in bias)
         and math.prod(sorted(fixed)[-2:]) >= _LARGE
