@@ -149,6 +149,11 @@ def require_count(name: str, value: object, least: int = 0) -> None:
         raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
 
 
+def require_range(start: int, end: int | None) -> None:
+    require_count("start", start)
+    require_count("end", start if end is None else end, least=start)
+
+
 def require_within(name: str, value: object, low: float, high: float = math.inf) -> None:
     """Check a plain number. Tensors may be swept under `vmap`, and schedules have no one value."""
     if isinstance(value, Mapping):

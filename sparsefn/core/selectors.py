@@ -126,6 +126,11 @@ def select_weights(
     return layouts
 
 
+def options_of(value: object) -> list[Any]:
+    """The values of a mapping from selectors, or the one value that all leaves get."""
+    return list(value.values()) if isinstance(value, Mapping) else [value]
+
+
 def partition(value: object, leaves: Leaves) -> list[tuple[Leaves, Any]]:
     """The leaves that get each value. In a mapping from selectors, the first that matches wins."""
     if not isinstance(value, Mapping):

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from sparsefn.core.link import SET, counter
-from sparsefn.core.schedules import Number, Schedule, as_float64, at, require_count, within
+from sparsefn.core.schedules import (
+    Number,
+    Schedule,
+    as_float64,
+    at,
+    require_count,
+    require_range,
+    within,
+)
 from sparsefn.core.selectors import Selector, select
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, is_trainable, mismatch
@@ -16,7 +24,7 @@ from sparsefn.core.trees import Leaves, State, is_trainable, mismatch
 
 def freeze(where: Selector, start: int = 0, end: int | None = None) -> Transform:
     """Hold the selected leaves still from `start` applied updates until `end`."""
-    _require_range(start, end)
+    require_range(start, end)
     return _edit("freeze", where, lambda step: within(step, start, end), None)
 
 
@@ -27,7 +35,7 @@ def assign(
 
     A schedule counts the updates since `start`, this one included. A tensor broadcasts.
     """
-    _require_range(start, end)
+    require_range(start, end)
 
     def goal(weight: Tensor, step: Tensor, kept: Tensor) -> Tensor:
         now = at(value, (step + 1 - start).clamp(min=0))
@@ -106,8 +114,3 @@ def _require_fit(name: str, leaf: Tensor, value: Tensor) -> None:
             f"{name!r}, a {leaf.dtype} of shape {tuple(leaf.shape)}, cannot take a value of shape "
             f"{tuple(value.shape)}. Select floating leaves, and give a value that broadcasts to them."
         )
-
-
-def _require_range(start: int, end: int | None) -> None:
-    require_count("start", start)
-    require_count("end", start if end is None else end, least=start)

@@ -12,7 +12,7 @@ from sparsefn.core import noise
 from sparsefn.core.formats import wide_dtype, widened
 from sparsefn.core.link import counter
 from sparsefn.core.schedules import Number, Schedule, as_float64, at, computed_once
-from sparsefn.core.selectors import Selector, partition
+from sparsefn.core.selectors import Selector, options_of, partition
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, listing, mismatch
 from sparsefn.optim.rounding import exact_weight, is_half, rounded_at_random
@@ -111,7 +111,7 @@ def optimizer(
         return stepped, {**after, "step": state["step"] + 1, "count": count}
 
     def metrics(state: State) -> dict[str, Number]:
-        rates = _options(settings[0])
+        rates = options_of(settings[0])
         labels = [
             f"learning_rate_{index}" if index else "learning_rate" for index in range(len(rates))
         ]
@@ -121,10 +121,6 @@ def optimizer(
         }
 
     return Transform(init, update, name=name, stage="optimizer", check=check, metrics=metrics)
-
-
-def _options(setting: Setting) -> list[Any]:
-    return list(setting.values()) if isinstance(setting, Mapping) else [setting]
 
 
 def _entries(settings: tuple[Setting, ...], params: Leaves) -> dict[str, tuple[int, ...]]:
@@ -139,7 +135,7 @@ def _entries(settings: tuple[Setting, ...], params: Leaves) -> dict[str, tuple[i
 
 def _chosen(settings: tuple[Setting, ...], entries: tuple[int, ...]) -> list[Any]:
     indices = iter(entries)
-    return [_options(s)[next(indices)] if isinstance(s, Mapping) else s for s in settings]
+    return [options_of(s)[next(indices)] if isinstance(s, Mapping) else s for s in settings]
 
 
 def _on_reals(

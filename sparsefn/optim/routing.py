@@ -11,7 +11,7 @@ from torch import Tensor
 from sparsefn.core.branching import either_tree
 from sparsefn.core.link import Stage, counter
 from sparsefn.core.running import init_links, penalties, run_links, state_problem
-from sparsefn.core.schedules import require_count, within
+from sparsefn.core.schedules import require_range, within
 from sparsefn.core.selectors import Selector, partition
 from sparsefn.core.transform import Transform, chain
 from sparsefn.core.trees import Leaves, State, mismatch
@@ -83,8 +83,7 @@ def during(
     By default, outside it gradients pass unchanged, or nothing moves if `tx` holds an optimizer.
     Each of the two counts only its own steps.
     """
-    require_count("start", start)
-    require_count("end", start if end is None else end, least=start)
+    require_range(start, end)
     optimizes = _stage("during", tx) == "optimizer"
     if otherwise is not None and (_stage("during", otherwise) == "optimizer") != optimizes:
         raise ValueError("during needs an optimizer in both tx and otherwise=, or in neither")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import inspect
 import zlib
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import get_args
 
 from torch import Tensor
 
 from sparsefn.core.schedules import Number, Schedule, require_within
-from sparsefn.core.selectors import Selector
+from sparsefn.core.selectors import Selector, options_of
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import listing
 from sparsefn.pruning import budgets, hidden, patterns, ramps, scores
@@ -69,16 +69,16 @@ def prune(
     {'w': tensor([[-9.,  0.],
             [ 0.,  4.]])}
     """
-    for share in _values(sparsity):
+    for share in options_of(sparsity):
         if callable(share):
             raise TypeError("a sparsity is a number: shape its course with start, end and ramp")
         require_within("sparsity", share, 0, 1)
     _require_kind("scores", Score, score, *([] if regrow is None else [regrow]))
-    _require_kind("patterns", patterns.Pattern, *_values(pattern))
+    _require_kind("patterns", patterns.Pattern, *options_of(pattern))
     _require_kind("budgets", budgets.Budget, budget)
     if not callable(ramp) or not inspect.signature(ramp).parameters:
         raise TypeError(f"ramp must be the result of calling one of sf.ramps, not {ramp!r}")
-    shares = _values(sparsity)
+    shares = options_of(sparsity)
     if not any(isinstance(share, Tensor) for share in [initial, *shares]) and (initial or 0) > max(
         shares
     ):
@@ -109,13 +109,9 @@ def prune(
 def _goal(sparsity: object, pattern: object, budget: budgets.Budget) -> tuple[Number, ...]:
     """The targets and a checksum of the rest. A state with another goal has its masks chosen anew."""
     described = budget.name + repr(
-        [(each.name, each.keep, each.multiple) for each in _values(pattern)]
+        [(each.name, each.keep, each.multiple) for each in options_of(pattern)]
     )
-    return *_values(sparsity), float(zlib.crc32(described.encode()) % 2**24)
-
-
-def _values(given: Any) -> list[Any]:
-    return list(given.values()) if isinstance(given, Mapping) else [given]
+    return *options_of(sparsity), float(zlib.crc32(described.encode()) % 2**24)
 
 
 def _require_kind(namespace: str, kind: type, *values: object) -> None:

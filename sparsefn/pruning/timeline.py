@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sparsefn.core.schedules import Number, as_float64, require_count, require_within
+from sparsefn.core.schedules import Number, as_float64, require_count, require_range, require_within
 from sparsefn.pruning.ramps import Ramp
 
 NEVER = -1
@@ -63,9 +63,8 @@ def timeline(
     release: int | None,
 ) -> Timeline:
     """A checked `Timeline`, with defaults filled in."""
-    require_count("start", start)
+    require_range(start, end)
     last = start if end is None else end
-    require_count("end", last, least=start)
     period = max(1, min(100, (last - start) // 20)) if every is None else every
     require_count("every", period, least=1)
     if initial is not None:

@@ -15,7 +15,7 @@ from sparsefn.core.formats import Grid, Integer, round_activations, wide_dtype
 from sparsefn.core.layout import Layout
 from sparsefn.core.link import QUANTIZED, Probe, counter
 from sparsefn.core.schedules import require_count
-from sparsefn.core.selectors import Selector, partition, select_weights
+from sparsefn.core.selectors import Selector, options_of, partition, select_weights
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, listing, mismatch
 from sparsefn.quantization import ranges
@@ -42,7 +42,7 @@ def quantize(
     >>> tx.view(params, tx.init(params))
     {'w': tensor([[ 3.,  1., -1.]])}
     """
-    formats = list(format.values()) if isinstance(format, Mapping) else [format]
+    formats = options_of(format)
     for given in [*formats, *([] if activations is None else [activations])]:
         if not isinstance(given, Integer):
             raise TypeError(f"a format is a value such as sf.formats.integer(8), not {given!r}")
