@@ -2,8 +2,10 @@
 
 import argparse
 from functools import partial
+from pathlib import Path
 
-from benchmarks import footprint, refresh, selection, steps, sweep
+from benchmarks import footprint, formats, low_bits, refresh, selection, static, steps, sweep
+from benchmarks.contenders import with_activations
 from benchmarks.workloads import LARGER, WORKLOADS
 
 if __name__ == "__main__":
@@ -13,6 +15,14 @@ if __name__ == "__main__":
         "cold": footprint.cold,
         "sweep": sweep.run,
         "refresh": lambda: refresh.run(args.only),
+        "formats": formats.run,
+        "w4a4": lambda: low_bits.run(args.only),
+        "w8a8": lambda: static.run(args.data, args.only),
+        "calibration": static.timing,
+        **{
+            f"{name}-inputs": lambda name=name: steps.run(name, args.only, with_activations)
+            for name in WORKLOADS
+        },
     }
     parser = argparse.ArgumentParser(description=__doc__)
     names = ", ".join([*WORKLOADS, *others, *LARGER])
@@ -21,6 +31,9 @@ if __name__ == "__main__":
         "--only",
         action="append",
         help="time only this contender, or this row of refresh (repeatable)",
+    )
+    parser.add_argument(
+        "--data", type=Path, default=Path("data"), help="a folder with sst-2/ and wikitext-2/"
     )
     args = parser.parse_args()
     sections = {name: partial(steps.run, name, args.only) for name in {**WORKLOADS, **LARGER}}

@@ -12,11 +12,13 @@ from torch.nn.utils.parametrize import register_parametrization
 import sparsefn as sf
 from benchmarks.workloads import SPARSITY
 
+UINT8 = sf.formats.integer(8, symmetric=False)
 
-def ours(model, batch, *, prune=True, quantize=True, by_hand=False, **options):
+
+def ours(model, batch, *, prune=True, quantize=True, activations=None, by_hand=False, **options):
     weights = sf.weights(model)
     links = [sf.prune(weights, SPARSITY)] * prune
-    links += [sf.quantize(weights, sf.formats.integer(8))] * quantize
+    links += [sf.quantize(weights, sf.formats.integer(8), activations=activations)] * quantize
     tx = sf.chain(sf.adamw(1e-3), *links)
     params, buffers = sf.params(model), sf.buffers(model)
     state = tx.init(params)
@@ -102,13 +104,38 @@ class Brevitas(nn.Module):
         return self.rows(weight.flatten(1))[0].view_as(weight)
 
 
-def peer(model, batch, *, prune=True, quantizer=None, compiled=False):
+def torch_ao_input():
+    from torch.ao import quantization as ao
+
+    return ao.FusedMovingAvgObsFakeQuantize(ao.MovingAverageMinMaxObserver, 0, 255)
+
+
+def torchao_input():
+    """Per token: its training quantizer has no scale for a whole tensor."""
+    from torchao.quantization import qat
+
+    return qat.IntxFakeQuantizer(
+        qat.IntxFakeQuantizeConfig(torch.int8, "per_token", is_symmetric=False)
+    )
+
+
+def brevitas_input():
+    from brevitas.nn import QuantIdentity
+
+    # Its quick, steady state: after the first steps it no longer takes percentiles.
+    return QuantIdentity(collect_stats_steps=2)
+
+
+def peer(model, batch, *, prune=True, quantizer=None, inputs=None, compiled=False):
     model = copy.deepcopy(model)
     for layer in [m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d)]:
         if prune:
             register_parametrization(layer, "weight", Mask(layer.weight.detach()))
         if quantizer:
             register_parametrization(layer, "weight", quantizer(layer))
+        if inputs:
+            layer.rounding = inputs()
+            layer.register_forward_pre_hook(lambda layer, args: layer.rounding(args[0]))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
     forward = torch.compile(model, dynamic=False) if compiled else model
 
@@ -118,6 +145,26 @@ def peer(model, batch, *, prune=True, quantizer=None, compiled=False):
         optimizer.step()
 
     return step
+
+
+def with_activations():
+    """All that are installed, by name: int8 weights and inputs, with no pruning."""
+    peers = {"dense": {}, "torch.ao": {"quantizer": torch_ao, "inputs": torch_ao_input}}
+    for name, quantizer, inputs in (
+        ("torchao", TorchAO, torchao_input),
+        ("brevitas", Brevitas, brevitas_input),
+    ):
+        if importlib.util.find_spec(name):
+            peers[name] = {"quantizer": quantizer, "inputs": inputs}
+    return {
+        "sparsefn": partial(ours, prune=False, activations=UINT8),
+        "sparsefn dense": partial(ours, prune=False, quantize=False),
+        **{n: partial(peer, **o, prune=False) for n, o in peers.items()},
+        **{
+            f"{n} compiled": partial(peer, **o, prune=False, compiled=True)
+            for n, o in peers.items()
+        },
+    }
 
 
 def contenders():

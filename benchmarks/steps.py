@@ -1,4 +1,4 @@
-"""The training step, pruned to 80% with int8 weights unless its name says otherwise."""
+"""The training step of each contender on one workload."""
 
 import torch
 
@@ -9,11 +9,11 @@ from benchmarks.timing import interleaved, seconds, show
 QUANTIZERS = ("torch.ao", "torchao", "brevitas")
 
 
-def run(workload, only=None):
+def run(workload, only=None, field=contenders):
     torch.compiler.reset()
     model, batch = workloads.build(workload)
     steps, waits, failures = {}, {}, []
-    for name, make in contenders().items():
+    for name, make in field().items():
         if only and name not in only:
             continue
         try:

@@ -16,6 +16,7 @@ from torch import nn
 import sparsefn as sf
 
 BATCH = 128
+DATA = Path("/usr/share/datasets/fashion-mnist")
 
 
 def conv(inputs, outputs, stride=1):
@@ -76,9 +77,15 @@ def train(model, tx, images, labels, steps, checkpoint):
     return sf.finalize(tx, params, state, buffers=buffers)
 
 
+@torch.no_grad()
+def accuracy(predict, images, labels):
+    guesses = torch.cat([predict(part).argmax(1) for part in images.split(500)])
+    return float((guesses == labels).float().mean())
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--data", type=Path, default=DATA)
     parser.add_argument("--out", type=Path, default=Path("fashion-run"))
     parser.add_argument("--steps", type=int, default=3000)
     args = parser.parse_args()
@@ -102,10 +109,8 @@ def main():
         sf.save(path, train(model, tx, *training, args.steps, checkpoint))
 
         sf.load_into(model.eval(), sf.load(path))
-        with torch.no_grad():
-            guesses = torch.cat([model(part).argmax(1) for part in images.split(500)])
         print(
-            f"{name}: {(guesses == labels).float().mean():.2%} accurate, "
+            f"{name}: {accuracy(model, images, labels):.2%} accurate, "
             f"{sf.sparsity(sf.params(model), weights):.1%} sparse, {path.stat().st_size:,} bytes"
         )
 

@@ -1,17 +1,23 @@
 """Pruning and quantization for PyTorch as pure functions over parameters and explicit state."""
 
+from sparsefn.activations.penalty import activation_penalty
+from sparsefn.activations.prune import prune_activations
+from sparsefn.activations.threshold import threshold_activations
 from sparsefn.catalogue import available
 from sparsefn.core import formats, schedules
+from sparsefn.core.activation import Activation
+from sparsefn.core.capture import layer_outputs
 from sparsefn.core.compressed import Compressed, apply, dense
+from sparsefn.core.dataflow import fusions
 from sparsefn.core.finalize import finalize
 from sparsefn.core.layers import weights
 from sparsefn.core.layout import Layout
 from sparsefn.core.modules import buffers, call, load_into, params
 from sparsefn.core.norms import all_finite, global_norm
 from sparsefn.core.selectors import Weights
-from sparsefn.core.tap import layer_outputs
 from sparsefn.core.transform import Transform, apply_updates, chain
 from sparsefn.oneshot.compress import oneshot
+from sparsefn.oneshot.thresholds import find_thresholds
 from sparsefn.optim.adapter import from_torchopt
 from sparsefn.optim.averaging import average, averaged
 from sparsefn.optim.edits import assign, freeze, rewind
@@ -27,12 +33,16 @@ from sparsefn.pruning.lasso import group_lasso
 from sparsefn.pruning.measuring import sparsity
 from sparsefn.pruning.methods import acdc, rigl, sparse_evolution, straight_through
 from sparsefn.pruning.prune import prune
-from sparsefn.quantization.quantize import quantize
+from sparsefn.quantization import scales
+from sparsefn.quantization.folding import fold_batch_norm
+from sparsefn.quantization.lora import lora
+from sparsefn.quantization.quantize import quantize, quantize_activations
 from sparsefn.storage.files import load, save
 from sparsefn.training import losses
 from sparsefn.training.step import Step, make_step
 
 __all__ = [
+    "Activation",
     "Compressed",
     "Layout",
     "Step",
@@ -40,6 +50,7 @@ __all__ = [
     "Weights",
     "accumulate",
     "acdc",
+    "activation_penalty",
     "adam",
     "adamw",
     "all_finite",
@@ -60,9 +71,12 @@ __all__ = [
     "drop_layers",
     "during",
     "finalize",
+    "find_thresholds",
+    "fold_batch_norm",
     "formats",
     "freeze",
     "from_torchopt",
+    "fusions",
     "global_norm",
     "group_lasso",
     "keep_mask",
@@ -70,6 +84,7 @@ __all__ = [
     "layer_outputs",
     "load",
     "load_into",
+    "lora",
     "losses",
     "make_step",
     "metrics",
@@ -79,12 +94,15 @@ __all__ = [
     "params",
     "patterns",
     "prune",
+    "prune_activations",
     "quantize",
+    "quantize_activations",
     "ramps",
     "rewind",
     "rigl",
     "save",
     "scale_loss",
+    "scales",
     "schedules",
     "scores",
     "sgd",
@@ -92,5 +110,6 @@ __all__ = [
     "sparse_evolution",
     "sparsity",
     "straight_through",
+    "threshold_activations",
     "weights",
 ]

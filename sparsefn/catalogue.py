@@ -9,6 +9,7 @@ from sparsefn.core import formats, schedules
 from sparsefn.core.trees import listing
 from sparsefn.optim import rules
 from sparsefn.pruning import budgets, patterns, ramps, scores
+from sparsefn.quantization import scales
 from sparsefn.training import losses
 
 _KINDS = {
@@ -20,6 +21,7 @@ _KINDS = {
     "budgets": budgets,
     "ramps": ramps,
     "formats": formats,
+    "scales": scales,
 }
 
 

@@ -42,9 +42,13 @@ def hand_written(tx, loss_fn=loss_fn):
     return step
 
 
+def start(tx, params):
+    return tx.init(params, model=MODEL, example=batch()[0])
+
+
 def train(tx, steps, params=None, state=None, first=0, step=None):
     params = sf.params(MODEL) if params is None else params
-    state = tx.init(params) if state is None else state
+    state = start(tx, params) if state is None else state
     step = step or hand_written(tx)
     for index in range(first, first + steps):
         params, state, _ = step(params, state, *batch(index))
@@ -73,5 +77,7 @@ def memory(tree):
     leaves = [leaf for leaf in optree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
     for leaf in optree.tree_leaves(tree):
         if isinstance(leaf, sf.Compressed):
-            leaves += optree.tree_leaves([leaf.values, leaf.mask, leaf.grid, leaf.input_grid])
+            leaves += optree.tree_leaves([leaf.values, leaf.mask, leaf.grid])
+            for done in leaf.activations.values():
+                leaves += optree.tree_leaves([done.mask, done.threshold, done.grid])
     return {leaf.untyped_storage().data_ptr() for leaf in leaves if leaf.numel()}

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from sparsefn.core.formats import Grid, Integer, round_activations
+from sparsefn.core.activation import Activation
+from sparsefn.core.formats import Format, Grid
 from sparsefn.core.layout import Layout
+from sparsefn.core.pieces import in_pieces
+from sparsefn.core.sites import locate, site_at
 from sparsefn.core.tap import Tap
-from sparsefn.core.trees import Opaque, Tree, map_named, named, tensors
+from sparsefn.core.trees import Leaves, Opaque, Tree, map_named, named, tensors
 
 T = TypeVar("T")
 
@@ -23,40 +25,74 @@ class Compressed(Opaque):
     """A pruned or quantized weight, as `sf.finalize` makes it.
 
     Attributes:
-        values: shaped like the weight: its integer codes if there is a `format`, else its floats.
+        values: shaped like the weight: its codes if there is a `format`, else its floats.
         dtype: the weight's own dtype.
         mask: True where kept. Elsewhere `values` stands for zero, and files store nothing.
         grid: the `scale` (and `zero_point`) of each block, shaped as `layout.block_grid`.
-        input_format: with `input_grid`, how the layer's input is quantized.
+        activations: what is done to its layer's "input", "output" and other sites.
     """
 
     values: Tensor
     dtype: torch.dtype
     mask: Tensor | None = None
-    format: Integer | None = None
+    format: Format | None = None
     layout: Layout = field(default_factory=Layout)
     grid: Grid = field(default_factory=dict)
-    input_format: Integer | None = None
-    input_grid: Grid = field(default_factory=dict)
+    activations: dict[str, Activation] = field(default_factory=dict)
 
     @property
     def shape(self) -> torch.Size:
         return self.values.shape
 
     def dense(self) -> Tensor:
-        if self.format is None:
+        if (format := self.format) is None:
             return self.values.clone(memory_format=torch.contiguous_format)
-        codes = self.layout.tile(self.values, self.format.block)
-        weight = self.layout.untile(self.format.decode(codes, self.grid, self.dtype), self.shape)
-        return weight.contiguous()
+        tiles = in_pieces(
+            lambda codes, grid: format.decode(format.from_codes(codes), grid, self.dtype),
+            self.layout.tile(self.values, format.block),
+            self.grid,
+            self.dtype,
+        )
+        return self.layout.untile(tiles, self.shape)
+
+    def encoded(self, format: Format, layout: Layout, grid: Grid) -> Compressed:
+        """This leaf, which holds floats, as the nearest codes on `grid`."""
+        tiles = in_pieces(
+            lambda values, grid: format.to_codes(format.encode(values, grid)),
+            layout.tile(self.values, format.block),
+            grid,
+            format.code_dtype,
+        )
+        codes = layout.untile(tiles, self.shape)
+        return replace(self, values=codes, format=format, layout=layout, grid=grid)
 
     def __repr__(self) -> str:
         facts = [str(tuple(self.shape)), self.format.name if self.format else str(self.dtype)]
         if self.mask is not None:
             facts.append(f"{1 - int(self.mask.sum()) / self.mask.numel():.1%} pruned")
-        if self.input_format:
-            facts.append(f"{self.input_format.name} inputs")
+        for place, activation in self.activations.items():
+            facts.append(f"{activation.format.name if activation.format else 'sparse'} {place}")
         return f"Compressed({', '.join(facts)})"
+
+
+def stand_ins(leaves: dict[str, Compressed]) -> Leaves:
+    """Tensors with the shapes and dtypes of the dense leaves, for selectors to choose among."""
+    return {n: torch.empty(x.shape, dtype=x.dtype, device="meta") for n, x in leaves.items()}
+
+
+def with_activations(
+    leaves: dict[str, Compressed], changes: dict[str, Activation]
+) -> dict[str, Compressed]:
+    """The leaves that own the sites in `changes`, with those added to what they already ship."""
+    changed: dict[str, Compressed] = {}
+    for site, change in changes.items():
+        name, place = locate(site, leaves)
+        leaf = changed.get(name, leaves[name])
+        before = vars(leaf.activations.get(place, change))
+        parts = {k: v for k, v in vars(change).items() if v is not None}
+        activations = {**leaf.activations, place: Activation(**{**before, **parts})}
+        changed[name] = replace(leaf, activations=activations)
+    return changed
 
 
 def dense(tree: Tree) -> Tree:
@@ -75,9 +111,10 @@ def apply(fn: Callable[..., T], tree: Tree) -> Callable[..., T]:
     params = dense(tree)
     weights = tensors(params)
     hooks = {
-        name: functools.partial(round_activations, format=leaf.input_format, grid=leaf.input_grid)
+        site_at(name, place): activation
         for name, leaf in named(tree).items()
-        if isinstance(leaf, Compressed) and leaf.input_format
+        if isinstance(leaf, Compressed)
+        for place, activation in leaf.activations.items()
     }
 
     def run(*args: Any, **kwargs: Any) -> T:

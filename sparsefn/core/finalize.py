@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -50,8 +51,17 @@ def finalize(
                 "Give it finalize=lambda leaves, state, partial: {} if they only watch."
             )
         elif link.view:
-            shipped.update(_viewed_leaves(link.view, shipped, state[key]))
+            shipped.update(
+                viewed_leaves(
+                    functools.partial(link.call, "view", masks=masks), shipped, state[key]
+                )
+            )
     small = trees.replace(params, {name: _simplest(leaf) for name, leaf in shipped.items()})
+    # A link may ship buffers of its own, as folding does for a BatchNorm's statistics.
+    buffers = {
+        **(buffers or {}),
+        **{n: leaf.values for n, leaf in shipped.items() if n not in leaves},
+    }
     if not buffers:
         return small
     if not isinstance(small, dict):
@@ -63,10 +73,10 @@ def finalize(
     return {**small, **trees.map_tensors(lambda leaf: leaf.detach().clone(), buffers)}
 
 
-def _viewed_leaves(
+def viewed_leaves(
     view: Callable[[Leaves, State], Leaves], shipped: dict[str, Compressed], state: State
 ) -> dict[str, Compressed]:
-    """What a link with a view, and no `finalize` of its own, ships: the view's values."""
+    """What a link with a view ships by default: the view's values."""
     before = {name: leaf.dense() for name, leaf in shipped.items()}
     changed = {}
     for name, values in view(before, state).items():
@@ -74,12 +84,10 @@ def _viewed_leaves(
         if values is before[name]:
             continue
         mask = None if old.mask is None else old.mask | (values != 0)
-        changed[name] = Compressed(
-            values, values.dtype, mask, input_format=old.input_format, input_grid=old.input_grid
-        )
+        changed[name] = Compressed(values, values.dtype, mask, activations=old.activations)
     return changed
 
 
 def _simplest(leaf: Compressed) -> Compressed | torch.Tensor:
-    untouched = leaf.mask is None and leaf.format is None and leaf.input_format is None
+    untouched = leaf.mask is None and leaf.format is None and not leaf.activations
     return leaf.values.clone() if untouched else leaf

@@ -55,7 +55,10 @@ def weights(
             f"no weights of {type(model).__name__} are selected. Embeddings and output heads need "
             "include=; check too that exclude= does not cover everything."
         )
-    return Weights({name: layouts.get(leaf, Layout()) for name, leaf in chosen.items()})
+    tables = {module.weight for module in model.modules() if isinstance(module, _EMBEDDINGS)}
+    return Weights(
+        {name: layouts.get(leaf, Layout(lookup=leaf in tables)) for name, leaf in chosen.items()}
+    )
 
 
 def _survey(model: nn.Module) -> tuple[dict[Tensor, Layout], set[Tensor]]:

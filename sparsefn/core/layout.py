@@ -26,11 +26,13 @@ class Layout:
         stack: the number of separate matrices along the first axis: the experts of a mixture, or
             the groups of a transposed convolution.
         stack_axis: the stack has an axis of its own, `[stack, out, in]`.
+        lookup: an embedding, whose rows are looked up, so that it has no input to work on.
     """
 
     transposed: bool = False
     stack: int = 1
     stack_axis: bool = False
+    lookup: bool = False
 
     def axes(self, shape: Sequence[int]) -> tuple[int, int, int, int]:
         """`shape` as stack, rows, columns and kernel positions, in storage order."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -13,16 +13,30 @@ from torch import Tensor
 from sparsefn.core.trees import Leaves, State
 
 Stage = Literal[
-    "gate", "gradient", "optimizer", "weights", "prune", "quantize", "average", "penalty", "any"
+    "gate",
+    "gradient",
+    "optimizer",
+    "weights",
+    "prune",
+    "sparsify",
+    "adapt",
+    "fold",
+    "quantize",
+    "average",
+    "penalty",
+    "any",
 ]
-Probe = Callable[[Tensor], tuple[Tensor, Tensor | None]]
-"""Takes a layer's input. Returns the input to use in its place, and what it observed."""
+Probe = Callable[..., tuple[Tensor, Tensor | None]]
+"""Takes an activation. Returns the one to use in its place, and what it observed."""
 
 QUANTIZED, SET = "quantized", "given new values"
 
 _EXTRAS = {
-    "init": ("seed", "step", "trainable"),
-    "update": ("seen", "grads", "masks"),
+    "init": ("seed", "step", "trainable", "survey", "viewed"),
+    "update": ("seen", "grads", "masks", "viewed"),
+    "view": ("masks",),
+    "probes": ("raw",),
+    "penalty": ("seen",),
     "oneshot": ("masks", "observe"),
 }
 
@@ -36,23 +50,28 @@ class Link:
 
     Attributes:
         init: `(params) -> state`. Extras: `seed`; `step`, the updates already done; `trainable`,
-            the leaves that will have gradients.
+            the leaves that will have gradients; `survey()`, the model's operations on an example;
+            `viewed()`, the parameters as earlier links show them to the forward pass.
         update: `(updates, state, params) -> (updates, state)`. Frozen leaves have no update.
             Extras: `grads`, raw and dense; `seen`, what this link's probes observed; `masks`, those
-            of earlier links.
+            of earlier links; `viewed()`, as in `init`, after this update.
         name: the link's key in the state.
         stage: its place in a chain, so that `chain` can refuse a wrong order.
         check: `(params, state) -> str | None`, why the state does not fit, in words that follow "it".
         masks: `(state) -> masks`. The chain keeps the weights at zero where they are False.
         view: `(params, state) -> leaves` that the forward pass uses in place of some parameters.
-        probes: `(params, state) -> probes`, by the name of the weight whose layer's input each sees.
+            Extra: `masks`, those of the whole chain.
+        probes: `(view, state) -> probes`, by site. Extra: `raw`, the parameters before any view.
         merge: joins two observations of one probe.
         oneshot: `(params, state) -> state` at its final form. Extras: `masks`; `observe`, which
             takes probes and returns what they saw over the calibration batches.
         finalize: `(leaves, state, partial) -> leaves` to ship in place of some. It is given each
             parameter as a `Compressed`, with the work of earlier links done.
         observe: `(state, seen) -> state`, run before `update`, and also when a gate is shut.
-        penalty: `(view, state) -> scalar` to add to the loss.
+        penalty: `(view, state) -> scalar` to add to the loss. Extra: `seen`.
+        learn: `(state, updates) -> state`. The link keeps tensors in `state["learned"]`, which the
+            chain's optimizer trains beside the parameters. This applies their updates.
+        frozen: `(params, state) -> names` of the parameters that must not be trained.
         loss_scale: `(state) -> scalar` to multiply the objective by.
         gate: `(state) -> bool tensor`, read after `update`. If False, later links stand still and
             nothing is applied. They take this link's updates as the raw gradients.
@@ -66,13 +85,15 @@ class Link:
     stage: Stage = "any"
     check: Callable[[Leaves, State], str | None] | None = None
     masks: Callable[[State], Leaves] | None = None
-    view: Callable[[Leaves, State], Leaves] | None = None
-    probes: Callable[[Leaves, State], dict[str, Probe]] | None = None
+    view: Callable[..., Leaves] | None = None
+    probes: Callable[..., dict[str, Probe]] | None = None
     merge: Callable[[Tensor, Tensor], Tensor] = torch.add
     oneshot: Callable[..., State] | None = None
     finalize: Callable[[dict[str, Any], State, bool], dict[str, Any]] | None = None
     observe: Callable[[State, Leaves], State] | None = None
-    penalty: Callable[[Leaves, State], Tensor] | None = None
+    penalty: Callable[..., Tensor] | None = None
+    learn: Callable[[State, Leaves], State] | None = None
+    frozen: Callable[[Leaves, State], Collection[str]] | None = None
     loss_scale: Callable[[State], Tensor] | None = None
     gate: Callable[[State], Tensor] | None = None
     metrics: Callable[[State], dict[str, Any]] | None = None
@@ -96,6 +117,14 @@ class Link:
         return any(
             hook is not None for hook in (self.view, self.probes, self.penalty, self.loss_scale)
         )
+
+    @property
+    def optimizes(self) -> bool:
+        """Whether it is part of turning gradients into updates, and so sees learned tensors too."""
+        return self.stage in ("gate", "gradient", "optimizer", "any") and self.learn is None
+
+    def asks_for(self, role: str, extra: str) -> bool:
+        return extra in self._asks_for[role]
 
     def call(self, role: str, *args: Any, **extras: Any) -> Any:
         """Run the function called `role` with the extras that it asks for."""
@@ -127,3 +156,11 @@ def start_count(params: Leaves, step: int | Tensor) -> State:
 def count_step(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
     """The `update` of a link that only counts."""
     return updates, {**state, "step": state["step"] + 1}
+
+
+def add_learned(state: State, updates: Leaves) -> State:
+    """The `learn` of a link that takes each update as it comes."""
+    return {
+        **state,
+        "learned": {name: old + updates[name] for name, old in state["learned"].items()},
+    }

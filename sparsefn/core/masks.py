@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from sparsefn.core.guards import is_traced
+from sparsefn.core.pieces import empty_like
 from sparsefn.core.trees import Leaves
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -43,7 +43,9 @@ def zeroed(weight: Tensor, mask: Tensor) -> Tensor:
         return torch.where(mask, weight, 0.0)
     bits, flags = weight.view(_BITS[weight.itemsize]), mask.view(torch.int8)
     large = bits.nbytes >= 2**22 and bits.is_cpu and bits.is_contiguous() and not is_traced()
-    return (_huge_pages(bits).copy_(flags).mul_(bits) if large else bits * flags).view(weight.dtype)
+    return (empty_like(bits, bits.dtype).copy_(flags).mul_(bits) if large else bits * flags).view(
+        weight.dtype
+    )
 
 
 def either(mask: Tensor, kept: Tensor, other: Tensor) -> Tensor:
@@ -67,10 +69,3 @@ def _loaded(mask: Tensor) -> Tensor:
     if not mask.is_cpu or mask.numel() % 2:
         return mask
     return mask.flatten().view(torch.int16).view(torch.uint8).view(mask.shape).float() > 0
-
-
-def _huge_pages(leaf: Tensor) -> Tensor:
-    """`empty_like`. numpy asks Linux for huge pages, three times cheaper to touch the first time."""
-    memory = np.empty(leaf.nbytes + 64, np.uint8)
-    start = -memory.ctypes.data % 64  # torch's own alignment: matrix products round by it
-    return torch.from_numpy(memory[start : start + leaf.nbytes]).view(leaf.dtype).view(leaf.shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from sparsefn.core.formats import widened
+from sparsefn.core.precision import widened
 from sparsefn.core.trees import Tree, tensors
 
 

@@ -8,8 +8,14 @@ from sparsefn.core.trees import State
 _CHANGING = ("gradient", "optimizer", "weights", "prune")
 _WRONG_ORDERS = {
     **{(stage, "gate"): "would let it act on steps that are not applied" for stage in _CHANGING},
-    ("quantize", "gate"): "would let it count steps that are not applied",
-    ("penalty", "gate"): "would let it count steps that are not applied",
+    **{
+        (stage, "gate"): "would let it count steps that are not applied"
+        for stage in ("sparsify", "fold", "quantize", "penalty")
+    },
+    ("quantize", "adapt"): "would move the weights off their grid",
+    ("quantize", "fold"): "would move the weights off their grid",
+    ("quantize", "sparsify"): "would leave scales fitted to activations that are then removed",
+    ("fold", "adapt"): "would add to weights that are already rescaled",
     ("optimizer", "optimizer"): "would turn the first one's steps around",
     ("weights", "gradient"): "would rescale the change that it asks for",
     ("weights", "optimizer"): "would take the change that it asks for as a gradient",
@@ -24,7 +30,8 @@ _WRONG_ORDERS = {
 }
 _RIGHT_ORDER = (
     "The right order is gates such as accumulate, gradient transforms such as clipping, "
-    "one optimizer, prune, then quantize, with freeze or assign just after the optimizer and average last."
+    "one optimizer, prune, then quantize, with freeze or assign just after the optimizer and average "
+    "last. Before quantize come lora, fold_batch_norm and activation sparsity, in that order."
 )
 
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
-from sparsefn.core import trees
+from sparsefn.core import learning, trees
 from sparsefn.core.branching import anywhere, either_tree
 from sparsefn.core.link import Links, Probe
 from sparsefn.core.masks import held, joined
+from sparsefn.core.places import Survey
 from sparsefn.core.selectors import Selector, select
 from sparsefn.core.tap import Hook, Tap
 from sparsefn.core.trees import Leaves, State, Tree, listing
@@ -32,11 +33,38 @@ def trainable_leaves(
     return {name: params[name] for name in names if trees.is_trainable(params[name])}
 
 
+def _no_survey() -> NoReturn:
+    raise ValueError(
+        "this chain works on activations that only a run of the model can show. "
+        "Pass one batch: tx.init(params, model=model, example=batch)."
+    )
+
+
 def init_links(
-    links: Links, params: Leaves, seed: int | Tensor, step: int | Tensor, trainable: Leaves
+    links: Links,
+    params: Leaves,
+    seed: int | Tensor,
+    step: int | Tensor,
+    trainable: Leaves,
+    survey: Survey | None = None,
 ) -> State:
-    extras = {"seed": seed, "step": step, "trainable": trainable}
-    return {key: link.call("init", params, **extras) for key, link in links.items()}
+    state: State = {}
+
+    def viewed() -> Leaves:
+        return view_of({key: links[key] for key in state}, params, state)
+
+    def init(key: str, params: Leaves, trainable: Leaves) -> None:
+        extras = {"seed": seed, "step": step, "survey": survey or _no_survey, "viewed": viewed}
+        state[key] = links[key].call("init", params, trainable=trainable, **extras)
+
+    # An optimizer needs moments for what other links learn, so it comes last.
+    for key in [key for key, link in links.items() if not link.optimizes]:
+        init(key, params, trainable)
+    learned = learning.learned(links, state)
+    trainable = {**learning.unfrozen(links, trainable, params, state), **learned}
+    for key in [key for key in links if key not in state]:
+        init(key, {**params, **learned}, trainable)
+    return {key: state[key] for key in links}
 
 
 def check_state(links: Links, params: Leaves, state: State) -> None:
@@ -51,8 +79,10 @@ def state_problem(links: Links, params: Leaves, state: State) -> str | None:
     if not isinstance(state, dict) or set(state) != set(links):
         found = listing(state) if isinstance(state, dict) else f"a {type(state).__name__}"
         return f"holds {found}, and this chain's links are {listing(links)}"
+    everything = {**params, **learning.learned(links, state)}
     for key, link in links.items():
-        if link.check is not None and (problem := link.check(params, state[key])):
+        seen = everything if link.optimizes else params
+        if link.check is not None and (problem := link.check(seen, state[key])):
             return f"{problem}, in {key!r}"
     return None
 
@@ -72,7 +102,14 @@ def advance(
             )
         if link.observe is not None:
             state[key] = link.observe(state[key], (seen or {}).get(key, {}))
-    return run_links(links, grads, state, params, seen or {}, grads, {})
+    grads = learning.unfrozen(links, grads, params, state)
+    learned = learning.learned(links, state)
+    grads = {**grads, **learning.gradients_in(seen or {}, learned)}
+    updates, state = run_links(links, grads, state, params, seen or {}, grads, {}, learned)
+    for key, link in links.items():
+        if link.learn is not None:
+            state[key] = link.learn(state[key], updates)
+    return {name: update for name, update in updates.items() if name not in learned}, state
 
 
 def run_links(
@@ -83,18 +120,29 @@ def run_links(
     seen: Seen,
     grads: Leaves,
     masks: Leaves,
+    learned: Leaves | None = None,
 ) -> tuple[Leaves, State]:
     after: State = {}
+    everything = {**params, **learned} if learned else params
+
+    def viewed() -> Leaves:
+        moved = add_updates(params, {n: u for n, u in before.items() if n in params})
+        return view_of({key: links[key] for key in after}, {**params, **moved}, after)
+
     for key, link in links.items():
-        extras = {"seen": seen.get(key, {}), "grads": grads, "masks": masks}
+        extras = {"seen": seen.get(key, {}), "grads": grads, "masks": masks, "viewed": viewed}
         before = updates
-        updates, after[key] = link.call("update", updates, state[key], params, **extras)
-        _require_leaves(updates, params, f"{key}'s update")
+        known = everything if link.optimizes else params
+        aside = {n: updates[n] for n in learned or () if n not in known and n in updates}
+        updates = {n: u for n, u in updates.items() if n not in aside} if aside else updates
+        updates, after[key] = link.call("update", updates, state[key], known, **extras)
+        _require_leaves(updates, known, f"{key}'s update")
+        updates = {**updates, **aside} if aside else updates
         if link.gate is not None:
             rest = {k: later for k, later in links.items() if k not in after}
             passed = link.gate(after[key])
             updates, later = _gated(
-                passed, rest, updates, {k: state[k] for k in rest}, params, seen
+                passed, rest, updates, {k: state[k] for k in rest}, params, seen, learned
             )
             return updates, {**after, **later}
         own = {} if link.masks is None else link.masks(after[key])
@@ -111,28 +159,31 @@ def _gated(
     state: State,
     params: Leaves,
     seen: Seen,
+    learned: Leaves | None,
 ) -> tuple[Leaves, State]:
     zeros = {name: torch.zeros_like(grad) for name, grad in grads.items()}
     if not torch.compiler.is_compiling() and not anywhere(passed):
         return zeros, state
     grads = either_tree(passed, grads, zeros)  # what is thrown away must not raise on NaN
-    updates, after = run_links(links, grads, state, params, seen, grads, {})
+    updates, after = run_links(links, grads, state, params, seen, grads, {}, learned)
     nothing = {name: torch.zeros_like(update) for name, update in updates.items()}
     return either_tree(passed, updates, nothing), either_tree(passed, after, state)
 
 
-def objective(links: Links, loss: Tensor, view: Leaves, state: State) -> Tensor:
+def objective(links: Links, loss: Tensor, view: Leaves, state: State, seen: Seen) -> Tensor:
     """What is differentiated: the loss plus every penalty, times any loss scale."""
-    loss = sum(penalties(links, view, state), loss)
+    loss = sum(penalties(links, view, state, seen), loss)
     for key, link in links.items():
         if link.loss_scale is not None:
             loss = loss * link.loss_scale(state[key])
     return loss
 
 
-def penalties(links: Links, view: Leaves, state: State) -> list[Tensor]:
+def penalties(links: Links, view: Leaves, state: State, seen: Seen | None = None) -> list[Tensor]:
     return [
-        link.penalty(view, state[key]) for key, link in links.items() if link.penalty is not None
+        link.call("penalty", view, state[key], seen=(seen or {}).get(key, {}))
+        for key, link in links.items()
+        if link.penalty is not None
     ]
 
 
@@ -145,7 +196,8 @@ def view_of(links: Links, params: Leaves, state: State) -> Leaves:
     """The view of parameters whose pruned weights are already zero."""
     for key, link in links.items():
         if link.view:
-            viewed = link.view(params, state[key])
+            masks = masks_of(links, state) if link.asks_for("view", "masks") else {}
+            viewed = link.call("view", params, state[key], masks=masks)
             _require_leaves(viewed, params, f"{key}'s view")
             params = {**params, **viewed}
     return params
@@ -161,14 +213,23 @@ def forward(
     kwargs: dict[str, Any],
 ) -> tuple[T, Seen]:
     """Run `fn` on `view`, in the structure of `params`, with every link's probes in force."""
+    hooks, seen = hooks_of(links, params, view, state)
+    return Tap(view, hooks).run(fn, trees.replace(params, view), *args, **kwargs), seen
+
+
+def hooks_of(
+    links: Links, params: Tree, view: Leaves, state: State
+) -> tuple[dict[str, Hook], Seen]:
+    """Every link's probes by site, and where they will put what they observe."""
     seen: Seen = {}
     hooks: dict[str, Hook] = {}
     for key, link in links.items():
         if link.probes:
             seen[key] = {}
-            for name, probe in link.probes(view, state[key]).items():
+            raw = trees.tensors(params) if link.asks_for("probes", "raw") else {}
+            for name, probe in link.call("probes", view, state[key], raw=raw).items():
                 hooks[name] = recording(probe, seen[key], name, link.merge, hooks.get(name))
-    return Tap(view, hooks).run(fn, trees.replace(params, view), *args, **kwargs), seen
+    return hooks, seen
 
 
 def recording(
@@ -176,8 +237,8 @@ def recording(
 ) -> Hook:
     """A hook that runs `first`, then `probe`, and adds what that observes to `seen[name]`."""
 
-    def hook(values: Tensor) -> Tensor:
-        values, observation = probe(first(values) if first else values)
+    def hook(values: Tensor, *context: Any) -> Tensor:
+        values, observation = probe(first(values) if first else values, *context)
         if observation is not None:
             record(seen, name, observation, merge)
         return values

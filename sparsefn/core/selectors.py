@@ -131,14 +131,17 @@ def options_of(value: object) -> list[Any]:
     return list(value.values()) if isinstance(value, Mapping) else [value]
 
 
-def partition(value: object, leaves: Leaves) -> list[tuple[Leaves, Any]]:
-    """The leaves that get each value. In a mapping from selectors, the first that matches wins."""
+def partition(value: object, leaves: Leaves, *, strict: bool = True) -> list[tuple[Leaves, Any]]:
+    """The leaves that get each value. In a mapping from selectors, the first that matches wins.
+
+    If `strict`, an entry that gets no leaf is an error.
+    """
     if not isinstance(value, Mapping):
         return [(leaves, value)]
     parts, left = [], leaves
     for where, choice in value.items():
-        part = {name: leaves[name] for name in _entry(where, leaves) if name in left}
-        if not part:
+        part = {name: leaves[name] for name in _entry(where, leaves, strict) if name in left}
+        if strict and not part:
             raise ValueError(
                 f"the entry {where!r} has no effect: earlier entries match all of its leaves, "
                 "and the first match wins. Put it before them."
@@ -153,10 +156,16 @@ def partition(value: object, leaves: Leaves) -> list[tuple[Leaves, Any]]:
     return parts
 
 
-def _entry(where: Selector, leaves: Leaves) -> Collection[str]:
+def _entry(where: Selector, leaves: Leaves, strict: bool) -> Collection[str]:
     if isinstance(where, Weights):  # it may name more than the link has selected
         return [name for name in leaves if name in where._layouts]
-    return select(where, leaves)
+    if strict:
+        return select(where, leaves)
+    if isinstance(where, (list, tuple)):
+        return [name for part in where for name in _entry(part, leaves, strict)]
+    if isinstance(where, str):
+        return _matching(where, tuple(leaves))
+    return [name for name, leaf in leaves.items() if callable(where) and where(name, leaf)]
 
 
 def _nearest(name: str, leaves: Leaves) -> str:

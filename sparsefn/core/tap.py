@@ -1,64 +1,95 @@
-"""Reaching a layer's input without touching the model.
+"""Reaching activations without touching the model.
 
-While a function runs under the tap, every product with a watched weight has its other operand
-passed through that weight's hook. A weight is known by identity, through casts, views and slices.
+While a function runs under the tap, each activation whose site has a hook is passed through it. A
+layer is known by the identity of its weight, through casts, views and slices. An operation with no
+weight is known by the last layer that its operands came through.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
-from sparsefn.core.selectors import Selector, select_weights
-from sparsefn.core.trees import Leaves, Tree, listing, tensors
+from sparsefn.core import attention
+from sparsefn.core.sites import locate
+from sparsefn.core.trees import Leaves, listing
 
 T = TypeVar("T")
-Hook = Callable[[Tensor], Tensor]
+Hook = Callable[..., Tensor]
+Trace = Callable[[str, "str | None", list[Tensor], Any], None]
+"""Told of each operation: its name, the site of its result if it has one, its operands and result."""
 
 # For each product, the names of its arguments up to the two that it multiplies.
-_PRODUCTS = {
+PRODUCTS = {
     **dict.fromkeys(["linear", "conv1d", "conv2d", "conv3d"], ("input", "weight")),
     **{f"conv_transpose{n}d": ("input", "weight") for n in (1, 2, 3)},
     **dict.fromkeys(["matmul", "__matmul__", "__rmatmul__"], ("input", "other")),
     **dict.fromkeys(["mm", "bmm", "_grouped_mm"], ("input", "mat2")),
+    "grouped_mm_fallback": ("input", "weight"),  # what transformers' experts compile to
     "addmm": ("input", "mat1", "mat2"),
     "baddbmm": ("input", "batch1", "batch2"),
     "einsum": ("equation", "left", "right"),
 }
-# What returns the same weight in another form, or perturbed. `__get__` is a property such as `.T`.
-_SAME_WEIGHT = frozenset(
+# What returns the same weight in another form. `__get__` is a property such as `.T`.
+SAME_WEIGHT = frozenset(
     """to type type_as float double half bfloat16 contiguous clone detach t transpose permute view
     reshape flatten unflatten squeeze unsqueeze expand narrow select index_select chunk split
-    split_with_sizes unbind __getitem__ __get__ add __add__""".split()
+    split_with_sizes unbind __getitem__ __get__""".split()
 )
-# Where `multi_head_attention_forward` takes its packed input and its output projection.
-_IN_WEIGHT, _OUT_WEIGHT, _OUT_BIAS = 5, 11, 12
+_WEIGHTLESS = {
+    **dict.fromkeys(["add", "add_", "iadd", "__add__", "__radd__", "__iadd__"], "add"),
+    **dict.fromkeys(["relu", "relu_", "relu6", "hardtanh"], "relu"),
+    "batch_norm": "batch_norm",
+}
+
+
+class _Origin(NamedTuple):
+    """The last layer that an activation came through, and when."""
+
+    time: int
+    layer: str
+    attending: bool  # it is inside attention, where an add is a mask or a bias
 
 
 class Tap(TorchFunctionMode):
-    """Passes the input of each layer, or its output, through `hooks[name of its weight]`."""
+    """Passes activations through `hooks[site]`. `sparsefn.core.sites` says how sites are named."""
 
-    def __init__(self, weights: Leaves, hooks: Mapping[str, Hook], outputs: bool = False) -> None:
+    def __init__(
+        self, weights: Leaves, hooks: Mapping[str, Hook], trace: Trace | None = None
+    ) -> None:
         super().__init__()
-        self.outputs = outputs
-        self.hooks = hooks
-        self.names = {weights[name]: name for name in hooks}
-        self.fired = False
+        self.hooks, self.trace = hooks, trace
+        located = [locate(site, weights) for site in hooks]
+        self.owners = dict.fromkeys(weight for weight, _ in located)
+        self.follows = trace is not None or any(p not in ("input", "output") for _, p in located)
+        self.opens_attention = trace is not None or any(p.startswith("matmul") for _, p in located)
+        self.names, self.origins = _by_tensor(), _by_tensor()
+        for name in weights if self.follows else self.owners:
+            self.names[weights[name]] = name
+        self.time = 0
+        self.counts: dict[str, dict[str, int]] = {}  # for each layer that ran, the operations since
+        self.hidden: dict[str, str] = {}  # weights that went into an operation that is no product
 
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        if not self.hooks:
+        if not self.hooks and self.trace is None:
             return fn(*args, **kwargs)
         with self:
             out = fn(*args, **kwargs)
-        if not self.fired:
+        if hidden := [name for name in self.hidden if name not in self.counts]:
             raise ValueError(
-                f"the activations of {listing(self.hooks)} were asked for, but none of these weights "
+                f"the activations of {listing(hidden)} cannot be reached: {hidden[0]!r} goes into "
+                f"{self.hidden[hidden[0]]}, which is no linear, convolution or matrix product. "
+                "Compress only the weights of such a layer, and leave it out of the selector for "
+                "activations."
+            )
+        if self.owners and not any(name in self.counts for name in self.owners):
+            raise ValueError(
+                f"the activations of {listing(self.owners)} were asked for, but none of these weights "
                 "reached a linear, convolution or matrix product. Run the model on the parameters "
                 "that the function is given."
             )
@@ -67,79 +98,124 @@ class Tap(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        operation = getattr(func, "__name__", "")
-        if operation in _PRODUCTS:
-            return self._product(func, _PRODUCTS[operation], list(args), dict(kwargs))
-        if operation == "multi_head_attention_forward":
-            return self._attention(func, list(args), kwargs)
-        out = func(*args, **kwargs)
-        if operation in _SAME_WEIGHT and args and (name := self._name(args[0])) is not None:
-            for piece in out if isinstance(out, (tuple, list)) else [out]:
-                if isinstance(piece, Tensor):
-                    self.names[piece] = name
+        kwargs, operation = kwargs or {}, getattr(func, "__name__", "")
+        if operation == "multi_head_attention_forward" or (
+            operation == "scaled_dot_product_attention" and self.opens_attention
+        ):
+            with self:
+                return getattr(attention, operation)(*args, **kwargs)
+        operands = tensors_in([*args, *kwargs.values()])
+        if operation in PRODUCTS:
+            out, site, origin = self._product(func, PRODUCTS[operation], list(args), dict(kwargs))
+        elif (origin := self._latest(operands)) and operation in _WEIGHTLESS and args:
+            out, site = self._weightless(func, _WEIGHTLESS[operation], origin, list(args), kwargs)
+        else:
+            out, site = func(*args, **kwargs), None
+            if origin and operation == "scaled_dot_product_attention":
+                origin = self._now(origin.layer, attending=True)
+        if operation not in PRODUCTS and operands:
+            self._follow_weights(operation, operands, out)
+        for result in tensors_in([out]) if origin else ():
+            self.origins[result] = origin
+        if self.trace is not None:
+            self.trace(operation, site, operands, out)
         return out
 
-    def _name(self, weight: Any) -> str | None:
-        return self.names.get(weight) if isinstance(weight, Tensor) else None
-
-    def _hooked(self, operand: Any, weight: Any, output: bool = False) -> Any:
-        name = self._name(weight)
-        if output != self.outputs or name is None:
-            return operand
-        if not isinstance(operand, Tensor) or self._name(operand) is not None:
-            return operand
-        self.fired = True
-        return self.hooks[name](operand)
+    def _follow_weights(self, operation: str, operands: list[Tensor], out: Any) -> None:
+        first = self.names.get(operands[0])
+        perturbed = operation in ("add", "__add__") and first in self.owners
+        if operation in SAME_WEIGHT or (perturbed and out.shape == operands[0].shape):
+            for piece in tensors_in([out]) if first is not None else ():
+                self.names[piece] = first
+        elif len(operands) > 1 and tensors_in([out]):
+            for operand in operands:
+                if (name := self.names.get(operand)) in self.owners:
+                    self.hidden[name] = operation
 
     def _product(
         self, func: Any, names: tuple[str, ...], args: list[Any], kwargs: dict[str, Any]
-    ) -> Any:
+    ) -> tuple[Any, str | None, _Origin | None]:
         args += [kwargs.pop(name) for name in names[len(args) :] if name in kwargs]
-        if len(args) < len(names):
-            return func(*args, **kwargs)
         at = len(names) - 2
-        left, right = args[at : at + 2]
-        args[at : at + 2] = self._hooked(left, right), self._hooked(right, left)
-        weight = left if self._name(right) is None else right
-        return self._hooked(func(*args, **kwargs), weight, output=True)
+        pair = args[at : at + 2]
+        if len(pair) < 2 or not all(isinstance(side, Tensor) for side in pair):
+            return func(*args, **kwargs), None, self._latest(tensors_in(args))
+        left, right = self.names.get(pair[0]), self.names.get(pair[1])
+        if (left is None and right is None) or (left in self.owners and right in self.owners):
+            origin = self._latest(pair)
+            if origin is None or not all(side in self.origins for side in pair):
+                return func(*args, **kwargs), None, origin
+            site = self._next_site(origin.layer, "matmul")
+            args[at] = self._hooked(f"{site}.left", pair[0])
+            args[at + 1] = self._hooked(f"{site}.right", pair[1])
+            return func(*args, **kwargs), site, self._now(origin.layer, attending=True)
+        layer, at = (left, at + 1) if right is None or left in self.owners else (right, at)
+        self.counts[layer] = {}
+        args[at] = self._hooked(layer, args[at])
+        out = self._hooked(f"{layer}:output", func(*args, **kwargs))
+        return out, f"{layer}:output", self._now(layer) if self.follows else None
 
-    def _attention(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """torch runs attention as one call, with both of its projections inside."""
-        if kwargs.get("use_separate_proj_weight"):
-            for at, role in enumerate("qkv"):
-                args[at] = self._hooked(args[at], kwargs[f"{role}_proj_weight"])
-        else:
-            # Inputs that are one tensor must stay one: torch then projects them together.
-            hooked = {x: self._hooked(x, args[_IN_WEIGHT]) for x in dict.fromkeys(args[:3])}
-            args[:3] = [hooked[x] for x in args[:3]]
-        weight, bias = args[_OUT_WEIGHT], args[_OUT_BIAS]
-        if self._name(weight) is None:
-            return func(*args, **kwargs)
-        # An identity in place of the output projection hands us that projection's input.
-        args[_OUT_WEIGHT] = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
-        args[_OUT_BIAS] = None
-        mixed, attention = func(*args, **kwargs)
-        return self._product(F.linear, _PRODUCTS["linear"], [mixed, weight, bias], {}), attention
+    def _weightless(
+        self, func: Any, kind: str, origin: _Origin, args: list[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, str | None]:
+        if kind == "add" and (origin.attending or not self._is_residual(args)):
+            return func(*args, **kwargs), None
+        site = self._next_site(origin.layer, kind)
+        if f"{site}.instead" in self.hooks:
+            training = args[5] if len(args) > 5 else kwargs.get("training", False)
+            return self._hooked(site, self.hooks[f"{site}.instead"](args[0], training)), site
+        if not any(name in self.hooks for name in (site, f"{site}.left", f"{site}.right")):
+            return func(*args, **kwargs), site
+        target = args[0]
+        in_place = func.__name__ in ("add_", "iadd", "__iadd__", "relu_") or kwargs.get("inplace")
+        args[0] = self._hooked(f"{site}.left", target.clone() if in_place else target)
+        if kind == "add":
+            args[1] = self._hooked(f"{site}.right", args[1])
+        out = self._hooked(site, func(*args, **kwargs))
+        return target.copy_(out) if in_place else out, site
+
+    def _is_residual(self, args: list[Any]) -> bool:
+        """Two activations of one shape, of which one has been through a later layer."""
+        sides = [x for x in args if isinstance(x, Tensor) and x.is_floating_point()]
+        return (
+            len(sides) == 2
+            and not any(side in self.names for side in sides)
+            and self.origins.get(sides[0]) != self.origins.get(sides[1])
+            and sides[0].shape == sides[1].shape
+        )
+
+    def _hooked(self, site: str, values: Tensor) -> Tensor:
+        return self.hooks[site](values) if site in self.hooks else values
+
+    def _latest(self, operands: list[Tensor]) -> _Origin | None:
+        latest = None
+        for operand in operands if self.follows else ():
+            origin = self.origins.get(operand)
+            if origin is not None and (latest is None or origin.time > latest.time):
+                latest = origin
+        return latest
+
+    def _now(self, layer: str, attending: bool = False) -> _Origin:
+        self.time += 1
+        return _Origin(self.time, layer, attending)
+
+    def _next_site(self, layer: str, kind: str) -> str:
+        ordinal = self.counts[layer].get(kind, 0)
+        self.counts[layer][kind] = ordinal + 1
+        return f"{layer}:{kind}{ordinal}"
 
 
-def layer_outputs(fn: Callable[..., T], where: Selector) -> Callable[..., tuple[T, Leaves]]:
-    """`fn(params, *args)`, also returning each selected layer's output by the name of its weight.
+def tensors_in(values: list[Any]) -> list[Tensor]:
+    """The tensors among `values`, and in lists among them."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found
 
-    A layer that runs several times gives its last.
-    """
 
-    def capturing(params: Tree, /, *args: Any, **kwargs: Any) -> tuple[T, Leaves]:
-        weights, found = tensors(params), {}  # type: Leaves, Leaves
-
-        def keep(name: str, output: Tensor) -> Tensor:
-            found[name] = output
-            return output.clone()  # the model may go on to change it in place
-
-        hooks = {name: functools.partial(keep, name) for name in select_weights(where, weights)}
-        out = Tap(weights, hooks, outputs=True).run(fn, params, *args, **kwargs)
-        if unseen := [name for name in hooks if name not in found]:
-            raise ValueError(f"the outputs of {listing(unseen)} were never seen. Leave them out.")
-        return out, found
-
-    return capturing
+def _by_tensor() -> MutableMapping[Tensor, Any]:
+    """A dict that keeps no activation alive. While tracing there are none to keep."""
+    return {} if torch.compiler.is_compiling() else WeakIdKeyDictionary()

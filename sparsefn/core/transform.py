@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from sparsefn.core import trees
+from sparsefn.core import learning, trees
+from sparsefn.core.dataflow import survey
 from sparsefn.core.guards import is_traced, no_checkpointing
 from sparsefn.core.link import Link, Links
 from sparsefn.core.masks import masked
@@ -74,12 +77,21 @@ class Transform:
         step: int | Tensor = 0,
         *,
         trainable: Selector | None = None,
+        model: nn.Module | None = None,
+        example: Any = None,
     ) -> State:
-        """The first state, as if `step` updates were done. Only `trainable` leaves get moments."""
+        """The first state, as if `step` updates were done. Only `trainable` leaves get moments.
+
+        Links that need the shapes of activations, or operations with no weight, run `model` once on
+        the batch `example`.
+        """
+        if (model is None) != (example is None):
+            raise ValueError("model= and example= go together: pass the model and one batch")
         leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
         if not leaves:
             raise ValueError("the parameters hold no tensors. For a module, pass sf.params(model).")
-        state = init_links(self.links, leaves, seed, step, trainable_leaves(leaves, trainable))
+        run = None if model is None else functools.cache(lambda: survey(model, example))
+        state = init_links(self.links, leaves, seed, step, trainable_leaves(leaves, trainable), run)
         require_separate_claims(self.links, state)
         return dict(trees.unshared(state, leaves))
 
@@ -97,6 +109,7 @@ class Transform:
 
     def view(self, params: Tree, state: State) -> Tree:
         """The weights that the forward pass uses, with straight-through gradients."""
+        check_state(self.links, trees.tensors(params), state)
         return trees.replace(params, trees.unshared(_viewed(self, params, state), params))
 
     def wrap(
@@ -105,10 +118,21 @@ class Transform:
         """`fn(params, *args)` run on the view, returning `(objective, (out, seen))`."""
 
         def wrapped(params: Tree, /, *args: Any, **kwargs: Any) -> tuple[Tensor, tuple[Any, Seen]]:
-            view = _viewed(self, params, state)
-            with contextlib.nullcontext() if is_traced() else no_checkpointing():
-                out, seen = forward(self.links, fn, params, view, state, args, kwargs)
-            return objective(self.links, loss_of(out, has_aux), view, state), (out, seen)
+            def run(learned: Leaves) -> tuple[Tensor, tuple[Tensor, Any, Seen]]:
+                current = learning.with_learned(self.links, state, learned)
+                view = _viewed(self, params, current)
+                with contextlib.nullcontext() if is_traced() else no_checkpointing():
+                    out, seen = forward(self.links, fn, params, view, current, args, kwargs)
+                total = objective(self.links, loss_of(out, has_aux), view, current, seen)
+                return total, (total, out, seen)
+
+            check_state(self.links, trees.tensors(params), state)
+            if not (learned := learning.learned(self.links, state)):
+                _, (total, out, seen) = run(learned)
+                return total, (out, seen)
+            # The caller differentiates only by the parameters, so these gradients travel in `seen`.
+            grads, (total, out, seen) = torch.func.grad(run, has_aux=True)(learned)
+            return total, (out, learning.with_gradients(seen, grads))
 
         return wrapped
 
@@ -117,6 +141,7 @@ class Transform:
 
         def applied(params: Tree, /, *args: Any, **kwargs: Any) -> T:
             # Kernels are chosen by strides, and shipped weights are contiguous.
+            check_state(self.links, trees.tensors(params), state)
             view = {n: leaf.contiguous() for n, leaf in _viewed(self, params, state).items()}
             return forward(self.links, fn, params, view, state, args, kwargs)[0]
 
@@ -126,8 +151,9 @@ class Transform:
         """Join what two micro-batches or ranks observed."""
         merged = {key: dict(observed) for key, observed in first.items()}
         for key, observed in second.items():
+            merge = torch.add if key == learning.GRADIENTS else self._links[key].merge
             for name, observation in observed.items():
-                record(merged.setdefault(key, {}), name, observation, self._links[key].merge)
+                record(merged.setdefault(key, {}), name, observation, merge)
         return dict(trees.unshared(merged, first, second))
 
 
@@ -161,7 +187,6 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
 
 def _viewed(tx: Transform, params: Tree, state: State) -> Leaves:
     leaves = trees.tensors(params)
-    check_state(tx.links, leaves, state)
     pruned = {name: masked(leaves[name], mask) for name, mask in masks_of(tx.links, state).items()}
     return view_of(tx.links, {**leaves, **pruned}, state)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from sparsefn.core import trees
 from sparsefn.core.link import Link
 from sparsefn.core.masks import joined, zeroed
-from sparsefn.core.running import trainable_leaves, view_of
+from sparsefn.core.running import view_of
 from sparsefn.core.selectors import Selector
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, Tree, listing
+from sparsefn.oneshot import calibration
+from sparsefn.oneshot.batches import calls_of
 
 
 def oneshot(
@@ -33,23 +35,19 @@ def oneshot(
     """
     if (model is None) != (batches is None):
         raise ValueError("calibration needs both model= and batches=")
-    if isinstance(batches, Tensor | Mapping):
-        raise ValueError("batches is one batch, where an iterable of them is needed: pass [batch]")
-    if isinstance(batches, Iterator):  # each link that calibrates reads them anew
-        batches = list(batches)
+    calls = [] if model is None or batches is None else calls_of(model, batches)
 
-    def observe(key: str, view: Leaves, probes: dict[str, Any], merge: Any) -> Leaves:
-        if model is None or batches is None:
+    def observe(key: str, probes: dict[str, Any], merge: Any) -> Leaves:
+        if model is None:
             raise ValueError(
-                f"{key} needs to see the inputs of {listing(probes)}. "
+                f"{key} needs to see the activations of {listing(probes)}. "
                 "Pass some data: sf.oneshot(tx, params, model=model, batches=batches)."
             )
-        from sparsefn.oneshot import calibration  # rich takes a while to import
-
-        return calibration.observe(model, batches, view, probes, merge)
+        return calibration.observe(model, calls, earlier, leaves, state, probes, merge)
 
     given = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
-    state = tx.init(given, seed, trainable=trainable)
+    example = (calls[0][0] or calls[0][1]) if calls else None
+    state = tx.init(given, seed, trainable=trainable, model=model, example=example)
     leaves = dict(given)
     masks: Leaves = {}
     earlier: dict[str, Link] = {}
@@ -64,10 +62,13 @@ def oneshot(
             for name, mask in own.items():
                 leaves[name] = zeroed(leaves[name], mask)
         earlier[key] = link
-    for key, link in tx.links.items():
-        if link.stage in ("any", "average") and not (link.oneshot or link.masks):
-            # It may keep a copy of the weights, which must be the pruned ones.
-            learning = trainable_leaves(leaves, trainable)
-            fresh = link.call("init", leaves, seed=seed, step=0, trainable=learning)
-            state[key] = trees.unshared(fresh, leaves)
+    # A link may keep a copy of the weights, which must be the pruned ones.
+    copying = [
+        key
+        for key, link in tx.links.items()
+        if link.stage in ("any", "average") and not (link.oneshot or link.masks)
+    ]
+    if copying:
+        fresh = tx.init(leaves, seed, trainable=trainable, model=model, example=example)
+        state.update({key: fresh[key] for key in copying})
     return trees.replace(params, trees.unshared(leaves, given)), state

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 
 from sparsefn.core import trees
-from sparsefn.core.formats import widened
 from sparsefn.core.link import counter
 from sparsefn.core.masks import either
+from sparsefn.core.precision import widened
 from sparsefn.core.running import add_updates
 from sparsefn.core.schedules import Number, Schedule, as_float64, at, computed_once, require_within
 from sparsefn.core.transform import Transform

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from sparsefn.core.formats import wide_dtype, widened
 from sparsefn.core.link import counter
 from sparsefn.core.norms import all_finite
+from sparsefn.core.precision import wide_dtype, widened
 from sparsefn.core.schedules import computed_once, require_count, require_within
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, mismatch

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from sparsefn.core import noise
-from sparsefn.core.formats import wide_dtype, widened
 from sparsefn.core.link import counter
+from sparsefn.core.precision import wide_dtype, widened
 from sparsefn.core.schedules import Number, Schedule, as_float64, at, computed_once
 from sparsefn.core.selectors import Selector, options_of, partition
 from sparsefn.core.transform import Transform

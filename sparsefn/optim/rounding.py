@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from sparsefn.core.formats import widened
+from sparsefn.core.precision import widened
 
 
 def is_half(leaf: Tensor) -> bool:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from sparsefn.core.formats import widened
 from sparsefn.core.layout import WITHIN_BLOCK, Layout
 from sparsefn.core.link import start_count
 from sparsefn.core.norms import global_norm
+from sparsefn.core.precision import widened
 from sparsefn.core.schedules import Number, Schedule, at, computed_once, require_within
 from sparsefn.core.selectors import Weights
 from sparsefn.core.transform import Transform

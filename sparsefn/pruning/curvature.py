@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsefn.core.formats import widened
+from sparsefn.core.precision import widened
 from sparsefn.core.schedules import Number
 
 

@@ -9,8 +9,8 @@ from typing import Literal
 
 from torch import Tensor
 
-from sparsefn.core.formats import widened
 from sparsefn.core.masks import either
+from sparsefn.core.precision import widened
 from sparsefn.core.schedules import Number
 
 Behind = Literal["zero", "initial", "last", "trained"]

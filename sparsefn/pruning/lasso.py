@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from sparsefn.core.formats import widened
 from sparsefn.core.link import count_step, counter
+from sparsefn.core.precision import widened
 from sparsefn.core.schedules import Number, Schedule, at, require_within
 from sparsefn.core.selectors import Selector, select_weights
 from sparsefn.core.transform import Transform

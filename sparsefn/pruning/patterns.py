@@ -10,8 +10,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from sparsefn.core.formats import widened
 from sparsefn.core.layout import Block, Layout
+from sparsefn.core.precision import widened
 from sparsefn.core.schedules import require_count
 
 __all__ = [

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from sparsefn.core import noise
 from sparsefn.core.branching import when
-from sparsefn.core.formats import widened
 from sparsefn.core.layout import Layout
 from sparsefn.core.link import SET, counter
 from sparsefn.core.masks import zeroed
+from sparsefn.core.precision import widened
 from sparsefn.core.schedules import Number, Schedule, as_float64, at
 from sparsefn.core.selectors import Selector, partition, select_weights
 from sparsefn.core.trees import Leaves, State, listing, mismatch

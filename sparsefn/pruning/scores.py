@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefn.core.formats import wide_dtype, widened
 from sparsefn.core.link import named_extras
+from sparsefn.core.precision import wide_dtype, widened
 from sparsefn.core.schedules import Number, require_count, require_within
 from sparsefn.pruning import curvature
 

@@ -1,14 +1,19 @@
-"""The range of a layer's inputs, as a tensor `[low, high]` that always holds zero."""
+"""The range of an activation while training, as a tensor `[low, high]` that always holds zero."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
+from sparsefn.core.formats import Format
+from sparsefn.core.trees import Leaves
+from sparsefn.quantization.scales import Sample, Scales
+
 _FORGETTING = 0.01
+_SAMPLE, _STRIDE = 2**14, 2_654_435_761  # a prime stride lines up with no axis
 
 
-def observe(values: Tensor) -> Tensor:
+def extremes(values: Tensor) -> Tensor:
     """The range of the finite values."""
     if values.numel() == 0:  # an expert that got no tokens
         return values.new_zeros(2, dtype=torch.float32)
@@ -16,10 +21,41 @@ def observe(values: Tensor) -> Tensor:
     return torch.stack([finite.amin().clamp(max=0), finite.amax().clamp(min=0)]).float()
 
 
+def observed(values: Tensor, scales: Scales, format: Format) -> Tensor:
+    """The range that `scales` chooses for one call, from a sample of it."""
+    span = extremes(values)
+    if scales.span is None or values.numel() == 0:
+        return span
+    places = torch.arange(_SAMPLE, device=values.device) * _STRIDE % values.numel()
+    sample = values.detach().flatten()[places].nan_to_num(0.0, 0.0, 0.0).float()
+    return torch.cat(scales.span(Sample(sample, (0,), span[:1], span[1:]), format))
+
+
 def union(first: Tensor, second: Tensor) -> Tensor:
     return torch.stack([first[0].minimum(second[0]), first[1].maximum(second[1])])
 
 
-def track(known: Tensor, seen: Tensor) -> Tensor:
-    """Widen at once, so that growing activations are not clipped, and narrow slowly."""
-    return union(known.lerp(seen, _FORGETTING), seen)
+def unseen(device: torch.device) -> Leaves:
+    span = torch.zeros(2, dtype=torch.float32, device=device)
+    return {"range": span, "pending": span.clone(), "seen": torch.tensor(False, device=device)}
+
+
+def settled(span: Tensor) -> Leaves:
+    return {
+        "range": span,
+        "pending": torch.zeros_like(span),
+        "seen": span.new_ones((), dtype=torch.bool),
+    }
+
+
+def tracked(known: Leaves, held: Tensor, rate: float | None) -> Leaves:
+    """The range after an update. With no `rate` it widens at once, and narrows slowly."""
+    span, pending = known["range"], known["pending"]
+    moved = (
+        union(span.lerp(pending, _FORGETTING), pending)
+        if rate is None
+        else span.lerp(pending, rate)
+    )
+    ran = (pending != 0).any()
+    span = torch.where(known["seen"], torch.where(ran & ~held, moved, span), pending)
+    return {"range": span, "pending": torch.zeros_like(span), "seen": known["seen"] | ran}

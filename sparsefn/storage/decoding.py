@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparsefn.core.activation import Activation
 from sparsefn.core.compressed import Compressed
-from sparsefn.core.formats import Integer
+from sparsefn.core.formats import Format, Grid
 from sparsefn.core.layout import Layout
 from sparsefn.core.trees import Leaves, Tree
 from sparsefn.storage.encoding import DEEPEST
-from sparsefn.storage.packing import unpack
+from sparsefn.storage.packing import unpack, unpack_codes, unpack_grid
 
 
 def decode(outline: Any, stored: Leaves) -> Tree:
@@ -59,28 +61,56 @@ def _compressed(parts: dict[str, Any], stored: Leaves) -> Compressed:
         raise ValueError(f"a compressed leaf cannot be a {parts['dtype']} of shape {shape}")
     mask = _bits(stored.pop(parts["mask"]), shape) if "mask" in parts else None
     count = math.prod(shape) if mask is None else int(mask.count_nonzero())
-    kept, fields = stored.pop(parts["values"]), {}  # type: Tensor, dict[str, Any]
-    if "input_format" in parts:
-        format = Integer(**parts["input_format"])
-        grid = {k: _own(stored.pop(parts["input_grid"][k])).view(()) for k in format.grid_keys}
-        fields = {"input_format": format, "input_grid": grid}
+    kept = stored.pop(parts["values"])
+    if "input_format" in parts:  # version 1 had only this activation
+        entry = {"format": parts["input_format"], "grid": parts["input_grid"]}
+        parts = {**parts, "activations": {"input": entry}}
+    activations = {k: _activation(v, stored) for k, v in parts.get("activations", {}).items()}
     if "format" not in parts:
         if kept.shape != (count,) or kept.dtype != dtype:
             raise ValueError(f"{parts['values']!r} does not hold {count} values of {dtype}")
         values = _own(kept) if mask is None else kept.new_zeros(shape).masked_scatter_(mask, kept)
-        return Compressed(values.view(shape), dtype, mask, **fields)
+        return Compressed(values.view(shape), dtype, mask, activations=activations)
 
-    format, layout = Integer(**parts["format"]), Layout(**parts["layout"])
-    codes = (unpack(kept, format.bits, count) - -format.limits[0]).view(format.code_dtype)
-    blocks = layout.block_grid(shape, format.block)
-    grid = {k: _own(stored.pop(parts["grid"][k])).view(blocks) for k in format.grid_keys}
+    format, layout = Format(**parts["format"]), Layout(**parts["layout"])
+    codes = unpack_codes(kept, format, count)
+    wide = torch.promote_types(dtype, torch.float32)
+    grid = _grid(parts["grid"], stored, format, layout.block_grid(shape, format.block), wide)
     if math.prod(layout.axes(shape)) != math.prod(shape):
         raise ValueError(f"{layout} does not fit the shape {shape}")
     if mask is not None:
-        zero = grid.get("zero_point", torch.zeros(())).to(format.code_dtype)
+        zero = format.to_codes(grid.get("zero_point", torch.zeros(())))
         zeros = layout.untile(zero.expand(layout.tiled_shape(shape, format.block)), shape)
         codes = zeros.clone(memory_format=torch.contiguous_format).masked_scatter_(mask, codes)
-    return Compressed(codes.view(shape), dtype, mask, format, layout, grid, **fields)
+    return Compressed(codes.view(shape), dtype, mask, format, layout, grid, activations)
+
+
+def _activation(parts: dict[str, Any], stored: Leaves) -> Activation:
+    mask = _bits(stored.pop(parts["mask"]), _shape(parts["shape"])) if "mask" in parts else None
+    threshold = _own(stored.pop(parts["threshold"])).view(()) if "threshold" in parts else None
+    if "format" not in parts:
+        return Activation(mask, threshold)
+    format = Format(**parts["format"])
+    if "dynamic" in parts:
+        return Activation(
+            mask, threshold, format, dynamic=tuple(map(operator.index, parts["dynamic"]))
+        )
+    return Activation(
+        mask, threshold, format, _grid(parts["grid"], stored, format, (), torch.float32)
+    )
+
+
+def _grid(
+    keys: dict[str, str],
+    stored: Leaves,
+    format: Format,
+    blocks: tuple[int, ...],
+    dtype: torch.dtype,
+) -> Grid:
+    packed = {
+        k: stored.pop(keys[k]).view(() if k == "tensor_scale" else blocks) for k in format.grid_keys
+    }
+    return unpack_grid(packed, format, dtype)
 
 
 def _bits(packed: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsefn.core.activation import Activation
 from sparsefn.core.compressed import Compressed
+from sparsefn.core.formats import Format, Grid
 from sparsefn.core.trees import Leaves, Tree, child_name, open_node
-from sparsefn.storage.packing import pack
+from sparsefn.storage.packing import pack, pack_codes, pack_grid
 
 DEEPEST = 64
 
@@ -66,19 +68,31 @@ class _Encoder:
             parts["mask"] = self.store(f"{name}:mask", pack(leaf.mask.cpu(), 1))
             values = values.masked_select(leaf.mask.reshape(-1))
         if leaf.format:
-            # Bytes wrap around, which makes this right for signed codes too.
-            values = pack(values.cpu().view(torch.uint8) + -leaf.format.limits[0], leaf.format.bits)
-            parts["format"] = dataclasses.asdict(leaf.format)
+            values = pack_codes(values.cpu(), leaf.format)
             parts["layout"] = dataclasses.asdict(leaf.layout)
-            parts["grid"] = {
-                k: self.store(f"{name}:{k}", v.flatten()) for k, v in leaf.grid.items()
-            }
-        if leaf.input_format:
-            parts["input_format"] = dataclasses.asdict(leaf.input_format)
-            parts["input_grid"] = {
-                k: self.store(f"{name}:input_{k}", v) for k, v in leaf.input_grid.items()
+            parts.update(self.scaled(leaf.format, leaf.grid, name))
+        if leaf.activations:
+            parts["activations"] = {
+                place: self.activation(activation, f"{name}:{place}")
+                for place, activation in leaf.activations.items()
             }
         return {**entry, **parts, "values": self.store(f"{name}:values", values)}
+
+    def activation(self, activation: Activation, name: str) -> dict[str, Any]:
+        parts = self.scaled(activation.format, activation.grid, name) if activation.format else {}
+        if activation.dynamic is not None:
+            parts["dynamic"] = list(activation.dynamic)
+        if activation.threshold is not None:
+            parts["threshold"] = self.store(f"{name}:threshold", activation.threshold)
+        if activation.mask is not None:
+            parts["mask"] = self.store(f"{name}:mask", pack(activation.mask.cpu(), 1))
+            parts["shape"] = list(activation.mask.shape)
+        return parts
+
+    def scaled(self, format: Format, grid: Grid, name: str) -> dict[str, Any]:
+        packed = pack_grid(grid, format)
+        keys = {key: self.store(f"{name}:{key}", part.flatten()) for key, part in packed.items()}
+        return {"format": dataclasses.asdict(format), "grid": keys}
 
     def store(self, key: str, tensor: Tensor) -> str:
         while key in self.stored or key == "__metadata__":

@@ -23,7 +23,7 @@ from sparsefn.core.trees import Leaves, Tree
 from sparsefn.storage.decoding import decode
 from sparsefn.storage.encoding import encode
 
-VERSION = 1
+VERSION = 2
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
 
 

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsefn.core import noise, trees
-from sparsefn.core.formats import widened
 from sparsefn.core.norms import global_norm
+from sparsefn.core.precision import widened
 from sparsefn.core.running import loss_of
 from sparsefn.core.schedules import Number, require_within
 from sparsefn.core.trees import Leaves, Tree, mismatch

@@ -11,9 +11,9 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 from torch import Tensor
 
-from sparsefn.core import trees
-from sparsefn.core.formats import widened
+from sparsefn.core import learning, trees
 from sparsefn.core.masks import zeroed
+from sparsefn.core.precision import widened
 from sparsefn.core.running import (
     Seen,
     add_updates,
@@ -120,8 +120,8 @@ class Step:
         devices = [] if self._device.type == "cpu" else [self._device]
         with torch.random.fork_rng(devices), guarded():
             view = view_of(self._tx.links, trees.tensors(params), state)
-            learning = {n: p.detach().requires_grad_() for n, p in self._learning(view).items()}
-            forward(self._tx.links, self._loss_fn, params, {**view, **learning}, state, batch, {})
+            wanted = {n: p.detach().requires_grad_() for n, p in self._learning(view).items()}
+            forward(self._tx.links, self._loss_fn, params, {**view, **wanted}, state, batch, {})
 
     def _prepare(self, leaves: Leaves) -> None:
         self._first_learning = tuple(trainable_leaves(leaves, self._trainable))
@@ -165,14 +165,17 @@ class Step:
     def _gradients(
         self, params: Tree, leaves: Leaves, state: State, batch: Batch
     ) -> tuple[Leaves, Any, Seen]:
-        learning = {n: p.detach().requires_grad_() for n, p in self._learning(leaves).items()}
-        view = {**leaves, **learning}
+        links = self._tx.links
+        wanted = {n: p.detach().requires_grad_() for n, p in self._wanted(leaves, state).items()}
+        state = learning.with_learned(links, state, wanted)
+        view = {name: wanted.get(name, leaf) for name, leaf in leaves.items()}
+        params = trees.replace(params, view)
         view.update(self._part(self._view, view, state))
         with contextlib.nullcontext() if torch.compiler.is_compiling() else guarded():
-            out, seen = forward(self._tx.links, self._loss_fn, params, view, state, batch, {})
-            total = objective(self._tx.links, loss_of(out, self._has_aux), view, state)
+            out, seen = forward(links, self._loss_fn, params, view, state, batch, {})
+            total = objective(links, loss_of(out, self._has_aux), view, state, seen)
             del view  # the backward pass frees each viewed weight as it goes
-            grads = gradients(total, learning)
+            grads = gradients(total, wanted)
         # Copied, because `out` may hold a parameter that donation is about to overwrite.
         out, seen = trees.map_tensors(lambda leaf: leaf.detach().clone(), (out, seen))
         return grads, out, seen
@@ -183,7 +186,9 @@ class Step:
         whole = microbatches.whole_arguments(batch, self._shared)
         pieces = microbatches.split(batch, self._accumulate, whole)
         rows = [size for _, size in pieces]
-        total = {name: widened(torch.zeros_like(p)) for name, p in self._learning(leaves).items()}
+        total = {
+            name: widened(torch.zeros_like(p)) for name, p in self._wanted(leaves, state).items()
+        }
         outs: list[Any] = []
         seen: Seen = {}
         for piece, size in pieces:
@@ -198,6 +203,11 @@ class Step:
     def _learning(self, leaves: Leaves) -> Leaves:
         return trainable_leaves(leaves, self._trainable, self._first_learning)
 
+    def _wanted(self, leaves: Leaves, state: State) -> Leaves:
+        """All that gets a gradient: trainable parameters, and what links learn."""
+        free = learning.unfrozen(self._tx.links, self._learning(leaves), leaves, state)
+        return {**free, **learning.learned(self._tx.links, state)}
+
     def _view(self, leaves: Leaves, state: State) -> Leaves:
         viewed = view_of(self._tx.links, leaves, state)
         return {name: leaf for name, leaf in viewed.items() if leaf is not leaves[name]}
@@ -205,6 +215,8 @@ class Step:
     def _commit(
         self, leaves: Leaves, state: State, grads: Leaves, seen: Seen
     ) -> tuple[Leaves, State]:
+        seen = learning.with_gradients(seen, {n: g for n, g in grads.items() if n not in leaves})
+        grads = {name: grad for name, grad in grads.items() if name in leaves}
         updates, after = advance(self._tx.links, grads, state, leaves, seen)
         result = ({**leaves, **add_updates(leaves, updates)}, after)
         owned: tuple[Leaves, State] = (

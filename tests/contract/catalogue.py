@@ -25,6 +25,7 @@ GRADIENT = {
     "clip_by_unit_norm": sf.clip_by_unit_norm(0.05),
     "normalize_gradients": sf.chain(sf.normalize_gradients(), sf.clip_by_global_norm(0.5)),
     "group_lasso": sf.group_lasso(W, 0.01),
+    "activation_penalty": sf.activation_penalty(W, 0.01, "hoyer", at=("inputs", "outputs")),
     "during": sf.during(sf.chain(sf.group_lasso(W, 0.01), sf.clip_by_global_norm(0.1)), 1, 4),
 }
 OPTIMIZERS = {
@@ -71,17 +72,38 @@ NAMED = {
         W, 0.5, **RAMP, pattern={"fc1.*": P.heads(2), "*": P.heads(2, inputs=True)}, together=[W]
     ),
 }
+ADAPTERS = {"lora": sf.lora(W, 2, also_train="*bias")}
+SPARSE_ACTIVATIONS = {
+    "threshold_activations": sf.threshold_activations(W, 0.2, start=2),
+    "prune_activations": sf.prune_activations(W, 0.25, **RAMP),
+}
+F, UINT8 = sf.formats, sf.formats.integer(8, symmetric=False)
 QUANTIZERS = {
     "quantize": sf.quantize(W, INT8),
     "quantize groups": sf.quantize(W, UINT3, start=2),
-    "quantize activations": sf.quantize(
-        W, INT4, activations=sf.formats.integer(8, symmetric=False)
+    "quantize activations": sf.quantize(W, INT4, activations=UINT8),
+    "quantize and freeze": sf.quantize(W, F.ternary(), activations=F.fp8(), start=1, freeze=3),
+    "quantize on average": sf.quantize(
+        W,
+        F.integer(4, symmetric=False, power_of_two=True),
+        activations=INT8,
+        scales=sf.scales.moving_average(0.3),
     ),
+    "quantize by percentile": sf.quantize(
+        W, F.nf4(group=6), activations=UINT8, scales=sf.scales.percentile(90)
+    ),
+    "quantize by learning": sf.quantize(
+        W, INT4, activations=UINT8, scales=sf.scales.learned(), start=1, freeze=5
+    ),
+    "quantize dynamically": sf.quantize(W, F.mxfp4(), activations=INT8, dynamic="token"),
+    "quantize to nvfp4": sf.quantize(W, F.nvfp4(), activations=F.nvfp4()),
+    "quantize outputs": sf.quantize_activations(W, UINT8, at=("inputs", "outputs")),
 }
 
 # Alone, a pruner or a quantizer would add raw gradients to the weights, so each gets an optimizer.
 AVERAGE = {"average": sf.average(0.5)}
-LINKS = GATES | GRADIENT | OPTIMIZERS | EDITS | PRUNERS | SCORED | NAMED | QUANTIZERS | AVERAGE
+LINKS = GATES | GRADIENT | OPTIMIZERS | EDITS | PRUNERS | SCORED | NAMED | ADAPTERS
+LINKS |= SPARSE_ACTIVATIONS | QUANTIZERS | AVERAGE
 COMPRESS = sf.chain(PRUNERS["prune at once"], QUANTIZERS["quantize activations"])
 CHAINS = {
     **OPTIMIZERS,
@@ -89,12 +111,27 @@ CHAINS = {
     **{name: sf.chain(link, OPTIMIZERS["sgd"]) for name, link in GRADIENT.items()},
     **{
         n: sf.chain(ADAMW, link)
-        for n, link in {**EDITS, **PRUNERS, **SCORED, **NAMED, **QUANTIZERS}.items()
+        for n, link in {
+            **EDITS,
+            **PRUNERS,
+            **SCORED,
+            **NAMED,
+            **SPARSE_ACTIVATIONS,
+            **QUANTIZERS,
+        }.items()
     },
+    "lora": sf.chain(
+        GATES["accumulate"],
+        ADAMW,
+        PRUNERS["prune at once"],
+        ADAPTERS["lora"],
+        QUANTIZERS["quantize"],
+    ),
     "average": sf.chain(ADAMW, PRUNERS["prune gradually"], AVERAGE["average"]),
 }
-# By its nature this cannot meet law 4. tests/optim/test_adapter.py holds it to the others.
-EXEMPT = ["from_torchopt"]
+# By its nature the first cannot meet law 4, and the second needs a model with BatchNorm.
+# tests/optim/test_adapter.py and tests/quantization/test_folding.py hold them to the laws.
+EXEMPT = ["from_torchopt", "fold_batch_norm"]
 
 
 @st.composite
@@ -112,6 +149,8 @@ def chains(draw, forward=True):
         *some(OPTIMIZERS, 1, 1),
         *some({name: edit for name, edit in EDITS.items() if name != "assign"}, 0, 1),
         *some(PRUNERS, 0, 2),
+        *some(ADAPTERS, 0, 1),
+        *(some(SPARSE_ACTIVATIONS, 0, 1) if forward else ()),
         *some(QUANTIZERS, 0, 1),
         *some(AVERAGE, 0, 1),
     )
@@ -123,5 +162,7 @@ def chains(draw, forward=True):
 def _first_states(tx):
     params = sf.params(MODEL)
     return [
-        (k, k.call("init", params, seed=0, step=0, trainable=params)) for k in tx.links.values()
+        (k, k.call("init", params, seed=0, step=0, trainable=params))
+        for k in tx.links.values()
+        if k.stage in ("weights", "prune")
     ]

@@ -19,6 +19,7 @@ from tests.support import (
     hand_written,
     loss_fn,
     memory,
+    start,
     train,
 )
 
@@ -45,7 +46,7 @@ def is_pure(tx):
     inputs = (params, state, MODEL.state_dict())
     before, generator = copy.deepcopy(inputs), torch.get_rng_state()
     calls = [
-        lambda: tx.init(params),
+        lambda: start(tx, params),
         lambda: hand_written(tx)(params, state, *batch()),
         lambda: sf.make_step(loss_fn, tx, compile=False)(params, state, *batch()),
         lambda: tx.view(params, state),
@@ -71,7 +72,7 @@ def keeps_its_state_as_plain_data(tx):
         return [(key, outline(child)) for key, child in state.items()]
 
     params = sf.params(MODEL)
-    state = tx.init(params)
+    state = start(tx, params)
     first = outline(state)
     assert list(state) == list(tx.links)
     assert outline(calibrated(tx)[1]) == first
@@ -87,13 +88,19 @@ def resumes(tx):
 
 def runs_under_vmap(tx):
     starts = [optree.tree_map(lambda p, k=k: p.flip(0) * k, sf.params(MODEL)) for k in (1.0, -0.7)]
-    starts = [optree.tree_map(torch.Tensor.double, start) for start in starts]
+    starts = [optree.tree_map(torch.Tensor.double, one) for one in starts]
     params = optree.tree_map(lambda *p: torch.stack(p), *starts)
     step = hand_written(tx, lambda params, x, y: loss_fn(params, x.double(), y))
-    swept = train(tx, STEPS, params, vmap(tx.init)(params), step=vmap(step, (0, 0, None, None)))
-    for index, start in enumerate(starts):
+    swept = train(
+        tx,
+        STEPS,
+        params,
+        vmap(lambda one: start(tx, one))(params),
+        step=vmap(step, (0, 0, None, None)),
+    )
+    for index, one in enumerate(starts):
         member = optree.tree_map(lambda leaf, index=index: leaf[index], swept)
-        assert_near(member, train(tx, STEPS, start, step=step))
+        assert_near(member, train(tx, STEPS, one, step=step))
 
 
 def runs_under_grad(tx):
@@ -109,7 +116,7 @@ def runs_under_grad(tx):
 
 def holds_pruned_weights_at_zero(tx):
     params = sf.params(MODEL)
-    state = tx.init(params)
+    state = start(tx, params)
     for index in range(STEPS + 2):
         params, state = train(tx, 1, params, state, index)
         view = tx.view(params, state)
@@ -137,14 +144,19 @@ def keeps_oneshot_work(tx):
     def settled(params, state):
         small = sf.finalize(tx, params, state)
         leaves = [leaf for leaf in small.values() if isinstance(leaf, sf.Compressed)]
-        return [(leaf.mask, leaf.grid, leaf.input_grid) for leaf in leaves]
+        return [
+            (leaf.mask, leaf.grid, [a.grid for a in leaf.activations.values()]) for leaf in leaves
+        ]
 
     params, state = calibrated(tx)
     first = settled(params, state)
+    # Learned scales train on by design, from those that were calibrated.
+    learned = {k: own for k, own in state.items() if k.startswith("quantize") and "learned" in own}
     releases = PRUNERS["prune and release"].links["prune"] in tx.links.values()
     for index in range(3 if releases else STEPS):
         params, state = train(tx, 1, params, state, index)
-        assert_same(settled(params, state), first)
+        undone = {k: {**state[k], "learned": own["learned"]} for k, own in learned.items()}
+        assert_same(settled(params, {**state, **undone}), first)
 
 
 def steps_alike_through_make_step(tx):

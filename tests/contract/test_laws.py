@@ -65,7 +65,7 @@ sf.save({str(path)!r}, {{n: train(tx, 4, *runs[n], first=2) for n, tx in CHAINS.
 def test_a_state_from_another_model_is_refused_by_name(name):
     tx, other = CHAINS[name], mlp()
     other.fc2 = torch.nn.Linear(16, 8)
-    params, state = sf.params(MODEL), tx.init(sf.params(other))
+    params, state = sf.params(MODEL), tx.init(sf.params(other), model=other, example=batch()[0])
     for use in (
         lambda: tx.update(params, state, params, seen={}),
         lambda: tx.view(params, state),

@@ -12,7 +12,7 @@ def observed(fn, params, *args, where="*"):
     _, ((_, out), seen) = tx.wrap(lambda *a: (torch.zeros(()), fn(*a)), tx.init(params), True)(
         params, *args
     )
-    return out, seen["quantize"]
+    return out, seen["quantize_activations"]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from torch import nn
 import sparsefn as sf
 from tests.support import INT8, MODEL, WEIGHTS, assert_same, zeros
 
-STATIC = sf.quantize("*", INT8, activations=INT8)
+STATIC = sf.quantize("*", INT8, activations=INT8, scales=sf.scales.min_max())
 
 
 def test_schedules_are_skipped_to_their_end():
@@ -17,16 +17,23 @@ def test_schedules_are_skipped_to_their_end():
 @pytest.mark.parametrize("form", [lambda x: x, lambda x: (x,), lambda x: {"input": x}])
 def test_calibration_covers_all_batches_of_a_generator(form):
     data = torch.randn(3, 5, 8)
-    tx = sf.chain(*(sf.quantize(name, INT8, activations=INT8) for name in reversed(list(WEIGHTS))))
+    tx = sf.chain(
+        *(
+            sf.quantize(name, INT8, activations=INT8, scales=sf.scales.min_max())
+            for name in reversed(list(WEIGHTS))
+        )
+    )
     _, state = sf.oneshot(tx, sf.params(MODEL), model=MODEL, batches=(form(x) for x in data))
-    assert_same(state["quantize_1"]["inputs"]["fc1.weight"]["range"], torch.stack(data.aminmax()))
+    assert_same(
+        state["quantize_activations_1"]["sites"]["fc1.weight"]["range"], torch.stack(data.aminmax())
+    )
 
 
 def test_calibration_runs_in_eval_mode_and_restores_the_model():
     model = nn.Sequential(nn.Dropout(0.5), nn.BatchNorm1d(2, eps=1e-12), nn.Linear(2, 2))
     before = sf.buffers(model)
     _, state = sf.oneshot(STATIC, sf.params(model), model=model, batches=[torch.ones(9, 2)])
-    assert state["quantize"]["inputs"]["2.weight"]["range"].tolist() == [0, 1]
+    assert state["quantize_activations"]["sites"]["2.weight"]["range"].tolist() == [0, 1]
     assert all(module.training for module in model.modules())
     assert_same(sf.buffers(model), before)
 

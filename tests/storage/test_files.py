@@ -139,7 +139,7 @@ def test_any_cut_or_flipped_byte_is_noticed(path):
     for at in range(len(whole)):
         for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
             path.write_bytes(damaged)
-            with pytest.raises(ValueError, match=r"damaged|did not write"):
+            with pytest.raises(ValueError, match=r"damaged|did not write|version 3"):
                 sf.load(path)
 
 
@@ -151,8 +151,8 @@ def test_foreign_and_newer_files_say_which_they_are(path):
     with pytest.raises(ValueError, match=r"safetensors\.torch\.load_file"):
         sf.load(path)
     sf.save(path, {})
-    rewrite(path, lambda header: header.update(version=2))
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    rewrite(path, lambda header: header.update(version=99))
+    with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
         sf.load(path)
     with pytest.raises(FileNotFoundError):
         sf.load(path.with_name("absent"))

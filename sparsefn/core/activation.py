@@ -1,0 +1,81 @@
+"""What is done to one activation. Training and the shipped model run the same code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsefn.core.formats import Format, Grid, unit
+from sparsefn.core.precision import narrowed, widened
+
+
+@dataclass(frozen=True, eq=False)
+class Activation:
+    """An activation is masked, then thresholded, then rounded.
+
+    Attributes:
+        mask: False where it is set to zero. It broadcasts against the activation.
+        threshold: values of this magnitude or less become zero.
+        format: with the static `grid`, how it is rounded.
+        dynamic: in place of a grid, the axes over which each call works out a scale. No axes is all
+            of them. If the format has groups, they run along the first of these axes.
+    """
+
+    mask: Tensor | None = None
+    threshold: Tensor | None = None
+    format: Format | None = None
+    grid: Grid = field(default_factory=dict)
+    dynamic: tuple[int, ...] | None = None
+
+    def __call__(self, values: Tensor) -> Tensor:
+        if self.mask is not None:
+            values = torch.where(self.mask, values, 0.0)
+        if self.threshold is not None:
+            values = torch.where(widened(values).abs() <= self.threshold, 0.0, values)
+        if self.format is None or values.numel() == 0:
+            return values
+        if self.dynamic is None:
+            return rounded_within(values, self.format, self.grid)
+        rounded = _rounded_dynamically(values.detach(), self.format, self.dynamic)
+        finite = values.clamp(torch.finfo(values.dtype).min, torch.finfo(values.dtype).max)
+        return rounded + (finite - finite.detach())
+
+
+def rounded_within(values: Tensor, format: Format, grid: Grid) -> Tensor:
+    """`values` on the grid. The gradient passes wherever they were not clipped.
+
+    A scale that wants a gradient gets that of LSQ (Esser et al., 2020).
+    """
+    fixed = {key: part.detach() for key, part in grid.items()}
+    levels = format.encode(values.detach(), fixed)
+    rounded = format.decode(levels, fixed, values.dtype)
+    step, zero = unit(fixed), fixed.get("zero_point", 0)
+    margin = 0.5 if format.levels in ("integer", "ternary") else 0.0
+    edges = [(format.limits[0] - margin - zero) * step, (format.limits[1] + margin - zero) * step]
+    low, high = (narrowed(torch.as_tensor(e, device=values.device), values.dtype) for e in edges)
+    # A solver may give a weight's scale either sign.
+    clipped = values.clamp(low.minimum(high), low.maximum(high))
+    if grid and grid["scale"].requires_grad:
+        inside = clipped.detach() == values.detach()
+        slope = levels - zero - torch.where(inside, values.detach() / step, 0.0)
+        clipped = clipped + (slope * (unit(grid) - step)).to(values.dtype)
+    return rounded + (clipped - clipped.detach())
+
+
+def _rounded_dynamically(values: Tensor, format: Format, axes: tuple[int, ...]) -> Tensor:
+    if format.group is None:
+        return _rounded_over(values, format, tuple(a for a in axes if -a <= values.ndim))
+    rows = values.movedim(axes[0], -1)
+    groups = torch.unflatten(
+        F.pad(rows, (0, -rows.shape[-1] % format.group)), -1, (-1, format.group)
+    )
+    rounded = _rounded_over(groups, format, (-1,)).flatten(-2)
+    return rounded[..., : rows.shape[-1]].movedim(-1, axes[0]).contiguous()
+
+
+def _rounded_over(values: Tensor, format: Format, axes: tuple[int, ...]) -> Tensor:
+    finite, axes = values.nan_to_num(0.0, 0.0, 0.0), axes or tuple(range(values.ndim))
+    return format.round(values, format.cover(finite.amin(axes, True), finite.amax(axes, True)))

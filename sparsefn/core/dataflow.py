@@ -1,0 +1,131 @@
+"""What one run of a model shows: its operations in order, which of them fuse, and its sites."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from sparsefn.core import modules, trees
+from sparsefn.core.tap import Tap, tensors_in
+from sparsefn.core.trees import Leaves
+
+
+@dataclass(eq=False)
+class Operation:
+    """One call. `operands` are the calls that made its tensors, or the names of leaves, or None."""
+
+    name: str
+    site: str | None
+    operands: list[Operation | str | None]
+    shapes: list[tuple[int, ...]]  # of the operands, then of the result
+    users: list[Operation | None]  # None is the model's output
+
+    @property
+    def kind(self) -> str:
+        """ "output" for a layer, "add", "matmul", "relu" or "batch_norm", or "" if it has no site."""
+        return re.sub(r"\d+$", "", (self.site or "").rpartition(":")[2])
+
+    @property
+    def weight(self) -> str:
+        return (self.site or "").rpartition(":")[0]
+
+    def fused(self) -> list[Operation]:
+        """This and what one kernel runs with it: a BatchNorm after a layer, then a ReLU."""
+        chain = [self]
+        for kind in ("batch_norm", "relu") if self.kind == "output" else ("relu",):
+            (user, *others) = chain[-1].users or [None]
+            if user is not None and not others and user.kind == kind:
+                chain.append(user)
+        return chain
+
+
+def survey(model: nn.Module, example: Any, params: Leaves | None = None) -> list[Operation]:
+    """The operations of `model` on one batch, in eval mode."""
+    leaves = {**dict(model.named_parameters()), **(params or {})}
+    makers: Any = WeakIdKeyDictionary()
+    for name, leaf in leaves.items():
+        makers[leaf] = name
+    operations: list[Operation] = []
+
+    def trace(name: str, site: str | None, operands: list[Tensor], out: Any) -> None:
+        if results := tensors_in([out]):
+            shapes = [tuple(tensor.shape) for tensor in [*operands, results[0]]]
+            operation = Operation(name, site, [makers.get(x) for x in operands], shapes, [])
+            if site is None and operands and results[0] is operands[0] and name[-1] != "_":
+                return  # such as dropout in eval mode
+            _note_use(operation.operands, operation)
+            operations.append(operation)
+            for result in results:
+                makers[result] = operation
+
+    args, kwargs = arguments(example)
+    buffers = {name: leaf for name, leaf in modules.buffers(model).items() if name not in leaves}
+    with evaluating(model):
+        out, _ = Tap(leaves, {}, trace).run(modules.call, model, leaves, buffers, *args, **kwargs)
+    results: list[Tensor] = []
+    trees.map_tensors(results.append, out)
+    _note_use([makers.get(result) for result in results], None)
+    return operations
+
+
+def fusions(model: nn.Module, example: Any) -> dict[str, tuple[str, ...]]:
+    """For each layer and residual add, what an int8 kernel runs with it: "batch_norm", "relu".
+
+    >>> model = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 3), torch.nn.BatchNorm2d(2), torch.nn.ReLU())
+    >>> sf.fusions(model, torch.randn(1, 1, 4, 4))
+    {'0.weight': ('batch_norm', 'relu')}
+    """
+    return {
+        site.removesuffix(":output"): tuple(operation.kind for operation in chain[1:])
+        for site, chain in fused_chains(survey(model, example)).items()
+    }
+
+
+def fused_chains(operations: list[Operation]) -> dict[str, list[Operation]]:
+    """By site, what fuses wherever that layer or add runs."""
+    calls = collections.defaultdict(list)
+    for operation in operations:
+        if operation.site and operation.kind in ("output", "add"):
+            calls[operation.site].append(operation.fused())
+    return {
+        site: first if all(_outline(first) == _outline(other) for other in others) else first[:1]
+        for site, (first, *others) in calls.items()
+    }
+
+
+def arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A batch is a tensor, a tuple of positional arguments or a mapping of keyword arguments."""
+    if isinstance(batch, Mapping):
+        return (), dict(batch)
+    return tuple(batch) if isinstance(batch, (tuple, list)) else (batch,), {}
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode with no gradients. Afterwards each module's mode and the generator are as before."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad(), torch.random.fork_rng([]):
+            model.eval()
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _outline(chain: list[Operation]) -> list[Any]:
+    return [(op.site, [leaf for leaf in op.operands if isinstance(leaf, str)]) for op in chain]
+
+
+def _note_use(operands: list[Operation | str | None], user: Operation | None) -> None:
+    for operand in operands:
+        if isinstance(operand, Operation):
+            operand.users.append(user)

@@ -1,0 +1,24 @@
+"""Working in at least single precision, whatever a leaf is stored in."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def widened(values: Tensor) -> Tensor:
+    """`values` in at least single precision."""
+    return values if values.dtype == torch.float32 else values.to(wide_dtype(values))
+
+
+def wide_dtype(values: Tensor) -> torch.dtype:
+    return torch.promote_types(values.dtype, torch.float32)
+
+
+def narrowed(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """`values` as `dtype`, where one past the range of a half float is its largest."""
+    if dtype == values.dtype:
+        return values
+    if dtype.itemsize < 4:
+        values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return values.to(dtype)

@@ -1,0 +1,162 @@
+"""The link that rounds activations."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsefn.core import histogram
+from sparsefn.core.activation import Activation
+from sparsefn.core.compressed import Compressed, stand_ins, with_activations
+from sparsefn.core.formats import Format
+from sparsefn.core.link import Probe
+from sparsefn.core.places import Places, Survey, require_seen
+from sparsefn.core.sites import locate
+from sparsefn.core.trees import Leaves, State, mismatch
+from sparsefn.quantization import ranges
+from sparsefn.quantization.scales import Sample, Scales, least_squares, min_max
+from sparsefn.quantization.timing import Timing, with_learned_scale
+from sparsefn.quantization.weights import require_finite
+
+_MIN_MAX, _LEAST_SQUARES = min_max(), least_squares()
+
+
+@dataclass(frozen=True)
+class ActivationQuantizer:
+    """The functions of one `sf.quantize_activations`, over its settings.
+
+    A static site keeps its `range`, the range `pending` since the last update, and whether it has
+    been `seen`. A dynamic one keeps nothing.
+    """
+
+    places: Places
+    dynamic: str | None
+    scales: Scales | None
+    timing: Timing
+
+    def init(self, params: Leaves, step: int, survey: Survey) -> State:
+        sites: State = {}
+        for site, format in self.places.settings(params, self.places.find(params, survey)).items():
+            device = params[locate(site, params)[0]].device
+            sites[site] = ranges.unseen(device) if self._is_static(format) else {}
+        state = {**self.timing.first(step), "sites": sites}
+        if self._learns:
+            state["learned"] = {
+                _key(site): known["range"].new_zeros(()) for site, known in sites.items() if known
+            }
+        return state
+
+    def check(self, params: Leaves, state: State) -> str | None:
+        keys = ("step", "fixed", "sites", *(["learned"] if self._learns else []))
+        if problem := mismatch(state, dict.fromkeys(keys)) or self.places.problem(
+            params, state["sites"]
+        ):
+            return problem
+        for site, format in self.places.settings(params, state["sites"]).items():
+            if self._is_static(format) != bool(state["sites"][site]):
+                return f"differs on whether the scale of {site!r} is static or dynamic"
+        return None
+
+    def claims(self, state: State) -> dict[str, str]:
+        return dict.fromkeys(state["sites"], "given rounded activations")
+
+    def probes(self, params: Leaves, state: State) -> dict[str, Probe]:
+        started = self.timing.started(state)
+        return {
+            site: functools.partial(self._probe, rounding, state["sites"][site], started)
+            for site, rounding in self._roundings(params, state).items()
+        }
+
+    def merge(self, first: Tensor, second: Tensor) -> Tensor:
+        return ranges.union(first, second)
+
+    def observe(self, state: State, seen: Leaves) -> State:
+        sites = {
+            site: {**known, "pending": ranges.union(known["pending"], seen[site])}
+            if site in seen
+            else known
+            for site, known in state["sites"].items()
+        }
+        return {**state, "sites": sites}
+
+    def update(self, updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
+        held = self.timing.started(state) if self._learns else state["fixed"]
+        rate = self.scales.rate if self.scales else None
+        sites = {
+            s: ranges.tracked(known, held, rate) if known else {}
+            for s, known in state["sites"].items()
+        }
+        return updates, {**self.timing.advanced(state), "sites": sites}
+
+    def oneshot(self, params: Leaves, state: State, observe: Callable[..., Leaves]) -> State:
+        sites = dict(state["sites"])
+        static = {s: f for s, f in self.places.settings(params, sites).items() if sites[s]}
+        if static:
+            span = (self.scales or _LEAST_SQUARES).span
+            watch = ranges.extremes if span is None else histogram.of
+            probes = dict.fromkeys(static, lambda values: (values, watch(values)))
+            seen = observe(probes, ranges.union if span is None else histogram.merged)
+            require_seen(
+                [s for s in static if s not in seen], params, "Calibrate on batches that reach them"
+            )
+            for site, format in static.items():
+                low, high = seen[site][:2].float().split(1)
+                if span is not None:
+                    values, counts = histogram.bins(seen[site])
+                    low, high = span(Sample(values, (0,), low, high, counts), format)
+                sites[site] = ranges.settled(torch.cat([low, high]).to(sites[site]["range"].device))
+        return {**state, "fixed": torch.tensor(True), "sites": sites}
+
+    def finalize(
+        self, leaves: dict[str, Compressed], state: State, partial: bool
+    ) -> dict[str, Any]:
+        if not self.timing.ships(state, state["sites"], partial):
+            return {}
+        unseen = [site for site, known in state["sites"].items() if known and not known["seen"]]
+        require_seen([] if partial else unseen, leaves, "Pass partial=True to ship them in float")
+        roundings = {
+            s: r for s, r in self._roundings(stand_ins(leaves), state).items() if s not in unseen
+        }
+        for site, rounding in roundings.items():
+            require_finite(site, *rounding.grid.values())
+        return with_activations(leaves, roundings)
+
+    @property
+    def _learns(self) -> bool:
+        return self.scales is not None and self.scales.learned
+
+    def _is_static(self, format: Format) -> bool:
+        return not self.dynamic and format.group is None and format.scale != "none"
+
+    def _roundings(self, params: Leaves, state: State) -> dict[str, Activation]:
+        roundings = {}
+        axes = self.places.token_axes(params, state["sites"])
+        for site, format in self.places.settings(params, state["sites"]).items():
+            if known := state["sites"][site]:
+                grid = with_learned_scale(
+                    format.cover(*known["range"].unbind()), format, state, _key(site)
+                )
+                roundings[site] = Activation(format=format, grid=grid)
+            else:
+                whole = self.dynamic != "token" and format.group is None
+                roundings[site] = Activation(format=format, dynamic=() if whole else axes[site])
+        return roundings
+
+    def _probe(
+        self, rounding: Activation, known: Leaves, started: Tensor, values: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        rounded = rounding(values)
+        if not known or rounding.format is None:
+            return torch.where(started, rounded, values) if self.timing.start else rounded, None
+        scales = self.scales or (_MIN_MAX if rounding.format.bits == 8 else _LEAST_SQUARES)
+        span = ranges.observed(values, scales, rounding.format)
+        return torch.where(started & known["seen"], rounded, values), span
+
+
+def _key(site: str) -> str:
+    return f"{site}:activation_scale"

@@ -1,0 +1,213 @@
+"""BatchNorm folded into the layer before it, so that what is quantized is what a runtime multiplies."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sparsefn.core import modules
+from sparsefn.core.compressed import Compressed
+from sparsefn.core.dataflow import fused_chains, survey
+from sparsefn.core.finalize import viewed_leaves
+from sparsefn.core.layers import weights
+from sparsefn.core.layout import Layout
+from sparsefn.core.link import Probe, counter
+from sparsefn.core.precision import widened
+from sparsefn.core.schedules import require_count
+from sparsefn.core.transform import Transform
+from sparsefn.core.trees import Leaves, State, child_name, mismatch
+
+_OUTPUT = (1, None, None)
+_LEAST_GAIN = 1e-6  # a gain of zero would erase the weights, and its own gradient with them
+
+
+class _Pair(NamedTuple):
+    """A layer and its BatchNorm."""
+
+    site: str
+    layout: Layout
+    bias: str | None
+    norm: str
+    eps: float
+    momentum: float
+
+    def leaf(self, attribute: str) -> str:
+        return child_name(self.norm, attribute)
+
+
+def fold_batch_norm(
+    model: nn.Module, example: Any, *, freeze: int | None = None, buffers: Leaves | None = None
+) -> Transform:
+    """Fold each BatchNorm that `sf.fusions` finds into the weights of the layer before it.
+
+    The link takes over those layers' running statistics, and `sf.finalize` ships the layers as a
+    bias alone. In training mode they still normalise by the batch (Krishnamoorthi, 2018).
+
+    Args:
+        example: one batch, on which the model is run once.
+        freeze: the applied updates after which the statistics stand still, and serve in training too.
+        buffers: the statistics to start from, if not the model's own.
+    """
+    require_count("freeze", 0 if freeze is None else freeze)
+    pairs = dict(_pairs(model, example))
+    if not pairs:
+        raise ValueError(
+            f"{type(model).__name__} has no BatchNorm to fold: one with a weight and running "
+            "statistics, which alone reads a layer's output. Leave fold_batch_norm out."
+        )
+    first = {**modules.buffers(model), **(buffers or {})}
+
+    def init(params: Leaves, step: int) -> State:
+        if missing := [name for name in pairs if name not in params]:
+            raise ValueError(
+                f"the parameters lack {missing[0]!r}. Take them from the folded model."
+            )
+        layers = {}
+        for name, pair in pairs.items():
+            mean, variance = (
+                widened(first[pair.leaf(key)]).to(params[name].device, copy=True)
+                for key in ("running_mean", "running_var")
+            )
+            layers[name] = {
+                "mean": mean,
+                "variance": variance,
+                "pending": mean.new_zeros(3, len(mean)),
+            }
+        return {"step": counter(step), "layers": layers}
+
+    def view(params: Leaves, state: State) -> Leaves:
+        viewed = {}
+        for name, pair in pairs.items():
+            weight, shift, known = params[name], params[pair.leaf("bias")], state["layers"][name]
+            factor = _factor(pair, params, known)
+            blocks = factor.view(pair.layout.block_grid(weight.shape, _OUTPUT))
+            folded = pair.layout.untile(pair.layout.tile(weight, _OUTPUT) * blocks, weight.shape)
+            viewed[name] = folded.to(weight.dtype)
+            if pair.bias:
+                viewed[pair.bias] = (params[pair.bias] * factor).to(weight.dtype)
+            viewed[pair.leaf("weight")] = torch.ones_like(shift)
+            viewed[pair.leaf("bias")] = (shift - known["mean"] * factor).to(shift.dtype)
+        return viewed
+
+    def frozen(state: State) -> Tensor | None:
+        return None if freeze is None else state["step"] >= freeze
+
+    def probes(params: Leaves, state: State, raw: Leaves) -> dict[str, Probe]:
+        return {
+            f"{pair.site}.instead": functools.partial(
+                _normalised, pair, params, raw, state["layers"][name], frozen(state)
+            )
+            for name, pair in pairs.items()
+        }
+
+    def observe(state: State, seen: Leaves) -> State:
+        layers = {}
+        for name, known in state["layers"].items():
+            sums = seen.get(f"{pairs[name].site}.instead")
+            layers[name] = known if sums is None else {**known, "pending": known["pending"] + sums}
+        return {**state, "layers": layers}
+
+    def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
+        layers = {
+            n: _tracked(pairs[n], known, frozen(state)) for n, known in state["layers"].items()
+        }
+        return updates, {"step": state["step"] + 1, "layers": layers}
+
+    def finalize(leaves: dict[str, Compressed], state: State, partial: bool) -> dict[str, Any]:
+        shipped = viewed_leaves(view, leaves, state)
+        for pair in pairs.values():
+            mean, variance = _identity(pair, shipped[pair.leaf("bias")].values)
+            shipped[pair.leaf("running_mean")] = Compressed(mean, mean.dtype)
+            shipped[pair.leaf("running_var")] = Compressed(variance, mean.dtype)
+        return shipped
+
+    def check(params: Leaves, state: State) -> str | None:
+        return mismatch(state, dict.fromkeys(["step", "layers"])) or mismatch(
+            {name: known["mean"] for name, known in state["layers"].items()},
+            {name: params.get(pair.leaf("bias")) for name, pair in pairs.items()},
+        )
+
+    return Transform(
+        init,
+        update,
+        name="fold_batch_norm",
+        stage="fold",
+        check=check,
+        claims=lambda state: dict.fromkeys(pairs, "folded"),
+        view=view,
+        probes=probes,
+        observe=observe,
+        finalize=finalize,
+    )
+
+
+def _pairs(model: nn.Module, example: Any) -> Iterator[tuple[str, _Pair]]:
+    operations = survey(model, example)
+    layouts, chains = weights(model, include="*"), fused_chains(operations)
+    for layer, norm, *_ in (chain for chain in chains.values() if len(chain) > 1):
+        if norm.kind != "batch_norm":
+            continue
+        path = next(leaf for leaf in norm.operands if isinstance(leaf, str)).rpartition(".")[0]
+        module: Any = model.get_submodule(path)
+        bias = [leaf for leaf in layer.operands if isinstance(leaf, str) and leaf != layer.weight]
+        users = {op.site for op in operations if child_name(path, "weight") in op.operands}
+        if len(users) == 1 and module.track_running_stats and layer.weight in layouts:
+            options = path, module.eps, 0.1 if module.momentum is None else module.momentum
+            pair = _Pair(str(norm.site), layouts[layer.weight], bias[0] if bias else None, *options)
+            yield layer.weight, pair
+
+
+def _factor(pair: _Pair, params: Leaves, known: Leaves) -> Tensor:
+    gain = widened(params[pair.leaf("weight")])
+    gain = gain + torch.where(gain.abs() < _LEAST_GAIN, _LEAST_GAIN - gain.detach(), 0.0)
+    return gain * (known["variance"] + pair.eps).rsqrt()
+
+
+def _identity(pair: _Pair, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The statistics under which a BatchNorm only adds its bias."""
+    return torch.zeros_like(like), torch.full_like(like, 1 - pair.eps)
+
+
+def _normalised(
+    pair: _Pair,
+    view: Leaves,
+    raw: Leaves,
+    known: Leaves,
+    frozen: Tensor | None,
+    values: Tensor,
+    training: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """What stands in for the BatchNorm, on the output of the folded layer."""
+    ones, shift = view[pair.leaf("weight")], view[pair.leaf("bias")]
+    shifted = F.batch_norm(values, *_identity(pair, shift.detach()), ones, shift, eps=pair.eps)
+    if not training:
+        return shifted, None
+    factor = _factor(pair, raw, known).view(-1, *[1] * (values.ndim - 2))
+    unfolded = (values / factor).to(values.dtype)
+    gain, bias = raw[pair.leaf("weight")], raw[pair.leaf("bias")]
+    by_batch = F.batch_norm(unfolded, None, None, gain, bias, training=True, eps=pair.eps)
+    # Sums about the running mean join over micro-batches, and lose no digits.
+    away = widened(unfolded.detach()) - known["mean"].view(factor.shape)
+    axes = (0, *range(2, values.ndim))
+    count = torch.ones_like(known["mean"]) * (values.numel() // values.shape[1])
+    sums = torch.stack([count, away.sum(axes), away.square().sum(axes)]).nan_to_num(0.0, 0.0, 0.0)
+    return by_batch if frozen is None else torch.where(frozen, shifted, by_batch), sums
+
+
+def _tracked(pair: _Pair, known: Leaves, frozen: Tensor | None) -> Leaves:
+    count, total, squares = known["pending"].unbind()
+    drift = total / count.clamp(min=1)
+    variance = (squares - total * drift).clamp(min=0) / (count - 1).clamp(min=1)
+    moves = count > 1 if frozen is None else (count > 1) & ~frozen
+    return {
+        "mean": torch.where(moves, known["mean"] + pair.momentum * drift, known["mean"]),
+        "variance": torch.where(
+            moves, known["variance"].lerp(variance, pair.momentum), known["variance"]
+        ),
+        "pending": torch.zeros_like(known["pending"]),
+    }

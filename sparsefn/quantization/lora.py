@@ -1,0 +1,87 @@
+"""Low-rank adapters that are trained through the mask and the quantizer."""
+
+from __future__ import annotations
+
+import torch
+
+from sparsefn.core import noise
+from sparsefn.core.layout import Layout
+from sparsefn.core.link import add_learned
+from sparsefn.core.masks import zeroed
+from sparsefn.core.precision import wide_dtype
+from sparsefn.core.schedules import require_count
+from sparsefn.core.selectors import Selector, select, select_weights
+from sparsefn.core.transform import Transform
+from sparsefn.core.trees import Leaves, State, mismatch
+
+
+def lora(
+    where: Selector, rank: int, *, alpha: float | None = None, also_train: Selector | None = None
+) -> Transform:
+    """Train `weight + alpha / rank * left @ right` with the weight frozen (Hu et al., 2022).
+
+    The sum is masked by the chain's pruners and rounded by its quantizers, so `sf.finalize` merges
+    the adapters and keeps both. They live in the state, and the chain's optimizer trains them.
+
+    Args:
+        alpha: by default the rank.
+        also_train: parameters to train as they are, such as a new head. All others are frozen.
+    """
+    require_count("rank", rank, least=1)
+    gain = 1.0 if alpha is None else alpha / rank
+
+    def layouts_of(params: Leaves, state: State | None) -> dict[str, Layout]:
+        earlier = state and [name.rpartition(":")[0] for name in state["learned"]]
+        return select_weights(where, params, earlier)
+
+    def blanks(params: Leaves, state: State | None) -> Leaves:
+        factors = {}
+        for name, layout in layouts_of(params, state).items():
+            weight, dtype = params[name], wide_dtype(params[name])
+            stack, rows, columns, kernel = layout.axes(weight.shape)
+            factors[f"{name}:lora_left"] = weight.new_zeros((), dtype=dtype).expand(
+                stack, rows, rank
+            )
+            factors[f"{name}:lora_right"] = weight.new_zeros((), dtype=dtype).expand(
+                stack, rank, columns * kernel
+            )
+        return factors
+
+    def init(params: Leaves, seed: int) -> State:
+        factors = {name: blank.contiguous() for name, blank in blanks(params, None).items()}
+        for name, layout in layouts_of(params, None).items():
+            # The factor that meets the input is random, as a linear layer's weight is.
+            key = f"{name}:lora_{'left' if layout.transposed else 'right'}"
+            bound = factors[key].shape[1 if layout.transposed else 2] ** -0.5
+            factors[key] = factors[key] + (2 * noise.uniform(factors[key], seed, key) - 1) * bound
+        trained = [] if also_train is None else select(also_train, params)
+        return {"learned": factors, "also_train": {name: {} for name in trained}}
+
+    def view(params: Leaves, state: State, masks: Leaves) -> Leaves:
+        viewed = {}
+        for name in layouts_of(params, state):
+            weight, factors = params[name], state["learned"]
+            with torch.autocast(weight.device.type, enabled=False):  # as when it is merged
+                change = (gain * factors[f"{name}:lora_left"]) @ factors[f"{name}:lora_right"]
+            change = change.view(weight.shape)
+            viewed[name] = (weight + (zeroed(change, masks[name]) if name in masks else change)).to(
+                weight.dtype
+            )
+        return viewed
+
+    def check(params: Leaves, state: State) -> str | None:
+        return mismatch(state, dict.fromkeys(["learned", "also_train"])) or mismatch(
+            state["learned"], blanks(params, state)
+        )
+
+    return Transform(
+        init,
+        lambda updates, state, params: (updates, state),
+        name="lora",
+        stage="adapt",
+        check=check,
+        claims=lambda state: {name.rpartition(":")[0]: "adapted" for name in state["learned"]},
+        view=view,
+        learn=add_learned,
+        frozen=lambda params, state: [name for name in params if name not in state["also_train"]],
+    )

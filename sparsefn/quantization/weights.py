@@ -1,0 +1,179 @@
+"""The link that rounds weights in the forward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsefn.core.activation import rounded_within
+from sparsefn.core.branching import anywhere, either_tree, when
+from sparsefn.core.compressed import Compressed, stand_ins
+from sparsefn.core.formats import Format, Grid
+from sparsefn.core.layout import Layout
+from sparsefn.core.link import QUANTIZED
+from sparsefn.core.selectors import Selector, partition, select_weights
+from sparsefn.core.trees import Leaves, State, mismatch
+from sparsefn.quantization.fitting import fit
+from sparsefn.quantization.scales import Scales
+from sparsefn.quantization.timing import Timing, with_learned_scale
+
+Plan = dict[str, tuple[Format, Layout]]
+
+
+@dataclass(frozen=True)
+class WeightQuantizer:
+    """The functions of one `sf.quantize`, over its settings.
+
+    The state keeps each grid under its format's name, so that it never serves another format.
+    """
+
+    where: Selector
+    format: Format | Mapping[Selector, Format | None]
+    scales: Scales | None
+    timing: Timing
+
+    def plan(self, params: Leaves, state: State | None) -> Plan:
+        earlier = None if state is None else [*state["weights"], *state.get("float", ())]
+        layouts = select_weights(self.where, params, earlier)
+        parts = partition(self.format, {name: params[name] for name in layouts})
+        return {name: (chosen, layouts[name]) for part, chosen in parts if chosen for name in part}
+
+    def init(self, params: Leaves, step: int, viewed: Callable[[], Leaves]) -> State:
+        plan = self.plan(params, None)
+        if not plan:
+            raise ValueError("every selected leaf has the format None. Give some a format.")
+        if flat := [name for name in plan if params[name].ndim < 2]:
+            raise ValueError(
+                f"{flat[0]!r} has no output and input axes. Leave it out of the selector."
+            )
+        state = {**self.timing.first(step), "weights": self._fitted(plan, viewed())}
+        if self.timing.freeze is not None:
+            state["fixed"] = state["step"] >= self.timing.freeze
+        if unchanged := [name for name in select_weights(self.where, params) if name not in plan]:
+            state["float"] = {name: {} for name in unchanged}
+        if self._learns:
+            state["learned"] = {
+                f"{name}:scale": torch.zeros_like(state["weights"][name][chosen.name]["scale"])
+                for name, (chosen, _) in plan.items()
+                if chosen.grid_keys
+            }
+        return state
+
+    def check(self, params: Leaves, state: State) -> str | None:
+        keys = ("step", "fixed", "weights", *(["learned"] if self._learns else []))
+        if problem := mismatch({key: None for key in state if key != "float"}, dict.fromkeys(keys)):
+            return problem
+        plan = self.plan(params, state)
+        if problem := mismatch(state["weights"], plan):
+            return problem
+        for name, (chosen, layout) in plan.items():
+            grid, shape = state["weights"][name].get(chosen.name), params[name].shape
+            if grid is None or (
+                grid and grid["scale"].shape != layout.block_grid(shape, chosen.block)
+            ):
+                return f"has scales for {name!r} in another format or shape than {chosen.name}"
+        return None
+
+    def claims(self, state: State) -> dict[str, str]:
+        return dict.fromkeys(state["weights"], QUANTIZED)
+
+    def view(self, params: Leaves, state: State) -> Leaves:
+        viewed = {}
+        for name, (chosen, layout) in self.plan(params, state).items():
+            weight, value = params[name], params[name].detach()
+            grid = self.grid(name, value, state, chosen, layout)
+            if self._learns:
+                tiles = rounded_within(layout.tile(weight, chosen.block), chosen, grid)
+                rounded = layout.untile(tiles, weight.shape)
+            else:
+                tiles = chosen.round(layout.tile(value, chosen.block), grid)
+                # Exact, unlike weight + (rounded - value).
+                rounded = layout.untile(tiles, weight.shape) + (weight - value)
+            viewed[name] = (
+                rounded.where(self.timing.started(state), weight) if self.timing.start else rounded
+            )
+        return viewed
+
+    def grid(self, name: str, weight: Tensor, state: State, format: Format, layout: Layout) -> Grid:
+        """The grid in force. Training and shipping both come through here."""
+        stored: Grid = state["weights"][name][format.name]
+        if self._learns or self._averages:
+            return with_learned_scale(stored, format, state, f"{name}:scale")
+        if not torch.compiler.is_compiling() and not anywhere(~state["fixed"]):
+            return stored
+        chosen: Grid = either_tree(state["fixed"], stored, fit(weight, format, layout, self.scales))
+        return chosen
+
+    def update(
+        self, updates: Leaves, state: State, params: Leaves, viewed: Callable[[], Leaves]
+    ) -> tuple[Leaves, State]:
+        after = self.timing.advanced(state)
+
+        def fitted() -> State:
+            return self._fitted(self.plan(params, state), viewed())
+
+        def averaged() -> State:
+            rate = self.scales and self.scales.rate
+            return {
+                name: {
+                    kind: {
+                        k: state["weights"][name][kind][k].lerp(v, rate) for k, v in grid.items()
+                    }
+                    for kind, grid in grids.items()
+                }
+                for name, grids in fitted().items()
+            }
+
+        if self._averages:
+            after["weights"] = when(~state["fixed"], averaged, state["weights"])
+        elif self.timing.start if self._learns else self.timing.freeze is not None:
+            due = after["step"] == self.timing.start if self._learns else after["fixed"]
+            after["weights"] = when(due & ~state["fixed"], fitted, state["weights"])
+        return updates, after
+
+    def oneshot(self, params: Leaves, state: State) -> State:
+        plan = self.plan(params, state)
+        for name in plan:
+            require_finite(name, params[name])
+        return {**state, "fixed": torch.tensor(True), "weights": self._fitted(plan, params)}
+
+    def finalize(
+        self, leaves: dict[str, Compressed], state: State, partial: bool
+    ) -> dict[str, Any]:
+        if not self.timing.ships(state, state["weights"], partial):
+            return {}
+        weights, shipped = {name: leaf.values for name, leaf in leaves.items()}, {}
+        for name, (chosen, layout) in self.plan(stand_ins(leaves), state).items():
+            grid = {
+                k: v.clone()
+                for k, v in self.grid(name, weights[name], state, chosen, layout).items()
+            }
+            require_finite(name, weights[name], *grid.values())
+            shipped[name] = leaves[name].encoded(chosen, layout, grid)
+        return shipped
+
+    @property
+    def _learns(self) -> bool:
+        return self.scales is not None and self.scales.learned
+
+    @property
+    def _averages(self) -> bool:
+        return self.scales is not None and self.scales.rate is not None
+
+    def _fitted(self, plan: Plan, params: Leaves) -> State:
+        return {
+            name: {chosen.name: fit(params[name], chosen, layout, self.scales)}
+            for name, (chosen, layout) in plan.items()
+        }
+
+
+def require_finite(name: str, *values: Tensor) -> None:
+    if not all(torch.stack(value.aminmax()).isfinite().all() for value in values):
+        raise ValueError(
+            f"{name!r} holds NaN or infinity, so it has no scale. Training has diverged or the "
+            "checkpoint is damaged: lower the learning rate, or go back to an earlier one."
+        )

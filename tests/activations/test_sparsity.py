@@ -1,0 +1,101 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.func import functional_call, grad
+
+import sparsefn as sf
+from tests.support import INT4, MODEL, WEIGHTS, assert_near, assert_same, batch, loss_fn, train
+
+MEASURES = {
+    "l1": lambda x: torch.linalg.vector_norm(x, 1),
+    "l2": lambda x: torch.linalg.vector_norm(x) ** 2,
+    "relu": lambda x: x[x > 0].sum(),
+    "hoyer": lambda x: (torch.linalg.vector_norm(x, 1) / torch.linalg.vector_norm(x)) ** 2,
+}
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("at", ["inputs", "outputs"])
+@pytest.mark.parametrize("kind", MEASURES)
+def test_a_penalty_and_its_gradient_follow_the_formula(kind, at, normalize):
+    tx = sf.activation_penalty(WEIGHTS, {"fc1.*": 0.5, "*": 2.0}, kind, at=at, normalize=normalize)
+
+    def by_hand(p, x, y):
+        hidden = F.linear(x, p["fc1.weight"], p["fc1.bias"])
+        first, second = (
+            (x, hidden.tanh()) if at == "inputs" else (hidden, functional_call(MODEL, p, x))
+        )
+        penalty = (0.5 * MEASURES[kind](first) + 2 * MEASURES[kind](second)) / len(x)
+        return loss_fn(p, x, y) + penalty / (1 + normalize)
+
+    params = sf.params(MODEL)
+    wrapped = tx.wrap(loss_fn, tx.init(params))
+    assert_near(wrapped(params, *batch())[0], by_hand(params, *batch()))
+    assert_near(grad(wrapped, has_aux=True)(params, *batch())[0], grad(by_hand)(params, *batch()))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_thresholded_relu_equals_torchs_and_works_under_a_penalty(inplace):
+    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(inplace), nn.Linear(16, 2))
+    reference, x = nn.Sequential(model[0], nn.Threshold(0.3, 0.0), model[2]), batch()[0]
+    tx = sf.chain(
+        sf.activation_penalty("0.weight", 0.0, at=("outputs", "relus")),
+        sf.threshold_activations("0.weight", 0.3, at="relus"),
+    )
+    params = sf.params(model)
+    state = tx.init(params, model=model, example=x)
+    grads, _ = grad(tx.wrap(lambda p: functional_call(model, p, x).sum(), state), has_aux=True)(
+        params
+    )
+    assert_near(grads, grad(lambda p: functional_call(reference, p, x).sum())(params))
+    small = sf.finalize(tx, params, state)
+    assert_same(sf.apply(lambda p: functional_call(model, p, x), small)(), reference(x))
+
+
+def test_found_thresholds_keep_to_the_budget_and_use_most_of_it():
+    params, _ = train(sf.adamw(0.05), 1)
+    batches = [(x, functional_call(MODEL, params, x)) for x in (batch(i, 64)[0] for i in range(3))]
+    found = sf.find_thresholds(loss_fn, params, WEIGHTS, iter(batches), max_increase=0.004)
+    tx = sf.threshold_activations(WEIGHTS, found)
+    run = tx.apply(loss_fn, tx.init(params))
+    assert 0.003 < sum(run(params, *one) for one in batches) / 3 <= 0.004
+    assert all(threshold > 0 for threshold in found.values())
+
+
+@pytest.mark.parametrize(("unit", "axes"), [("feature", (0, 2, 3)), ("position", (0,))])
+def test_the_least_active_units_are_pruned_and_the_rest_rounded(unit, axes):
+    model, x = nn.Conv2d(8, 1, 1), torch.randn(16, 8, 3, 3) * torch.rand(8, 1, 1)
+    tx = sf.chain(
+        sf.prune_activations("weight", 0.25, unit=unit), sf.quantize_activations("weight", INT4)
+    )
+    result = sf.oneshot(tx, sf.params(model), model=model, batches=x.chunk(4))
+    done = sf.finalize(tx, *result)["weight"].activations["input"]
+    means = x.abs().mean(axes, True)[0]
+    assert_same(done.mask, means > means.flatten().kthvalue(means.numel() // 4).values)
+    assert not done(x)[~done.mask.expand_as(x)].any()
+    assert len(done(x).unique()) <= 16
+
+
+def test_activations_are_pruned_gradually_to_each_layers_target():
+    tx = sf.chain(
+        sf.sgd(0.1), sf.prune_activations(WEIGHTS, {"fc1.*": 0.25, "*": 0.5}, end=4, every=1)
+    )
+    pruned = [
+        [
+            int((~mask).sum())
+            for mask in train(tx, steps)[1]["prune_activations"]["pruner"]["mask"].values()
+        ]
+        for steps in (1, 4)
+    ]
+    assert pruned == [[1, 5], [2, 8]]
+    with pytest.raises(ValueError, match="has not finished"):
+        sf.finalize(tx, *train(tx, 2))
+
+
+def test_a_mask_by_position_refuses_another_shape():
+    model, tx = nn.Conv1d(2, 2, 1), sf.prune_activations("weight", 0.5, unit="position")
+    params = sf.params(model)
+    state = tx.init(params, model=model, example=torch.ones(1, 2, 5))
+    with pytest.raises(ValueError, match="prune by 'feature'"):
+        tx.apply(lambda p: functional_call(model, p, torch.ones(1, 2, 6)), state)(params)
