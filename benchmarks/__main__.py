@@ -4,7 +4,17 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from benchmarks import footprint, formats, low_bits, refresh, selection, static, steps, sweep
+from benchmarks import (
+    footprint,
+    formats,
+    language,
+    low_bits,
+    refresh,
+    selection,
+    static,
+    steps,
+    sweep,
+)
 from benchmarks.contenders import with_activations
 from benchmarks.workloads import LARGER, WORKLOADS
 
@@ -19,6 +29,8 @@ if __name__ == "__main__":
         "w4a4": lambda: low_bits.run(args.only),
         "w8a8": lambda: static.run(args.data, args.only),
         "calibration": static.timing,
+        "language": lambda: language.run(args.data, args.only),
+        "gpt2": lambda: language.run(args.data, args.only, "openai-community/gpt2"),
         **{
             f"{name}-inputs": lambda name=name: steps.run(name, args.only, with_activations)
             for name in WORKLOADS

@@ -17,6 +17,8 @@ from sparsefn.core.norms import all_finite, global_norm
 from sparsefn.core.selectors import Weights
 from sparsefn.core.transform import Transform, apply_updates, chain
 from sparsefn.oneshot.compress import oneshot
+from sparsefn.oneshot.measures import layer_errors, outliers
+from sparsefn.oneshot.streaming import oneshot_checkpoint, without_weights
 from sparsefn.oneshot.thresholds import find_thresholds
 from sparsefn.optim.adapter import from_torchopt
 from sparsefn.optim.averaging import average, averaged
@@ -37,6 +39,7 @@ from sparsefn.quantization import scales
 from sparsefn.quantization.folding import fold_batch_norm
 from sparsefn.quantization.lora import lora
 from sparsefn.quantization.quantize import quantize, quantize_activations
+from sparsefn.solving import solvers
 from sparsefn.storage.files import load, save
 from sparsefn.training import losses
 from sparsefn.training.step import Step, make_step
@@ -81,6 +84,7 @@ __all__ = [
     "group_lasso",
     "keep_mask",
     "keep_zeros",
+    "layer_errors",
     "layer_outputs",
     "load",
     "load_into",
@@ -91,6 +95,8 @@ __all__ = [
     "normalize_gradients",
     "offload",
     "oneshot",
+    "oneshot_checkpoint",
+    "outliers",
     "params",
     "patterns",
     "prune",
@@ -107,9 +113,11 @@ __all__ = [
     "scores",
     "sgd",
     "skip_nonfinite",
+    "solvers",
     "sparse_evolution",
     "sparsity",
     "straight_through",
     "threshold_activations",
     "weights",
+    "without_weights",
 ]

@@ -10,6 +10,7 @@ from sparsefn.core.trees import listing
 from sparsefn.optim import rules
 from sparsefn.pruning import budgets, patterns, ramps, scores
 from sparsefn.quantization import scales
+from sparsefn.solving import solvers
 from sparsefn.training import losses
 
 _KINDS = {
@@ -22,6 +23,7 @@ _KINDS = {
     "ramps": ramps,
     "formats": formats,
     "scales": scales,
+    "solvers": solvers,
 }
 
 

@@ -110,7 +110,7 @@ def prune_activations(
         return {
             **state,
             "importance": importance,
-            "pruner": inner.oneshot(importance, state["pruner"]),
+            "pruner": inner.oneshot(importance, state["pruner"], {}),
         }
 
     def finalize(leaves: dict[str, Compressed], state: State, partial: bool) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsefn.core.formats import Format, Grid, unit
+from sparsefn.core.guards import is_traced
 from sparsefn.core.precision import narrowed, widened
 
 
@@ -52,6 +53,8 @@ def rounded_within(values: Tensor, format: Format, grid: Grid) -> Tensor:
     fixed = {key: part.detach() for key, part in grid.items()}
     levels = format.encode(values.detach(), fixed)
     rounded = format.decode(levels, fixed, values.dtype)
+    if not (torch.is_grad_enabled() or is_traced()):
+        return rounded + 0.0  # as below, which turns -0.0 into 0.0
     step, zero = unit(fixed), fixed.get("zero_point", 0)
     margin = 0.5 if format.levels in ("integer", "ternary") else 0.0
     edges = [(format.limits[0] - margin - zero) * step, (format.limits[1] + margin - zero) * step]

@@ -106,16 +106,20 @@ def dense(tree: Tree) -> Tree:
     return map_named(expand, tree)
 
 
-def apply(fn: Callable[..., T], tree: Tree) -> Callable[..., T]:
-    """`fn(params, *args)` bound to a finalized tree, with its activations quantized as shipped."""
-    params = dense(tree)
-    weights = tensors(params)
-    hooks = {
+def activation_hooks(tree: Tree) -> dict[str, Activation]:
+    return {
         site_at(name, place): activation
         for name, leaf in named(tree).items()
         if isinstance(leaf, Compressed)
         for place, activation in leaf.activations.items()
     }
+
+
+def apply(fn: Callable[..., T], tree: Tree) -> Callable[..., T]:
+    """`fn(params, *args)` bound to a finalized tree, with its activations quantized as shipped."""
+    params = dense(tree)
+    weights = tensors(params)
+    hooks = activation_hooks(tree)
 
     def run(*args: Any, **kwargs: Any) -> T:
         return Tap(weights, hooks).run(fn, params, *args, **kwargs)

@@ -23,10 +23,14 @@ class Operation:
     """One call. `operands` are the calls that made its tensors, or the names of leaves, or None."""
 
     name: str
-    site: str | None
+    label: str | None
     operands: list[Operation | str | None]
     shapes: list[tuple[int, ...]]  # of the operands, then of the result
     users: list[Operation | None]  # None is the model's output
+
+    @property
+    def site(self) -> str | None:
+        return None if self.label is None or ":~" in self.label else self.label
 
     @property
     def kind(self) -> str:
@@ -47,33 +51,46 @@ class Operation:
         return chain
 
 
-def survey(model: nn.Module, example: Any, params: Leaves | None = None) -> list[Operation]:
-    """The operations of `model` on one batch, in eval mode."""
-    leaves = {**dict(model.named_parameters()), **(params or {})}
-    makers: Any = WeakIdKeyDictionary()
-    for name, leaf in leaves.items():
-        makers[leaf] = name
-    operations: list[Operation] = []
+class Recorder:
+    """Turns what a tap traces into operations."""
 
-    def trace(name: str, site: str | None, operands: list[Tensor], out: Any) -> None:
+    def __init__(self, leaves: Leaves) -> None:
+        self.operations: list[Operation] = []
+        self.makers: Any = WeakIdKeyDictionary()
+        for name, leaf in leaves.items():
+            self.makers[leaf] = name
+
+    def trace(self, name: str, label: str | None, operands: list[Tensor], out: Any) -> None:
         if results := tensors_in([out]):
             shapes = [tuple(tensor.shape) for tensor in [*operands, results[0]]]
-            operation = Operation(name, site, [makers.get(x) for x in operands], shapes, [])
-            if site is None and operands and results[0] is operands[0] and name[-1] != "_":
+            operation = Operation(name, label, [self.makers.get(x) for x in operands], shapes, [])
+            if (
+                operation.site is None
+                and operands
+                and results[0] is operands[0]
+                and name[-1] != "_"
+            ):
                 return  # such as dropout in eval mode
             _note_use(operation.operands, operation)
-            operations.append(operation)
+            self.operations.append(operation)
             for result in results:
-                makers[result] = operation
+                self.makers[result] = operation
 
-    args, kwargs = arguments(example)
-    buffers = {name: leaf for name, leaf in modules.buffers(model).items() if name not in leaves}
+    def finished(self, out: Any) -> list[Operation]:
+        results: list[Tensor] = []
+        trees.map_tensors(results.append, out)
+        _note_use([self.makers.get(result) for result in results], None)
+        return self.operations
+
+
+def survey(model: nn.Module, example: Any) -> list[Operation]:
+    """The operations of `model` on one batch, in eval mode."""
+    leaves: Leaves = dict(model.named_parameters())
+    recorder, (args, kwargs) = Recorder(leaves), arguments(example)
+    tap = Tap(leaves, {}, recorder.trace, opens_attention=True)
     with evaluating(model):
-        out, _ = Tap(leaves, {}, trace).run(modules.call, model, leaves, buffers, *args, **kwargs)
-    results: list[Tensor] = []
-    trees.map_tensors(results.append, out)
-    _note_use([makers.get(result) for result in results], None)
-    return operations
+        out, _ = tap.run(modules.call, model, leaves, modules.buffers(model), *args, **kwargs)
+    return recorder.finished(out)
 
 
 def fusions(model: nn.Module, example: Any) -> dict[str, tuple[str, ...]]:
@@ -110,15 +127,16 @@ def arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode with no gradients. Afterwards each module's mode and the generator are as before."""
-    modes = {module: module.training for module in model.modules()}
+    """Eval mode with no gradients. Afterwards modes, buffers and the generator are as before."""
+    before = [(module, module.training, dict(module._buffers)) for module in model.modules()]
     try:
         with torch.no_grad(), torch.random.fork_rng([]):
             model.eval()
             yield
     finally:
-        for module, training in modes.items():
+        for module, training, buffers in before:
             module.training = training
+            module._buffers.update(buffers)
 
 
 def _outline(chain: list[Operation]) -> list[Any]:

@@ -37,7 +37,7 @@ _EXTRAS = {
     "view": ("masks",),
     "probes": ("raw",),
     "penalty": ("seen",),
-    "oneshot": ("masks", "observe"),
+    "oneshot": ("masks", "observe", "compare", "solved"),
 }
 
 
@@ -64,7 +64,10 @@ class Link:
         probes: `(view, state) -> probes`, by site. Extra: `raw`, the parameters before any view.
         merge: joins two observations of one probe.
         oneshot: `(params, state) -> state` at its final form. Extras: `masks`; `observe`, which
-            takes probes and returns what they saw over the calibration batches.
+            takes probes and returns what they saw over the calibration batches; `compare`, which
+            takes sets of probes and returns how much each changes the output; `solved`, the masks
+            or grids that a solver has chosen for it, by leaf.
+        spec: the settings of a pruner or a quantizer, for solvers to read.
         finalize: `(leaves, state, partial) -> leaves` to ship in place of some. It is given each
             parameter as a `Compressed`, with the work of earlier links done.
         observe: `(state, seen) -> state`, run before `update`, and also when a gate is shut.
@@ -98,6 +101,7 @@ class Link:
     gate: Callable[[State], Tensor] | None = None
     metrics: Callable[[State], dict[str, Any]] | None = None
     claims: Callable[[State], dict[str, str]] | None = None
+    spec: object = None
     _asks_for: dict[str, tuple[str, ...]] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

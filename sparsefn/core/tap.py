@@ -22,7 +22,10 @@ from sparsefn.core.trees import Leaves, listing
 T = TypeVar("T")
 Hook = Callable[..., Tensor]
 Trace = Callable[[str, "str | None", list[Tensor], Any], None]
-"""Told of each operation: its name, the site of its result if it has one, its operands and result."""
+"""Told of each operation: its name, a label, its operands and its result.
+
+The label is its site, or else one like a site with `~` before the name, or None before any layer.
+"""
 
 # For each product, the names of its arguments up to the two that it multiplies.
 PRODUCTS = {
@@ -60,14 +63,19 @@ class Tap(TorchFunctionMode):
     """Passes activations through `hooks[site]`. `sparsefn.core.sites` says how sites are named."""
 
     def __init__(
-        self, weights: Leaves, hooks: Mapping[str, Hook], trace: Trace | None = None
+        self,
+        weights: Leaves,
+        hooks: Mapping[str, Hook],
+        trace: Trace | None = None,
+        *,
+        opens_attention: bool = False,
     ) -> None:
         super().__init__()
         self.hooks, self.trace = hooks, trace
         located = [locate(site, weights) for site in hooks]
         self.owners = dict.fromkeys(weight for weight, _ in located)
         self.follows = trace is not None or any(p not in ("input", "output") for _, p in located)
-        self.opens_attention = trace is not None or any(p.startswith("matmul") for _, p in located)
+        self.opens_attention = opens_attention or any(p.startswith("matmul") for _, p in located)
         self.names, self.origins = _by_tensor(), _by_tensor()
         for name in weights if self.follows else self.owners:
             self.names[weights[name]] = name
@@ -76,8 +84,12 @@ class Tap(TorchFunctionMode):
         self.hidden: dict[str, str] = {}  # weights that went into an operation that is no product
 
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        if not self.hooks and self.trace is None:
-            return fn(*args, **kwargs)
+        """`fn`, under the tap only if there is anything to do."""
+        if self.hooks or self.trace:
+            return self.watch(fn, *args, **kwargs)
+        return fn(*args, **kwargs)
+
+    def watch(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         with self:
             out = fn(*args, **kwargs)
         if hidden := [name for name in self.hidden if name not in self.counts]:
@@ -118,6 +130,8 @@ class Tap(TorchFunctionMode):
         for result in tensors_in([out]) if origin else ():
             self.origins[result] = origin
         if self.trace is not None:
+            if site is None and origin and isinstance(out, Tensor):
+                site = self._next_site(origin.layer, f"~{operation}")
             self.trace(operation, site, operands, out)
         return out
 

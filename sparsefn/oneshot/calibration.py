@@ -1,38 +1,73 @@
-"""Running a model over calibration batches, with probes on its activations."""
+"""Running a model over calibration batches for a link, with the links before it in force."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from sparsefn.core import trees
 from sparsefn.core.dataflow import evaluating
 from sparsefn.core.link import Links, Probe
-from sparsefn.core.modules import buffers, call
+from sparsefn.core.precision import widened
 from sparsefn.core.progress import progress
 from sparsefn.core.running import hooks_of, recording, view_of
-from sparsefn.core.tap import Tap
+from sparsefn.core.tap import Hook
 from sparsefn.core.trees import Leaves, State
-from sparsefn.oneshot.batches import Call
+from sparsefn.oneshot.layerwise import Calibration, with_buffers
+
+_COMPARED = 4  # one call in so many
 
 
-def observe(
-    model: nn.Module,
-    calls: Sequence[Call],
-    links: Links,
-    params: Leaves,
-    state: State,
-    probes: Mapping[str, Probe],
-    merge: Callable[[Tensor, Tensor], Tensor],
-) -> Leaves:
-    """What `probes` see while `model` runs under `links`, as it will when shipped: in eval mode."""
-    seen: Leaves = {}
-    view = view_of(links, params, state)
-    hooks, _ = hooks_of(links, params, view, state)
-    for site, probe in probes.items():
-        hooks[site] = recording(probe, seen, site, merge, hooks.get(site))
-    statistics = {name: leaf for name, leaf in buffers(model).items() if name not in params}
-    with evaluating(model):
-        for args, kwargs in progress(calls, "Calibrating"):
-            Tap(view, hooks).run(call, model, view, statistics, *args, **kwargs)
-    return seen
+class Observer:
+    """The model as it will run when shipped: in eval mode, on the view."""
+
+    def __init__(self, data: Calibration, links: Links, params: Leaves, state: State) -> None:
+        view = view_of(links, params, state)
+        self.data, self.load = data, with_buffers(data.model, view)
+        self.hooks = hooks_of(links, params, view, state)[0]
+
+    def observe(
+        self, probes: Mapping[str, Probe], merge: Callable[[Tensor, Tensor], Tensor]
+    ) -> Leaves:
+        """What `probes` see over all calls."""
+        seen: Leaves = {}
+        hooks = self._with(probes, seen, merge)
+        with evaluating(self.data.model):
+            for call in progress(self.data.calls, "Calibrating"):
+                self.data.run(call, self.load, hooks)
+        return seen
+
+    def compare(self, choices: Sequence[Mapping[str, Probe]]) -> list[float]:
+        """The squared change that each set of probes makes to the model's output, over some calls."""
+        errors = [0.0] * len(choices)
+        with evaluating(self.data.model):
+            for call in progress(self.data.calls[::_COMPARED], "Comparing scales"):
+                wanted = main_output(self.data.run(call, self.load, self.hooks))
+                for at, probes in enumerate(choices):
+                    out = main_output(self.data.run(call, self.load, self._with(probes, {}, max)))
+                    if out is not None and wanted is not None:
+                        errors[at] += float(
+                            (widened(out) - wanted).nan_to_num(0, 0, 0).square().sum()
+                        )
+        return errors
+
+    def _with(
+        self, probes: Mapping[str, Probe], seen: Leaves, merge: Callable[..., Tensor]
+    ) -> dict[str, Hook]:
+        added = {
+            site: recording(p, seen, site, merge, self.hooks.get(site))
+            for site, p in probes.items()
+        }
+        return {**self.hooks, **added}
+
+
+def main_output(out: Any) -> Tensor | None:
+    """A model's logits, or else its first floating output."""
+    if isinstance(logits := getattr(out, "logits", None), Tensor):
+        return logits
+    floats = (
+        x for x in trees.named(out).values() if isinstance(x, Tensor) and x.is_floating_point()
+    )
+    return next(floats, None)

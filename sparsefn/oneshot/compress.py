@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sparsefn.core import trees
-from sparsefn.core.link import Link
-from sparsefn.core.masks import joined, zeroed
-from sparsefn.core.running import view_of
+from sparsefn.core.link import Links
+from sparsefn.core.running import hooks_of, view_of
 from sparsefn.core.selectors import Selector
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Leaves, State, Tree, listing
-from sparsefn.oneshot import calibration
-from sparsefn.oneshot.batches import calls_of
+from sparsefn.core.trees import Leaves, State, Tree
+from sparsefn.oneshot.balancing import balanced
+from sparsefn.oneshot.distilling import distilled
+from sparsefn.oneshot.ending import ended
+from sparsefn.oneshot.goals import choosers, goals_of, require_fit
+from sparsefn.oneshot.layerwise import Calibration, with_buffers
+from sparsefn.oneshot.solved import Solved, solved_layers
+from sparsefn.oneshot.streams import Side
+from sparsefn.solving.problem import Goal
+from sparsefn.solving.solvers import Solver, refit
 
 
 def oneshot(
@@ -25,50 +33,97 @@ def oneshot(
     *,
     model: nn.Module | None = None,
     batches: Iterable[Any] | None = None,
+    solver: Solver | None = None,
+    device: torch.device | str | None = None,
     seed: int | Tensor = 0,
     trainable: Selector | None = None,
 ) -> tuple[Tree, State]:
     """Compress without training: masks at their targets, and scales fixed in the state.
 
-    The result can be finalized, or trained further with the same `tx`. Activation scales need
-    `model` and `batches`, each a tensor, a tuple of positional arguments or a mapping of keywords.
+    The result can be finalized, or trained further with the same `tx`.
+
+    Args:
+        model, batches: calibration data, for a solver and for the scales of activations. A batch is a
+            tensor, a tuple of the model's positional arguments or a mapping of its keywords.
+        solver: one of `sf.solvers`. By default `refit()`.
+        device: where to run the model and solve. Leaves go there one layer at a time.
     """
     if (model is None) != (batches is None):
         raise ValueError("calibration needs both model= and batches=")
-    calls = [] if model is None or batches is None else calls_of(model, batches)
-
-    def observe(key: str, probes: dict[str, Any], merge: Any) -> Leaves:
-        if model is None:
-            raise ValueError(
-                f"{key} needs to see the activations of {listing(probes)}. "
-                "Pass some data: sf.oneshot(tx, params, model=model, batches=batches)."
-            )
-        return calibration.observe(model, calls, earlier, leaves, state, probes, merge)
-
     given = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
-    example = (calls[0][0] or calls[0][1]) if calls else None
-    state = tx.init(given, seed, trainable=trainable, model=model, example=example)
-    leaves = dict(given)
-    masks: Leaves = {}
-    earlier: dict[str, Link] = {}
-    for key, link in tx.links.items():
-        if link.oneshot:
-            seen = view_of(earlier, leaves, state) if link.view else leaves
-            watch = functools.partial(observe, key)
-            state[key] = link.call("oneshot", seen, state[key], masks=masks, observe=watch)
-        if link.masks:
-            own = link.masks(state[key])
-            masks = joined(masks, own)
-            for name, mask in own.items():
-                leaves[name] = zeroed(leaves[name], mask)
-        earlier[key] = link
-    # A link may keep a copy of the weights, which must be the pruned ones.
+    if model is None or batches is None:
+        if solver is not None and solver != Solver("nearest"):
+            raise ValueError("a solver needs data: pass model= and batches=, or leave solver= out")
+        start = functools.partial(tx.init, seed=seed, trainable=trainable)
+        leaves, state = ended(tx.links, given, start(given), None)
+    else:
+        solver = refit() if solver is None else solver
+        require_fit(solver, tx.links)
+        data = Calibration.of(model, batches, given, device)
+        example = data.calls[0][0] or data.calls[0][1]
+        start = functools.partial(
+            tx.init, seed=seed, trainable=trainable, model=model, example=example
+        )
+        leaves, state = _calibrated(tx, given, start(given), data, solver, int(seed))
+    # A link may keep a copy of the weights, which must be the compressed ones.
     copying = [
         key
         for key, link in tx.links.items()
         if link.stage in ("any", "average") and not (link.oneshot or link.masks)
     ]
     if copying:
-        fresh = tx.init(leaves, seed, trainable=trainable, model=model, example=example)
+        fresh = start(leaves)
         state.update({key: fresh[key] for key in copying})
     return trees.replace(params, trees.unshared(leaves, given)), state
+
+
+def _calibrated(
+    tx: Transform, params: Leaves, state: State, data: Calibration, solver: Solver, seed: int
+) -> tuple[Leaves, State]:
+    if solver.balance is not None:
+        params = balanced(solver.balance, params, _asked(tx.links, params, state, solver)[0], data)
+        data = dataclasses.replace(data, dense=with_buffers(data.model, params))
+    if solver.solve is None:
+        return ended(tx.links, params, state, data)
+    goals, chooser, others = _asked(tx.links, params, state, solver)
+    if not goals:
+        return ended(tx.links, params, state, data)
+
+    # The solved model will follow the dense one, so it can be solved for that one's activation ranges.
+    settled = {key: link for key, link in tx.links.items() if link.probes and solver.follows_dense}
+    _, state = ended(settled, params, state, data)
+    edits = {key: link for key, link in settled.items() if link.stage in ("sparsify", "quantize")}
+    solved: dict[str, Solved] = {}
+
+    def load(name: str) -> Tensor:
+        return solved[name].weight if name in solved else others.get(name, data.dense(name))
+
+    compressed = Side(load, hooks_of(edits, params, params, state)[0])
+    factors = _fold_factors(tx.links, params, state, goals)
+    for name, solution in solved_layers(solver, goals, data, compressed, factors):
+        solved[name] = solution
+    if solver.distils:
+        solved = distilled(solver.distils, solved, goals, data, compressed, factors, seed)
+    return ended(tx.links, params, state, data, solved, chooser, settled)
+
+
+def _asked(
+    links: Links, params: Leaves, state: State, solver: Solver
+) -> tuple[dict[str, Goal], dict[str, str], Leaves]:
+    """The goals, the pruner that each mask is for, and the leaves with no goal as they will ship."""
+    on_weights = {key: link for key, link in links.items() if not link.probes}
+    plain, state = ended(on_weights, params, state, None)
+    chooser = choosers(on_weights, state, solver)
+    goals = goals_of(on_weights, params, state, chooser)
+    others = {
+        name: leaf for name, leaf in view_of(on_weights, plain, state).items() if name not in goals
+    }
+    return goals, chooser, others
+
+
+def _fold_factors(links: Links, params: Leaves, state: State, goals: dict[str, Goal]) -> Leaves:
+    """What folding multiplies each weight by."""
+    folds = {key: link for key, link in links.items() if link.stage == "fold"}
+    ones = {name: params[name].new_ones(()).expand(goal.shape) for name, goal in goals.items()}
+    view = view_of(folds, {**params, **ones}, state)
+    return {name: view[name] for name in ones if view[name] is not ones[name]}

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from sparsefn.core.schedules import Number, as_float64, require_within
 from sparsefn.core.trees import listing
 
-__all__ = ["Budget", "Pool", "erk", "global_threshold", "uniform"]
+__all__ = ["Budget", "Pool", "erk", "global_threshold", "owl", "uniform"]
 
 
 class Units(NamedTuple):
@@ -85,17 +86,45 @@ def erk(power: float = 1.0) -> Budget:
             factors.append((kept - (total - full)) / open_)
         factor = torch.stack(factors).amax(0)
 
-        # What rounding leaves over passes to the next leaf, so the total is exact.
-        result, owed = [], as_float64(0.0)
-        for name in order:
-            number, size, _ = units[name]
-            owed = owed + (1 - (factor * ratios[name]).clamp(max=1)) * weights[name]
-            lost = (owed / size).round().clamp(0, number)
-            owed = owed - lost * size
-            result.append(Pool({name: number}, lost / number))
-        return result
+        return _exactly(units, {name: 1 - (factor * ratios[name]).clamp(max=1) for name in order})
 
     return Budget(pools, f"erk {power}")
+
+
+def owl(outliers: Mapping[str, float], spread: float = 0.05) -> Budget:
+    """Layers with more outliers stay denser (Yin et al., 2024). `sf.outliers` counts them.
+
+    The sparsities of the two extremes are `2 * spread` apart, or less where that would not fit.
+    """
+    require_within("spread", spread, 0, 0.5)
+    low, high = min(outliers.values()), max(outliers.values())
+
+    def pools(units: dict[str, Units], sparsity: Number) -> list[Pool]:
+        if missing := [name for name in units if name not in outliers]:
+            raise ValueError(
+                f"owl has no outliers for {listing(missing)}. Give sf.outliers this selector."
+            )
+        ranks = {name: (outliers[name] - low) / (high - low or 1) for name in units}
+        weights = {name: leaf.number * leaf.size for name, leaf in units.items()}
+        total, grain = sum(weights.values()), min(leaf.size for leaf in units.values())
+        mean = sum(ranks[name] * weights[name] for name in units) / total
+        level = (as_float64(sparsity) * (total // grain)).round() * grain / total
+        width = level.minimum((1 - level) / 2).clamp(max=2 * spread)
+        return _exactly(units, {name: level - width * (ranks[name] - mean) for name in units})
+
+    return Budget(pools, f"owl {spread} {sorted(outliers.items())}")
+
+
+def _exactly(units: dict[str, Units], shares: dict[str, Tensor]) -> list[Pool]:
+    """What rounding leaves over passes to the next leaf, so that the total is exact."""
+    result, owed = [], as_float64(0.0)
+    for name, share in shares.items():
+        number, size, _ = units[name]
+        owed = owed + share * (number * size)
+        lost = (owed / size).round().clamp(0, number)
+        owed = owed - lost * size
+        result.append(Pool({name: number}, lost / number))
+    return result
 
 
 def _require_room(units: dict[str, Units], limits: dict[str, int], sparsity: float) -> None:

@@ -103,7 +103,7 @@ def prune(
     )
     hooks = ("check", "claims", "masks", "oneshot", "finalize", "metrics")
     fields = {hook: getattr(pruner, hook) for hook in hooks}
-    return Transform(pruner.init, pruner.update, name=name, stage="prune", **fields)
+    return Transform(pruner.init, pruner.update, name=name, stage="prune", spec=pruner, **fields)
 
 
 def _goal(sparsity: object, pattern: object, budget: budgets.Budget) -> tuple[Number, ...]:

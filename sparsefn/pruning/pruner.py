@@ -39,6 +39,11 @@ class Pruner:
     behind: hidden.Behind
     decay: Number | Schedule
 
+    @property
+    def by_magnitude(self) -> bool:
+        """Whether it has no ranking or grouping of its own, so that a solver may choose its masks."""
+        return self.scores["score"].name == "magnitude" and not self.choice.together
+
     def init(self, params: Leaves, seed: int, step: int) -> State:
         weights, layouts = self._selected(params, None)
         self.choice.parts(weights, layouts)
@@ -128,7 +133,7 @@ class Pruner:
                 )
         return updates, after
 
-    def oneshot(self, params: Leaves, state: State) -> State:
+    def oneshot(self, params: Leaves, state: State, solved: Leaves) -> State:
         weights, layouts = self._selected(params, state)
         if self.scores["score"].needs_gradients:
             raise ValueError(
@@ -136,9 +141,10 @@ class Pruner:
                 "Run n steps with sf.sgd(0.0) and sf.prune(..., start=n), or prune by magnitude."
             )
         state = {**state, "tick": counter(self.timeline.end)}
-        state["mask"] = self.choice.masks(
-            weights, layouts, self._ranking("score", state, weights, {})
-        )
+        own = {}
+        if any(name not in solved for name in weights):
+            own = self.choice.masks(weights, layouts, self._ranking("score", state, weights, {}))
+        state["mask"] = {name: solved[name] if name in solved else own[name] for name in weights}
         if self.behind in ("last", "trained"):
             state["hidden"] = {n: widened(zeroed(w, ~state["mask"][n])) for n, w in weights.items()}
         return state

@@ -76,7 +76,7 @@ class Score:
 
 def magnitude() -> Score:
     """`|w|` (Han et al., 2015)."""
-    return Score(lambda weight: weight, absolute=True)
+    return Score(lambda weight: weight, absolute=True, name="magnitude")
 
 
 def random() -> Score:

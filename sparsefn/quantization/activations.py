@@ -19,11 +19,13 @@ from sparsefn.core.places import Places, Survey, require_seen
 from sparsefn.core.sites import locate
 from sparsefn.core.trees import Leaves, State, mismatch
 from sparsefn.quantization import ranges
-from sparsefn.quantization.scales import Sample, Scales, least_squares, min_max
+from sparsefn.quantization.scales import Scales, least_squares, min_max, percentile
 from sparsefn.quantization.timing import Timing, with_learned_scale
 from sparsefn.quantization.weights import require_finite
 
 _MIN_MAX, _LEAST_SQUARES = min_max(), least_squares()
+# Least squares keeps every large outlier. In some models they matter, and in others they only cost levels.
+_CANDIDATES = (_LEAST_SQUARES, percentile(99.999), percentile(99.99))
 
 
 @dataclass(frozen=True)
@@ -93,23 +95,37 @@ class ActivationQuantizer:
         }
         return updates, {**self.timing.advanced(state), "sites": sites}
 
-    def oneshot(self, params: Leaves, state: State, observe: Callable[..., Leaves]) -> State:
+    def oneshot(
+        self,
+        params: Leaves,
+        state: State,
+        observe: Callable[..., Leaves],
+        compare: Callable[..., list[float]],
+    ) -> State:
         sites = dict(state["sites"])
         static = {s: f for s, f in self.places.settings(params, sites).items() if sites[s]}
         if static:
-            span = (self.scales or _LEAST_SQUARES).span
-            watch = ranges.extremes if span is None else histogram.of
+            extremes = self.scales is not None and self.scales.span is None
+            watch = ranges.extremes if extremes else histogram.of
             probes = dict.fromkeys(static, lambda values: (values, watch(values)))
-            seen = observe(probes, ranges.union if span is None else histogram.merged)
+            seen = observe(probes, ranges.union if extremes else histogram.merged)
             require_seen(
                 [s for s in static if s not in seen], params, "Calibrate on batches that reach them"
             )
-            for site, format in static.items():
-                low, high = seen[site][:2].float().split(1)
-                if span is not None:
-                    values, counts = histogram.bins(seen[site])
-                    low, high = span(Sample(values, (0,), low, high, counts), format)
-                sites[site] = ranges.settled(torch.cat([low, high]).to(sites[site]["range"].device))
+            choices = [
+                {
+                    site: ranges.calibrated(seen[site], scales, format)
+                    for site, format in static.items()
+                }
+                for scales in ([self.scales] if self.scales else _CANDIDATES)
+            ]
+            if len(choices) > 1:
+                errors = compare(
+                    [{s: _rounding(static[s], span) for s, span in c.items()} for c in choices]
+                )
+                choices = [choices[errors.index(min(errors))]]
+            for site, span in choices[0].items():
+                sites[site] = ranges.settled(span.to(sites[site]["range"].device))
         return {**state, "fixed": torch.tensor(True), "sites": sites}
 
     def finalize(
@@ -156,6 +172,11 @@ class ActivationQuantizer:
         scales = self.scales or (_MIN_MAX if rounding.format.bits == 8 else _LEAST_SQUARES)
         span = ranges.observed(values, scales, rounding.format)
         return torch.where(started & known["seen"], rounded, values), span
+
+
+def _rounding(format: Format, span: Tensor) -> Probe:
+    grid = format.cover(*span.unbind())
+    return lambda values: (format.round(values, grid), None)
 
 
 def _key(site: str) -> str:

@@ -1,10 +1,11 @@
-"""The range of an activation while training, as a tensor `[low, high]` that always holds zero."""
+"""The range of an activation, as a tensor `[low, high]` that always holds zero."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
+from sparsefn.core import histogram
 from sparsefn.core.formats import Format
 from sparsefn.core.trees import Leaves
 from sparsefn.quantization.scales import Sample, Scales
@@ -29,6 +30,15 @@ def observed(values: Tensor, scales: Scales, format: Format) -> Tensor:
     places = torch.arange(_SAMPLE, device=values.device) * _STRIDE % values.numel()
     sample = values.detach().flatten()[places].nan_to_num(0.0, 0.0, 0.0).float()
     return torch.cat(scales.span(Sample(sample, (0,), span[:1], span[1:]), format))
+
+
+def calibrated(seen: Tensor, scales: Scales, format: Format) -> Tensor:
+    """The range that `scales` chooses from a histogram, or from the extremes if it needs no more."""
+    span = seen[:2].float()
+    if scales.span is None:
+        return span
+    values, counts = histogram.bins(seen)
+    return torch.cat(scales.span(Sample(values, (0,), span[:1], span[1:], counts), format))
 
 
 def union(first: Tensor, second: Tensor) -> Tensor:

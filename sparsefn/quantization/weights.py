@@ -135,11 +135,15 @@ class WeightQuantizer:
             after["weights"] = when(due & ~state["fixed"], fitted, state["weights"])
         return updates, after
 
-    def oneshot(self, params: Leaves, state: State) -> State:
-        plan = self.plan(params, state)
-        for name in plan:
+    def oneshot(self, params: Leaves, state: State, solved: Mapping[str, Grid]) -> State:
+        grids = {}
+        for name, (chosen, layout) in self.plan(params, state).items():
             require_finite(name, params[name])
-        return {**state, "fixed": torch.tensor(True), "weights": self._fitted(plan, params)}
+            grid = (
+                solved[name] if name in solved else fit(params[name], chosen, layout, self.scales)
+            )
+            grids[name] = {chosen.name: grid}
+        return {**state, "fixed": torch.tensor(True), "weights": grids}
 
     def finalize(
         self, leaves: dict[str, Compressed], state: State, partial: bool

@@ -22,6 +22,7 @@ from sparsefn.core.compressed import Compressed
 from sparsefn.core.trees import Leaves, Tree
 from sparsefn.storage.decoding import decode
 from sparsefn.storage.encoding import encode
+from sparsefn.storage.shards import INDEX
 
 VERSION = 2
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
@@ -52,12 +53,30 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
 
 
 def load(path: str | os.PathLike[str], *, like: Tree = None) -> Tree:
-    """Read what `save` wrote, onto the CPU.
+    """Read a file that `save` wrote, or a folder that `sf.oneshot_checkpoint` did, onto the CPU.
 
     With `like`, the names, shapes and dtypes must equal that tree's, and the result takes its
     containers (named tuples, dataclasses) and its tensors' devices.
     """
-    Path(path).open("rb").close()  # a missing file or a folder gets Python's own error
+    tree = _read_folder(Path(path)) if Path(path).is_dir() else _read(path)
+    return tree if like is None else _shaped_like(like, tree, path)
+
+
+def _read_folder(folder: Path) -> Tree:
+    if not (folder / INDEX).exists():
+        raise IsADirectoryError(
+            f"{folder} is a folder with no {INDEX}. Name a file in it, or if sf.oneshot_checkpoint "
+            "was interrupted, call that again."
+        )
+    index, leaves = _read(folder / INDEX), {}
+    with _as_damage(folder):
+        for shard in dict.fromkeys(Path(name).name for name in index["shards"]):
+            leaves.update(_read(folder / shard))
+        return {name: leaves[name] for name in index["order"]}
+
+
+def _read(path: str | os.PathLike[str]) -> Tree:
+    Path(path).open("rb").close()  # a missing file gets Python's own error
     try:
         with safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get("sparsefn")
@@ -83,8 +102,7 @@ def load(path: str | os.PathLike[str], *, like: Tree = None) -> Tree:
     with _as_damage(path):
         if header["version"] < 1 or _checksum(header["tree"], stored) != header["crc32"]:
             raise ValueError("its checksum does not match")
-        tree = decode(header["tree"], stored)
-    return tree if like is None else _shaped_like(like, tree, path)
+        return decode(header["tree"], stored)
 
 
 @contextlib.contextmanager

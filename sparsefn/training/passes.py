@@ -10,34 +10,18 @@ import torch
 from torch import Tensor
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
+from sparsefn.core.products import LARGE, by_onednn, onednn_is_faster
+
 aten = torch.ops.aten
 
-_LARGE = 2**17  # weights; below this, oneDNN's time to start outweighs its speed
-_FEW_ROWS = 8
 _FRESH_PAGES = 2**23  # results past 32 MB are mapped anew each time; inductor reuses its own
 
 
-def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    if min(*left.shape, right.shape[1]) < _FEW_ROWS:
-        return left @ right if bias is None else torch.addmm(bias, left, right)
-    if not (right.is_contiguous() or right.t().is_contiguous()):
-        right = right.contiguous()  # oneDNN's kernel for other strides is its slow reference
-    out: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], "")
-    return out
-
-
 torch.library.define("sparsefn::product", "(Tensor left, Tensor right, Tensor? bias) -> Tensor")
-torch.library.impl("sparsefn::product", "cpu", _product)
+torch.library.impl("sparsefn::product", "cpu", by_onednn)
 torch.library.register_fake(
     "sparsefn::product", lambda left, right, bias: left.new_empty(left.shape[0], right.shape[1])
 )
-
-
-def onednn_is_faster() -> bool:
-    """torch multiplies with MKL, which on AMD gets half the speed that oneDNN gets from AVX-512."""
-    cpu = torch.cpu.get_capabilities()
-    fast = "AMD" in str(cpu.get("cpu_name")) and cpu.get("avx512_f")
-    return bool(fast and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
 
 
 class StepPasses(CustomGraphPass):
@@ -113,5 +97,5 @@ def _suits(left: Tensor, right: Tensor, *bias: Tensor) -> bool:
         and math.prod(result) < _FRESH_PAGES
         and left.dtype == torch.float32
         and all(b.shape == right.shape[1:] and b.is_contiguous() for b in bias)
-        and math.prod(sorted(fixed)[-2:]) >= _LARGE
+        and math.prod(sorted(fixed)[-2:]) >= LARGE
     )

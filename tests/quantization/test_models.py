@@ -74,7 +74,9 @@ def test_every_site_is_seen_in_training_mode_and_under_autocast(name):
         grads, (_, seen) = grad(tx.wrap(mean_square(forward), state), has_aux=True)(params, batch)
     assert set(seen["quantize_activations"]) == set(state["quantize_activations"]["sites"])
     assert all(grad.isfinite().all() for grad in grads.values())
-    assert grads[next(iter(sf.weights(model)))].any()
+    assert (
+        sum(bool(grads[weight].any()) for weight in sf.weights(model)) > len(sf.weights(model)) / 2
+    )
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")

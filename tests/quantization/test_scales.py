@@ -104,7 +104,9 @@ def test_scales_move_until_the_freeze_and_never_after(scales):
 def test_learned_scales_get_the_gradient_of_torchs_learnable_quantizer():
     model, x, pull = nn.Linear(6, 1, bias=False), torch.randn(200, 6), torch.randn(200, 1)
     tx = sf.chain(sf.sgd(1e-3), sf.quantize("weight", INT4, activations=UINT4, scales=S.learned()))
-    params, state = sf.oneshot(tx, sf.params(model), model=model, batches=[x / 2])
+    params, state = sf.oneshot(
+        tx, sf.params(model), model=model, batches=[x / 2], solver=sf.solvers.nearest()
+    )
     first = sf.finalize(tx, params, state)["weight"]
     grid = first.activations["input"].grid
 

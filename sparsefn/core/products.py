@@ -1,0 +1,67 @@
+"""Matrix products by the faster of the CPU's two libraries."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+LARGE = 2**17
+"""Weights. Below this, oneDNN's time to start outweighs its speed."""
+_FEW_ROWS = 8
+
+
+def onednn_is_faster() -> bool:
+    """torch multiplies with MKL, which on AMD gets half the speed that oneDNN gets from AVX-512."""
+    return (
+        "AMD" in str(_cpu().get("cpu_name"))
+        and bool(_cpu().get("avx512_f"))
+        and torch.backends.mkldnn.is_available()
+        and bool(torch.backends.mkldnn.enabled)
+    )
+
+
+def by_onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    if min(*left.shape, right.shape[1]) < _FEW_ROWS:
+        return left @ right if bias is None else torch.addmm(bias, left, right)
+    if not (right.is_contiguous() or right.t().is_contiguous()):
+        right = right.contiguous()  # oneDNN's kernel for other strides is its slow reference
+    out: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], "")
+    return out
+
+
+def multiply(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for two stacks of matrices, with no gradient."""
+    if len(left) == len(right) == 1 and suits_onednn(left, right):
+        return by_onednn(left[0], right[0])[None]
+    return left @ right
+
+
+def multiply_roughly(left: Tensor, right: Tensor) -> Tensor:
+    """`multiply` to two or three digits, where bfloat16 makes that faster."""
+    if min(left.numel(), right.numel()) >= LARGE and len(left) == 1 and has_bfloat16(left.device):
+        return (left[0].bfloat16() @ right[0].bfloat16()).to(left.dtype)[None]
+    return multiply(left, right)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and any(_cpu().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
+
+
+def suits_onednn(left: Tensor, right: Tensor) -> bool:
+    return (
+        left.is_cpu
+        and left.dtype == right.dtype == torch.float32
+        and min(left.numel(), right.numel()) >= LARGE
+        and onednn_is_faster()
+    )
+
+
+@functools.cache
+def _cpu() -> Mapping[str, Any]:
+    return torch.cpu.get_capabilities()

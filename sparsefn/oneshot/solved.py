@@ -1,0 +1,87 @@
+"""Running a solver on each layer in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sparsefn.core.formats import Grid
+from sparsefn.core.precision import narrowed, widened
+from sparsefn.core.progress import progress
+from sparsefn.core.trees import Leaves, map_tensors
+from sparsefn.oneshot.layerwise import Calibration
+from sparsefn.oneshot.streams import Side
+from sparsefn.quantization.weights import require_finite
+from sparsefn.solving.problem import Goal, Solution
+from sparsefn.solving.published import nearest
+from sparsefn.solving.solvers import Solver
+
+
+class Solved(NamedTuple):
+    """A `Solution` in the shape, dtype and device of its leaf."""
+
+    weight: Tensor
+    mask: Tensor | None
+    grid: Grid | None
+
+
+def solved_layers(
+    solver: Solver,
+    goals: Mapping[str, Goal],
+    data: Calibration,
+    compressed: Side,
+    factors: Leaves,
+    done: Collection[str] = (),
+) -> Iterator[tuple[str, Solved]]:
+    """Each solved leaf in running order. From then on, `compressed` must give it.
+
+    `factors` are what a folded BatchNorm multiplies some leaves by, before they are rounded.
+    """
+    assert solver.solve is not None
+    layers = data.statistics(
+        goals,
+        compressed,
+        done=done,
+        follows_dense=solver.follows_dense,
+        evens_rows=solver.evens_rows,
+    )
+    for goal, weight, statistics in progress(layers, "Solving layers", len(goals) - len(done)):
+        require_finite(goal.name, weight)
+        if goal.held is not None:
+            goal = replace(goal, held=goal.held.to(weight.device))
+        factor = (
+            goal.matrices(widened(factors[goal.name]).to(weight)) if goal.name in factors else None
+        )
+        if factor is not None:
+            weight = weight * factor
+            statistics = statistics._replace(
+                drift=None if statistics.drift is None else statistics.drift * factor
+            )
+        solution = solver.solve(weight, statistics, goal)
+        require_finite(goal.name, solution.weight)
+        if factor is not None:
+            solution = solution._replace(weight=solution.weight / factor)
+        yield goal.name, _as_leaf(solution, goal, data.dense(goal.name))
+
+
+def solved_alone(leaf: Tensor, goal: Goal) -> Solved:
+    """With no data: by magnitude, and to the nearest level."""
+    require_finite(goal.name, leaf)
+    goal = replace(goal, pieces=goal.layout.stack)
+    weight = goal.matrices(widened(leaf))
+    return _as_leaf(
+        nearest(weight, goal, goal.select(weight) if goal.pattern else None), goal, leaf
+    )
+
+
+def _as_leaf(solution: Solution, goal: Goal, dense: Tensor) -> Solved:
+    weight, mask, grid = solution
+    leaf = narrowed(goal.leaf(weight), dense.dtype) + 0.0  # which turns -0.0 into 0.0
+    solved: Solved = map_tensors(
+        lambda part: part.to(dense.device),
+        Solved(leaf, None if mask is None else goal.leaf(mask), grid),
+    )
+    return solved

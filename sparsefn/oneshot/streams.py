@@ -1,0 +1,238 @@
+"""Running a model on all calibration batches in step, with a stop before each layer.
+
+Each batch runs in a coroutine that waits just before a watched product. When all are waiting, that
+layer's whole input is at hand and it can be solved; they then go on with the solved weight. So the
+model's own code gives the layers' order, and only the live activations are in memory.
+
+The module's parameters only stand for names here: each is swapped for its value as it is used.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from greenlet import greenlet
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from sparsefn.core import products, trees
+from sparsefn.core.dataflow import evaluating
+from sparsefn.core.tap import PRODUCTS, SAME_WEIGHT, Hook, Tap, Trace, tensors_in
+from sparsefn.oneshot.batches import Call
+
+Load = Callable[[str], Tensor]
+
+
+class Use(NamedTuple):
+    """A product that is about to run.
+
+    Attributes:
+        at: the places of the input and of the weight in `args`.
+        offset: where the weight operand starts in its leaf, or None if it is a copy.
+        residual: what the output will be added to, if that is known.
+    """
+
+    name: str
+    func: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    at: tuple[int, int]
+    offset: int | None
+    residual: Tensor | None
+
+    @property
+    def input(self) -> Tensor:
+        found: Tensor = self.args[self.at[0]]
+        return found
+
+    @property
+    def weight(self) -> Tensor:
+        found: Tensor = self.args[self.at[1]]
+        return found
+
+
+class Side(NamedTuple):
+    """One version of the model: its leaves by name, and what is done to its activations."""
+
+    load: Load
+    hooks: Mapping[str, Hook] = {}
+
+
+class Source(TorchFunctionMode):
+    """Runs a module on the leaves that `load` gives, and calls `wait` before each watched product."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        load: Load,
+        watched: Collection[str] = (),
+        wait: Callable[[Use], None] | None = None,
+    ) -> None:
+        super().__init__()
+        self.load, self.watched, self.wait = load, watched, wait
+        self.names = {
+            leaf: name for name, leaf in (*model.named_parameters(), *model.named_buffers())
+        }
+        self.views: Any = (
+            WeakIdKeyDictionary()
+        )  # of watched leaves: the name, and the leaf's memory
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        given = [self._swapped(arg) for arg in args]
+        kwargs = {key: self._swapped(value) for key, value in (kwargs or {}).items()}
+        operation = getattr(func, "__name__", "")
+        if names := PRODUCTS.get(operation):
+            given += [kwargs.pop(name) for name in names[len(given) :] if name in kwargs]
+            for at in (len(names) - 1, len(names) - 2) if len(given) >= len(names) else ():
+                if isinstance(given[at], Tensor) and given[at] in self.views:
+                    self._wait(func, given, kwargs, 2 * len(names) - 3 - at, at)
+                    break
+            return _product(func, given, kwargs)
+        out = func(*given, **kwargs)
+        if (
+            operation in SAME_WEIGHT
+            and given
+            and isinstance(given[0], Tensor)
+            and given[0] in self.views
+        ):
+            for piece in tensors_in([out]):
+                self.views[piece] = self.views[given[0]]
+        return out
+
+    def _swapped(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._swapped, value))
+        name = self.names.get(value) if isinstance(value, Tensor) else None
+        if name is None:
+            return value
+        leaf = self.load(name)
+        if name in self.watched:
+            self.views[leaf] = name, leaf.untyped_storage().data_ptr(), leaf.storage_offset()
+        return leaf
+
+    def _wait(
+        self, func: Any, args: list[Any], kwargs: dict[str, Any], other: int, at: int
+    ) -> None:
+        old = args[at]
+        name, memory, start = self.views[old]
+        offset = (
+            old.storage_offset() - start if old.untyped_storage().data_ptr() == memory else None
+        )
+        if self.wait is not None:
+            self.wait(Use(name, func, args, kwargs, (other, at), offset, None))
+        leaf = self.load(name)
+        if leaf.untyped_storage().data_ptr() != memory:
+            place = leaf.storage_offset() + (offset or 0)
+            args[at] = leaf.as_strided(old.shape, old.stride(), place).to(old.dtype)
+
+
+def run(
+    model: nn.Module, call: Call, source: Source, hooks: Mapping[str, Hook], trace: Trace | None
+) -> Any:
+    """One call of the model on `source`. The tap above it opens up attention and names operations."""
+    args, kwargs = call
+    if getattr(getattr(model, "config", None), "use_cache", False) and _takes_cache_option(model):
+        kwargs = {"use_cache": False, **kwargs}  # it would keep every block's keys and values
+    tap = Tap(dict(model.named_parameters()), hooks, trace)
+    with source:
+        return tap.watch(model, *args, **kwargs)
+
+
+class _Stream:
+    """One call of one side, as a coroutine."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        call: Call,
+        side: Side,
+        watched: Collection[str],
+        partners: Mapping[str, str],
+    ) -> None:
+        self.use: Use | None = None
+        self.partners, self.wanted, self.kept = partners, set(partners.values()), {}  # type: ignore[var-annotated]
+        source = Source(model, side.load, watched, self._wait)
+
+        def body() -> None:
+            run(model, call, source, side.hooks, self._trace if partners else None)
+
+        self.coroutine = greenlet(body)
+
+    def advance(self) -> None:
+        self.use = None
+        self.coroutine.switch()
+
+    def _trace(self, operation: str, label: str | None, operands: list[Tensor], out: Any) -> None:
+        if label in self.wanted:
+            self.kept[label] = out
+
+    def _wait(self, use: Use) -> None:
+        self.use = use._replace(residual=self.kept.pop(self.partners.get(use.name), None))
+        # torch keeps these settings by thread, and the model may have changed them.
+        device = use.input.device.type
+        casting, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+        torch.set_autocast_enabled(device, False)
+        assert self.coroutine.parent is not None
+        self.coroutine.parent.switch()
+        torch.set_autocast_enabled(device, casting)
+        torch.set_autocast_dtype(device, dtype)
+
+
+def in_step(
+    model: nn.Module,
+    calls: Sequence[Call],
+    sides: Sequence[Side],
+    watched: Collection[str],
+    partners: Mapping[str, str],
+    device: torch.device,
+) -> Iterator[tuple[str, list[list[Use | None]]]]:
+    """Each watched layer as the calls reach it: for each side and call, the product that waits there.
+
+    `partners` names, for a layer, the operation whose result its output is added to.
+    """
+    calls = trees.map_tensors(lambda leaf: leaf.to(device), list(calls))
+    streams = [[_Stream(model, call, side, watched, partners) for call in calls] for side in sides]
+    everyone = moving = [stream for side in streams for stream in side]
+    # Where calls take different branches, the order of the module's own parameters decides.
+    rank = {name: at for at, (name, _) in enumerate(model.named_parameters())}
+    with evaluating(model):
+        try:
+            while True:
+                for stream in moving:
+                    stream.advance()
+                if not (waiting := {s.use.name for s in everyone if s.use is not None}):
+                    return
+                name = min(waiting, key=rank.__getitem__)
+                moving = [s for s in everyone if s.use is not None and s.use.name == name]
+                yield name, [[s.use if s in moving else None for s in side] for side in streams]
+        finally:
+            for stream in everyone:
+                stream.use = None
+                if stream.coroutine:
+                    stream.coroutine.throw()
+
+
+def _product(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if kwargs or torch.is_autocast_enabled("cpu") or torch.is_grad_enabled():
+        return func(*args, **kwargs)
+    if func is F.linear and args[1].ndim == 2 and products.suits_onednn(args[0], args[1]):
+        rows = args[0].reshape(-1, args[0].shape[-1])
+        return products.by_onednn(rows, args[1].T, *args[2:]).view(*args[0].shape[:-1], -1)
+    if (
+        func is torch.addmm
+        and args[0].shape == args[2].shape[1:]
+        and products.suits_onednn(*args[1:])
+    ):
+        return products.by_onednn(args[1], args[2], args[0])
+    return func(*args)
+
+
+def _takes_cache_option(model: nn.Module) -> bool:
+    return "use_cache" in inspect.signature(model.forward).parameters

@@ -1,0 +1,1 @@
+"""One layer compressed from its weight and the statistics of its inputs."""

@@ -1,0 +1,72 @@
+"""The default solver: refit the weight to the dense model's output, then prune and round it.
+
+With `H` the damped Gram matrix and `T` the refitted weight, all of it lowers `(W - T) H (W - T)^T`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sparsefn.core.products import multiply
+from sparsefn.solving import codes, survivors
+from sparsefn.solving.problem import Goal, Solution, Statistics, alive
+
+_DAMPING = 0.01  # to which the number of inputs over the number of rows is added
+_MOST_DAMPING = 1.0
+_FLOOR = 0.01  # of a typical input's energy, added to each
+_FROM_SCRATCH = 12  # iterations to fit the survivors of a mask that was given
+_PULL = 0.8  # of the way to the refitted weight, where it is only rounded
+
+
+@dataclass(frozen=True)
+class Effort:
+    """Iterations of choosing a mask and of fitting its survivors, and sweeps over the codes."""
+
+    choosing: int
+    fitting: int
+    polishing: int
+
+
+def refit(effort: Effort, weight: Tensor, statistics: Statistics, goal: Goal) -> Solution:
+    gram, norms = _unit_gram(statistics)
+    target, alive_weight = weight * norms, goal.holding(weight)
+    if statistics.drift is not None:
+        pull = _PULL if goal.pattern is None and goal.held is None else 1.0
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
+        target.add_(multiply(statistics.drift / norms, inverse), alpha=pull)
+
+    mask, solved, kept = None, target, alive_weight != 0
+    if goal.pattern is not None:
+        whole = bool(kept.all())
+
+        def select(values: Tensor, share: float) -> Tensor:
+            return goal.select(values if whole else alive(alive_weight, values), share)
+
+        mask, solved = survivors.chosen(target, gram, select, effort.choosing)
+        kept = kept & mask
+    partial = None if kept.all() else kept.to(target.dtype)
+    if partial is not None:
+        solved = survivors.fitted(
+            target, gram, partial, solved, effort.fitting if goal.pattern else _FROM_SCRATCH
+        )
+    if goal.format is None:
+        return Solution(solved / norms, mask)
+    rounded, grid = codes.rounded(
+        solved / norms, gram * norms * norms.mT, partial, goal, effort.polishing
+    )
+    return Solution(rounded, mask, grid)
+
+
+def _unit_gram(statistics: Statistics) -> tuple[Tensor, Tensor]:
+    """The damped Gram matrix of inputs that are scaled to unit norm, and their norms."""
+    gram, rows = statistics.gram, statistics.rows
+    diagonal = gram.diagonal(dim1=1, dim2=2)
+    typical = diagonal.where(diagonal > 0, torch.nan).nanmedian(1, True).values.nan_to_num(1.0)
+    norms = (diagonal + _FLOOR * typical).sqrt()[:, None]
+    unit = gram / norms / norms.mT
+    scarce = (gram.shape[1] / rows.clamp(min=1)).clamp(max=_MOST_DAMPING)[:, None]
+    unit.diagonal(dim1=1, dim2=2).fill_(1).add_(_DAMPING + scarce)
+    return unit, norms

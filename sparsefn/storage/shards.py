@@ -1,0 +1,72 @@
+"""Checkpoints of many files: reading plain safetensors one tensor at a time, and folders of `sf.save`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+INDEX = "index.safetensors"
+"""In a folder of shards, the file that lists them. It is written last."""
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """The tensors of a safetensors file, or of a folder of them. Each is read when asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.files = _files(path)
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._homes: dict[str, Path] = {}
+        for file in self.files:
+            try:
+                with safe_open(file, "pt") as opened:
+                    keys = opened.keys()
+                    shapes = {key: tuple(opened.get_slice(key).get_shape()) for key in keys}
+            except SafetensorError as error:
+                raise ValueError(
+                    f"{file} is truncated, damaged or not a safetensors file ({error}). Copy it again."
+                ) from error
+            if twice := [key for key in shapes if key in self._homes]:
+                raise ValueError(
+                    f"{twice[0]!r} is in both {self._homes[twice[0]]} and {file}. Keep one checkpoint there."
+                )
+            self.shapes |= shapes
+            self._homes |= dict.fromkeys(shapes, file)
+
+    def __getitem__(self, name: str) -> Tensor:
+        with safe_open(self._homes[name], "pt") as opened:
+            leaf: Tensor = opened.get_tensor(name).clone()  # so that the file is unmapped again
+        return leaf
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._homes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._homes)
+
+    def __len__(self) -> int:
+        return len(self._homes)
+
+
+def _files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if (index := path / "model.safetensors.index.json").is_file():
+        try:
+            return [
+                path / name
+                for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            ]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(
+                f"{index} is damaged: it needs a weight_map. Copy it again."
+            ) from error
+    # macOS leaves files that begin with a dot beside those that it copies.
+    if files := sorted(
+        file for file in path.glob("*.safetensors") if not file.name.startswith(".")
+    ):
+        return files
+    raise FileNotFoundError(f"{path} is no safetensors file, nor a folder that holds any")
