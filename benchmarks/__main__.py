@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import (
+    carry_over,
     footprint,
     formats,
     language,
@@ -13,6 +14,7 @@ from benchmarks import (
     selection,
     static,
     steps,
+    streaming,
     sweep,
 )
 from benchmarks.contenders import with_activations
@@ -30,7 +32,8 @@ if __name__ == "__main__":
         "w8a8": lambda: static.run(args.data, args.only),
         "calibration": static.timing,
         "language": lambda: language.run(args.data, args.only),
-        "gpt2": lambda: language.run(args.data, args.only, "openai-community/gpt2"),
+        "carry-over": lambda: carry_over.run(args.data, args.only),
+        "streaming": streaming.run,
         **{
             f"{name}-inputs": lambda name=name: steps.run(name, args.only, with_activations)
             for name in WORKLOADS
@@ -38,7 +41,12 @@ if __name__ == "__main__":
     }
     parser = argparse.ArgumentParser(description=__doc__)
     names = ", ".join([*WORKLOADS, *others, *LARGER])
-    parser.add_argument("sections", nargs="*", default=[*WORKLOADS, *others], help=names)
+    parser.add_argument(
+        "sections",
+        nargs="*",
+        default=[*WORKLOADS, "selection", "memory", "cold", "sweep", "refresh"],
+        help=names,
+    )
     parser.add_argument(
         "--only",
         action="append",

@@ -76,10 +76,10 @@ def llmcompressor(model, batches, pattern, bits):
     oneshot(model=model, dataset=Dataset.from_list(rows), recipe=recipe, **options)
 
 
-def run(data, only=None, name=SMOLLM2):
+def run(data, only=None):
     """`only` holds pairs such as "4 bits/default"."""
-    dense = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    batches, tests = windows(data, "valid", name), windows(data, "test", name)
+    dense = hf.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    batches, tests = windows(data, "valid"), windows(data, "test")
     pairs = [
         f"{target}/{method}"
         for target, (pattern, _) in TARGETS.items()
@@ -102,4 +102,4 @@ def run(data, only=None, name=SMOLLM2):
         seconds = time.perf_counter() - began
         rows.append((target, method, perplexity(model, tests), seconds))
         print(*rows[-1], flush=True)  # the whole table takes hours
-    show(name, ("target", "method", "perplexity", "seconds"), rows)
+    show(SMOLLM2, ("target", "method", "perplexity", "seconds"), rows)

@@ -1,6 +1,7 @@
 """Static int8 weights and activations with no training: accuracy, and the time to calibrate."""
 
 import copy
+import functools
 import importlib.util
 
 import torch
@@ -25,10 +26,9 @@ def chains(model, example):
     return {
         "symmetric inputs": sf.quantize(weights, INT8, activations=INT8),
         "asymmetric inputs": sf.quantize(weights, INT8, activations=UINT8),
-        "min-max, asymmetric": sf.quantize(
+        "asymmetric, min-max, no solver": sf.quantize(
             weights, INT8, activations=UINT8, scales=sf.scales.min_max()
         ),
-        "dynamic by token": sf.quantize(weights, INT8, activations=UINT8, dynamic="token"),
         "the whole graph": sf.chain(
             *([sf.fold_batch_norm(model, example)] if convolutional else []),
             sf.quantize(weights, INT8),
@@ -47,7 +47,9 @@ def run(data, only=None):
         model, batches, score = tasks[name]()
         rows = [("float", score(pretrained.forward_of(model)))]
         for label, tx in chains(model, batches[0]).items():
-            rows.append((label, score(pretrained.forward_of(model, shipped(tx, model, batches)))))
+            solver = sf.solvers.nearest() if "no solver" in label else None
+            small = shipped(tx, model, batches, solver=solver)
+            rows.append((label, score(pretrained.forward_of(model, small))))
         show(f"W8A8 {name}", ("activations", "%"), rows)
 
 
@@ -90,9 +92,12 @@ def timing():
             name: lambda given=(model, batches, observer): observed(*given)
             for name, observer in observers.items()
         }
-        for name, scales in {"sparsefn": None, "sparsefn min-max": sf.scales.min_max()}.items():
+        ways = {
+            "sparsefn": None,
+            "sparsefn least squares": sf.scales.least_squares(),
+            "sparsefn min-max": sf.scales.min_max(),
+        }
+        for name, scales in ways.items():
             tx = sf.quantize(sf.weights(model), INT8, activations=UINT8, scales=scales)
-            runs[name] = lambda tx=tx, model=model, batches=batches: sf.oneshot(
-                tx, sf.params(model), model=model, batches=batches
-            )
+            runs[name] = functools.partial(shipped, tx, model, batches, solver=sf.solvers.nearest())
         show(f"calibrating {title}", ("", "ms"), interleaved(title, runs, rounds=3).items())

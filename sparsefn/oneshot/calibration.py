@@ -44,9 +44,9 @@ class Observer:
         errors = [0.0] * len(choices)
         with evaluating(self.data.model):
             for call in progress(self.data.calls[::_COMPARED], "Comparing scales"):
-                wanted = main_output(self.data.run(call, self.load, self.hooks))
+                wanted = _main_output(self.data.run(call, self.load, self.hooks))
                 for at, probes in enumerate(choices):
-                    out = main_output(self.data.run(call, self.load, self._with(probes, {}, max)))
+                    out = _main_output(self.data.run(call, self.load, self._with(probes, {}, max)))
                     if out is not None and wanted is not None:
                         errors[at] += float(
                             (widened(out) - wanted).nan_to_num(0, 0, 0).square().sum()
@@ -63,7 +63,7 @@ class Observer:
         return {**self.hooks, **added}
 
 
-def main_output(out: Any) -> Tensor | None:
+def _main_output(out: Any) -> Tensor | None:
     """A model's logits, or else its first floating output."""
     if isinstance(logits := getattr(out, "logits", None), Tensor):
         return logits

@@ -17,8 +17,8 @@ from sparsefn.core.selectors import Selector
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, Tree
 from sparsefn.oneshot.balancing import balanced
-from sparsefn.oneshot.distilling import distilled
 from sparsefn.oneshot.ending import ended
+from sparsefn.oneshot.generating import generated
 from sparsefn.oneshot.goals import choosers, goals_of, require_fit
 from sparsefn.oneshot.layerwise import Calibration, with_buffers
 from sparsefn.oneshot.solved import Solved, solved_layers
@@ -100,10 +100,10 @@ def _calibrated(
 
     compressed = Side(load, hooks_of(edits, params, params, state)[0])
     factors = _fold_factors(tx.links, params, state, goals)
-    for name, solution in solved_layers(solver, goals, data, compressed, factors):
+    more = generated(data, solver.generates, seed) if solver.generates else []
+    extended = dataclasses.replace(data, calls=[*data.calls, *more])
+    for name, solution in solved_layers(solver, goals, extended, compressed, factors):
         solved[name] = solution
-    if solver.distils:
-        solved = distilled(solver.distils, solved, goals, data, compressed, factors, seed)
     return ended(tx.links, params, state, data, solved, chooser, settled)
 
 

@@ -79,7 +79,9 @@ class Calibration:
         """
         first, last, repeated = _uses(self.operations, goals)
         loads = [functools.cache(self.on_device(load)) for load in (compressed.load, self.dense)]
-        sides = [Side(loads[0], compressed.hooks), Side(loads[1])][: 1 + follows_dense]
+        sides = [compressed._replace(load=loads[0]), Side(loads[1], rough=compressed.rough)][
+            : 1 + follows_dense
+        ]
         partners = _partners(self.operations) if follows_dense else {}
         left = {name: None for name in goals if name not in done}
         open_sums: dict[str, tuple[Goal, Tensor, Sums]] = {}

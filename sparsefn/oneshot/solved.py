@@ -41,6 +41,11 @@ def solved_layers(
     `factors` are what a folded BatchNorm multiplies some leaves by, before they are rounded.
     """
     assert solver.solve is not None
+    # Beside the error of pruning or of four bits, that of bfloat16 is nothing.
+    coarse = all(
+        goal.sparsity >= 0.25 or (goal.format and goal.format.bits <= 4) for goal in goals.values()
+    )
+    compressed = compressed._replace(rough=coarse and solver.evens_rows)
     layers = data.statistics(
         goals,
         compressed,

@@ -67,7 +67,7 @@ def oneshot_checkpoint(
     """
     solver = solver or (nearest() if batches is None else refit())
     require_fit(solver, tx.links)
-    if solver.balance or solver.distils:
+    if solver.balance or solver.generates:
         raise ValueError(
             f"the solver {solver.name} needs the whole model in memory. Choose another."
         )

@@ -57,10 +57,14 @@ class Use(NamedTuple):
 
 
 class Side(NamedTuple):
-    """One version of the model: its leaves by name, and what is done to its activations."""
+    """One version of the model: its leaves by name, and what is done to its activations.
+
+    If `rough`, large products may run in bfloat16.
+    """
 
     load: Load
     hooks: Mapping[str, Hook] = {}
+    rough: bool = False
 
 
 class Source(TorchFunctionMode):
@@ -72,9 +76,10 @@ class Source(TorchFunctionMode):
         load: Load,
         watched: Collection[str] = (),
         wait: Callable[[Use], None] | None = None,
+        rough: bool = False,
     ) -> None:
         super().__init__()
-        self.load, self.watched, self.wait = load, watched, wait
+        self.load, self.watched, self.wait, self.rough = load, watched, wait, rough
         self.names = {
             leaf: name for name, leaf in (*model.named_parameters(), *model.named_buffers())
         }
@@ -94,7 +99,7 @@ class Source(TorchFunctionMode):
                 if isinstance(given[at], Tensor) and given[at] in self.views:
                     self._wait(func, given, kwargs, 2 * len(names) - 3 - at, at)
                     break
-            return _product(func, given, kwargs)
+            return _product(func, given, kwargs, self.rough)
         out = func(*given, **kwargs)
         if (
             operation in SAME_WEIGHT
@@ -158,7 +163,7 @@ class _Stream:
     ) -> None:
         self.use: Use | None = None
         self.partners, self.wanted, self.kept = partners, set(partners.values()), {}  # type: ignore[var-annotated]
-        source = Source(model, side.load, watched, self._wait)
+        source = Source(model, side.load, watched, self._wait, side.rough)
 
         def body() -> None:
             run(model, call, source, side.hooks, self._trace if partners else None)
@@ -219,19 +224,20 @@ def in_step(
                     stream.coroutine.throw()
 
 
-def _product(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    if kwargs or torch.is_autocast_enabled("cpu") or torch.is_grad_enabled():
+def _product(func: Any, args: list[Any], kwargs: dict[str, Any], rough: bool) -> Any:
+    if kwargs or torch.is_autocast_enabled("cpu"):
         return func(*args, **kwargs)
-    if func is F.linear and args[1].ndim == 2 and products.suits_onednn(args[0], args[1]):
-        rows = args[0].reshape(-1, args[0].shape[-1])
-        return products.by_onednn(rows, args[1].T, *args[2:]).view(*args[0].shape[:-1], -1)
-    if (
-        func is torch.addmm
-        and args[0].shape == args[2].shape[1:]
-        and products.suits_onednn(*args[1:])
-    ):
-        return products.by_onednn(args[1], args[2], args[0])
-    return func(*args)
+    if func is F.linear and args[1].ndim == 2:
+        x, weight, bias = args[0], args[1].T, (*args, None)[2]
+    elif func is torch.addmm and args[0].shape == args[2].shape[1:]:
+        bias, x, weight = args
+    else:
+        return func(*args)
+    if x.dtype != torch.float32 or min(x.numel(), weight.numel()) < products.LARGE:
+        return func(*args)
+    multiply = products.multiply_roughly if rough else products.multiply
+    out = multiply(x.reshape(1, -1, x.shape[-1]), weight[None]).view(*x.shape[:-1], -1)
+    return out if bias is None else out.add_(bias)
 
 
 def _takes_cache_option(model: nn.Module) -> bool:

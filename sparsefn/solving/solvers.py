@@ -35,7 +35,7 @@ class Solver:
         evens_rows: let no row of the input count for much more than a typical one.
         balance: `(weights, statistics, goals) -> factors`, for the layers that share an input.
             Beforehand, each input is divided by its factor and its weights are multiplied by it.
-        distils: afterwards, the passes over the batches in which to train end to end.
+        generates: have a language model write this many times the batches' tokens, as more data.
     """
 
     name: str
@@ -45,13 +45,13 @@ class Solver:
     follows_dense: bool = False
     evens_rows: bool = False
     balance: Callable[[list[Tensor], Statistics, list[Goal]], Tensor] | None = None
-    distils: int = 0
+    generates: int = 0
 
 
 def refit(effort: Literal["fast", "default", "thorough"] = "default") -> Solver:
     """Fit each layer to give the dense model's output from the compressed model's input.
 
-    "fast" does not run the dense model. "thorough" goes on to distil it into the result.
+    "fast" does not run the dense model. "thorough" iterates longer, on text that the model writes too.
     """
     if effort not in _EFFORTS:
         raise ValueError(f"effort must be 'fast', 'default' or 'thorough', not {effort!r}")
@@ -61,7 +61,7 @@ def refit(effort: Literal["fast", "default", "thorough"] = "default") -> Solver:
         chooses_masks=True,
         follows_dense=effort != "fast",
         evens_rows=True,
-        distils=4 * (effort == "thorough"),
+        generates=4 * (effort == "thorough"),
     )
 
 

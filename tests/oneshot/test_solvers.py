@@ -274,19 +274,16 @@ def test_a_shared_layer_is_solved_on_all_of_its_inputs():
     assert_near(twice["0.weight"].dense(), alone["weight"].dense())
 
 
-def test_distilling_a_language_model_brings_it_nearer():
+def test_a_language_model_makes_up_for_scarce_data_with_its_own_text():
     model, make_batch, forward = tiny("llama")
-    batches, weights = [make_batch(16) for _ in range(8)], sf.weights(model)
-    wanted = forward(sf.params(model), batches[0]).log_softmax(-1)
-    results = [
-        solved(model, batches, S.refit(effort), sf.prune(weights, 0.7))
-        for effort in ("default", "thorough")
-    ]
+    batches, test, link = [make_batch(8)], make_batch(200), sf.prune(sf.weights(model), 0.5)
+    generator = torch.get_rng_state()
+    results = [solved(model, batches, S.refit(effort), link) for effort in ("default", "thorough")]
     default, thorough = (
-        (sf.apply(forward, s)(batches[0]).log_softmax(-1) - wanted).norm() for s in results
+        (sf.apply(forward, s)(test) - forward(sf.params(model), test)).norm() for s in results
     )
-    assert thorough < default
-    assert all(results[1][name].mask.equal(results[1][name].dense() != 0) for name in weights)
+    assert thorough < 0.95 * default
+    assert_same(torch.get_rng_state(), generator)
 
 
 def test_a_solver_works_on_folded_weights():
