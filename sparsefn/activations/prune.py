@@ -56,7 +56,7 @@ def prune_activations(
         raise ValueError(f"unit must be 'feature' or 'position', not {unit!r}")
     chosen, times = places(where, at, sparsity), timeline(start, end, every, ramp, 0.0, False, None)
 
-    def pruner(targets: dict[str, Any]) -> Pruner:
+    def pruner(targets: Mapping[Any, Number]) -> Pruner:
         choice = Choice(targets, _SINGLE, _UNIFORM, ())
         return Pruner(_every_leaf, times, choice, {"score": _MAGNITUDE}, shares, 0.0, "zero", 0.0)
 

@@ -41,12 +41,15 @@ class Operation:
     def weight(self) -> str:
         return (self.site or "").rpartition(":")[0]
 
+    @property
+    def only_user(self) -> Operation | None:
+        return self.users[0] if len(self.users) == 1 else None
+
     def fused(self) -> list[Operation]:
         """This and what one kernel runs with it: a BatchNorm after a layer, then a ReLU."""
         chain = [self]
         for kind in ("batch_norm", "relu") if self.kind == "output" else ("relu",):
-            (user, *others) = chain[-1].users or [None]
-            if user is not None and not others and user.kind == kind:
+            if (user := chain[-1].only_user) and user.kind == kind:
                 chain.append(user)
         return chain
 

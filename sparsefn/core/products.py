@@ -16,12 +16,8 @@ _FEW_ROWS = 8
 
 def onednn_is_faster() -> bool:
     """torch multiplies with MKL, which on AMD gets half the speed that oneDNN gets from AVX-512."""
-    return (
-        "AMD" in str(_cpu().get("cpu_name"))
-        and bool(_cpu().get("avx512_f"))
-        and torch.backends.mkldnn.is_available()
-        and bool(torch.backends.mkldnn.enabled)
-    )
+    fast = "AMD" in str(_cpu().get("cpu_name")) and _cpu().get("avx512_f")
+    return bool(fast and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
 
 
 def by_onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

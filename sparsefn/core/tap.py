@@ -164,6 +164,7 @@ class Tap(TorchFunctionMode):
             args[at + 1] = self._hooked(f"{site}.right", pair[1])
             return func(*args, **kwargs), site, self._now(origin.layer, attending=True)
         layer, at = (left, at + 1) if right is None or left in self.owners else (right, at)
+        assert layer is not None
         self.counts[layer] = {}
         args[at] = self._hooked(layer, args[at])
         out = self._hooked(f"{layer}:output", func(*args, **kwargs))

@@ -12,11 +12,11 @@ from sparsefn.core.dataflow import Operation
 from sparsefn.core.precision import narrowed, widened
 from sparsefn.core.progress import progress
 from sparsefn.core.trees import Leaves
-from sparsefn.oneshot.layerwise import Calibration
+from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.layerwise import layer_statistics
 from sparsefn.oneshot.streams import Side
+from sparsefn.oneshot.structure import UNCHANGED
 from sparsefn.solving.problem import Goal, Statistics
-
-_UNCHANGED = frozenset("view reshape contiguous to type_as dropout clone".split())
 
 
 class _Junction(NamedTuple):
@@ -39,8 +39,8 @@ def balanced(
             "norm's weight or a gated product. Leave smoothquant or awq out."
         )
     result = dict(params)
-    layers = data.statistics(
-        {name: goals[name] for name in junctions}, Side(data.dense), sizes=True
+    layers = layer_statistics(
+        data, {name: goals[name] for name in junctions}, Side(data.dense), sizes=True
     )
     for first, _, statistics in progress(layers, "Rescaling inputs", len(junctions)):
         readers, sources = junctions[first.name]
@@ -85,7 +85,7 @@ def _readers(operation: Operation, goals: Mapping[str, Goal]) -> list[str]:
         if user is not None and user.kind == "output" and user.name in ("linear", "addmm"):
             more = [user.weight] if user.weight in goals else []
         else:
-            more = _readers(user, goals) if user is not None and user.name in _UNCHANGED else []
+            more = _readers(user, goals) if user is not None and user.name in UNCHANGED else []
         if not more:
             return []
         found += more

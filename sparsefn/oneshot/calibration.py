@@ -1,73 +1,72 @@
-"""Running a model over calibration batches for a link, with the links before it in force."""
+"""A model with its calibration data."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import nn
 
-from sparsefn.core import trees
-from sparsefn.core.dataflow import evaluating
-from sparsefn.core.link import Links, Probe
-from sparsefn.core.precision import widened
-from sparsefn.core.progress import progress
-from sparsefn.core.running import hooks_of, recording, view_of
-from sparsefn.core.tap import Hook
-from sparsefn.core.trees import Leaves, State
-from sparsefn.oneshot.layerwise import Calibration, with_buffers
-
-_COMPARED = 4  # one call in so many
+from sparsefn.core.dataflow import Operation, Recorder, evaluating
+from sparsefn.core.tap import Hook, Trace
+from sparsefn.core.trees import Leaves, listing, map_tensors
+from sparsefn.oneshot.batches import Call, calls_of
+from sparsefn.oneshot.streams import Load, Source, run
 
 
-class Observer:
-    """The model as it will run when shipped: in eval mode, on the view."""
+@dataclass(frozen=True)
+class Calibration:
+    """A model, calls of it, and where they run. `dense` gives each leaf by name."""
 
-    def __init__(self, data: Calibration, links: Links, params: Leaves, state: State) -> None:
-        view = view_of(links, params, state)
-        self.data, self.load = data, with_buffers(data.model, view)
-        self.hooks = hooks_of(links, params, view, state)[0]
+    model: nn.Module
+    calls: Sequence[Call]
+    dense: Load
+    device: torch.device
 
-    def observe(
-        self, probes: Mapping[str, Probe], merge: Callable[[Tensor, Tensor], Tensor]
-    ) -> Leaves:
-        """What `probes` see over all calls."""
-        seen: Leaves = {}
-        hooks = self._with(probes, seen, merge)
-        with evaluating(self.data.model):
-            for call in progress(self.data.calls, "Calibrating"):
-                self.data.run(call, self.load, hooks)
-        return seen
+    @staticmethod
+    def of(
+        model: nn.Module,
+        batches: Iterable[Any],
+        params: Leaves,
+        device: torch.device | str | None = None,
+    ) -> Calibration:
+        """On `params`, and for the rest the model's own leaves."""
+        home = next(iter(params.values() or model.parameters())).device
+        return Calibration(
+            model,
+            calls_of(model, batches),
+            with_buffers(model, params),
+            torch.device(device or home),
+        )
 
-    def compare(self, choices: Sequence[Mapping[str, Probe]]) -> list[float]:
-        """The squared change that each set of probes makes to the model's output, over some calls."""
-        errors = [0.0] * len(choices)
-        with evaluating(self.data.model):
-            for call in progress(self.data.calls[::_COMPARED], "Comparing scales"):
-                wanted = _main_output(self.data.run(call, self.load, self.hooks))
-                for at, probes in enumerate(choices):
-                    out = _main_output(self.data.run(call, self.load, self._with(probes, {}, max)))
-                    if out is not None and wanted is not None:
-                        errors[at] += float(
-                            (widened(out) - wanted).nan_to_num(0, 0, 0).square().sum()
-                        )
-        return errors
+    @functools.cached_property
+    def operations(self) -> list[Operation]:
+        """Those of the first call."""
+        recorder = Recorder(dict(self.model.named_parameters()))
+        with evaluating(self.model):
+            return recorder.finished(self.run(self.calls[0], self.dense, {}, recorder.trace))
 
-    def _with(
-        self, probes: Mapping[str, Probe], seen: Leaves, merge: Callable[..., Tensor]
-    ) -> dict[str, Hook]:
-        added = {
-            site: recording(p, seen, site, merge, self.hooks.get(site))
-            for site, p in probes.items()
-        }
-        return {**self.hooks, **added}
+    def run(
+        self, call: Call, load: Load, hooks: Mapping[str, Hook], trace: Trace | None = None
+    ) -> Any:
+        call = map_tensors(lambda leaf: leaf.to(self.device), call)
+        return run(self.model, call, Source(self.model, self.on_device(load)), hooks, trace)
+
+    def on_device(self, load: Load) -> Load:
+        return lambda name: load(name).to(self.device).contiguous()
 
 
-def _main_output(out: Any) -> Tensor | None:
-    """A model's logits, or else its first floating output."""
-    if isinstance(logits := getattr(out, "logits", None), Tensor):
-        return logits
-    floats = (
-        x for x in trees.named(out).values() if isinstance(x, Tensor) and x.is_floating_point()
-    )
-    return next(floats, None)
+def with_buffers(model: nn.Module, params: Leaves) -> Load:
+    """Leaves by name: those of `params`, under any name that the model has for them, else its own."""
+    own: Leaves = dict(model.named_parameters(remove_duplicate=False))
+    own.update(model.named_buffers(remove_duplicate=False))
+    if unknown := [name for name in params if name not in own]:
+        raise ValueError(f"the model has no {listing(unknown)}. Pass only its own leaves.")
+    given = {own[name]: leaf for name, leaf in params.items()}
+    copies = {leaf: leaf.clone() for leaf in model.buffers()}  # a layer may write to its own
+    return {
+        n: given.get(leaf, copies.get(leaf, leaf)).detach() for n, leaf in own.items()
+    }.__getitem__

@@ -17,10 +17,10 @@ from sparsefn.core.selectors import Selector
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, Tree
 from sparsefn.oneshot.balancing import balanced
+from sparsefn.oneshot.calibration import Calibration, with_buffers
 from sparsefn.oneshot.ending import ended
 from sparsefn.oneshot.generating import generated
 from sparsefn.oneshot.goals import choosers, goals_of, require_fit
-from sparsefn.oneshot.layerwise import Calibration, with_buffers
 from sparsefn.oneshot.solved import Solved, solved_layers
 from sparsefn.oneshot.streams import Side
 from sparsefn.solving.problem import Goal
@@ -64,7 +64,8 @@ def oneshot(
         start = functools.partial(
             tx.init, seed=seed, trainable=trainable, model=model, example=example
         )
-        leaves, state = _calibrated(tx, given, start(given), data, solver, int(seed))
+        with torch.autocast(data.device.type, enabled=False):  # solvers need every digit
+            leaves, state = _calibrated(tx, given, start(given), data, solver, int(seed))
     # A link may keep a copy of the weights, which must be the compressed ones.
     copying = [
         key
@@ -115,10 +116,11 @@ def _asked(
     plain, state = ended(on_weights, params, state, None)
     chooser = choosers(on_weights, state, solver)
     goals = goals_of(on_weights, params, state, chooser)
-    others = {
-        name: leaf for name, leaf in view_of(on_weights, plain, state).items() if name not in goals
-    }
-    return goals, chooser, others
+    shipped = [
+        name for key, link in on_weights.items() if link.claims for name in link.claims(state[key])
+    ]
+    view = plain if set(shipped) <= set(goals) else view_of(on_weights, plain, state)
+    return goals, chooser, {name: leaf for name, leaf in view.items() if name not in goals}
 
 
 def _fold_factors(links: Links, params: Leaves, state: State, goals: dict[str, Goal]) -> Leaves:

@@ -10,8 +10,8 @@ from sparsefn.core.link import Link, Links
 from sparsefn.core.masks import joined, zeroed
 from sparsefn.core.running import view_of
 from sparsefn.core.trees import Leaves, State, listing
-from sparsefn.oneshot.calibration import Observer
-from sparsefn.oneshot.layerwise import Calibration
+from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.observing import Observer
 from sparsefn.oneshot.solved import Solved
 
 

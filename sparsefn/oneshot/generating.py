@@ -13,7 +13,7 @@ from sparsefn.core.dataflow import evaluating
 from sparsefn.core.products import has_bfloat16
 from sparsefn.core.progress import progress
 from sparsefn.oneshot.batches import Call
-from sparsefn.oneshot.layerwise import Calibration
+from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.streams import Load
 
 _PROMPT, _LENGTH = 16, 96  # short texts keep the cache small, and cover more subjects

@@ -18,7 +18,8 @@ from sparsefn.core.precision import widened
 from sparsefn.core.progress import progress
 from sparsefn.core.selectors import Selector, select_weights
 from sparsefn.core.trees import Leaves, Tree
-from sparsefn.oneshot.layerwise import Calibration, with_buffers
+from sparsefn.oneshot.calibration import Calibration, with_buffers
+from sparsefn.oneshot.layerwise import layer_statistics
 from sparsefn.oneshot.streams import Side
 from sparsefn.solving.problem import Goal
 
@@ -72,12 +73,12 @@ def outliers(
         name: Goal(name, tuple(params[name].shape), layout) for name, layout in layouts.items()
     }
     blocks: dict[str, list[tuple[Goal, Tensor]]] = collections.defaultdict(list)
-    layers = data.statistics(goals, Side(data.dense))
+    layers = layer_statistics(data, goals, Side(data.dense))
     for goal, _, statistics in progress(layers, "Counting outliers", len(goals)):
         blocks[block_of(goal.name)].append(
             (goal, statistics.gram.diagonal(dim1=1, dim2=2).sqrt()[:, None])
         )
-    shares = {}
+    shares: dict[str, float] = {}
     for members in blocks.values():
         scores = torch.cat(
             [(g.matrices(data.dense(g.name)).abs() * norms).flatten() for g, norms in members]

@@ -12,7 +12,8 @@ from sparsefn.core.formats import Grid
 from sparsefn.core.precision import narrowed, widened
 from sparsefn.core.progress import progress
 from sparsefn.core.trees import Leaves, map_tensors
-from sparsefn.oneshot.layerwise import Calibration
+from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.layerwise import layer_statistics
 from sparsefn.oneshot.streams import Side
 from sparsefn.quantization.weights import require_finite
 from sparsefn.solving.problem import Goal, Solution
@@ -46,7 +47,8 @@ def solved_layers(
         goal.sparsity >= 0.25 or (goal.format and goal.format.bits <= 4) for goal in goals.values()
     )
     compressed = compressed._replace(rough=coarse and solver.evens_rows)
-    layers = data.statistics(
+    layers = layer_statistics(
+        data,
         goals,
         compressed,
         done=done,

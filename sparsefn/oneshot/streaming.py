@@ -22,8 +22,8 @@ from sparsefn.core.sites import site_at
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import listing
 from sparsefn.oneshot.batches import Call, calls_of
+from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.goals import dynamic_activations, require_fit, separate_goals
-from sparsefn.oneshot.layerwise import Calibration
 from sparsefn.oneshot.measures import block_of
 from sparsefn.oneshot.solved import Solved, solved_alone, solved_layers
 from sparsefn.oneshot.streams import Load, Side
@@ -42,7 +42,7 @@ def without_weights() -> Iterator[None]:
     def emptied(module: nn.Module, name: str, leaf: nn.Parameter) -> nn.Parameter:
         return leaf if leaf.is_meta else nn.Parameter(leaf.to("meta"), leaf.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(emptied):
+    with nn.modules.module.register_module_parameter_registration_hook(emptied):  # type: ignore[arg-type]
         yield
 
 

@@ -162,7 +162,8 @@ class _Stream:
         partners: Mapping[str, str],
     ) -> None:
         self.use: Use | None = None
-        self.partners, self.wanted, self.kept = partners, set(partners.values()), {}  # type: ignore[var-annotated]
+        self.partners, self.wanted = partners, set(partners.values())
+        self.kept: dict[str | None, Tensor] = {}
         source = Source(model, side.load, watched, self._wait, side.rough)
 
         def body() -> None:
@@ -173,6 +174,11 @@ class _Stream:
     def advance(self) -> None:
         self.use = None
         self.coroutine.switch()
+
+    def stop(self) -> None:
+        if self.coroutine:
+            self.coroutine.throw()
+        self.use = None
 
     def _trace(self, operation: str, label: str | None, operands: list[Tensor], out: Any) -> None:
         if label in self.wanted:
@@ -185,9 +191,11 @@ class _Stream:
         casting, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
         torch.set_autocast_enabled(device, False)
         assert self.coroutine.parent is not None
-        self.coroutine.parent.switch()
-        torch.set_autocast_enabled(device, casting)
-        torch.set_autocast_dtype(device, dtype)
+        try:
+            self.coroutine.parent.switch()
+        finally:
+            torch.set_autocast_enabled(device, casting)
+            torch.set_autocast_dtype(device, dtype)
 
 
 def in_step(
@@ -202,26 +210,31 @@ def in_step(
 
     `partners` names, for a layer, the operation whose result its output is added to.
     """
-    calls = trees.map_tensors(lambda leaf: leaf.to(device), list(calls))
+    calls = trees.map_tensors(lambda leaf: leaf.detach().to(device), list(calls))
     streams = [[_Stream(model, call, side, watched, partners) for call in calls] for side in sides]
     everyone = moving = [stream for side in streams for stream in side]
     # Where calls take different branches, the order of the module's own parameters decides.
     rank = {name: at for at, (name, _) in enumerate(model.named_parameters())}
-    with evaluating(model):
-        try:
-            while True:
+    try:
+        while True:
+            with evaluating(model):  # not across a yield, after which the caller may raise
                 for stream in moving:
                     stream.advance()
-                if not (waiting := {s.use.name for s in everyone if s.use is not None}):
-                    return
-                name = min(waiting, key=rank.__getitem__)
-                moving = [s for s in everyone if s.use is not None and s.use.name == name]
-                yield name, [[s.use if s in moving else None for s in side] for side in streams]
-        finally:
+            if not (waiting := {s.use.name for s in everyone if s.use is not None}):
+                return
+            name = min(waiting, key=rank.__getitem__)
+            moving = [s for s in everyone if s.use is not None and s.use.name == name]
+            yield (
+                name,
+                [
+                    [s.use if s.use and s.use.name == name else None for s in side]
+                    for side in streams
+                ],
+            )
+    finally:
+        with evaluating(model):
             for stream in everyone:
-                stream.use = None
-                if stream.coroutine:
-                    stream.coroutine.throw()
+                stream.stop()
 
 
 def _product(func: Any, args: list[Any], kwargs: dict[str, Any], rough: bool) -> Any:

@@ -66,7 +66,9 @@ def _rescaled(
         return weight, grid
 
     def sums(values: Tensor) -> Tensor:
-        return F.pad(values, (0, -values.shape[2] % width)).unflatten(2, (groups, width)).sum(3)
+        return torch.unflatten(
+            F.pad(values, (0, -values.shape[2] % width)), 2, (groups, width)
+        ).sum(3)
 
     parts = zip(weight.split(width, 2), gram.split(width, 1), strict=True)
     system = torch.stack(

@@ -87,7 +87,7 @@ def _owed(start: Tensor, goal: Goal, window: int) -> list[int]:
     others = torch.stack([part.count_nonzero() for part in parts]).double()
     zeros = others.new_tensor([part.numel() for part in parts]) - others
     total = round(goal.sparsity * start.numel())
-    more = max(0, total - zeros.sum()) / others.sum().clamp(min=1)
+    more = (total - zeros.sum()).clamp(min=0) / others.sum().clamp(min=1)
     running = (zeros + more * others).cumsum(0).round().clamp(max=total)
     return running.diff(prepend=running.new_zeros(1)).long().tolist()
 
