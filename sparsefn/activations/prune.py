@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from sparsefn.core.activation import Activation
+from sparsefn.core.activation import Activation, within_sample
 from sparsefn.core.compressed import Compressed, with_activations
 from sparsefn.core.link import Probe
 from sparsefn.core.places import At, Survey, places, require_seen, shapes_of
@@ -66,7 +66,8 @@ def prune_activations(
             [s for s in sites if s not in shapes], params, "Pass an example that reaches them"
         )
         importance = {}
-        for site, (axis, *_) in chosen.token_axes(params, sites).items():
+        for site, axes in chosen.token_axes(params, sites).items():
+            axis = within_sample(axes, len(shapes[site]))[0]
             shape = (
                 shapes[site][1:] if unit == "position" else (shapes[site][axis], *[1] * (-1 - axis))
             )

@@ -68,9 +68,15 @@ def rounded_within(values: Tensor, format: Format, grid: Grid) -> Tensor:
     return rounded + (clipped - clipped.detach())
 
 
+def within_sample(axes: tuple[int, ...], ndim: int) -> tuple[int, ...]:
+    """A convolution's axes, for an activation that may have been flattened since."""
+    return tuple(axis for axis in axes if -axis < ndim or len(axes) == 1)
+
+
 def _rounded_dynamically(values: Tensor, format: Format, axes: tuple[int, ...]) -> Tensor:
+    axes = within_sample(axes, values.ndim)
     if format.group is None:
-        return _rounded_over(values, format, tuple(a for a in axes if -a <= values.ndim))
+        return _rounded_over(values, format, axes)
     rows = values.movedim(axes[0], -1)
     groups = torch.unflatten(
         F.pad(rows, (0, -rows.shape[-1] % format.group)), -1, (-1, format.group)

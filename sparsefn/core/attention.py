@@ -54,20 +54,21 @@ def multi_head_attention_forward(
         raise ValueError("attention with static_k or static_v cannot be tapped. Leave it out.")
     if options.get("is_causal") and attn_mask is None:
         raise ValueError("is_causal is only a hint: pass the causal attn_mask too")
-    separate = options.get("use_separate_proj_weight")
-    if query is key and key is value and not separate:
+    separate, batched = options.get("use_separate_proj_weight"), query.ndim == 3
+    together = query is key and key is value and not separate
+    # Sites have the batch first, as everywhere else.
+    query, key, value = (x.transpose(0, 1) if batched else x[None] for x in (query, key, value))
+    if together:
         q, k, v = F.linear(query, in_weight, in_bias).chunk(3, -1)
     else:
         weights = [options[f"{r}_proj_weight"] for r in "qkv"] if separate else in_weight.chunk(3)
         biases = [None] * 3 if in_bias is None else in_bias.chunk(3)
         q, k, v = (F.linear(*x) for x in zip((query, key, value), weights, biases, strict=True))
-    batched = query.ndim == 3
-    q, k, v = (x if batched else x[:, None] for x in (q, k, v))
-    batch, keys = q.shape[1], len(k)
+    batch, keys = k.shape[:2]
     if bias_k is not None and bias_v is not None:
-        k, v = (torch.cat([x, b.expand(1, batch, -1)]) for x, b in ((k, bias_k), (v, bias_v)))
+        k, v = (torch.cat([x, b.expand(batch, 1, -1)], 1) for x, b in ((k, bias_k), (v, bias_v)))
     if add_zero_attn:
-        k, v = (F.pad(x, (0, 0, 0, 0, 0, 1)) for x in (k, v))
+        k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
 
     mask = None if attn_mask is None else _additive(attn_mask, q)
     if mask is not None and mask.ndim == 3:
@@ -75,9 +76,9 @@ def multi_head_attention_forward(
     if key_padding_mask is not None:
         padding = _additive(key_padding_mask, q).reshape(batch, 1, 1, keys)
         mask = padding if mask is None else mask + padding
-    mask = None if mask is None else F.pad(mask, (0, len(k) - keys))
+    mask = None if mask is None else F.pad(mask, (0, k.shape[1] - keys))
 
-    q, k, v = (torch.unflatten(x, 2, (heads, -1)).permute(1, 2, 0, 3) for x in (q, k, v))
+    q, k, v = (torch.unflatten(x, 2, (heads, -1)).transpose(1, 2) for x in (q, k, v))
     dropout, shares = dropout if training else 0.0, None
     if need_weights:
         mixed, shares = _attend(q, k, v, mask, dropout, None)
@@ -85,8 +86,8 @@ def multi_head_attention_forward(
         shares = shares if batched else shares[0]
     else:
         mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout)
-    out = F.linear(mixed.permute(2, 0, 1, 3).flatten(2), out_weight, out_bias)
-    return out if batched else out[:, 0], shares
+    out = F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias)
+    return out.transpose(0, 1).contiguous() if batched else out[0], shares
 
 
 def _attend(

@@ -48,7 +48,11 @@ class Operation:
     def fused(self) -> list[Operation]:
         """This and what one kernel runs with it: a BatchNorm after a layer, then a ReLU."""
         chain = [self]
-        for kind in ("batch_norm", "relu") if self.kind == "output" else ("relu",):
+        # A BatchNorm works along the second axis, which must hold the layer's outputs.
+        normed = self.kind == "output" and (
+            self.name.startswith("conv") or len(self.shapes[-1]) == 2
+        )
+        for kind in ("batch_norm", "relu") if normed else ("relu",):
             if (user := chain[-1].only_user) and user.kind == kind:
                 chain.append(user)
         return chain
@@ -86,12 +90,14 @@ class Recorder:
         return self.operations
 
 
-def survey(model: nn.Module, example: Any) -> list[Operation]:
-    """The operations of `model` on one batch, in eval mode."""
+def survey(model: nn.Module, example: Any, *, training: bool = False) -> list[Operation]:
+    """The operations of `model` on one batch. With `training`, only its norms are in eval mode."""
     leaves: Leaves = dict(model.named_parameters())
-    recorder, (args, kwargs) = Recorder(leaves), arguments(example)
+    recorder, (args, kwargs) = Recorder(leaves), arguments(trees.map_tensors(Tensor.clone, example))
     tap = Tap(leaves, {}, recorder.trace, opens_attention=True)
     with evaluating(model):
+        for module in model.modules() if training else ():
+            module.training = not hasattr(module, "running_mean")
         out, _ = tap.run(modules.call, model, leaves, modules.buffers(model), *args, **kwargs)
     return recorder.finished(out)
 

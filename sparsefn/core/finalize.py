@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -89,5 +90,7 @@ def viewed_leaves(
 
 
 def _simplest(leaf: Compressed) -> Compressed | torch.Tensor:
-    untouched = leaf.mask is None and leaf.format is None and not leaf.activations
-    return leaf.values.clone() if untouched else leaf
+    if leaf.mask is not None or leaf.format is not None:
+        return leaf
+    values = leaf.values.clone()  # it may still be the parameter itself
+    return dataclasses.replace(leaf, values=values) if leaf.activations else values

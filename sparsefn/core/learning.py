@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from sparsefn.core.link import Links
-from sparsefn.core.trees import Leaves, State, listing
+from sparsefn.core.trees import Leaves, State, listing, map_tensors
 
 GRADIENTS = ":gradients"
 """Their gradients' key in `seen`. Micro-batches add up there, so their number is kept too."""
@@ -37,6 +41,29 @@ def unfrozen(links: Links, leaves: Leaves, params: Leaves, state: State) -> Leav
     if not frozen:
         return leaves
     return {name: leaf for name, leaf in leaves.items() if not all(name in f for f in frozen)}
+
+
+def differentiated(
+    links: Links, run: Callable[[State], tuple[Tensor, tuple[Any, dict[str, Leaves]]]], state: State
+) -> tuple[Tensor, tuple[Any, dict[str, Leaves]]]:
+    """`run(state)`, with the gradients of the learned tensors added to what it has seen.
+
+    Its caller differentiates only by the parameters.
+    """
+    if not (leaves := learned(links, state)):
+        return run(state)
+    results = []
+
+    def objective(leaves: Leaves) -> tuple[Tensor, list[Tensor]]:
+        results.append(run(with_learned(links, state, leaves)))
+        tensors: list[Tensor] = []  # `grad` carries nothing else out
+        map_tensors(tensors.append, results[0])
+        return results[0][0], tensors
+
+    grads, tensors = torch.func.grad(objective, has_aux=True)(leaves)
+    unwrapped = iter(tensors)
+    total, (out, seen) = map_tensors(lambda _: next(unwrapped), results[0])
+    return total, (out, with_gradients(seen, grads))
 
 
 def with_gradients(seen: dict[str, Leaves], grads: Leaves) -> dict[str, Leaves]:

@@ -95,7 +95,7 @@ class Link:
     finalize: Callable[[dict[str, Any], State, bool], dict[str, Any]] | None = None
     observe: Callable[[State, Leaves], State] | None = None
     penalty: Callable[..., Tensor] | None = None
-    learn: Callable[[State, Leaves], State] | None = None
+    learn: Callable[..., State] | None = None
     frozen: Callable[[Leaves, State], Collection[str]] | None = None
     loss_scale: Callable[[State], Tensor] | None = None
     gate: Callable[[State], Tensor] | None = None

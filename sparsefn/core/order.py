@@ -15,6 +15,7 @@ _WRONG_ORDERS = {
     ("quantize", "adapt"): "would move the weights off their grid",
     ("quantize", "fold"): "would move the weights off their grid",
     ("quantize", "sparsify"): "would leave scales fitted to activations that are then removed",
+    ("adapt", "average"): "would average only the frozen weights, and not the adapters",
     ("fold", "adapt"): "would add to weights that are already rescaled",
     ("optimizer", "optimizer"): "would turn the first one's steps around",
     ("weights", "gradient"): "would rescale the change that it asks for",

@@ -108,7 +108,7 @@ def advance(
     updates, state = run_links(links, grads, state, params, seen or {}, grads, {}, learned)
     for key, link in links.items():
         if link.learn is not None:
-            state[key] = link.learn(state[key], updates)
+            state[key] = link.learn(state[key], {n: updates.get(n, 0.0) for n in learned})
     return {name: update for name, update in updates.items() if name not in learned}, state
 
 
@@ -126,7 +126,11 @@ def run_links(
     everything = {**params, **learned} if learned else params
 
     def viewed() -> Leaves:
-        moved = add_updates(params, {n: u for n, u in before.items() if n in params})
+        # Ahead of the optimizer, updates are still gradients.
+        early = any(link.stage == "optimizer" for key, link in links.items() if key not in after)
+        moved = (
+            {} if early else add_updates(params, {n: u for n, u in before.items() if n in params})
+        )
         return view_of({key: links[key] for key in after}, {**params, **moved}, after)
 
     for key, link in links.items():

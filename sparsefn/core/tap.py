@@ -44,6 +44,7 @@ SAME_WEIGHT = frozenset(
     reshape flatten unflatten squeeze unsqueeze expand narrow select index_select chunk split
     split_with_sizes unbind __getitem__ __get__""".split()
 )
+_NO_WEIGHT = frozenset("abs square pow __pow__ zeros_like ones_like empty_like randn_like".split())
 _WEIGHTLESS = {
     **dict.fromkeys(["add", "add_", "iadd", "__add__", "__radd__", "__iadd__"], "add"),
     **dict.fromkeys(["relu", "relu_", "relu6", "hardtanh"], "relu"),
@@ -141,7 +142,7 @@ class Tap(TorchFunctionMode):
         if operation in SAME_WEIGHT or (perturbed and out.shape == operands[0].shape):
             for piece in tensors_in([out]) if first is not None else ():
                 self.names[piece] = first
-        elif len(operands) > 1 and tensors_in([out]):
+        elif tensors_in([out]) and (len(operands) > 1 or _reworks(operation, operands[0], out)):
             for operand in operands:
                 if (name := self.names.get(operand)) in self.owners:
                     self.hidden[name] = operation
@@ -229,6 +230,12 @@ def tensors_in(values: list[Any]) -> list[Tensor]:
         elif isinstance(value, (list, tuple)):
             found += [item for item in value if isinstance(item, Tensor)]
     return found
+
+
+def _reworks(operation: str, weight: Tensor, out: Any) -> bool:
+    """Whether `out` may serve as a weight in its turn, and is not on its way to a penalty."""
+    alike = isinstance(out, Tensor) and out.is_floating_point() and out.shape == weight.shape
+    return alike and operation not in _NO_WEIGHT
 
 
 def _by_tensor() -> MutableMapping[Tensor, Any]:

@@ -118,21 +118,14 @@ class Transform:
         """`fn(params, *args)` run on the view, returning `(objective, (out, seen))`."""
 
         def wrapped(params: Tree, /, *args: Any, **kwargs: Any) -> tuple[Tensor, tuple[Any, Seen]]:
-            def run(learned: Leaves) -> tuple[Tensor, tuple[Tensor, Any, Seen]]:
-                current = learning.with_learned(self.links, state, learned)
-                view = _viewed(self, params, current)
+            def run(state: State) -> tuple[Tensor, tuple[Any, Seen]]:
+                view = _viewed(self, params, state)
                 with contextlib.nullcontext() if is_traced() else no_checkpointing():
-                    out, seen = forward(self.links, fn, params, view, current, args, kwargs)
-                total = objective(self.links, loss_of(out, has_aux), view, current, seen)
-                return total, (total, out, seen)
+                    out, seen = forward(self.links, fn, params, view, state, args, kwargs)
+                return objective(self.links, loss_of(out, has_aux), view, state, seen), (out, seen)
 
             check_state(self.links, trees.tensors(params), state)
-            if not (learned := learning.learned(self.links, state)):
-                _, (total, out, seen) = run(learned)
-                return total, (out, seen)
-            # The caller differentiates only by the parameters, so these gradients travel in `seen`.
-            grads, (total, out, seen) = torch.func.grad(run, has_aux=True)(learned)
-            return total, (out, learning.with_gradients(seen, grads))
+            return learning.differentiated(self.links, run, state)
 
         return wrapped
 
@@ -143,7 +136,8 @@ class Transform:
             # Kernels are chosen by strides, and shipped weights are contiguous.
             check_state(self.links, trees.tensors(params), state)
             view = {n: leaf.contiguous() for n, leaf in _viewed(self, params, state).items()}
-            return forward(self.links, fn, params, view, state, args, kwargs)[0]
+            acting = {key: link for key, link in self._links.items() if link.stage != "penalty"}
+            return forward(acting, fn, params, view, state, args, kwargs)[0]
 
         return applied
 

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from sparsefn.core.dataflow import Operation
+from sparsefn.core.dataflow import Operation, evaluating
 from sparsefn.core.precision import narrowed, widened
 from sparsefn.core.progress import progress
 from sparsefn.core.trees import Leaves
-from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.calibration import Calibration, main_output, with_buffers
 from sparsefn.oneshot.layerwise import layer_statistics
 from sparsefn.oneshot.streams import Side
 from sparsefn.oneshot.structure import UNCHANGED
@@ -54,7 +55,24 @@ def balanced(
             leaf = result[name]
             by_row = leaf.ndim == 2 and not goals[name].layout.transposed
             result[name] = narrowed(leaf / (factors[:, None] if by_row else factors), leaf.dtype)
+    _require_same_output(data, result)
     return result
+
+
+def _require_same_output(data: Calibration, rescaled: Leaves) -> None:
+    with evaluating(data.model):
+        loads = data.dense, with_buffers(data.model, rescaled)
+        before, after = (main_output(data.run(data.calls[0], load, {})) for load in loads)
+    coarsest = max(
+        torch.finfo(leaf.dtype).eps for leaf in rescaled.values() if leaf.is_floating_point()
+    )
+    if before is None or after is None:
+        return
+    if widened(after - before).norm() > max(0.01, coarsest**0.5) * widened(before).norm():
+        raise ValueError(
+            "rescaling inputs against their weights changes this model's output, so some leaf has "
+            "a use that could not be followed. Leave smoothquant or awq out."
+        )
 
 
 def _junctions(
@@ -70,7 +88,7 @@ def _junctions(
         if (
             sources
             and all(uses.count(name) == 1 and name in params for name in [*readers, *sources])
-            and all(params[name].ndim == 2 or params[name].shape == features for name in sources)
+            and all(name in goals or params[name].shape == features for name in sources)
             and all(
                 goals[name].layout.features(goals[name].shape)[1:] == features for name in readers
             )
@@ -94,8 +112,8 @@ def _readers(operation: Operation, goals: Mapping[str, Goal]) -> list[str]:
 
 def _sources(operation: Operation, goals: Mapping[str, Goal]) -> list[str]:
     leaves = [leaf for leaf in operation.operands if isinstance(leaf, str)]
-    if operation.name in ("layer_norm", "rms_norm"):
-        return leaves
+    if operation.name in ("layer_norm", "rms_norm"):  # unless its gain is worked out, as 1 + weight
+        return leaves if len(leaves) == len(operation.operands) - 1 else []
     if operation.name not in ("mul", "__mul__", "__rmul__"):
         return []
     for side in () if leaves else operation.operands:  # a gated MLP scales with its ungated layer

@@ -26,12 +26,19 @@ def calls_of(model: nn.Module, batches: Iterable[Any]) -> list[Call]:
     alike: dict[object, list[dict[str, Any]]] = {}
     most = 1
     for args, kwargs in map(arguments, batches):
+        _require_callable(model, args, kwargs)
         named = _by_name(model, args, kwargs)
         if named is None or not (masks := _padded(model, named)):
             calls.append((args, kwargs))
             continue
         size = len(next(iter(masks.values())))
         most = max(most, size)
+        for key, value in named.items():
+            if isinstance(value, Tensor) and value.ndim > 1 and len(value) not in (1, size):
+                raise ValueError(
+                    f"the padding of a batch cannot be cut out: {key!r} has {len(value)} rows and the "
+                    f"mask has {size}. Pass batches with no padding, such as one sample in each."
+                )
         for row in _rows(named, masks, size):
             outline = [(k, v[0].shape if isinstance(v, list) else id(v[0])) for k, v in row.items()]
             alike.setdefault(tuple(outline), []).append(row)
@@ -40,6 +47,16 @@ def calls_of(model: nn.Module, batches: Iterable[Any]) -> list[Call]:
     if not calls:
         raise ValueError("batches is empty, or all padding. Pass at least one batch of real data.")
     return calls
+
+
+def _require_callable(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    try:
+        inspect.signature(model.forward).bind(*args, **kwargs)
+    except TypeError as error:
+        raise ValueError(
+            f"a batch does not fit {type(model).__name__}.forward: {error}. A batch holds only the "
+            "model's arguments, so leave labels out: (x for x, y in loader)."
+        ) from None
 
 
 def _by_name(

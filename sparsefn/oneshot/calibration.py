@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from sparsefn.core.dataflow import Operation, Recorder, evaluating
 from sparsefn.core.tap import Hook, Trace
-from sparsefn.core.trees import Leaves, listing, map_tensors
+from sparsefn.core.trees import Leaves, listing, named
 from sparsefn.oneshot.batches import Call, calls_of
-from sparsefn.oneshot.streams import Load, Source, run
+from sparsefn.oneshot.streams import Load, Source, copied, run
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,25 @@ class Calibration:
 
     @functools.cached_property
     def operations(self) -> list[Operation]:
-        """Those of the first call."""
+        """Those of the largest call, which runs any loop the most times."""
+        largest = max(
+            self.calls,
+            key=lambda call: sum(x.numel() for x in named(call).values() if isinstance(x, Tensor)),
+        )
         recorder = Recorder(dict(self.model.named_parameters()))
         with evaluating(self.model):
-            return recorder.finished(self.run(self.calls[0], self.dense, {}, recorder.trace))
+            return recorder.finished(self.run(largest, self.dense, {}, recorder.trace))
 
     def run(
         self, call: Call, load: Load, hooks: Mapping[str, Hook], trace: Trace | None = None
     ) -> Any:
-        call = map_tensors(lambda leaf: leaf.to(self.device), call)
-        return run(self.model, call, Source(self.model, self.on_device(load)), hooks, trace)
+        return run(
+            self.model,
+            copied(call, self.device),
+            Source(self.model, self.on_device(load)),
+            hooks,
+            trace,
+        )
 
     def on_device(self, load: Load) -> Load:
         return lambda name: load(name).to(self.device).contiguous()
@@ -70,3 +79,11 @@ def with_buffers(model: nn.Module, params: Leaves) -> Load:
     return {
         n: given.get(leaf, copies.get(leaf, leaf)).detach() for n, leaf in own.items()
     }.__getitem__
+
+
+def main_output(out: Any) -> Tensor | None:
+    """A model's logits, or else its first floating output."""
+    if isinstance(logits := getattr(out, "logits", None), Tensor):
+        return logits
+    floats = (x for x in named(out).values() if isinstance(x, Tensor) and x.is_floating_point())
+    return next(floats, None)

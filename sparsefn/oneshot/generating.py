@@ -18,6 +18,7 @@ from sparsefn.oneshot.streams import Load
 
 _PROMPT, _LENGTH = 16, 96  # short texts keep the cache small, and cover more subjects
 _WRITTEN_TOGETHER, _ROWS_IN_A_CALL = 256, 8
+_OPTIONS, _CACHES = {"use_cache": True, "logits_to_keep": 1}, ("cache", "past_key_values")
 
 
 def generated(data: Calibration, multiple: int, seed: int) -> list[Call]:
@@ -30,8 +31,6 @@ def generated(data: Calibration, multiple: int, seed: int) -> list[Call]:
     if (
         not getattr(model, "can_generate", bool)()
         or model.config.is_encoder_decoder
-        or not {"past_key_values", "logits_to_keep"}
-        <= set(inspect.signature(model.forward).parameters)
         or not all(isinstance(text, Tensor) for text in texts)
     ):
         return []
@@ -62,19 +61,20 @@ def _continued(
     data: Calibration, load: Load, prompts: Tensor, length: int, generator: torch.Generator
 ) -> Tensor:
     """Plain sampling. The model's own `generate` would draw on torch's global generator."""
-    pieces, cache = [prompts], None
-    end = getattr(data.model.config, "eos_token_id", None)
-    for _ in range(length - prompts.shape[1]):
-        given = {
-            "input_ids": pieces[-1],
-            "past_key_values": cache,
-            "use_cache": True,
-            "logits_to_keep": 1,
-        }
-        out = data.run(((), given), load, {})
-        logits, cache = out.logits[:, -1], out.past_key_values
+    takes = inspect.signature(data.model.forward).parameters
+    wanted = {key: value for key, value in _OPTIONS.items() if key in takes}
+    text, end = prompts, getattr(data.model.config, "eos_token_id", None)
+    cache: dict[str, Any] = {}  # under whatever name this model takes it
+    while text.shape[1] < length:
+        out = data.run(
+            ((), {"input_ids": text[:, -1:] if cache else text, **wanted, **cache}), load, {}
+        )
+        logits, cache = (
+            out.logits[:, -1],
+            {key: out[key] for key in _CACHES if key in out and key in takes},
+        )
         logits[:, [] if end is None else end] = -torch.inf
         below = logits.softmax(1, torch.float32).cumsum_(1)
         draws = torch.rand(len(below), 1, generator=generator).to(below.device) * below[:, -1:]
-        pieces.append(torch.searchsorted(below, draws).clamp(max=below.shape[1] - 1))
-    return torch.cat(pieces, 1)
+        text = torch.cat([text, torch.searchsorted(below, draws).clamp(max=below.shape[1] - 1)], 1)
+    return text

@@ -42,13 +42,16 @@ def layer_statistics(
     left = {name: None for name in goals if name not in done}
     layers = _OpenLayers(dense, evens_rows, sizes)
 
-    for name, uses in in_step(data.model, data.calls, sides, goals, partners, data.device):
-        # A leaf that runs again, or in parts, stays dense until its last use has been seen.
-        now = times.get(name, [-1])[0]
+    for name, uses, together in in_step(
+        data.model, data.calls, sides, goals, partners, data.device
+    ):
+        # A leaf that runs again, in parts or on a branch stays dense until all calls have passed it.
+        now = times.get(name, [-1])[0] if together else -1
         ready = [
             other for other in layers.sums if other != name and times.get(other, [0])[-1] < now
         ]
-        if name in left and layers.add(goals[name], uses, repeated=len(times.get(name, ())) > 1):
+        again = not together or name in layers.sums or len(times.get(name, ())) > 1
+        if name in left and layers.add(goals[name], uses, again):
             ready.append(name)
         del uses
         for finished in ready:
@@ -73,7 +76,7 @@ class _OpenLayers:
         self.sums: dict[str, tuple[Goal, Tensor, Sums]] = {}
         self.last: tuple[list[Tensor], Sums] | None = None  # for a next layer with the same inputs
 
-    def add(self, goal: Goal, sides: list[list[Use | None]], repeated: bool) -> bool:
+    def add(self, goal: Goal, sides: list[list[Use | None]], again: bool) -> bool:
         """Take in the products that wait at one stop. Returns whether those were all of this leaf's."""
         uses = [use for use in sides[0] if use is not None]
         if not uses:
@@ -83,7 +86,7 @@ class _OpenLayers:
             weight = goal.matrices(widened(self.dense(goal.name)))
             self.sums[goal.name] = goal, weight, Sums(weight, **self.options)
         goal, weight, sums = self.sums[goal.name]
-        once = not repeated and uses[0].weight.numel() == weight.numel()
+        once = not again and uses[0].weight.numel() == weight.numel()
         plain = once and len(goal.shape) == 2 and uses[0].residual is None
         if plain and self.last and _same(self.last[0], uses):
             next(rows_of(uses[0], goal))  # it checks the layout
@@ -102,6 +105,11 @@ class _OpenLayers:
 
     def close(self, name: str) -> Layer:
         goal, weight, sums = self.sums.pop(name)
+        if sums.lost > sums.rows.sum() or not sums.gram.isfinite().all():
+            raise ValueError(
+                f"the input of {name!r} is mostly NaN, infinite or too large to square. Check the "
+                "batches; if the model overflows in float16, calibrate it in float32 or bfloat16."
+            )
         return goal, weight, sums.statistics(weight)
 
 

@@ -55,7 +55,7 @@ def layer_errors(model: nn.Module, small: Tree, batches: Iterable[Any]) -> dict[
             data.run(call, load, {**hooks, **comparing})
             waiting.clear()
     return {
-        name: float((error / size).nan_to_num(0.0).sqrt()) for name, (error, size) in sums.items()
+        name: float((error / size).sqrt()) if error else 0.0 for name, (error, size) in sums.items()
     }
 
 

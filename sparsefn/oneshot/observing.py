@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from torch import Tensor
 
-from sparsefn.core import trees
 from sparsefn.core.dataflow import evaluating
 from sparsefn.core.link import Links, Probe
 from sparsefn.core.precision import widened
@@ -15,7 +13,7 @@ from sparsefn.core.progress import progress
 from sparsefn.core.running import hooks_of, recording, view_of
 from sparsefn.core.tap import Hook
 from sparsefn.core.trees import Leaves, State
-from sparsefn.oneshot.calibration import Calibration, with_buffers
+from sparsefn.oneshot.calibration import Calibration, main_output, with_buffers
 
 _COMPARED = 4  # one call in so many
 
@@ -44,9 +42,9 @@ class Observer:
         errors = [0.0] * len(choices)
         with evaluating(self.data.model):
             for call in progress(self.data.calls[::_COMPARED], "Comparing scales"):
-                wanted = _main_output(self.data.run(call, self.load, self.hooks))
+                wanted = main_output(self.data.run(call, self.load, self.hooks))
                 for at, probes in enumerate(choices):
-                    out = _main_output(self.data.run(call, self.load, self._with(probes, {}, max)))
+                    out = main_output(self.data.run(call, self.load, self._with(probes, {}, max)))
                     if out is not None and wanted is not None:
                         errors[at] += float(
                             (widened(out) - wanted).nan_to_num(0, 0, 0).square().sum()
@@ -61,13 +59,3 @@ class Observer:
             for site, p in probes.items()
         }
         return {**self.hooks, **added}
-
-
-def _main_output(out: Any) -> Tensor | None:
-    """A model's logits, or else its first floating output."""
-    if isinstance(logits := getattr(out, "logits", None), Tensor):
-        return logits
-    floats = (
-        x for x in trees.named(out).values() if isinstance(x, Tensor) and x.is_floating_point()
-    )
-    return next(floats, None)

@@ -78,7 +78,12 @@ def oneshot_checkpoint(
     params = {name: leaf.detach().to("meta") for name, leaf in model.named_parameters()}
     goals, activations = separate_goals(tx.links, params), dynamic_activations(tx.links, params)
     calls = [] if batches is None else calls_of(model, batches)
-    shards = _Shards(folder, _fingerprint(checkpoint, goals, [activations, solver], calls))
+    shards = _Shards(
+        folder,
+        _fingerprint(
+            checkpoint, goals, [activations, solver, params, getattr(model, "config", None)], calls
+        ),
+    )
 
     def shipped(name: str, solved: Solved | None) -> Tensor | Compressed:
         weight, mask, grid = solved or (read(name), None, None)
@@ -145,7 +150,10 @@ class _Shards:
 
     def _write(self) -> None:
         if self.open:
-            self.files.append(self.folder / f"shard-{len(self.files) + 1:05}.safetensors")
+            names = (
+                self.folder / f"shard-{number:05}.safetensors" for number in itertools.count(1)
+            )
+            self.files.append(next(name for name in names if name not in self.files))
             save(self.files[-1], self.open)
             self.homes |= dict.fromkeys(self.open, self.files[-1])
             self.open = {}
@@ -172,9 +180,11 @@ def _reader(model: nn.Module, checkpoint: Checkpoint) -> tuple[Load, list[str]]:
         if own[name] in keys
     }
     if problem := trees.mismatch(found, {name: own[name] for name in stored}):
+        spare = sorted(set(checkpoint) - set(keys.values()))
         raise ValueError(
-            f"the checkpoint does not fit this {type(model).__name__}: it {problem}. "
-            "Use the model that it came from."
+            f"the checkpoint does not fit this {type(model).__name__}: it {problem}, and besides "
+            f"holds {listing(spare)}. It must have the names of the model's state_dict, which "
+            "transformers keeps only with save_pretrained(..., save_original_format=False)."
         )
     if empty := [name for name, leaf in own.items() if leaf.is_meta and name not in stored]:
         raise ValueError(

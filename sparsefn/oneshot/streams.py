@@ -56,6 +56,14 @@ class Use(NamedTuple):
         return found
 
 
+class Stop(NamedTuple):
+    """A layer, the product that waits at it for each side and call, and whether none waits elsewhere."""
+
+    name: str
+    uses: list[list[Use | None]]
+    together: bool
+
+
 class Side(NamedTuple):
     """One version of the model: its leaves by name, and what is done to its activations.
 
@@ -138,6 +146,12 @@ class Source(TorchFunctionMode):
             args[at] = leaf.as_strided(old.shape, old.stride(), place).to(old.dtype)
 
 
+def copied(call: Call, device: torch.device) -> Call:
+    """A model may change its arguments in place."""
+    copy: Call = trees.map_tensors(lambda leaf: leaf.detach().to(device, copy=True), call)
+    return copy
+
+
 def run(
     model: nn.Module, call: Call, source: Source, hooks: Mapping[str, Hook], trace: Trace | None
 ) -> Any:
@@ -205,13 +219,15 @@ def in_step(
     watched: Collection[str],
     partners: Mapping[str, str],
     device: torch.device,
-) -> Iterator[tuple[str, list[list[Use | None]]]]:
-    """Each watched layer as the calls reach it: for each side and call, the product that waits there.
+) -> Iterator[Stop]:
+    """Each watched layer as the calls reach it.
 
     `partners` names, for a layer, the operation whose result its output is added to.
     """
-    calls = trees.map_tensors(lambda leaf: leaf.detach().to(device), list(calls))
-    streams = [[_Stream(model, call, side, watched, partners) for call in calls] for side in sides]
+    streams = [
+        [_Stream(model, copied(call, device), side, watched, partners) for call in calls]
+        for side in sides
+    ]
     everyone = moving = [stream for side in streams for stream in side]
     # Where calls take different branches, the order of the module's own parameters decides.
     rank = {name: at for at, (name, _) in enumerate(model.named_parameters())}
@@ -224,13 +240,11 @@ def in_step(
                 return
             name = min(waiting, key=rank.__getitem__)
             moving = [s for s in everyone if s.use is not None and s.use.name == name]
-            yield (
-                name,
-                [
-                    [s.use if s.use and s.use.name == name else None for s in side]
-                    for side in streams
-                ],
-            )
+            uses = [
+                [s.use if s.use and s.use.name == name else None for s in side] for side in streams
+            ]
+            yield Stop(name, uses, together=len(waiting) == 1)
+            del uses
     finally:
         with evaluating(model):
             for stream in everyone:

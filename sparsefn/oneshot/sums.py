@@ -21,6 +21,7 @@ class Sums:
     def __init__(self, weight: Tensor, *, evens_rows: bool, sizes: bool) -> None:
         stack, _, inputs = weight.shape
         self.evens_rows = evens_rows
+        self.lost = 0  # rows that are not finite
         self.gram, self.rows = weight.new_zeros(stack, inputs, inputs), weight.new_zeros(stack)
         self.sizes = weight.new_zeros(2, stack, inputs) if sizes else None
         self.input_drift: Tensor | None = None  # it serves every layer that reads this input
@@ -43,6 +44,8 @@ class Sums:
                 finite := (norms if away is None else norms + away.sum(2, True)).isfinite()
             ).all():
                 x, norms, away, shift = x.where(finite, 0), norms.where(finite, 0), None, None
+                self.rows[some] -= (~finite).sum((1, 2))
+                self.lost += int((~finite).sum())
             counted = x * _shares(norms, scale) if self.evens_rows else x
             for start in range(0, x.shape[2], _BAND):  # the lower half mirrors the upper
                 band = slice(start, start + _BAND)

@@ -202,7 +202,7 @@ class Pruner:
         if frozen := [name for name in weights if name not in grads]:
             raise ValueError(
                 f"{listing(frozen)} are frozen, but their score needs gradients. "
-                "Make them trainable, or prune them by magnitude."
+                "Make them trainable (under sf.lora, with also_train=), or prune them by magnitude."
             )
         return {name: widened(grads[name].detach()) for name in weights}
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from sparsefn.core.formats import Format, Grid
 from sparsefn.core.layout import WITHIN_BLOCK, Layout
 from sparsefn.core.pieces import spans
-from sparsefn.quantization.scales import Sample, Scales, least_error_span
+from sparsefn.quantization.scales import Sample, Scales, Span, least_error_span
 
 
 def fit(
@@ -17,14 +19,40 @@ def fit(
     layout: Layout,
     scales: Scales | None,
     importance: Tensor | None = None,
+    *,
+    lasting: bool = True,
 ) -> Grid:
-    """It broadcasts against the weight's tiles. `importance` weighs each weight in a search."""
+    """It broadcasts against the weight's tiles.
+
+    Args:
+        importance: of each weight, in a search.
+        lasting: the grid will outlive these values, so a block of zeros needs room to grow.
+    """
     tiles = layout.tile(weight.detach(), format.block)
     low, high = tiles.amin(WITHIN_BLOCK, True), tiles.amax(WITHIN_BLOCK, True)
     default = least_error_span if format.levels == "ternary" else None
     span = scales.span if scales else default
-    if span is None or not format.grid_keys:
-        return format.cover(low, high)
+    if span is not None and format.grid_keys:
+        low, high = _searched(
+            span, Sample(tiles, WITHIN_BLOCK, low, high), weight, format, layout, importance
+        )
+    if lasting:
+        largest = high.amax().maximum(-low.amin())
+        usual = largest.where(largest > 0, layout.features(weight.shape)[1] ** -0.5)
+        blank = (low == 0) & (high == 0)
+        low, high = torch.where(blank, -usual, low), torch.where(blank, usual, high)
+    return format.cover(low, high)
+
+
+def _searched(
+    span: Callable[[Sample, Format], Span],
+    whole: Sample,
+    weight: Tensor,
+    format: Format,
+    layout: Layout,
+    importance: Tensor | None,
+) -> Span:
+    tiles, _, low, high, _ = whole
     if importance is None and tiles.numel() > weight.numel():
         importance = torch.ones_like(weight)  # the padding of a short block counts for nothing
     counts = None if importance is None else layout.tile(importance, format.block)
@@ -37,4 +65,5 @@ def fit(
         )
         for at in ([(slice(None),)] if torch.compiler.is_compiling() else spans(tiles, 1))
     ]
-    return format.cover(*(torch.cat(ends, 1) for ends in zip(*found, strict=True)))
+    lows, highs = zip(*found, strict=True)
+    return torch.cat(lows, 1), torch.cat(highs, 1)

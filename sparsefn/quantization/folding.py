@@ -57,7 +57,7 @@ def fold_batch_norm(
     pairs = dict(_pairs(model, example))
     if not pairs:
         raise ValueError(
-            f"{type(model).__name__} has no BatchNorm to fold: one with a weight and running "
+            f"{type(model).__name__} has no BatchNorm to fold: one with a weight, a bias and running "
             "statistics, which alone reads a layer's output. Leave fold_batch_norm out."
         )
     first = {**modules.buffers(model), **(buffers or {})}
@@ -147,19 +147,24 @@ def fold_batch_norm(
 
 
 def _pairs(model: nn.Module, example: Any) -> Iterator[tuple[str, _Pair]]:
-    operations = survey(model, example)
-    layouts, chains = weights(model, include="*"), fused_chains(operations)
-    for layer, norm, *_ in (chain for chain in chains.values() if len(chain) > 1):
-        if norm.kind != "batch_norm":
+    # In training a second reader may appear, such as an auxiliary head.
+    operations = survey(model, example, training=model.training)
+    layouts = weights(model, include="*")
+    for layer, *rest in fused_chains(operations).values():
+        if not rest or rest[0].kind != "batch_norm" or layer.weight not in layouts:
             continue
-        path = next(leaf for leaf in norm.operands if isinstance(leaf, str)).rpartition(".")[0]
+        own, affine = ([x for x in op.operands if isinstance(x, str)] for op in (layer, rest[0]))
+        users = {op.site for op in operations if any(leaf in op.operands for leaf in own + affine)}
+        if len(affine) != 2 or layer.weight not in own or users != {layer.site, rest[0].site}:
+            continue
+        path, bias = affine[0].rpartition(".")[0], next((x for x in own if x != layer.weight), None)
         module: Any = model.get_submodule(path)
-        bias = [leaf for leaf in layer.operands if isinstance(leaf, str) and leaf != layer.weight]
-        users = {op.site for op in operations if child_name(path, "weight") in op.operands}
-        if len(users) == 1 and module.track_running_stats and layer.weight in layouts:
-            options = path, module.eps, 0.1 if module.momentum is None else module.momentum
-            pair = _Pair(str(norm.site), layouts[layer.weight], bias[0] if bias else None, *options)
-            yield layer.weight, pair
+        if getattr(module, "running_mean", None) is not None:
+            momentum = 0.1 if module.momentum is None else module.momentum
+            yield (
+                layer.weight,
+                _Pair(str(rest[0].site), layouts[layer.weight], bias, path, module.eps, momentum),
+            )
 
 
 def _factor(pair: _Pair, params: Leaves, known: Leaves) -> Tensor:
@@ -195,7 +200,8 @@ def _normalised(
     away = widened(unfolded.detach()) - known["mean"].view(factor.shape)
     axes = (0, *range(2, values.ndim))
     count = torch.ones_like(known["mean"]) * (values.numel() // values.shape[1])
-    sums = torch.stack([count, away.sum(axes), away.square().sum(axes)]).nan_to_num(0.0, 0.0, 0.0)
+    sums = torch.stack([count, away.sum(axes), away.square().sum(axes)])
+    sums = sums.where(sums.isfinite().all(), 0.0)
     return by_batch if frozen is None else torch.where(frozen, shifted, by_batch), sums
 
 

@@ -105,7 +105,9 @@ class WeightQuantizer:
             return with_learned_scale(stored, format, state, f"{name}:scale")
         if not torch.compiler.is_compiling() and not anywhere(~state["fixed"]):
             return stored
-        chosen: Grid = either_tree(state["fixed"], stored, fit(weight, format, layout, self.scales))
+        chosen: Grid = either_tree(
+            state["fixed"], stored, fit(weight, format, layout, self.scales, lasting=False)
+        )
         return chosen
 
     def update(

@@ -99,3 +99,29 @@ def test_a_mask_by_position_refuses_another_shape():
     state = tx.init(params, model=model, example=torch.ones(1, 2, 5))
     with pytest.raises(ValueError, match="prune by 'feature'"):
         tx.apply(lambda p: functional_call(model, p, torch.ones(1, 2, 6)), state)(params)
+
+
+def test_around_attention_samples_are_treated_alike_and_a_penalty_changes_no_output():
+    model = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    x, weights, params = torch.randn(1, 5, 8).repeat(3, 1, 1), sf.weights(model), sf.params(model)
+    for tx in (
+        sf.prune_activations(weights, 0.5, unit="position"),
+        sf.activation_penalty(weights, 1.0),
+    ):
+        _, state = sf.oneshot(tx, params, model=model, batches=[torch.randn(3, 5, 8)])
+        out = tx.apply(lambda p: functional_call(model, p, x), state)(params)
+        assert_same(
+            sf.apply(lambda p: functional_call(model, p, x), sf.finalize(tx, params, state))(), out
+        )
+        assert_near(out[0], out[2])
+
+
+def test_a_flattened_activation_keeps_its_samples_apart():
+    model, x = nn.Sequential(nn.Conv2d(1, 2, 1), nn.Flatten(), nn.ReLU()), torch.randn(2, 1, 3, 3)
+    tx = sf.chain(
+        sf.prune_activations("0.weight", 0.5, at="relus"),
+        sf.quantize_activations("0.weight", INT4, at="relus", dynamic="token"),
+    )
+    small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model), model=model, batches=[x]))
+    run = sf.apply(lambda p, x: functional_call(model, p, x), small)
+    assert_same(run(torch.stack([x[0], 100 * x[1]]))[0], run(x)[0])

@@ -143,16 +143,17 @@ def chains(draw, forward=True):
         chosen = draw(st.lists(st.sampled_from(usable), min_size=least, max_size=most))
         return [links[name] for name in chosen]
 
+    adapters = some(ADAPTERS, 0, 1)
     tx = sf.chain(
         *some({name: gate for name, gate in GATES.items() if name != "accumulate"}, 0, 1),
         *some(GRADIENT, 0, 1),
         *some(OPTIMIZERS, 1, 1),
         *some({name: edit for name, edit in EDITS.items() if name != "assign"}, 0, 1),
         *some(PRUNERS, 0, 2),
-        *some(ADAPTERS, 0, 1),
+        *adapters,
         *(some(SPARSE_ACTIVATIONS, 0, 1) if forward else ()),
         *some(QUANTIZERS, 0, 1),
-        *some(AVERAGE, 0, 1),
+        *some(AVERAGE, 0, 0 if adapters else 1),
     )
     claims = [link.claims(state) for link, state in _first_states(tx) if link.claims]
     assume(sum(claim.get("fc1.weight") == SET for claim in claims) < 2)  # `init` refuses those

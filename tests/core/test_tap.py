@@ -65,3 +65,9 @@ def test_attention_with_separate_projections():
 def test_a_function_that_never_uses_the_weights_is_refused():
     with pytest.raises(ValueError, match="activations of 'w' were asked for"):
         observed(lambda params: params["w"].sum(), {"w": torch.ones(2, 2)})
+
+
+def test_a_weight_that_is_reworked_before_its_product_is_refused():
+    params = {"plain": torch.ones(2, 2), "halved": torch.ones(2, 2)}
+    with pytest.raises(ValueError, match="'halved' cannot be reached"):
+        observed(lambda p: F.linear(F.linear(torch.ones(2), p["plain"]), p["halved"] * 0.5), params)

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 import sparsefn as sf
+from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.generating import generated
 from tests.contract.laws import through_a_file
 from tests.models import MODELS, tiny
 from tests.support import INT4, INT8, assert_near, assert_same, zeros
@@ -274,16 +276,29 @@ def test_a_shared_layer_is_solved_on_all_of_its_inputs():
     assert_near(twice["0.weight"].dense(), alone["weight"].dense())
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_language_model_writes_more_data_that_is_its_own(name):
+    model, make_batch, _ = tiny(name)
+    model.get_output_embeddings().weight.data *= 1000  # so that it is sure of each token
+    batch, generator = make_batch(8), torch.get_rng_state()
+    text = torch.cat(
+        [kwargs["input_ids"] for _, kwargs in generated(Calibration.of(model, [batch], {}), 4, 0)]
+    )
+    logits = model(text).logits[:, :-1]
+    logits[..., model.config.eos_token_id] = -torch.inf
+    assert text.shape == (32, 6)
+    assert (logits.argmax(2) == text[:, 1:]).float().mean() > 0.9
+    assert_same(torch.get_rng_state(), generator)
+
+
 def test_a_language_model_makes_up_for_scarce_data_with_its_own_text():
     model, make_batch, forward = tiny("llama")
     batches, test, link = [make_batch(8)], make_batch(200), sf.prune(sf.weights(model), 0.5)
-    generator = torch.get_rng_state()
     results = [solved(model, batches, S.refit(effort), link) for effort in ("default", "thorough")]
     default, thorough = (
         (sf.apply(forward, s)(test) - forward(sf.params(model), test)).norm() for s in results
     )
-    assert thorough < default
-    assert_same(torch.get_rng_state(), generator)
+    assert thorough < 0.93 * default
 
 
 def test_a_solver_works_on_folded_weights():
@@ -406,3 +421,57 @@ def test_a_failure_on_the_way_leaves_the_model_and_torch_as_they_were():
         settings = model.training, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
     assert caught.traceback  # it keeps the unfinished coroutines alive
     assert settings == (True, True, True)
+
+
+class Irregular(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.looped, self.branch = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x, branch):
+        x /= 255
+        x = torch.cat([self.looped(part) for part in x.split(4)])
+        return self.head(self.branch(x) if branch else x)
+
+
+@pytest.mark.parametrize("branch", [False, True])
+def test_loops_and_branches_lose_no_rows_and_batches_stay_as_they_were(branch):
+    rows, batches = {}, [(torch.ones(4, 4), branch), (torch.ones(40, 4), not branch)]
+
+    def watch(weight, statistics, goal):
+        rows[goal.name] = int(statistics.rows)
+        return S.refit().solve(weight, statistics, goal)
+
+    solved(
+        Irregular(), batches, S.Solver("watch", watch, follows_dense=True), sf.quantize("*", INT8)
+    )
+    assert rows == {"head.weight": 44, "looped.weight": 44, "branch.weight": 4 if branch else 40}
+    assert all(x.eq(1).all() for x, _ in batches)
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        (torch.full((3, 4), torch.nan), "input of 'weight' is mostly NaN"),
+        ([torch.ones(3, 4), torch.ones(3)], "leave labels out"),
+    ],
+)
+def test_bad_batches_are_refused(batch, message):
+    with pytest.raises(ValueError, match=message):
+        solved(nn.Linear(4, 4), [batch], None, sf.prune("weight", 0.5))
+
+
+class OnePlusNorm(nn.LayerNorm):
+    def forward(self, x):
+        return nn.functional.layer_norm(x, self.normalized_shape, self.weight + 1, self.bias)
+
+
+@pytest.mark.parametrize("norm", [OnePlusNorm(16), nn.LayerNorm((4, 16))])
+def test_a_norm_that_cannot_take_the_factors_is_not_rescaled(norm):
+    with pytest.raises(ValueError, match="can be rescaled"):
+        solved(
+            nn.Sequential(norm, nn.Linear(16, 4)),
+            [torch.randn(3, 4, 16)],
+            S.awq(),
+            sf.quantize("1.*", INT4),
+        )

@@ -10,7 +10,7 @@ from tests.support import INT4, INT8, assert_same
 
 def prepared(name, folder):
     model, make_batch, forward = tiny(name)
-    model.save_pretrained(folder / "dense", max_shard_size="8KB")
+    model.save_pretrained(folder / "dense", max_shard_size="8KB", save_original_format=False)
     with sf.without_weights():
         empty = MODELS[name]()[0]
     weights = sf.weights(empty)
@@ -22,7 +22,7 @@ def prepared(name, folder):
 
 
 @pytest.mark.parametrize("calibrated", [True, False])
-@pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "resnet"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "mixtral", "t5", "resnet"])
 def test_streaming_gives_what_memory_does(name, calibrated, tmp_path):
     model, empty, tx, batches, forward = prepared(name, tmp_path)
     data = {"model": model, "batches": batches} if calibrated else {}
@@ -64,6 +64,8 @@ def test_an_interrupted_run_goes_on_from_its_last_block(tmp_path):
     assert len(solved) == 7
     assert all(".layers.1." in name for name in solved)
     assert_same(resumed, run("whole"))
+    (tmp_path / "small" / "shard-00002.safetensors").unlink()
+    assert_same(run("small"), resumed)
 
 
 def test_what_cannot_be_streamed_is_refused_before_anything_is_written(tmp_path):

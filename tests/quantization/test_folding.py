@@ -128,3 +128,33 @@ def test_an_output_is_rounded_after_what_fuses_with_it():
     assert list(state["quantize_activations"]["sites"]) == ["0.weight:relu0", "3.weight:output"]
     with pytest.raises(ValueError, match="model=model, example=batch"):
         tx.init(sf.params(model))
+
+
+class Auxiliary(Forked):
+    def forward(self, x):
+        y = self.conv(x)
+        return (self.norm(y), y.mean()) if self.training else self.norm(y)
+
+
+def tied():
+    model = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4), nn.BatchNorm1d(4))
+    model[1].weight = model[0].weight
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "example"),
+    [
+        (nn.Sequential(nn.Linear(8, 6), nn.BatchNorm1d(6)), torch.ones(4, 6, 8)),
+        (nn.Sequential(nn.Linear(8, 6), nn.BatchNorm1d(6, affine=False)), torch.ones(4, 8)),
+        (
+            nn.Sequential(nn.Linear(8, 6), nn.BatchNorm1d(6, track_running_stats=False)),
+            torch.ones(4, 8),
+        ),
+        (tied(), torch.arange(4)),
+        (Auxiliary(), X),
+    ],
+)
+def test_what_folding_would_change_is_not_folded(model, example):
+    with pytest.raises(ValueError, match="no BatchNorm to fold"):
+        sf.fold_batch_norm(model, example)

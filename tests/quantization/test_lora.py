@@ -59,6 +59,8 @@ def test_a_convolution_starts_unchanged_and_moves_by_a_low_rank(layer):
     assert torch.linalg.matrix_rank(change.flatten(1), atol=1e-6) == 2
 
 
-def test_adapters_after_a_quantizer_are_refused():
+def test_adapters_after_a_quantizer_or_before_an_average_are_refused():
     with pytest.raises(ValueError, match="lora after quantize"):
         sf.chain(sf.quantize(WEIGHTS, INT4), sf.lora(WEIGHTS, 2))
+    with pytest.raises(ValueError, match="average after lora"):
+        sf.chain(sf.lora(WEIGHTS, 2), sf.average(0.9))

@@ -6,7 +6,7 @@ from torch import nn
 from torch.func import grad
 
 import sparsefn as sf
-from tests.support import INT4, INT8, assert_near, assert_same, hand_written, idle, train
+from tests.support import INT4, INT8, MODEL, assert_near, assert_same, hand_written, idle, train
 
 S, UINT4 = sf.scales, sf.formats.integer(4, symmetric=False)
 
@@ -138,3 +138,27 @@ def test_learned_gradients_are_averaged_over_merged_micro_batches():
     assert_near(
         *(tx.update(params, state, params, seen=s)[1] for s in (whole, tx.merge(first, second)))
     )
+
+
+@pytest.mark.parametrize("scales", [S.moving_average(), S.learned()])
+def test_a_layer_that_starts_at_zero_can_grow(scales):
+    tx = sf.chain(sf.adamw(0.02), sf.quantize("*weight", INT4, scales=scales))
+    params = {**sf.params(MODEL), "fc2.weight": torch.zeros(4, 16)}
+    assert tx.view(*train(tx, 5, params))["fc2.weight"].count_nonzero() > 32
+
+
+def test_scales_that_freeze_ahead_of_the_optimizer_are_not_fitted_to_gradients():
+    tx, w = sf.chain(sf.quantize("*", INT4, freeze=1), sf.sgd(0.0)), torch.tensor([[7.0, 1.0]])
+    assert weight_scale(tx, w, tx.update(1e3 * w, tx.init(w), w, seen={})[1]).tolist() == [1]
+
+
+def test_by_leaf_can_hold_a_learned_scale_and_aux_may_be_anything():
+    tx = sf.chain(
+        sf.by_leaf({"fc1.*": None, "*": sf.adamw(0.1)}),
+        sf.quantize("*weight", INT4, scales=S.learned()),
+    )
+    params, state = train(tx, 2)
+    assert [bool(leaf.any()) for leaf in state["quantize"]["learned"].values()] == [False, True]
+    assert tx.wrap(lambda p: (p["fc1.weight"].sum(), {"rows": 3}), state, True)(params)[1][0][
+        1
+    ] == {"rows": 3}
