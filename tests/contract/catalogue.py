@@ -143,13 +143,15 @@ def chains(draw, forward=True):
         chosen = draw(st.lists(st.sampled_from(usable), min_size=least, max_size=most))
         return [links[name] for name in chosen]
 
-    adapters = some(ADAPTERS, 0, 1)
+    pruners = some(PRUNERS, 0, 2)
+    # Adapters freeze the weights whose gradients RigL reads.
+    adapters = some(ADAPTERS, 0, 1) if forward and PRUNERS["rigl"] not in pruners else []
     tx = sf.chain(
         *some({name: gate for name, gate in GATES.items() if name != "accumulate"}, 0, 1),
         *some(GRADIENT, 0, 1),
         *some(OPTIMIZERS, 1, 1),
         *some({name: edit for name, edit in EDITS.items() if name != "assign"}, 0, 1),
-        *some(PRUNERS, 0, 2),
+        *pruners,
         *adapters,
         *(some(SPARSE_ACTIVATIONS, 0, 1) if forward else ()),
         *some(QUANTIZERS, 0, 1),

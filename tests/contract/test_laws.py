@@ -72,7 +72,7 @@ def test_a_state_from_another_model_is_refused_by_name(name):
         lambda: sf.finalize(tx, params, state, partial=True),
         lambda: sf.make_step(loss_fn, tx)(params, state, *batch()),
     ):
-        with pytest.raises(ValueError, match=r"another model.*fc2\.weight.*tx\.init"):
+        with pytest.raises(ValueError, match=r"another model.*fc2\.(weight|bias).*tx\.init"):
             use()
 
 

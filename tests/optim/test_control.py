@@ -194,7 +194,7 @@ def test_metrics_are_plain_numbers():
 
 def test_choices_are_listed_with_wildcards():
     assert sf.available("scores", "snip*", "*fac") == ["mfac", "snip", "snip_momentum"]
-    assert sf.available("formats") == ["integer"]
+    assert sf.available("formats", "*fp4") == ["mxfp4", "nvfp4"]
     with pytest.raises(ValueError, match="'optimizers'"):
         sf.available("optimisers")
 
