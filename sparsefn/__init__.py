@@ -18,8 +18,9 @@ from sparsefn.core.selectors import Weights
 from sparsefn.core.transform import Transform, apply_updates, chain
 from sparsefn.oneshot.compress import oneshot
 from sparsefn.oneshot.measures import layer_errors, outliers
-from sparsefn.oneshot.streaming import oneshot_checkpoint, without_weights
+from sparsefn.oneshot.streaming import oneshot_checkpoint
 from sparsefn.oneshot.thresholds import find_thresholds
+from sparsefn.oneshot.weightless import without_weights
 from sparsefn.optim.adapter import from_torchopt
 from sparsefn.optim.averaging import average, averaged
 from sparsefn.optim.edits import assign, freeze, rewind

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +32,6 @@ from sparsefn.storage.files import load, save
 from sparsefn.storage.shards import INDEX, Checkpoint
 
 _RUN = "run.safetensors"
-
-
-@contextlib.contextmanager
-def without_weights() -> Iterator[None]:
-    """Modules that are built inside have parameters with no memory, and ordinary buffers."""
-
-    def emptied(module: nn.Module, name: str, leaf: nn.Parameter) -> nn.Parameter:
-        return leaf if leaf.is_meta else nn.Parameter(leaf.to("meta"), leaf.requires_grad)
-
-    with nn.modules.module.register_module_parameter_registration_hook(emptied):  # type: ignore[arg-type]
-        yield
 
 
 def oneshot_checkpoint(
