@@ -21,10 +21,13 @@ from sparsefn.oneshot.calibration import Calibration, with_buffers
 from sparsefn.oneshot.ending import ended
 from sparsefn.oneshot.generating import generated
 from sparsefn.oneshot.goals import choosers, goals_of, require_fit
+from sparsefn.oneshot.observing import Observer
 from sparsefn.oneshot.solved import Solved, solved_layers
 from sparsefn.oneshot.streams import Side
 from sparsefn.solving.problem import Goal
 from sparsefn.solving.solvers import Solver, refit
+
+_HELD_OUT = 4  # one call in so many
 
 
 def oneshot(
@@ -101,11 +104,25 @@ def _calibrated(
 
     compressed = Side(load, hooks_of(edits, params, params, state)[0])
     factors = _fold_factors(tx.links, params, state, goals)
+    # Eight bits lose so little that refitting to clipped inputs can cost more than it wins. So some
+    # calls are held out, to choose between the solved weights and the nearest ones.
+    fine = all(
+        g.pattern is None and g.held is None and g.format and g.format.bits >= 8
+        for g in goals.values()
+    )
+    judged = (data.calls[_HELD_OUT - 1 :: _HELD_OUT] or data.calls) if fine and edits else []
+    calls = [call for at, call in enumerate(data.calls, 1) if at % _HELD_OUT or not judged]
     more = generated(data, solver.generates, seed) if solver.generates else []
-    extended = dataclasses.replace(data, calls=[*data.calls, *more])
-    for name, solution in solved_layers(solver, goals, extended, compressed, factors):
+    fitted_on = dataclasses.replace(data, calls=[*calls, *more])
+    for name, solution in solved_layers(
+        solver, goals, fitted_on, compressed, factors, partly=bool(judged)
+    ):
         solved[name] = solution
-    return ended(tx.links, params, state, data, solved, chooser, settled)
+    results = [ended(tx.links, params, state, data, solved, chooser, settled)]
+    if not judged:
+        return results[0]
+    results.append(ended(tx.links, params, state, data, settled=settled))
+    return min(results, key=lambda result: Observer(data, tx.links, *result).distance(judged))
 
 
 def _asked(

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator, Mapping
 
 from torch import Tensor
 
-from sparsefn.core.places import require_seen
 from sparsefn.core.precision import widened
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.rows import pieces_of, rows_of
@@ -31,7 +30,7 @@ def layer_statistics(
     evens_rows: bool = False,
     sizes: bool = False,
 ) -> Iterator[Layer]:
-    """Each goal that is not `done`. Once the caller has one, `compressed` must give it as solved."""
+    """Each goal that runs and is not `done`. Once the caller has one, `compressed` must give it as solved."""
     times = running_times(data.operations)
     # Every call runs through the same leaves from one stop to the next, so they are read once.
     mine, dense = (functools.cache(data.on_device(load)) for load in (compressed.load, data.dense))
@@ -61,10 +60,6 @@ def layer_statistics(
             return
         mine.cache_clear()
         dense.cache_clear()
-    unseen = [name for name in left if name not in layers.sums]
-    require_seen(
-        unseen, goals, "Calibrate on batches that reach them, pass solver=sf.solvers.nearest()"
-    )
     yield from map(layers.close, list(layers.sums))
 
 

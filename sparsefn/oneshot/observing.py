@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from sparsefn.core.progress import progress
 from sparsefn.core.running import hooks_of, recording, view_of
 from sparsefn.core.tap import Hook
 from sparsefn.core.trees import Leaves, State
+from sparsefn.oneshot.batches import Call
 from sparsefn.oneshot.calibration import Calibration, main_output, with_buffers
 
 _COMPARED = 4  # one call in so many
@@ -45,11 +47,15 @@ class Observer:
                 wanted = main_output(self.data.run(call, self.load, self.hooks))
                 for at, probes in enumerate(choices):
                     out = main_output(self.data.run(call, self.load, self._with(probes, {}, max)))
-                    if out is not None and wanted is not None:
-                        errors[at] += float(
-                            (widened(out) - wanted).nan_to_num(0, 0, 0).square().sum()
-                        )
+                    errors[at] += _squared_error(out, wanted)
         return errors
+
+    def distance(self, calls: Sequence[Call]) -> float:
+        """The squared error of the model's output, against the dense model's."""
+        sides: tuple[Any, ...] = (self.load, self.hooks), (self.data.dense, {})
+        with evaluating(self.data.model):
+            outs = ([main_output(self.data.run(call, *side)) for side in sides] for call in calls)
+            return sum(_squared_error(*pair) for pair in outs)
 
     def _with(
         self, probes: Mapping[str, Probe], seen: Leaves, merge: Callable[..., Tensor]
@@ -59,3 +65,9 @@ class Observer:
             for site, p in probes.items()
         }
         return {**self.hooks, **added}
+
+
+def _squared_error(out: Tensor | None, wanted: Tensor | None) -> float:
+    if out is None or wanted is None:
+        return 0.0
+    return float((widened(out) - wanted).nan_to_num(0, 0, 0).square().sum())

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sparsefn.core.formats import Grid
+from sparsefn.core.places import require_seen
 from sparsefn.core.precision import narrowed, widened
 from sparsefn.core.progress import progress
 from sparsefn.core.trees import Leaves, map_tensors
@@ -36,10 +37,12 @@ def solved_layers(
     compressed: Side,
     factors: Leaves,
     done: Collection[str] = (),
+    partly: bool = False,
 ) -> Iterator[tuple[str, Solved]]:
     """Each solved leaf in running order. From then on, `compressed` must give it.
 
-    `factors` are what a folded BatchNorm multiplies some leaves by, before they are rounded.
+    `factors` are what a folded BatchNorm multiplies some leaves by, before they are rounded. A layer that
+    never runs is an error, unless the calls are only `partly` here.
     """
     assert solver.solve is not None
     # Beside the error of pruning or of four bits, that of bfloat16 is nothing.
@@ -55,7 +58,9 @@ def solved_layers(
         follows_dense=solver.follows_dense,
         evens_rows=solver.evens_rows,
     )
+    unseen = {name: None for name in goals if name not in done}
     for goal, weight, statistics in progress(layers, "Solving layers", len(goals) - len(done)):
+        del unseen[goal.name]
         require_finite(goal.name, weight)
         if goal.held is not None:
             goal = replace(goal, held=goal.held.to(weight.device))
@@ -72,6 +77,8 @@ def solved_layers(
         if factor is not None:
             solution = solution._replace(weight=solution.weight / factor)
         yield goal.name, _as_leaf(solution, goal, data.dense(goal.name))
+    fix = "Calibrate on batches that reach them, pass solver=sf.solvers.nearest()"
+    require_seen([] if partly else list(unseen), goals, fix)
 
 
 def solved_alone(leaf: Tensor, goal: Goal) -> Solved:

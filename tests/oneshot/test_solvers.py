@@ -475,3 +475,15 @@ def test_a_norm_that_cannot_take_the_factors_is_not_rescaled(norm):
             S.awq(),
             sf.quantize("1.*", INT4),
         )
+
+
+@pytest.mark.parametrize("harmful", [False, True])
+def test_at_eight_bits_solved_weights_are_kept_only_if_they_do_better_on_other_batches(harmful):
+    model, x = nn.Linear(32, 8), correlated(400, 32)
+    solve = (
+        (lambda weight, *rest: S.refit().solve(2 * weight, *rest)) if harmful else S.refit().solve
+    )
+    tx = sf.quantize("weight", INT8, activations=F.float16())
+    solver = S.Solver("refit", solve, follows_dense=True)
+    params, _ = sf.oneshot(tx, sf.params(model), model=model, batches=x.chunk(8), solver=solver)
+    assert params["weight"].equal(model.weight) == harmful
