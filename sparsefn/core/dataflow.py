@@ -34,7 +34,7 @@ class Operation:
 
     @property
     def kind(self) -> str:
-        """ "output" for a layer, "add", "matmul", "relu" or "batch_norm", or "" if it has no site."""
+        """For a layer "output", else "add", "matmul", "relu" or "batch_norm", or "" if it has no site."""
         return re.sub(r"\d+$", "", (self.site or "").rpartition(":")[2])
 
     @property

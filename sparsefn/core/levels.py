@@ -13,7 +13,8 @@ from torch import Tensor
 
 
 class Levels(NamedTuple):
-    """
+    """One set of levels.
+
     Attributes:
         bits: the width of a code.
         top: the largest level.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from sparsefn.core.selectors import Selector
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, Tree
 from sparsefn.oneshot.balancing import balanced
+from sparsefn.oneshot.batches import Call
 from sparsefn.oneshot.calibration import Calibration, with_buffers
 from sparsefn.oneshot.ending import ended
 from sparsefn.oneshot.generating import generated
@@ -97,32 +98,42 @@ def _calibrated(
     settled = {key: link for key, link in tx.links.items() if link.probes and solver.follows_dense}
     _, state = ended(settled, params, state, data)
     edits = {key: link for key, link in settled.items() if link.stage in ("sparsify", "quantize")}
+    calls, judged = _held_out(data.calls, goals) if edits else (data.calls, ())
+    more = generated(data, solver.generates, seed) if solver.generates else []
     solved: dict[str, Solved] = {}
 
     def load(name: str) -> Tensor:
         return solved[name].weight if name in solved else others.get(name, data.dense(name))
 
-    compressed = Side(load, hooks_of(edits, params, params, state)[0])
-    factors = _fold_factors(tx.links, params, state, goals)
-    # Eight bits lose so little that refitting to clipped inputs can cost more than it wins. So some
-    # calls are held out, to choose between the solved weights and the nearest ones.
-    fine = all(
-        g.pattern is None and g.held is None and g.format and g.format.bits >= 8
-        for g in goals.values()
-    )
-    judged = (data.calls[_HELD_OUT - 1 :: _HELD_OUT] or data.calls) if fine and edits else []
-    calls = [call for at, call in enumerate(data.calls, 1) if at % _HELD_OUT or not judged]
-    more = generated(data, solver.generates, seed) if solver.generates else []
-    fitted_on = dataclasses.replace(data, calls=[*calls, *more])
     for name, solution in solved_layers(
-        solver, goals, fitted_on, compressed, factors, partly=bool(judged)
+        solver,
+        goals,
+        dataclasses.replace(data, calls=[*calls, *more]),
+        Side(load, hooks_of(edits, params, params, state)[0]),
+        _fold_factors(tx.links, params, state, goals),
+        partly=bool(judged),
     ):
         solved[name] = solution
-    results = [ended(tx.links, params, state, data, solved, chooser, settled)]
+    result = ended(tx.links, params, state, data, solved, chooser, settled)
     if not judged:
-        return results[0]
-    results.append(ended(tx.links, params, state, data, settled=settled))
-    return min(results, key=lambda result: Observer(data, tx.links, *result).distance(judged))
+        return result
+    nearest = ended(tx.links, params, state, data, settled=settled)
+    return min(result, nearest, key=lambda one: Observer(data, tx.links, *one).distance(judged))
+
+
+def _held_out(
+    calls: Sequence[Call], goals: dict[str, Goal]
+) -> tuple[Sequence[Call], Sequence[Call]]:
+    """The calls to solve on, and those on which to choose between solved and nearest weights.
+
+    Eight bits lose so little that refitting to clipped inputs can cost more than it wins.
+    """
+    if any(
+        g.pattern or g.held is not None or not g.format or g.format.bits < 8 for g in goals.values()
+    ):
+        return calls, ()
+    kept = [call for at, call in enumerate(calls, 1) if at % _HELD_OUT]
+    return kept, calls[_HELD_OUT - 1 :: _HELD_OUT] or calls
 
 
 def _asked(

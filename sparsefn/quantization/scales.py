@@ -39,7 +39,8 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Scales:
-    """
+    """A way to choose ranges. The functions below make one.
+
     Attributes:
         span: `(sample, format) -> (low, high)` for each block. None takes the extremes.
         rate: each update moves a range this share of the way to what the step saw.
