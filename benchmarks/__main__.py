@@ -8,6 +8,7 @@ from benchmarks import (
     carry_over,
     footprint,
     formats,
+    inference,
     language,
     low_bits,
     refresh,
@@ -34,6 +35,7 @@ if __name__ == "__main__":
         "language": lambda: language.run(args.data, args.only),
         "carry-over": lambda: carry_over.run(args.data, args.only),
         "streaming": streaming.run,
+        "inference": lambda: inference.run(args.data, args.only),
         **{
             f"{name}-inputs": lambda name=name: steps.run(name, args.only, with_activations)
             for name in WORKLOADS

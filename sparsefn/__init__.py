@@ -1,5 +1,6 @@
 """Pruning and quantization for PyTorch as pure functions over parameters and explicit state."""
 
+from sparsefn import export
 from sparsefn.activations.penalty import activation_penalty
 from sparsefn.activations.prune import prune_activations
 from sparsefn.activations.threshold import threshold_activations
@@ -15,6 +16,7 @@ from sparsefn.core.layout import Layout
 from sparsefn.core.modules import buffers, call, load_into, params
 from sparsefn.core.norms import all_finite, global_norm
 from sparsefn.core.selectors import Weights
+from sparsefn.core.table import Table
 from sparsefn.core.transform import Transform, apply_updates, chain
 from sparsefn.oneshot.compress import oneshot
 from sparsefn.oneshot.measures import layer_errors, outliers
@@ -40,6 +42,8 @@ from sparsefn.quantization import scales
 from sparsefn.quantization.folding import fold_batch_norm
 from sparsefn.quantization.lora import lora
 from sparsefn.quantization.quantize import quantize, quantize_activations
+from sparsefn.shrinking.cutting import shrink
+from sparsefn.shrinking.finding import channels
 from sparsefn.solving import solvers
 from sparsefn.storage.files import load, save
 from sparsefn.training import losses
@@ -50,6 +54,7 @@ __all__ = [
     "Compressed",
     "Layout",
     "Step",
+    "Table",
     "Transform",
     "Weights",
     "accumulate",
@@ -69,11 +74,13 @@ __all__ = [
     "by_leaf",
     "call",
     "chain",
+    "channels",
     "clip_by_global_norm",
     "clip_by_unit_norm",
     "dense",
     "drop_layers",
     "during",
+    "export",
     "finalize",
     "find_thresholds",
     "fold_batch_norm",
@@ -113,6 +120,7 @@ __all__ = [
     "schedules",
     "scores",
     "sgd",
+    "shrink",
     "skip_nonfinite",
     "solvers",
     "sparse_evolution",

@@ -32,10 +32,7 @@ class Activation:
     dynamic: tuple[int, ...] | None = None
 
     def __call__(self, values: Tensor) -> Tensor:
-        if self.mask is not None:
-            values = torch.where(self.mask, values, 0.0)
-        if self.threshold is not None:
-            values = torch.where(widened(values).abs() <= self.threshold, 0.0, values)
+        values = self.sparsified(values)
         if self.format is None or values.numel() == 0:
             return values
         if self.dynamic is None:
@@ -43,6 +40,19 @@ class Activation:
         rounded = _rounded_dynamically(values.detach(), self.format, self.dynamic)
         finite = values.clamp(torch.finfo(values.dtype).min, torch.finfo(values.dtype).max)
         return rounded + (finite - finite.detach())
+
+    def sparsified(self, values: Tensor) -> Tensor:
+        if self.mask is not None:
+            values = torch.where(self.mask, values, 0.0)
+        if self.threshold is not None:
+            values = torch.where(widened(values).abs() <= self.threshold, 0.0, values)
+        return values
+
+    def grid_for(self, values: Tensor) -> Grid:
+        """The grid that rounds `values`, for a format with no groups."""
+        if self.dynamic is None or self.format is None:
+            return self.grid
+        return _covering(values, self.format, within_sample(self.dynamic, values.ndim))
 
 
 def rounded_within(values: Tensor, format: Format, grid: Grid) -> Tensor:
@@ -86,5 +96,9 @@ def _rounded_dynamically(values: Tensor, format: Format, axes: tuple[int, ...]) 
 
 
 def _rounded_over(values: Tensor, format: Format, axes: tuple[int, ...]) -> Tensor:
+    return format.round(values, _covering(values, format, axes))
+
+
+def _covering(values: Tensor, format: Format, axes: tuple[int, ...]) -> Grid:
     finite, axes = values.nan_to_num(0.0, 0.0, 0.0), axes or tuple(range(values.ndim))
-    return format.round(values, format.cover(finite.amin(axes, True), finite.amax(axes, True)))
+    return format.cover(finite.amin(axes, True), finite.amax(axes, True))

@@ -30,6 +30,8 @@ class Compressed(Opaque):
         mask: True where kept. Elsewhere `values` stands for zero, and files store nothing.
         grid: the `scale` (and `zero_point`) of each block, shaped as `layout.block_grid`.
         activations: what is done to its layer's "input", "output" and other sites.
+        output_range: the least and the greatest value of each output of a convolution during
+            calibration, as two rows. Nothing is rounded to it, except in an exported int8 kernel.
     """
 
     values: Tensor
@@ -39,6 +41,7 @@ class Compressed(Opaque):
     layout: Layout = field(default_factory=Layout)
     grid: Grid = field(default_factory=dict)
     activations: dict[str, Activation] = field(default_factory=dict)
+    output_range: Tensor | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -65,6 +68,17 @@ class Compressed(Opaque):
         )
         codes = layout.untile(tiles, self.shape)
         return replace(self, values=codes, format=format, layout=layout, grid=grid)
+
+    def moved(self, device: torch.device | str) -> Compressed:
+        def move(part: Any) -> Any:
+            if isinstance(part, Compressed | Activation):
+                return replace(part, **{key: move(value) for key, value in vars(part).items()})
+            if isinstance(part, dict):
+                return {key: move(value) for key, value in part.items()}
+            return part.to(device) if isinstance(part, Tensor) else part
+
+        moved: Compressed = move(self)
+        return moved
 
     def __repr__(self) -> str:
         facts = [str(tuple(self.shape)), self.format.name if self.format else str(self.dtype)]

@@ -84,9 +84,7 @@ class Recorder:
                 self.makers[result] = operation
 
     def finished(self, out: Any) -> list[Operation]:
-        results: list[Tensor] = []
-        trees.map_tensors(results.append, out)
-        _note_use([self.makers.get(result) for result in results], None)
+        _note_use([self.makers.get(result) for result in results_of(out).values()], None)
         return self.operations
 
 
@@ -125,6 +123,13 @@ def fused_chains(operations: list[Operation]) -> dict[str, list[Operation]]:
         site: first if all(_outline(first) == _outline(other) for other in others) else first[:1]
         for site, (first, *others) in calls.items()
     }
+
+
+def results_of(out: Any) -> Leaves:
+    """The tensors in a model's output by name, apart from its cache of keys and values."""
+    if isinstance(out, Mapping):
+        out = {key: part for key, part in out.items() if not hasattr(part, "get_seq_length")}
+    return {name: leaf for name, leaf in trees.named(out).items() if isinstance(leaf, Tensor)}
 
 
 def arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+import copy
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from sparsefn.core.compressed import Compressed, dense
 from sparsefn.core.trees import Leaves, Tree, child_name, listing, mismatch, named, tensors
+
+M = TypeVar("M", bound=nn.Module)
 
 
 def params(model: nn.Module) -> Leaves:
@@ -57,8 +60,45 @@ def load_into(model: nn.Module, tree: Tree) -> None:
     Every parameter and stored buffer must be there, a tied one under any of its names. Nothing is
     written unless everything fits. A module cannot hold activation quantization: `sf.apply` runs it.
     """
-    given = named(tree)
-    slots = {n: t for n, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
+    given, slots = named(tree), _slots(model)
+    filled = _filling(model, given, slots)
+    if empty := [name for name, slot in slots.items() if slot.is_meta]:
+        raise ValueError(f"{listing(empty)} have no memory. Call model.to_empty(device=...) first.")
+    with torch.no_grad():
+        for slot, name in filled.items():
+            slot.copy_(dense(given[name]))
+
+
+def by_own_name(model: nn.Module, tree: Tree) -> dict[str, Any]:
+    """The leaves of `tree`, checked against `model`, under the first name that it has for each.
+
+    Buffers that the tree lacks are the model's.
+    """
+    given, slots = named(tree), _slots(model)
+    taken = {slots[name] for name in given if name in slots}
+    given |= {n: b for n, b in model.named_buffers() if n in slots and b not in taken}
+    filled = _filling(model, given, slots)
+    own = (*model.named_parameters(), *model.named_buffers())
+    return {name: given[filled[slot]] for name, slot in own if slot in filled}
+
+
+def copy_with(model: M, leaves: Leaves) -> M:
+    """A copy of `model` that holds `leaves` themselves, of any shapes, in place of its own."""
+    swapped: dict[int, Any] = {
+        id(slot): nn.Parameter(leaves[name], slot.requires_grad)
+        for name, slot in model.named_parameters()
+        if name in leaves
+    }
+    swapped |= {id(slot): leaves[name] for name, slot in model.named_buffers() if name in leaves}
+    return copy.deepcopy(model, swapped)
+
+
+def _slots(model: nn.Module) -> Leaves:
+    return {n: t for n, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
+
+
+def _filling(model: nn.Module, given: dict[str, Any], slots: Leaves) -> dict[Tensor, str]:
+    """For each of the model's tensors, the name of the leaf that fills it."""
     filled: dict[Tensor, str] = {}
     for name, leaf in given.items():
         if not isinstance(leaf, Tensor | Compressed):
@@ -82,8 +122,4 @@ def load_into(model: nn.Module, tree: Tree) -> None:
             f"the tree does not fit this {type(model).__name__}: it {problem}. "
             "Load it into the kind of model that it came from."
         )
-    if empty := [name for name, slot in slots.items() if slot.is_meta]:
-        raise ValueError(f"{listing(empty)} have no memory. Call model.to_empty(device=...) first.")
-    with torch.no_grad():
-        for slot, name in filled.items():
-            slot.copy_(dense(given[name]))
+    return filled

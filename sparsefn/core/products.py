@@ -49,6 +49,14 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and any(_cpu().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
 
 
+def has_int8(device: torch.device) -> bool:
+    """Whether int8 products are fast and exact. Older x86 kernels saturate at 16 bits."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    exact = any(_cpu().get(flag) for flag in ("avx512_vnni", "amx_int8"))
+    return device.type == "cpu" and exact and torch.backends.mkldnn.is_available()
+
+
 def suits_onednn(left: Tensor, right: Tensor) -> bool:
     return (
         left.is_cpu

@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
 def progress(items: Iterable[T], title: str, total: int | None = None) -> Iterable[T]:
     """`items`, with a bar and the time left on standard error."""
-    from rich.console import Console  # rich takes a while to import
-    from rich.progress import track
+    from rich.progress import track  # rich takes a while to import
+
+    console = _console()
+    return track(items, title, total, console=console, transient=True, disable=console is None)
+
+
+def waiting(title: str) -> contextlib.AbstractContextManager[Any]:
+    """A spinner, for work of no known length."""
+    console = _console()
+    return contextlib.nullcontext() if console is None else console.status(title)
+
+
+def _console() -> Any:
+    from rich.console import Console
 
     console = Console(stderr=True)
-    hidden = not (console.is_terminal or console.is_jupyter)
-    return track(items, title, total, console=console, transient=True, disable=hidden)
+    return console if console.is_terminal or console.is_jupyter else None

@@ -131,10 +131,12 @@ def options_of(value: object) -> list[Any]:
     return list(value.values()) if isinstance(value, Mapping) else [value]
 
 
-def partition(value: object, leaves: Leaves, *, strict: bool = True) -> list[tuple[Leaves, Any]]:
+def partition(
+    value: object, leaves: Leaves, *, strict: bool = True, whole: bool = True
+) -> list[tuple[Leaves, Any]]:
     """The leaves that get each value. In a mapping from selectors, the first that matches wins.
 
-    If `strict`, an entry that gets no leaf is an error.
+    If `strict`, an entry that gets no leaf is an error. If `whole`, so is a leaf that gets no value.
     """
     if not isinstance(value, Mapping):
         return [(leaves, value)]
@@ -148,7 +150,7 @@ def partition(value: object, leaves: Leaves, *, strict: bool = True) -> list[tup
             )
         parts.append((part, choice))
         left = {name: leaf for name, leaf in left.items() if name not in part}
-    if left:
+    if left and whole:
         raise ValueError(
             f"the mapping gives no value for {listing(left)}. End it with a '*' entry, "
             "or leave those leaves out of the selector."

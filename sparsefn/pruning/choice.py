@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from sparsefn.core.schedules import Number, as_float64
 from sparsefn.core.selectors import Selector, partition
 from sparsefn.core.trees import Leaves, listing
 from sparsefn.pruning.budgets import Budget
+from sparsefn.pruning.channels import Coupled
 from sparsefn.pruning.groups import Group, Together, grouped
 from sparsefn.pruning.patterns import Pattern, Tiling
 from sparsefn.pruning.selection import keep_highest, keep_n_of_m
@@ -52,19 +53,26 @@ class Choice:
     pattern: Pattern | Mapping[Selector, Pattern]
     budget: Budget
     together: Together
+    coupled: Mapping[str, Coupled] | None = None  # in place of patterns and `together`
 
     def tilings(self, weights: Leaves, layouts: dict[str, Layout]) -> dict[str, Tiling]:
+        if self.coupled:  # these cut across leaves, so each leaf alone is single weights
+            return {n: Pattern().on(n, weight.shape, layouts[n]) for n, weight in weights.items()}
         patterns = {n: pattern for part, pattern in partition(self.pattern, weights) for n in part}
         return {n: patterns[n].on(n, weight.shape, layouts[n]) for n, weight in weights.items()}
 
     def parts(self, weights: Leaves, layouts: dict[str, Layout]) -> list[Part]:
         """The work to do. Whatever does not fit is refused here."""
-        groups = grouped(self.tilings(weights, layouts), weights, self.together)
+        groups: Mapping[str, Any] = self.coupled or grouped(
+            self.tilings(weights, layouts), weights, self.together
+        )
         parts = []
-        for leaves, target in partition(self.sparsity, weights):
+        for leaves, target in partition(
+            self.sparsity, {n: weights[n] for n in self.coupled or weights}
+        ):
             by_keep: dict[tuple[int, int] | None, dict[str, Group]] = {}
             for name, group in groups.items():
-                if len({member in leaves for member in group.members}) > 1:
+                if not self.coupled and len({member in leaves for member in group.members}) > 1:
                     raise ValueError(
                         f"{listing(group.members)} share a mask, so give them one sparsity"
                     )
@@ -110,8 +118,9 @@ class Choice:
                 else:
                     kept = _selected(pool, scores, absolute, sparsity, limits)
                 for name, group in pool.items():
-                    masks.update(group.spread(kept[name]))
-        return {name: masks[name] for name in weights}
+                    spread = group.spread(kept[name])
+                    masks.update({n: masks[n] & m if n in masks else m for n, m in spread.items()})
+        return {name: masks[name].contiguous() for name in weights}
 
 
 def _target(groups: dict[str, Group], target: Number, keep: tuple[int, int] | None) -> Number:

@@ -14,6 +14,7 @@ from sparsefn.core.selectors import Selector, options_of
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import listing
 from sparsefn.pruning import budgets, hidden, patterns, ramps, scores
+from sparsefn.pruning.channels import coupled
 from sparsefn.pruning.choice import Choice
 from sparsefn.pruning.groups import Together
 from sparsefn.pruning.pruner import Pruner
@@ -48,7 +49,7 @@ def prune(
     """Set the least important weights to zero, and keep them there.
 
     Args:
-        where: the leaves to prune, usually `sf.weights(model)`.
+        where: the leaves to prune, usually `sf.weights(model)`, or the groups of `sf.channels`.
         sparsity: the share to remove, or a mapping from selector to share.
         start: the applied updates before pruning begins. With no `end` it all happens then.
         end: once this many updates are done, the target holds.
@@ -94,7 +95,7 @@ def prune(
     pruner = Pruner(
         where,
         timeline(start, end, every, ramp, initial, phased, release),
-        Choice(sparsity, pattern, budget, together),
+        Choice(sparsity, pattern, budget, together, coupled(where, pattern, together)),
         {"score": score} if regrow is None else {"score": score, "regrow": regrow},
         _goal(sparsity, pattern, budget),
         turnover,

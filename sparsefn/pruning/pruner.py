@@ -42,7 +42,9 @@ class Pruner:
     @property
     def by_magnitude(self) -> bool:
         """Whether it has no ranking or grouping of its own, so that a solver may choose its masks."""
-        return self.scores["score"].name == "magnitude" and not self.choice.together
+        return self.scores["score"].name == "magnitude" and not (
+            self.choice.together or self.choice.coupled
+        )
 
     def init(self, params: Leaves, seed: int, step: int) -> State:
         weights, layouts = self._selected(params, None)
@@ -169,7 +171,9 @@ class Pruner:
     def metrics(self, state: State) -> dict[str, Number]:
         # Masks are shaped like their leaves, so they can stand in for them.
         stand_ins = {n: torch.zeros(()).expand(mask.shape) for n, mask in state["mask"].items()}
-        parts = partition(self.choice.sparsity, stand_ins)
+        parts = partition(
+            self.choice.sparsity, {n: stand_ins[n] for n in self.choice.coupled or stand_ins}
+        )
         sizes = [sum(leaf.numel() for leaf in leaves.values()) for leaves, _ in parts]
         levels = [self.timeline.level(state["tick"], target) for _, target in parts]
         return {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,8 +14,10 @@ from sparsefn.core import histogram
 from sparsefn.core.activation import Activation
 from sparsefn.core.compressed import Compressed, stand_ins, with_activations
 from sparsefn.core.formats import Format
+from sparsefn.core.layout import Layout
 from sparsefn.core.link import Probe
 from sparsefn.core.places import Places, Survey, require_seen
+from sparsefn.core.selectors import Weights, select_weights
 from sparsefn.core.sites import locate
 from sparsefn.core.trees import Leaves, State, mismatch
 from sparsefn.quantization import ranges
@@ -33,7 +35,8 @@ class ActivationQuantizer:
     """The functions of one `sf.quantize_activations`, over its settings.
 
     A static site keeps its `range`, the range `pending` since the last update, and whether it has
-    been `seen`. A dynamic one keeps nothing.
+    been `seen`. A dynamic one keeps nothing. `outputs` holds what calibration saw come out of each
+    convolution, until an update makes it stale.
     """
 
     places: Places
@@ -47,6 +50,8 @@ class ActivationQuantizer:
             device = params[locate(site, params)[0]].device
             sites[site] = ranges.unseen(device) if self._is_static(format) else {}
         state = {**self.timing.first(step), "sites": sites}
+        if outputs := self._convolutions(params, sites):
+            state["outputs"] = outputs
         if self._learns:
             state["learned"] = {
                 _key(site): known["range"].new_zeros(()) for site, known in sites.items() if known
@@ -55,9 +60,9 @@ class ActivationQuantizer:
 
     def check(self, params: Leaves, state: State) -> str | None:
         keys = ("step", "fixed", "sites", *(["learned"] if self._learns else []))
-        if problem := mismatch(state, dict.fromkeys(keys)) or self.places.problem(
-            params, state["sites"]
-        ):
+        if problem := mismatch(
+            dict.fromkeys(state.keys() - {"outputs"}), dict.fromkeys(keys)
+        ) or self.places.problem(params, state["sites"]):
             return problem
         for site, format in self.places.settings(params, state["sites"]).items():
             if self._is_static(format) != bool(state["sites"][site]):
@@ -93,7 +98,10 @@ class ActivationQuantizer:
             s: ranges.tracked(known, held, rate) if known else {}
             for s, known in state["sites"].items()
         }
-        return updates, {**self.timing.advanced(state), "sites": sites}
+        after = {**self.timing.advanced(state), "sites": sites}
+        if "outputs" in state:
+            after["outputs"] = {n: torch.zeros_like(span) for n, span in state["outputs"].items()}
+        return updates, after
 
     def oneshot(
         self,
@@ -108,10 +116,16 @@ class ActivationQuantizer:
             extremes = self.scales is not None and self.scales.span is None
             watch = ranges.extremes if extremes else histogram.of
             probes = dict.fromkeys(static, lambda values: (values, watch(values)))
-            seen = observe(probes, ranges.union if extremes else histogram.merged)
+            outputs = {f"{name}:output": name for name in state.get("outputs", ())}
+            probes |= {
+                s: functools.partial(_by_channel, params[n].ndim - 2) for s, n in outputs.items()
+            }
+            seen = observe(probes, _merged)
             require_seen(
                 [s for s in static if s not in seen], params, "Calibrate on batches that reach them"
             )
+            if outputs:
+                state = {**state, "outputs": {name: seen[site] for site, name in outputs.items()}}
             choices = [
                 {
                     site: ranges.calibrated(seen[site], scales, format)
@@ -140,7 +154,23 @@ class ActivationQuantizer:
         }
         for site, rounding in roundings.items():
             require_finite(site, *rounding.grid.values())
-        return with_activations(leaves, roundings)
+        shipped = with_activations(leaves, roundings)
+        for name, span in state.get("outputs", {}).items():
+            if span.any() and span.isfinite().all():
+                shipped[name] = replace(shipped[name], output_range=span.clone())
+        return shipped
+
+    def _convolutions(self, params: Leaves, sites: State) -> Leaves:
+        """Blank ranges for the convolutions that a runtime could keep in int8 from end to end."""
+        layouts = select_weights(self.places.where, params)
+        return {
+            name: params[name].new_zeros(2, len(params[name]), dtype=torch.float32)
+            for name, layout in layouts.items()
+            if sites.get(name) and self.places.at == ("inputs",)
+            if params[name].ndim > 2
+            and layout == Layout()
+            and isinstance(self.places.where, Weights)
+        }
 
     @property
     def _learns(self) -> bool:
@@ -172,6 +202,14 @@ class ActivationQuantizer:
         scales = self.scales or (_MIN_MAX if rounding.format.bits == 8 else _LEAST_SQUARES)
         span = ranges.observed(values, scales, rounding.format)
         return torch.where(started & known["seen"], rounded, values), span
+
+
+def _by_channel(spatial: int, values: Tensor) -> tuple[Tensor, Tensor]:
+    return values, ranges.by_channel(values, spatial)
+
+
+def _merged(first: Tensor, second: Tensor) -> Tensor:
+    return ranges.union(first, second) if len(first) == 2 else histogram.merged(first, second)
 
 
 def _rounding(format: Format, span: Tensor) -> Probe:

@@ -22,6 +22,13 @@ def extremes(values: Tensor) -> Tensor:
     return torch.stack([finite.amin().clamp(max=0), finite.amax().clamp(min=0)]).float()
 
 
+def by_channel(values: Tensor, spatial: int) -> Tensor:
+    """The extremes of each channel of a convolution's output, as two rows."""
+    rows = values.detach().flatten(-spatial)
+    rows = rows.reshape(-1, *rows.shape[-2:])
+    return torch.stack([rows.amin((0, 2)), rows.amax((0, 2))]).float()
+
+
 def observed(values: Tensor, scales: Scales, format: Format) -> Tensor:
     """The range that `scales` chooses for one call, from a sample of it."""
     span = extremes(values)

@@ -66,11 +66,14 @@ def _compressed(parts: dict[str, Any], stored: Leaves) -> Compressed:
         entry = {"format": parts["input_format"], "grid": parts["input_grid"]}
         parts = {**parts, "activations": {"input": entry}}
     activations = {k: _activation(v, stored) for k, v in parts.get("activations", {}).items()}
+    span = _own(stored.pop(parts["output_range"])).view(2, -1) if "output_range" in parts else None
     if "format" not in parts:
         if kept.shape != (count,) or kept.dtype != dtype:
             raise ValueError(f"{parts['values']!r} does not hold {count} values of {dtype}")
         values = _own(kept) if mask is None else kept.new_zeros(shape).masked_scatter_(mask, kept)
-        return Compressed(values.view(shape), dtype, mask, activations=activations)
+        return Compressed(
+            values.view(shape), dtype, mask, activations=activations, output_range=span
+        )
 
     format, layout = Format(**parts["format"]), Layout(**parts["layout"])
     codes = unpack_codes(kept, format, count)
@@ -82,7 +85,7 @@ def _compressed(parts: dict[str, Any], stored: Leaves) -> Compressed:
         zero = format.to_codes(grid.get("zero_point", torch.zeros(())))
         zeros = layout.untile(zero.expand(layout.tiled_shape(shape, format.block)), shape)
         codes = zeros.clone(memory_format=torch.contiguous_format).masked_scatter_(mask, codes)
-    return Compressed(codes.view(shape), dtype, mask, format, layout, grid, activations)
+    return Compressed(codes.view(shape), dtype, mask, format, layout, grid, activations, span)
 
 
 def _activation(parts: dict[str, Any], stored: Leaves) -> Activation:

@@ -76,6 +76,8 @@ class _Encoder:
                 place: self.activation(activation, f"{name}:{place}")
                 for place, activation in leaf.activations.items()
             }
+        if leaf.output_range is not None:
+            parts["output_range"] = self.store(f"{name}:output_range", leaf.output_range)
         return {**entry, **parts, "values": self.store(f"{name}:values", values)}
 
     def activation(self, activation: Activation, name: str) -> dict[str, Any]:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shutil
-import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sparsefn.core import trees
+from sparsefn.core.atomic import replacing_file
 from sparsefn.core.compressed import Compressed
 from sparsefn.core.trees import Leaves, Tree
 from sparsefn.storage.decoding import decode
@@ -33,23 +32,15 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
 
     If writing fails or the process dies, an earlier file at `path` stays whole.
     """
-    target = Path(path).resolve()
     outline, stored = encode(tree)
     # One metadata entry: safetensors writes several in random order, and equal trees should give
     # equal bytes.
     header = {"version": VERSION, "crc32": _checksum(outline, stored), "tree": outline}
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".sparsefn-") as folder:
-        draft, blank = Path(folder, "draft"), Path(folder, "blank")
+    with replacing_file(Path(path)) as draft:
         try:
             save_file(stored, draft, {"sparsefn": _compact(header)})
         except SafetensorError as error:
             raise OSError(f"could not write {path}, which is unchanged: {error}") from error
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        blank.touch()  # safetensors makes private files: take the permissions of an ordinary one
-        shutil.copymode(target if target.is_file() else blank, draft)
-        draft.replace(target)
 
 
 def load(path: str | os.PathLike[str], *, like: Tree = None) -> Tree:

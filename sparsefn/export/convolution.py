@@ -1,0 +1,91 @@
+"""Convolutions of integer inputs and integer weights, by oneDNN."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsefn.export.integers import Integers
+from sparsefn.export.quantized_kernels import for_onednn
+from sparsefn.export.rounding import Rounding
+
+
+class Int8Convolution(nn.Module):
+    """Images come out with their channels last in memory."""
+
+    codes: Tensor
+    scale: Tensor
+
+    def __init__(self, weight: Integers, rounding: Rounding, layer: Any) -> None:
+        super().__init__()
+        self.rounding, self.dtype = rounding, layer.weight.dtype
+        self.geometry = [*layer.stride], [*layer.padding], [*layer.dilation], layer.groups
+        self.register_buffer("codes", weight.centred().clone())  # type: ignore[union-attr]
+        self.register_buffer("scale", weight.scale[:, 0].clone())
+
+    def forward(
+        self,
+        values: Tensor,
+        bias: Tensor | None,
+        gain: Tensor | None = None,
+        relu: bool = False,
+        onto: Rounding | None = None,
+    ) -> Tensor:
+        """`relu(gain * product + bias)`. With `onto`, as bytes, which the next one takes as they are."""
+        if values.ndim < self.codes.ndim:
+            return self.forward(values[None], bias, gain, relu, onto)[0]
+        rounding = self.rounding
+        inputs = (
+            (values, *rounding.byte_grid())
+            if values.dtype == torch.uint8
+            else rounding.as_bytes(values)
+        )
+        weights = self.codes, self.scale if gain is None else self.scale * gain, bias
+        result = (None, None) if onto is None else onto.byte_grid()
+        run = torch.ops.sparsefn.int8_convolution if torch.compiler.is_compiling() else _convolved
+        out: Tensor = run(*inputs, *weights, *result, relu, *self.geometry)
+        return out.to(self.dtype) if onto is None else out
+
+
+def _convolved(inputs: Tensor, *rest: Any) -> Tensor:
+    step, zero, codes, scale, bias, out_step, out_zero, relu, *geometry = rest
+    onednn, given, scale = torch.ops.onednn, (float(step), int(zero)), scale.float()
+    packed, zeros = for_onednn(
+        codes, lambda: onednn.qconv_prepack(codes, scale, *given, *geometry, list(inputs.shape))
+    )
+    weights = packed, scale, zeros, None if bias is None else bias.float()
+    result = (1.0, 0, torch.float32) if out_step is None else (float(out_step), int(out_zero), None)
+    out: Tensor = onednn.qconv_pointwise(
+        inputs, *given, *weights, *geometry, *result, "relu" if relu else "none", [], ""
+    )
+    return out.contiguous(memory_format=_order(out.ndim))
+
+
+def _shape(inputs: Tensor, codes: Tensor, *geometry: Any) -> tuple[int, ...]:
+    axes = zip(inputs.shape[2:], codes.shape[2:], *geometry[:3], strict=True)
+    sides = ((n + 2 * pad - gap * (k - 1) - 1) // stride + 1 for n, k, stride, pad, gap in axes)
+    return inputs.shape[0], codes.shape[0], *sides
+
+
+def _blank(inputs: Tensor, *rest: Any) -> Tensor:
+    _, _, codes, _, _, step, _, _, *geometry = rest
+    dtype = torch.float32 if step is None else torch.uint8
+    return torch.empty(
+        _shape(inputs, codes, *geometry), dtype=dtype, memory_format=_order(inputs.ndim)
+    )
+
+
+def _order(axes: int) -> torch.memory_format:
+    return {4: torch.channels_last, 5: torch.channels_last_3d}.get(axes, torch.contiguous_format)
+
+
+torch.library.define(
+    "sparsefn::int8_convolution",
+    "(Tensor inputs, Tensor step, Tensor zero, Tensor codes, Tensor scale, Tensor? bias, "
+    "Tensor? out_step, Tensor? out_zero, bool relu, "
+    "int[] stride, int[] padding, int[] dilation, int groups) -> Tensor",
+)
+torch.library.impl("sparsefn::int8_convolution", "default", _convolved)
+torch.library.register_fake("sparsefn::int8_convolution", _blank)

@@ -1,0 +1,165 @@
+"""Running an int8 convolution, its BatchNorm and ReLU, and the next rounding, as one kernel.
+
+What follows a convolution is read from the code of the blocks that hold it, by `torch.fx`. Only their
+`forward` changes: each layer still gives the right result when it is called alone.
+"""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from sparsefn.export.convolution import Int8Convolution
+from sparsefn.export.packed import Packed
+
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+# A trace would miss a test of types, and leave its stand-ins behind in an attribute.
+_UNTRACEABLE = frozenset("isinstance type is_tensor hasattr append STORE_ATTR STORE_GLOBAL".split())
+
+
+def fuse(block: nn.Module) -> None:
+    """Rewrite, in place, the outermost blocks that can be traced."""
+    if isinstance(block, Packed) or not any(map(_is_convolution, block.modules())):
+        return
+    graph = _traced(block) if _is_plain(block) else None
+    if graph is None:
+        for child in block.children():
+            fuse(child)
+        return
+    for node in list(graph.graph.nodes):
+        if type(_module_of(graph, node)) is nn.Identity and len(node.args) == 1:
+            node.replace_all_uses_with(node.args[0])
+            graph.graph.erase_node(node)
+    for node in list(graph.graph.nodes):
+        layer = _module_of(graph, node)
+        if isinstance(layer, Packed) and _is_convolution(layer) and len(node.args) == 1:
+            _absorb(graph, node, layer)
+        elif layer is not None:
+            fuse(layer)
+    _rectify_in_place(graph)
+    graph.recompile()
+    vars(block)["forward"] = graph
+
+
+class _Fused(nn.Module):
+    def __init__(self, layer: Packed, norm: Any, relu: bool, following: Any) -> None:
+        super().__init__()
+        self.layer, self.norm, self.relu = layer, norm, relu
+        self.onto = None if following is None else following.kernel.rounding
+
+    def forward(self, values: Tensor) -> Tensor:
+        norm, bias, gain = self.norm, self.layer.bias, None
+        if norm is not None:
+            gain = (norm.running_var.float() + norm.eps).rsqrt()
+            gain = gain if norm.weight is None else gain * norm.weight
+            bias = (-norm.running_mean if bias is None else bias - norm.running_mean) * gain
+            bias = bias if norm.bias is None else bias + norm.bias
+        kernel: Any = self.layer.kernel
+        out: Tensor = kernel.forward(values.detach(), bias, gain, self.relu, self.onto)
+        return out
+
+
+def _absorb(graph: fx.GraphModule, node: fx.Node, layer: Packed) -> None:
+    def take(fits: Callable[[fx.Node], Any]) -> fx.Node | None:
+        if (user := _only_user(node)) is None or not fits(user):
+            return None
+        user.replace_all_uses_with(node)
+        graph.graph.erase_node(user)
+        return user
+
+    norm = _module_of(graph, take(lambda user: _is_norm(_module_of(graph, user))))
+    relu = take(lambda user: _is_relu(graph, user)) is not None
+    following: Any = _module_of(graph, _only_user(node))
+    in_bytes = _is_convolution(following) and following.kernel.rounding.is_whole_byte
+    node.target = f"fused_{node.name}"
+    graph.add_module(node.target, _Fused(layer, norm, relu, following if in_bytes else None))
+
+
+def _rectify_in_place(graph: fx.GraphModule) -> None:
+    """After a residual add into a convolution's result, which nothing else reads."""
+    for node in graph.graph.nodes:
+        if node.target is operator.iadd and _only_user(node.args[0]) is node:
+            after = _only_user(node)
+            if (
+                isinstance(_module_of(graph, node.args[0]), _Fused)
+                and after
+                and _is_relu(graph, after)
+            ):
+                after.op, after.target, after.args, after.kwargs = (
+                    "call_method",
+                    "relu_",
+                    (node,),
+                    {},
+                )
+
+
+def _is_norm(module: Any) -> bool:
+    return type(module) in _NORMS and module.running_mean is not None and _unhooked(module)
+
+
+def _only_user(node: fx.Node) -> fx.Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def _module_of(graph: fx.GraphModule, node: fx.Node | None) -> nn.Module | None:
+    return graph.get_submodule(str(node.target)) if node and node.op == "call_module" else None
+
+
+def _is_convolution(module: nn.Module | None) -> bool:
+    return isinstance(module, Packed) and isinstance(module.kernel, Int8Convolution)
+
+
+def _is_relu(graph: fx.GraphModule, node: fx.Node) -> bool:
+    if (module := _module_of(graph, node)) is not None:
+        return type(module) is nn.ReLU and _unhooked(module)
+    return node.target in (F.relu, torch.relu, torch.relu_, "relu", "relu_")
+
+
+def _unhooked(module: nn.Module) -> bool:
+    return not (module._forward_hooks or module._forward_pre_hooks)
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Whether a trace can stand for this module's `forward` on every input."""
+    forward = type(module).forward
+    parameters = list(inspect.signature(forward).parameters.values())
+    if len(parameters) != 2 or parameters[1].kind is not parameters[1].POSITIONAL_OR_KEYWORD:
+        return False
+    words = {*forward.__code__.co_names, *(step.opname for step in dis.get_instructions(forward))}
+    return "forward" not in vars(module) and not words & _UNTRACEABLE
+
+
+def _traced(block: nn.Module) -> fx.GraphModule | None:
+    try:
+        return fx.GraphModule(block, _Tracer().trace(block))
+    except Exception:  # code may do anything with a stand-in. Its parts are tried instead.
+        return None
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        holds = not isinstance(m, Packed) and any(map(_is_convolution, m.modules()))
+        return not (holds and _is_plain(m) and _unhooked(m))
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _InPlace(node, self)
+
+
+def _augmented(operation: Any) -> Any:
+    return lambda self, other: self.tracer.create_proxy(
+        "call_function", operation, (self, other), {}
+    )
+
+
+class _InPlace(fx.Proxy):
+    """`torch.fx` would record `x += y` as `x = x + y`."""
+
+    __iadd__, __isub__ = _augmented(operator.iadd), _augmented(operator.isub)
+    __imul__, __itruediv__ = _augmented(operator.imul), _augmented(operator.itruediv)

@@ -1,0 +1,87 @@
+"""Codes and scales, arranged as runtimes take them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsefn.core.activation import Activation
+from sparsefn.core.compressed import Compressed
+from sparsefn.core.formats import Format
+
+
+class Integers(NamedTuple):
+    """A weight as `(codes - zero) * scale`, with outputs first.
+
+    Attributes:
+        codes: int8, moved down by half their range if the format is unsigned.
+        scale, zero: `[outputs, groups]`. A symmetric format has no `zero`.
+        group: the inputs that share a scale, or None if all do.
+    """
+
+    codes: Tensor
+    scale: Tensor
+    zero: Tensor | None
+    bits: int
+    group: int | None
+
+    def centred(self) -> Tensor | None:
+        """`codes - zero`, if that is one scale for each output and fits int8."""
+        if self.group is not None or self.zero is None:
+            return None if self.group else self.codes
+        centred = self.codes.short() - self.zero.view(-1, *[1] * (self.codes.ndim - 1))
+        return centred.to(torch.int8) if centred.min() >= -128 and centred.max() < 128 else None
+
+    def block_among(self, sizes: tuple[int, ...]) -> int | None:
+        """Which of a kernel's block sizes serves: the largest that needs the least padding."""
+        inputs = self.codes.shape[1]
+        fitting = [size for size in sizes if self.group is None or self.group % size == 0]
+        return min(fitting, key=lambda size: (-inputs % size, -size), default=None)
+
+    def in_blocks(self, size: int) -> Integers:
+        """The same matrix with a scale for each `size` inputs, which are padded to fill the last."""
+        codes = F.pad(self.codes, (0, -self.codes.shape[1] % size))
+        starts = torch.arange(0, codes.shape[1], size, device=codes.device)
+        index = starts // (self.group or codes.shape[1])
+        zero = None if self.zero is None else self.zero[:, index]
+        return Integers(codes, self.scale[:, index], zero, self.bits, size)
+
+
+def is_integer(format: Format | None) -> bool:
+    return format is not None and format.levels in ("integer", "ternary")
+
+
+def is_static_integer(activation: Activation | None) -> bool:
+    return activation is not None and is_integer(activation.format) and activation.dynamic is None
+
+
+def integers(leaf: Tensor | Compressed) -> Integers | None:
+    """None unless the leaf is one matrix or convolution of integer codes."""
+    if isinstance(leaf, Tensor) or leaf.format is None or not is_integer(leaf.format):
+        return None
+    if leaf.layout.stack > 1 or leaf.layout.stack_axis:
+        return None
+    codes = leaf.values.transpose(0, 1) if leaf.layout.transposed else leaf.values
+    scale, zero = by_output(leaf, "scale").float(), None
+    if not leaf.format.symmetric:
+        half = 2 ** (leaf.format.bits - 1)
+        codes, zero = codes.short() - half, (by_output(leaf, "zero_point") - half).to(torch.int8)
+    group = leaf.format.group if scale.shape[1] > 1 else None
+    return Integers(codes.to(torch.int8).contiguous(), scale, zero, leaf.format.bits, group)
+
+
+def by_output(leaf: Compressed, key: str) -> Tensor:
+    """A part of the grid as `[outputs, groups]`."""
+    assert leaf.format is not None
+    part = leaf.grid[key][0, :, 0, :, 0, 0, 0]
+    outputs = leaf.layout.features(leaf.shape)[0]
+    index = torch.arange(outputs, device=part.device) // (leaf.format.outputs or outputs)
+    return (part.T if leaf.layout.transposed else part)[index].contiguous()
+
+
+def byte_offset(format: Format) -> int:
+    """What to add to an activation's levels, as x86 kernels take unsigned bytes."""
+    return 128 if format.symmetric else 0

@@ -1,0 +1,106 @@
+"""Which kernels can run a layer, fastest first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsefn.core.compressed import Compressed
+from sparsefn.core.products import has_int8
+from sparsefn.export import quantized_kernels as quantized
+from sparsefn.export import sparse_kernels as sparse
+from sparsefn.export.convolution import Int8Convolution
+from sparsefn.export.integers import integers, is_integer, is_static_integer
+from sparsefn.export.rounding import Rounding
+
+Build = Callable[[], nn.Module]
+DENSE = "dense"
+# The density below which a sparse product beats each rival, at 1 row and at 256.
+_BEATS_INT8, _BEATS_WEIGHT_ONLY, _BEATS_FLOAT = 0.04, 0.1, 0.25
+
+
+def candidates(layer: nn.Module, leaf: Compressed) -> dict[str, Build | None]:
+    """By name, how to build each. "dense" is the layer as it was, and is always there."""
+    if type(layer) in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
+        return dict(_for_convolution(layer, leaf))
+    if type(layer) is nn.Linear or type(layer).__name__ == "Conv1D":
+        return dict(_for_matrix(leaf, transposed=type(layer) is not nn.Linear))
+    if type(layer) is nn.Embedding and layer.max_norm is None and leaf.format:
+        return {"lookup": lambda: quantized.Lookup(leaf), DENSE: None}
+    return {DENSE: None}
+
+
+def _for_convolution(layer: Any, leaf: Compressed) -> Iterator[tuple[str, Build | None]]:
+    weight, inputs = integers(leaf), leaf.activations.get("input")
+    if (
+        weight is not None
+        and inputs is not None
+        and weight.centred() is not None
+        and is_static_integer(inputs)
+        and leaf.values.is_cpu
+        and has_int8(leaf.values.device)
+        and layer.padding_mode == "zeros"
+        and not isinstance(layer.padding, str)
+    ):
+        yield "int8", lambda: Int8Convolution(weight, Rounding(inputs), layer)
+    yield DENSE, None
+
+
+def _for_matrix(leaf: Compressed, transposed: bool) -> Iterator[tuple[str, Build | None]]:
+    # A glob takes every matrix to have its outputs first, so its scales may lie the wrong way.
+    rivals = list(_integer_kernels(leaf)) if leaf.layout.transposed == transposed else []
+    matrix = leaf.dense().T if transposed else leaf.dense()
+    skipping = list(_sparse_kernels(matrix.contiguous()))
+    limit = (
+        _BEATS_FLOAT
+        if not rivals
+        else _BEATS_INT8
+        if rivals[0][0] == "int8"
+        else _BEATS_WEIGHT_ONLY
+    )
+    if int(matrix.count_nonzero()) <= limit * matrix.numel() * (1 + 1e-2) and matrix.is_cpu:
+        yield from skipping
+    yield from rivals
+    if not matrix.is_cpu:
+        yield from (kernel for kernel in skipping if kernel[0] != "csr")
+    yield DENSE, None
+    yield from skipping
+
+
+def _integer_kernels(leaf: Compressed) -> Iterator[tuple[str, Build]]:
+    weight, inputs, device = integers(leaf), leaf.activations.get("input"), leaf.values.device
+    if weight is None or leaf.dtype == torch.float64:
+        return
+    if (
+        weight.group is None
+        and inputs is not None
+        and inputs.format is not None
+        and is_integer(inputs.format)
+        and inputs.format.group is None
+        and has_int8(device)
+        and weight.codes.shape[1] < 2**15  # so that no sum overflows
+        and (device.type == "cpu" or not any(size % 8 for size in weight.codes.shape))
+    ):
+        yield "int8", lambda: quantized.Int8Linear(weight, Rounding(inputs))
+    if device.type != "cpu":
+        return
+    if weight.bits <= 4 and (block := weight.block_among(quantized.INT4_BLOCKS)):
+        yield "int4 weights", lambda: quantized.Int4Weights(weight, block)
+    if weight.group is None:
+        yield "int8 weights", lambda: quantized.Int8Weights(weight)
+
+
+def _sparse_kernels(matrix: Tensor) -> Iterator[tuple[str, Build]]:
+    kept = matrix != 0
+    if matrix.dtype == torch.float64 or not 0 < 2 * int(kept.count_nonzero()) <= kept.numel():
+        return
+    halved = matrix.is_cuda and matrix.itemsize == 2
+    if halved and torch.cuda.get_device_capability(matrix.device) >= (8, 0):  # noqa: SIM102
+        if sparse.is_two_of_four(kept) and not sparse.block_size(kept):
+            yield "2:4", lambda: sparse.TwoOfFour(matrix)
+    yield "csr", lambda: sparse.Sparse(matrix, None)
+    if side := sparse.block_size(kept):
+        yield "bsr", lambda: sparse.Sparse(matrix, side)

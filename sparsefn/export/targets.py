@@ -1,0 +1,84 @@
+"""What each target supports."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from torch import nn
+
+from sparsefn.core import modules
+from sparsefn.core.table import Table
+from sparsefn.core.trees import Tree, listing
+from sparsefn.export import hf_folder, onnx_file, torch_module
+
+_COLUMNS = ("layers", "weights", "inputs", "fusions")
+_INTEGERS = "integers, a scale for each output"
+_KERNELS = {
+    "module": {
+        "int8": (
+            "linear, convolution",
+            _INTEGERS,
+            "integers; static for a convolution",
+            "BatchNorm, ReLU",
+        ),
+        "int4 weights": ("linear", "integers of up to 4 bits, groups a multiple of 32", "any", ""),
+        "int8 weights": ("linear", _INTEGERS, "any", ""),
+        "csr": ("linear", "at least half zeros", "any", ""),
+        "bsr": ("linear", "zeros in square blocks of 16 or more", "any", ""),
+        "2:4": ("linear, on CUDA", "2:4 in half precision, sizes a multiple of 64", "any", ""),
+        "lookup": ("embedding", "any format", "", ""),
+        "dense": ("any", "any", "any", ""),
+    },
+    "onnx": {
+        "QDQ": (
+            "linear, convolution",
+            _INTEGERS,
+            "static integers",
+            "BatchNorm, ReLU, residual add",
+        ),
+        "MatMulNBits": ("linear", "integers, groups a multiple of 16", "floats, or integers", ""),
+        "float": ("any", "any", "floats, or integers", ""),
+    },
+    "huggingface": {
+        "pack-quantized": (
+            "Linear, Embedding",
+            "integers; groups divide the inputs",
+            "floats, or integers",
+            "",
+        ),
+        "naive-quantized": (
+            "Linear",
+            "integers in bytes, where a model loads no packed ones",
+            "floats, or integers",
+            "",
+        ),
+        "int-quantized": ("Linear", "8-bit integers", "8-bit integers", ""),
+        "float-quantized": ("Linear", "FP8 e4m3", "floats, or FP8 e4m3", ""),
+        "nvfp4-pack-quantized": ("Linear", "NVFP4", "floats", ""),
+        "mxfp4-pack-quantized": ("Linear", "MXFP4", "floats", ""),
+        "dense": ("any", "floats, pruned or not", "floats", ""),
+    },
+}
+_PLANS = {"module": torch_module.plan, "onnx": onnx_file.plan, "huggingface": hf_folder.plan}
+
+
+def support(
+    target: Literal["module", "onnx", "huggingface"],
+    model: nn.Module | None = None,
+    small: Tree = None,
+) -> Table:
+    """The layers, formats and fusions that each kernel of a target takes.
+
+    Given `model` and `small`, what each compressed layer would become, or why it is `refused`.
+
+    >>> sf.export.support("onnx")["QDQ"]["fusions"]
+    'BatchNorm, ReLU, residual add'
+    """
+    if target not in _KERNELS:
+        raise ValueError(f"there is no target {target!r}. Choose among {listing(_KERNELS)}.")
+    if (model is None) != (small is None):
+        raise ValueError("model and small go together: pass both, or neither")
+    if model is not None:
+        return _PLANS[target](model, modules.by_own_name(model, small))
+    rows = {name: dict(zip(_COLUMNS, row, strict=True)) for name, row in _KERNELS[target].items()}
+    return Table(rows, f"sf.export.{target}")

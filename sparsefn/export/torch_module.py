@@ -1,0 +1,194 @@
+"""A copy of a model that runs on torch's low-precision and sparse kernels."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from sparsefn.core import modules
+from sparsefn.core.activation import Activation
+from sparsefn.core.compressed import Compressed, activation_hooks, dense, stand_ins
+from sparsefn.core.selectors import Selector, partition
+from sparsefn.core.sites import locate
+from sparsefn.core.table import Table
+from sparsefn.core.tap import Tap
+from sparsefn.core.trees import Tree, listing
+from sparsefn.export.convolution import Int8Convolution
+from sparsefn.export.fusing import fuse
+from sparsefn.export.integers import is_integer
+from sparsefn.export.kernel_choice import DENSE, Build, candidates
+from sparsefn.export.packed import Packed
+from sparsefn.export.rounding import Rounding
+from sparsefn.export.swapping import Swapping
+
+M = TypeVar("M", bound=nn.Module)
+_ROUGH = ("int4 weights", "int8 weights")
+
+
+class _Use(NamedTuple):
+    """One module's use of a compressed leaf, and the kernel that it gets."""
+
+    name: str
+    layer: nn.Module
+    kernel: str
+    build: Build | None
+
+
+def module(
+    model: M, small: Tree, *, kernels: Mapping[Selector, str] | None = None, exact: bool = False
+) -> M:
+    """A copy of `model` for inference, with each compressed layer on the fastest kernel that fits.
+
+    `sf.export.kernels` lists the choices. Buffers that `small` lacks are the model's own.
+
+    Args:
+        kernels: a kernel for some layers, in place of the fastest.
+        exact: round just as `sf.apply` does, at a cost in speed. By default weight-only kernels work
+            in bfloat16, and 8-bit outputs, adds and attention are left in float.
+
+    >>> model = torch.nn.Linear(64, 16)
+    >>> tx = sf.quantize(sf.weights(model), sf.formats.integer(4, group=32))
+    >>> fast = sf.export.module(model, sf.finalize(tx, *sf.oneshot(tx, sf.params(model))))
+    >>> sf.export.kernels(fast).column("kernel")
+    {'weight': 'int4 weights'}
+    """
+    leaves = modules.by_own_name(model, small)
+    uses = list(_uses(model, leaves, kernels or {}, exact))
+    unread = {use.name for use in uses} - {use.name for use in uses if use.build is None}
+    fast = modules.copy_with(
+        model, {n: torch.empty(0) if n in unread else dense(x) for n, x in leaves.items()}
+    )
+    paths = {layer: path for path, layer in model.named_modules()}
+    packed: dict[nn.Module, Packed] = {}
+    for name, layer, _, build in uses:
+        if build is not None:
+            copy = fast.get_submodule(paths[layer])
+            packed[copy] = Packed(copy, name, leaves[name], build())
+    for parent in list(fast.modules()):
+        parent._modules.update({k: packed[c] for k, c in parent._modules.items() if c in packed})
+    result: Any = packed.get(fast, fast)
+
+    hooks = {
+        site: activation
+        for site, activation in activation_hooks(leaves).items()
+        if _needs_tap(site, activation, leaves, uses, exact)
+    }
+    for layer in packed.values():
+        layer.tapped = bool(hooks) and not hasattr(layer, "num_embeddings")
+    images = any(isinstance(layer.kernel, Int8Convolution) for layer in packed.values())
+    result.eval().requires_grad_(False)
+    if not hooks:
+        fuse(result)
+    if hooks or images:
+        result.forward = _Forward(result, hooks, images)
+    result._kernels = _listed(uses, leaves, paths)
+    return result  # type: ignore[no-any-return]
+
+
+def kernels(fast: nn.Module) -> Table:
+    """The kernel of each compressed layer in a module that `sf.export.module` made."""
+    if not isinstance(found := getattr(fast, "_kernels", None), Table):
+        raise ValueError("this module did not come from sf.export.module. Pass what that returned.")
+    return found
+
+
+def plan(model: nn.Module, leaves: dict[str, Any]) -> Table:
+    paths = {layer: path for path, layer in model.named_modules()}
+    return _listed(list(_uses(model, leaves, {}, False)), leaves, paths)
+
+
+def _uses(
+    model: nn.Module, leaves: dict[str, Any], forced: Mapping[Selector, str], exact: bool
+) -> Iterator[_Use]:
+    compressed = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Compressed)}
+    parts = partition(forced, stand_ins(compressed), whole=False)
+    wanted = {name: kernel for part, kernel in parts for name in part}
+    names = {leaf: name for name, leaf in model.named_parameters()}
+    for layer in model.modules():
+        for key, slot in layer.named_parameters(recurse=False):
+            if (name := names[slot]) not in compressed:
+                continue
+            plain = key == "weight" and not (layer._forward_hooks or layer._forward_pre_hooks)
+            found = candidates(layer, compressed[name]) if plain else {DENSE: None}
+            kernel = wanted.get(name) or next(k for k in found if not (exact and k in _ROUGH))
+            if kernel not in found:
+                raise ValueError(
+                    f"{name!r}, {compressed[name]}, cannot run on {kernel!r}. "
+                    f"Choose among {listing(found, 9)}."
+                )
+            yield _Use(name, layer, kernel, found[kernel])
+
+
+def _listed(uses: list[_Use], leaves: dict[str, Any], paths: dict[nn.Module, str]) -> Table:
+    rows: dict[str, dict[str, Any]] = {}
+    for name, layer, kernel, _ in uses:
+        leaf = leaves[name]
+        rows[f"{paths[layer]}.weight" if name in rows else name] = {
+            "layer": type(layer).__name__,
+            "format": leaf.format.name if leaf.format else "float",
+            "kernel": kernel,
+        }
+    return Table(rows, "Kernels")
+
+
+def _needs_tap(
+    site: str, activation: Activation, leaves: dict[str, Any], uses: list[_Use], exact: bool
+) -> bool:
+    name, place = locate(site, leaves)
+    if place == "input":
+        return any(use.name == name and use.build is None for use in uses)
+    only_rounds = activation.mask is None and activation.threshold is None
+    fine = (
+        activation.format is not None
+        and is_integer(activation.format)
+        and activation.format.bits == 8
+    )
+    return exact or not (only_rounds and fine)
+
+
+class _Forward:
+    """A model's own `forward`, under the modes that its kernels and activations need."""
+
+    def __init__(self, model: nn.Module, hooks: Mapping[str, Activation], images: bool) -> None:
+        self.model, self.images, self.fused = model, images, vars(model).get("forward")
+        self.hooks = {site: Rounding(activation) for site, activation in hooks.items()}
+
+    @property
+    def __signature__(self) -> inspect.Signature:  # transformers reads it
+        return inspect.signature(type(self.model).forward.__get__(self.model))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.images:
+            return self._tapped(*args, **kwargs)
+        with _AnyStrides():
+            out = self._tapped(*args, **kwargs)
+        return out.contiguous() if isinstance(out, Tensor) else out
+
+    def _tapped(self, *args: Any, **kwargs: Any) -> Any:
+        model, forward = self.model, type(self.model).forward
+        if self.fused is not None:
+            return self.fused(*args, **kwargs)
+        if not self.hooks:
+            return forward(model, *args, **kwargs)
+        layers = [m for m in model.modules() if isinstance(m, Packed) and m.tapped]
+        weights = {
+            **{layer.name: layer.marker for layer in layers},
+            **dict(model.named_parameters()),
+        }
+        tap, swapping = Tap(weights, self.hooks), Swapping({x.marker: x.swapped for x in layers})
+        with swapping:
+            return tap.run(forward, model, *args, **kwargs)
+
+
+class _AnyStrides(TorchFunctionMode):
+    """Lets a model `view` an image whose channels are now last."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
+            func = Tensor.reshape
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,177 @@
+"""Channels that must go together: a selector that brings its own pattern."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsefn.core.layout import Layout
+from sparsefn.core.masks import joined
+from sparsefn.core.precision import widened
+from sparsefn.core.selectors import Weights
+from sparsefn.core.table import Table
+from sparsefn.core.trees import Leaves
+from sparsefn.pruning.budgets import Units
+from sparsefn.pruning.patterns import Pattern, Rank, filters
+
+Role = Literal["writes", "reads", "follows", "buffer"]
+
+
+class Cut(NamedTuple):
+    """Where a group's units lie in one tensor.
+
+    Attributes:
+        units: for each index along `axis`, its unit, or -1 if it is another group's.
+        role: a layer's outputs or its inputs, a bias or a norm, or statistics, which no mask covers.
+    """
+
+    leaf: str
+    shape: tuple[int, ...]
+    axis: int
+    units: Tensor
+    role: Role
+
+    def along(self, flags: Tensor, others: bool) -> Tensor:
+        """Each index's flag, from its unit's."""
+        return torch.cat([flags, flags.new_full((1,), others)])[self.units.to(flags.device)]
+
+    def rows(self, values: Tensor) -> Tensor:
+        """`values` as `[before, axis, after]`."""
+        return values.reshape(math.prod(self.shape[: self.axis]), self.shape[self.axis], -1)
+
+
+@dataclass(frozen=True, eq=False)
+class Coupled:
+    """`number` units, each a channel or a head, and all the slices that go with each.
+
+    It serves a pruner as a `Group` does.
+
+    Attributes:
+        normed: a norm takes statistics across them, so a unit matters even when nothing reads it.
+    """
+
+    number: int
+    cuts: tuple[Cut, ...]
+    normed: bool = False
+    pattern: Pattern = field(default_factory=Pattern)
+    weights: int = field(init=False)
+    _masked: tuple[Cut, ...] = field(init=False, repr=False)
+    _sizes: Tensor = field(init=False, repr=False)
+    is_elementwise = False
+
+    @property
+    def members(self) -> dict[str, Coupled]:
+        return {cut.leaf: self for cut in self._masked}
+
+    @property
+    def first(self) -> Coupled:
+        return self
+
+    @property
+    def units(self) -> Units:
+        bundles = self.number // self.pattern.multiple
+        return Units(bundles, self.weights // bundles, self.cuts[0].shape)
+
+    def __post_init__(self) -> None:
+        masked = tuple(cut for cut in self.cuts if cut.role != "buffer")
+        counts = [
+            torch.bincount(cut.units + 1, minlength=self.number + 1)[1:]
+            * (math.prod(cut.shape) // cut.shape[cut.axis])
+            for cut in masked
+        ]
+        sizes = torch.stack(counts).sum(0)
+        vars(self).update(_masked=masked, _sizes=sizes, weights=int(sizes.sum()))
+
+    def pool(self, scores: Leaves, rank: Rank | None = None, absolute: bool = False) -> Tensor:
+        """One score for each unit, over all of its slices."""
+        rank = rank or (self.pattern.rank if self.pattern.cut else "l2")
+        summed = rank in ("l2", "mean")
+        parts, index = [], []
+        for cut in self._masked:
+            rows = widened(cut.rows(scores[cut.leaf]))
+            if rank == "l2":  # signed squares, so that a negative score still ranks below zero
+                rows = rows * (rows if absolute else rows.abs())
+            elif absolute:
+                rows = rows.abs()
+            parts.append(getattr(rows, "sum" if summed else f"a{rank}")((0, 2)))
+            index.append(cut.units + 1)
+        values = torch.cat(parts)
+        pooled = values.new_zeros(self.number + 1).scatter_reduce(
+            0,
+            torch.cat(index).to(values.device),
+            values,
+            "sum" if summed else f"a{rank}",
+            include_self=False,
+        )[1:]
+        pooled = pooled / self._sizes.to(values.device) if summed else pooled
+        return pooled.abs().sqrt().copysign(pooled) if rank == "l2" else pooled
+
+    def spread(self, kept: Tensor) -> Leaves:
+        """Each member's mask, as a view that is not yet contiguous."""
+        masks: Leaves = {}
+        for cut in self._masked:
+            flags = cut.along(kept, True).view(-1, *[1] * (len(cut.shape) - cut.axis - 1))
+            masks = joined(masks, {cut.leaf: flags.expand(cut.shape)})
+        return masks
+
+
+class Channels(Weights):
+    """What `sf.channels` returns. As a mapping it names every leaf that loses slices.
+
+    Attributes:
+        groups: each group of channels, under the name of the first layer that writes it.
+        skipped: for each layer whose outputs are left alone, the reason.
+        example: the batch on which they were found.
+    """
+
+    def __init__(
+        self,
+        groups: Mapping[str, Coupled],
+        layouts: Mapping[str, Layout],
+        skipped: Mapping[str, str],
+        example: Any,
+    ) -> None:
+        leaves = (name for group in groups.values() for name in group.members)
+        super().__init__({name: layouts.get(name, Layout()) for name in leaves})
+        self.groups, self.skipped, self.example = dict(groups), dict(skipped), example
+
+    def table(self) -> Table:
+        rows = {
+            name: {"units": group.number, "leaves": len(group.members)}
+            for name, group in self.groups.items()
+        }
+        return Table(rows | {n: {"left_alone": why} for n, why in self.skipped.items()}, "Channels")
+
+    def __repr__(self) -> str:
+        return repr(self.table())
+
+
+def coupled(where: object, pattern: object, together: object) -> dict[str, Coupled] | None:
+    """The groups that `where` brings, with the rank and the multiple of `pattern`."""
+    if isinstance(where, list | tuple) and any(isinstance(part, Channels) for part in where):
+        raise ValueError(
+            "the groups of sf.channels cannot be in a list. Give them their own sf.prune."
+        )
+    if not isinstance(where, Channels):
+        return None
+    if (
+        together
+        or not isinstance(pattern, Pattern)
+        or pattern.keep
+        or pattern.name not in ("", filters().name)
+    ):
+        raise ValueError(
+            "the groups of sf.channels bring their own pattern. Leave out together= and pattern=, "
+            "or pass sf.patterns.filters(rank=..., multiple=...)."
+        )
+    return {
+        name: replace(
+            group, pattern=replace(pattern, multiple=math.gcd(pattern.multiple, group.number))
+        )
+        for name, group in where.groups.items()
+    }

@@ -1,0 +1,1 @@
+"""Finding channels that go together, and cutting them out of a model."""

@@ -1,0 +1,133 @@
+"""`shrink`: a copy of a model without the channels that were pruned."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from sparsefn.core import modules, trees
+from sparsefn.core.compressed import activation_hooks
+from sparsefn.core.dataflow import arguments, evaluating, results_of
+from sparsefn.core.trees import Leaves, Tree, listing
+from sparsefn.pruning.channels import Channels, Coupled
+from sparsefn.shrinking.sizes import resize
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def shrink(model: M, small: Tree, groups: Channels) -> M:
+    """A new, smaller module that computes what `model` does with the leaves of `small`.
+
+    A channel goes if all that reads it is zero. The result is checked on the example that
+    `sf.channels` was given. Buffers that `small` lacks are the model's own.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+    >>> groups = sf.channels(model, torch.randn(1, 4))
+    >>> tx = sf.prune(groups, 0.5)
+    >>> sf.shrink(model, sf.finalize(tx, *sf.oneshot(tx, sf.params(model))), groups)[0]
+    Linear(in_features=4, out_features=4, bias=True)
+    """
+    if not isinstance(groups, Channels):
+        raise TypeError(f"groups must come from sf.channels(model, example), not {groups!r}")
+    given = modules.by_own_name(model, small)
+    if rounded := activation_hooks(given):
+        raise ValueError(
+            f"a plain module cannot hold the activations of {listing(rounded)}. Shrink first, and "
+            "then quantize the smaller model."
+        )
+    leaves = {
+        name: leaf.detach()
+        if isinstance(leaf, Tensor)
+        else leaf.dense()
+        if leaf.format
+        else leaf.values
+        for name, leaf in given.items()
+    }
+    leaves = {**dict(model.named_buffers()), **leaves}
+    cuts = [cut for group in groups.groups.values() for cut in group.cuts]
+    if unfit := [c.leaf for c in cuts if c.leaf not in leaves or leaves[c.leaf].shape != c.shape]:
+        raise ValueError(f"the groups do not fit {listing(unfit)}. Take them from this model.")
+    kept = {group: _alive(group, leaves) for group in groups.groups.values()}
+    if all(flags.all() for flags in kept.values()):
+        raise ValueError("no whole channel is zero. Prune with the groups: sf.prune(groups, 0.5).")
+    narrow = narrowed(model, leaves, {g: flags for g, flags in kept.items() if not flags.all()})
+    if problem := difference(model, leaves, narrow, groups.example):
+        raise ValueError(
+            f"the smaller model does not match the pruned one: {problem}. Its code depends on a "
+            "number of channels. Leave that layer out, with sf.channels(..., exclude=...)."
+        )
+    return narrow
+
+
+def narrowed(model: M, leaves: Leaves, kept: Mapping[Coupled, Tensor]) -> M:
+    """A copy of `model` on copies of `leaves`, with only the `kept` units of each group."""
+    flags: dict[tuple[str, int], Tensor] = {}
+    for group, units in kept.items():
+        for cut in group.cuts:
+            flags[cut.leaf, cut.axis] = cut.along(units, True) & flags.get(
+                (cut.leaf, cut.axis), True
+            )
+    smaller = dict(leaves)
+    for (name, axis), along in sorted(
+        flags.items(), key=lambda item: item[0][1]
+    ):  # rows are cheaper
+        smaller[name] = _taken(smaller[name], axis, along.nonzero()[:, 0].to(leaves[name].device))
+    narrow = modules.copy_with(
+        model, {n: x.clone() if x is leaves[n] else x for n, x in smaller.items()}
+    )
+    resize(model, narrow, kept)
+    return narrow
+
+
+def difference(model: nn.Module, leaves: Leaves, narrow: nn.Module, example: Any) -> str | None:
+    """How `narrow` fails to give the output of `model` on `leaves`, if it does."""
+
+    def outputs(module: nn.Module, leaves: Leaves) -> Leaves:
+        args, kwargs = arguments(trees.map_tensors(Tensor.clone, example))
+        with evaluating(module):
+            return results_of(
+                modules.call(module, leaves, {}, *args, **kwargs)[0]
+                if leaves
+                else module(*args, **kwargs)
+            )
+
+    expected = outputs(model, leaves)
+    try:
+        found = outputs(narrow, {})
+    except (RuntimeError, AssertionError, ValueError, IndexError) as error:
+        return str(error).partition("\n")[0][:100]
+    if trees.mismatch(found, expected):
+        return "its output has another shape"
+    for name, wanted in expected.items():
+        if wanted.is_floating_point():
+            ours, theirs = (x.double().nan_to_num(0, 0, 0) for x in (found[name], wanted))
+            rough = wanted.itemsize < 4 or wanted.is_cuda  # where convolutions default to TF32
+            if (ours - theirs).norm() > (0.05 if rough else 1e-3) * theirs.norm() + 1e-6:
+                return "its output differs"
+    return None
+
+
+def _alive(group: Coupled, leaves: Leaves) -> Tensor:
+    counts = torch.zeros(group.number + 1)
+    for cut in group.cuts:
+        if cut.role == "reads" or (group.normed and cut.role != "buffer"):
+            rows = cut.rows(leaves[cut.leaf])
+            used = (rows.amax(0).amax(1) != 0) | (rows.amin(0).amin(1) != 0)
+            counts.index_add_(0, cut.units + 1, used.cpu().float())
+    alive = counts[1:] > 0
+    if not any(cut.role == "reads" for cut in group.cuts):
+        return torch.ones_like(alive)
+    alive[0] |= ~alive.any()  # torch has no layer of width zero
+    return alive
+
+
+def _taken(leaf: Tensor, axis: int, index: Tensor) -> Tensor:
+    if axis != 1 or leaf.ndim < 3:
+        return leaf.index_select(axis, index)
+    # torch is slow to gather short runs, and fast along the last axis of a matrix.
+    run = leaf[0, 0].numel()
+    columns = (index[:, None] * run + torch.arange(run, device=index.device)).flatten()
+    return leaf.flatten(1).index_select(1, columns).view(len(leaf), -1, *leaf.shape[2:])

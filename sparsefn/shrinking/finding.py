@@ -1,0 +1,175 @@
+"""`channels`: from the slices that one run tied together to groups that can be pruned."""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sparsefn.core import trees
+from sparsefn.core.dataflow import arguments, evaluating, results_of
+from sparsefn.core.layers import weights
+from sparsefn.core.masks import joined, zeroed
+from sparsefn.core.selectors import Selector, select
+from sparsefn.core.trees import Leaves
+from sparsefn.pruning.channels import Channels, Coupled, Cut
+from sparsefn.shrinking.cutting import difference, narrowed
+from sparsefn.shrinking.following import Follower
+from sparsefn.shrinking.rules import rule_for
+from sparsefn.shrinking.units import FIXED, Labels, Slices, varying
+
+
+def channels(
+    model: nn.Module,
+    example: Any,
+    *,
+    include: Selector | None = None,
+    exclude: Selector | None = None,
+) -> Channels:
+    """Select the channels that must go together, for `sf.prune` and then `sf.shrink`.
+
+    Print the result to see each group, and why other layers' outputs are left alone.
+
+    Args:
+        example: one batch, on which the model is run. One sample is enough.
+        include, exclude: take a group if a layer that writes it matches, or leave it if one does.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+    >>> sf.channels(model, torch.randn(1, 4))
+    Channels
+              units  leaves  left alone
+    0.weight  8      3
+    2.weight                 they are the model's output
+    """
+    params: Leaves = dict(model.named_parameters())
+    slices = _followed(model, example)
+    wanted = params if include is None else select(include, params)
+    unwanted = () if exclude is None else select(exclude, params)
+    shapes = {name: tuple(leaf.shape) for name, leaf in (*params.items(), *model.named_buffers())}
+    groups, skipped, doubtful = {}, {}, []
+    for name, group, cause, reshaped in _groups(slices, shapes):
+        writers = [cut.leaf for cut in group.cuts if cut.role == "writes"]
+        if not any(w in wanted for w in writers) or any(w in unwanted for w in writers):
+            continue
+        if group.normed and hasattr(model, "save_pretrained"):
+            cause = cause or "a LayerNorm spans them, and no config could describe the narrower one"
+        if cause:
+            skipped[name] = cause
+        else:
+            groups[name] = group
+            doubtful += [name] * reshaped
+    for name, cause in _failures(model, example, {name: groups[name] for name in doubtful}).items():
+        skipped[name] = cause
+        del groups[name]
+    layouts = weights(model, include="*")
+    found = Channels(groups, layouts, skipped, trees.map_tensors(Tensor.clone, example))
+    if not groups:
+        raise ValueError(f"no channels of {type(model).__name__} can be removed:\n{found}")
+    return found
+
+
+def _followed(model: nn.Module, example: Any) -> Slices:
+    follower = Follower(dict(model.named_parameters()), dict(model.named_buffers()), rule_for)
+    args, kwargs = arguments(trees.map_tensors(Tensor.clone, example))
+    # Inference mode leaves operations whole, and any function mode turns off fused attention.
+    with (
+        evaluating(model),
+        torch.inference_mode(),
+        torch.overrides.BaseTorchFunctionMode(),
+        follower,
+    ):
+        out = model(*args, **kwargs)
+    slices = follower.slices
+    for result in results_of(out).values():
+        follower.fix(result, "they are the model's output")
+    slices.causes.reverse()
+    for labels in follower.spread:  # what is left of a reshaped tensor must still be a box
+        labels = slices.compact(labels)
+        slices.tie_along(labels, varying(labels)[1:])
+    return slices
+
+
+def _groups(
+    slices: Slices, shapes: dict[str, tuple[int, ...]]
+) -> list[tuple[str, Coupled, str | None, bool]]:
+    """Each group with its name, why it must stay if so, and whether it went through a reshape."""
+    units = {key: slices.roots(labels) for key, (labels, _) in slices.axes.items()}
+    # The outputs of one layer are one group. From here on, sets of slices are groups.
+    causes = [(slices.roots(labels), cause) for labels, cause in slices.causes]
+    causes += [
+        (roots, slices.fixed_leaves[n])
+        for (n, _), roots in units.items()
+        if n in slices.fixed_leaves
+    ]
+    writes = [key for key, (_, role) in slices.axes.items() if role == "writes"]
+    for key in writes:
+        slices.tie_along(units[key][units[key] != FIXED], (0,))
+
+    def groups_in(labels: Labels) -> list[int]:
+        return [group for group in np.unique(slices.roots(labels)).tolist() if group != FIXED]
+
+    stays = {group: cause for labels, cause in reversed(causes) for group in groups_in(labels)}
+    normed, reshaped = (
+        {g for labels in kind for g in groups_in(labels)}
+        for kind in (slices.normed, slices.reshaped)
+    )
+    places = collections.defaultdict(list)
+    for key, roots in units.items():
+        for group in groups_in(roots):
+            places[group].append(key)
+    found, named = [], set()
+    for key in writes:
+        (group,) = groups_in(units[key]) or [FIXED]
+        if group in named and group != FIXED:
+            continue
+        named.add(group)
+        keys = [key, *(other for other in places[group] if other != key)]
+        mine = {k: slices.roots(units[k]) == group for k in keys}
+        own = np.unique(np.concatenate([units[k][mine[k]] for k in keys]))
+        cuts = tuple(
+            Cut(
+                k[0],
+                shapes[k[0]],
+                k[1],
+                torch.from_numpy(np.where(mine[k], own.searchsorted(units[k]), -1)),
+                slices.axes[k][1],
+            )
+            for k in keys
+        )
+        cause = stays.get(group) or slices.fixed_leaves.get(key[0])
+        if any((units[k] == FIXED).any() for k in keys if k in writes):
+            cause = cause or "they are tied to channels that must stay"
+        cause = cause or ("they can only go all at once" if len(own) < 2 else None)
+        found.append((key[0], Coupled(len(own), cuts, group in normed), cause, group in reshaped))
+    return found
+
+
+def _failures(model: nn.Module, example: Any, groups: dict[str, Coupled]) -> dict[str, str]:
+    """The groups that the model's code cannot do without. Each loses a unit on trial."""
+    if not groups or (problem := _trial(model, example, groups)) is None:
+        return {}
+    kinds = collections.defaultdict(list)
+    for name in groups:
+        kinds[re.sub(r"\d+", "", name)].append(name)
+    if len(kinds) == 1 and (len(groups) == 1 or len(groups) > 4):
+        return dict.fromkeys(groups, f"the model's code fixes their number ({problem})")
+    parts = list(kinds.values()) if len(kinds) > 1 else [[name] for name in groups]
+    return {
+        name: cause
+        for part in parts
+        for name, cause in _failures(model, example, {n: groups[n] for n in part}).items()
+    }
+
+
+def _trial(model: nn.Module, example: Any, groups: dict[str, Coupled]) -> str | None:
+    kept = {group: torch.arange(group.number) > 0 for group in groups.values()}
+    masks: Leaves = {}
+    for group, flags in kept.items():
+        masks = joined(masks, group.spread(flags))
+    leaves = {n: x.detach() for n, x in (*model.named_parameters(), *model.named_buffers())}
+    leaves |= {n: zeroed(leaves[n], mask.to(leaves[n].device)) for n, mask in masks.items()}
+    return difference(model, leaves, narrowed(model, leaves, kept), example)

@@ -1,0 +1,134 @@
+import json
+
+import pytest
+import torch
+import transformers as hf
+
+import sparsefn as sf
+from tests import models
+from tests.export.cases import (
+    INT8,
+    UINT8,
+    compressed,
+    error,
+    integer,
+    logits,
+    pruned,
+    quantizer,
+    reference,
+)
+
+FP8 = sf.formats.fp8()
+FORMATS = {
+    "w4": quantizer(integer(4, group=16)),
+    "w4 unsigned": quantizer(integer(4, group=32, symmetric=False)),
+    "w3": quantizer(integer(3, symmetric=False)),
+    "w8": quantizer(INT8),
+    "one scale": quantizer(integer(8, block="tensor", symmetric=False)),
+    "ternary": quantizer(sf.formats.ternary()),
+    "w8a8": quantizer(INT8, INT8),
+    "w8a8 unsigned": quantizer(UINT8, UINT8),
+    "w4a8 by token": quantizer(integer(4, group=32), UINT8, dynamic="token"),
+    "fp8": quantizer(FP8),
+    "fp8 blocks": quantizer(sf.formats.fp8(block=(24, 16))),
+    "fp8 inputs": quantizer(FP8, FP8),
+    "nvfp4": quantizer(sf.formats.nvfp4()),
+    "mxfp4": quantizer(sf.formats.mxfp4()),
+    "mixed": quantizer({"*mlp*": integer(4, group=16), "*q_proj*": None, "*": FP8}),
+    "2:4": pruned(0.5, pattern=sf.patterns.n_of_m(2, 4)),
+    "2:4, w4": pruned(
+        0.5, quantizer(integer(4, symmetric=False)), pattern=sf.patterns.n_of_m(2, 4)
+    ),
+}
+
+
+def llama(**options):
+    config = hf.LlamaConfig(
+        **{**models.DECODER, "hidden_size": 32, "intermediate_size": 64, **options}
+    )
+    return hf.LlamaForCausalLM(config).eval()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", FORMATS)
+def test_transformers_loads_what_was_shipped(name, dtype, tmp_path):
+    model, batch = llama(tie_word_embeddings=True).to(dtype), models.text()
+    small = compressed(model, FORMATS[name](sf.weights(model)), batch)
+    sf.export.huggingface(model, small, tmp_path)
+    loaded, report = hf.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    exact = dtype == torch.float32 and "fp4" not in name
+    assert error(logits(loaded, batch).detach(), reference(model, small, batch)) < (
+        2e-3 if exact else 0.03
+    )
+    for key, weight in sf.dense(small).items():
+        found = loaded.get_parameter(key).detach()
+        assert error(found, weight) < (1e-6 if exact else 0.01)
+        assert torch.equal(found == 0, weight == 0)
+    assert "sparsity_config" not in (tmp_path / "config.json").read_text()
+    assert not hasattr(model.config, "quantization_config")
+
+
+@pytest.mark.parametrize("name", ["bert", "t5", "vit"])
+def test_other_architectures(name, tmp_path):
+    model, make_batch, _ = models.tiny(name)
+    where = sf.weights(model, exclude="*patch_embeddings*" if name == "vit" else None)
+    small, batch = compressed(model, sf.quantize(where, integer(4, group=8))), make_batch()
+    sf.export.huggingface(model, small, tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert error(logits(loaded, batch).detach(), reference(model, small, batch)) < 1e-5
+
+
+def test_shards_replace_earlier_weights_and_nothing_else(tmp_path):
+    model, folder = llama(), tmp_path / "out"
+    model.save_pretrained(folder)
+    (folder / "notes").mkdir()
+    (folder / "notes" / "model.safetensors").write_text("mine")
+    small = compressed(model, sf.quantize(sf.weights(model), integer(4)))
+    sf.export.huggingface(model, small, folder, max_shard_size="8KB")
+    assert not (folder / "model.safetensors").exists()
+    assert (folder / "notes" / "model.safetensors").read_text() == "mine"
+    assert (
+        len(
+            set(
+                json.loads((folder / "model.safetensors.index.json").read_text())[
+                    "weight_map"
+                ].values()
+            )
+        )
+        > 1
+    )
+    batch, loaded = models.text(), hf.AutoModelForCausalLM.from_pretrained(folder)
+    assert error(logits(loaded, batch).detach(), reference(model, small, batch)) < 1e-5
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_failure_leaves_the_earlier_folder(tmp_path):
+    class FullDisk:
+        def save_pretrained(self, folder):
+            raise OSError("no space")
+
+    model, folder = llama(), tmp_path / "out"
+    model.save_pretrained(folder)
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    with pytest.raises(OSError, match="no space"):
+        sf.export.huggingface(model, sf.params(llama()), folder, tokenizer=FullDisk())
+    assert {file: file.read_bytes() for file in tmp_path.rglob("*.*")} == before
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "message"),
+    [
+        ("llama", quantizer(sf.formats.nf4()), r"no nf4.*integer\(4, group=64\)"),
+        ("llama", quantizer(integer(4, group=12)), "do not divide its 16 inputs.*group=8"),
+        ("llama", quantizer(INT8, FP8), r"activations=sf.formats.integer\(8\)"),
+        ("gpt2", quantizer(INT8), "a Conv1D cannot be quantized.*exclude="),
+    ],
+)
+def test_what_it_cannot_express_is_refused_first(name, make, message, tmp_path):
+    model, make_batch, _ = models.tiny(name)
+    small = compressed(model, make(sf.weights(model)), make_batch())
+    assert sf.export.support("huggingface", model, small).column("refused")
+    with pytest.raises(ValueError, match=message):
+        sf.export.huggingface(model, small, tmp_path / "out")
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,288 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import sparsefn as sf
+from tests import models
+from tests.export.cases import INT8, cnn, compressed, error, logits, reference, with_statistics
+from tests.support import assert_same, train
+
+
+class Wired(nn.Module):
+    def __init__(self, wiring, **layers):
+        super().__init__()
+        self.wiring = wiring
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def forward(self, x):
+        return self.wiring(self, x)
+
+
+def conv(inputs, outputs, **options):
+    return nn.Conv2d(inputs, outputs, 3, padding=1, **options)
+
+
+def attention(m, x):
+    q, k, v = m.qkv(x).view(*x.shape[:2], 3, m.num_heads, 4).permute(2, 0, 3, 1, 4)
+    return m.out(((q @ k.mT / 2).softmax(-1) @ v).transpose(1, 2).flatten(2))
+
+
+def gated(m, x):
+    gate, up = m.a(x).chunk(2, -1)
+    return m.b(F.silu(gate) * up)
+
+
+def written_into(m, x):
+    y = m.a(x)
+    y[..., :2] += 1
+    return m.c(m.b(y).relu())
+
+
+IMAGE, TOKENS = (2, 3, 6, 6), (2, 5, 6)
+# By name: the model, its input, and the shapes that half of its channels leave.
+CASES = {
+    "concatenation": lambda: (
+        Wired(
+            lambda m, x: m.c(m.norm(torch.cat([m.a(x), x, m.b(x)], 1))),
+            a=conv(3, 4),
+            b=conv(3, 8),
+            norm=nn.BatchNorm2d(15),
+            c=conv(15, 2),
+        ),
+        IMAGE,
+        {"c.weight": (2, 9, 3, 3), "norm.running_var": (9,)},
+    ),
+    "depthwise": lambda: (
+        nn.Sequential(conv(3, 8), nn.PReLU(8), conv(8, 16, groups=8), nn.Hardswish(), conv(16, 2)),
+        IMAGE,
+        {"2.weight": (8, 1, 3, 3), "4.weight": (2, 8, 3, 3)},
+    ),
+    "grouped": lambda: (
+        nn.Sequential(conv(3, 8), conv(8, 12, groups=2), nn.Sigmoid(), conv(12, 2)),
+        IMAGE,
+        {"1.weight": (6, 2, 3, 3)},
+    ),
+    "transposed": lambda: (
+        nn.Sequential(
+            conv(3, 8),
+            nn.ConvTranspose2d(8, 12, 2, groups=2),
+            nn.Upsample(scale_factor=2),
+            conv(12, 2),
+        ),
+        IMAGE,
+        {"1.weight": (4, 3, 2, 2)},
+    ),
+    "flattening": lambda: (
+        nn.Sequential(
+            conv(3, 8),
+            nn.MaxPool2d(2),
+            nn.Flatten(),
+            nn.Linear(72, 6),
+            nn.Dropout(),
+            nn.Linear(6, 2),
+        ),
+        IMAGE,
+        {"3.weight": (3, 36)},
+    ),
+    "group norm": lambda: (
+        nn.Sequential(
+            conv(3, 8), nn.GroupNorm(4, 8), nn.InstanceNorm2d(8, affine=True), conv(8, 2)
+        ),
+        IMAGE,
+        {"1.weight": (4,)},
+    ),
+    "squeeze and excite": lambda: (
+        Wired(
+            lambda m, x: m.d(
+                (y := m.a(x)) * m.c(m.b(y.mean((2, 3))).relu()).sigmoid()[..., None, None]
+            ),
+            a=conv(3, 8),
+            b=nn.Linear(8, 4),
+            c=nn.Linear(4, 8),
+            d=conv(8, 2),
+        ),
+        IMAGE,
+        {"b.weight": (2, 4), "c.weight": (4, 2)},
+    ),
+    "layer norm": lambda: (
+        nn.Sequential(
+            nn.Linear(6, 8),
+            nn.LayerNorm(8),
+            nn.GELU(),
+            nn.Linear(8, 8),
+            nn.RMSNorm(8),
+            nn.Linear(8, 2),
+        ),
+        TOKENS,
+        {"3.weight": (4, 4)},
+    ),
+    "heads": lambda: (
+        Wired(attention, qkv=nn.Linear(6, 48), out=nn.Linear(16, 6), num_heads=4),
+        TOKENS,
+        {"qkv.weight": (24, 6), "out.weight": (6, 8)},
+    ),
+    "gate": lambda: (
+        Wired(gated, a=nn.Linear(6, 16), b=nn.Linear(8, 2)),
+        TOKENS,
+        {"a.weight": (8, 6)},
+    ),
+    "layer scale": lambda: (
+        Wired(
+            lambda m, x: m.b(m.a(x) * (1 + m.gain)),
+            a=nn.Linear(6, 8),
+            b=nn.Linear(8, 2),
+            gain=nn.Parameter(torch.rand(8)),
+        ),
+        TOKENS,
+        {"gain": (4,)},
+    ),
+}
+
+
+def shrunk(model, example, batch, sparsity=0.5, **options):
+    before, groups = copy.deepcopy(model.state_dict()), sf.channels(model, example, **options)
+    small = compressed(model, sf.prune(groups, sparsity))
+    narrow = sf.shrink(model, small, groups)
+    assert error(logits(narrow, batch).detach(), reference(model, small, batch)) < 1e-5
+    assert_same(model.state_dict(), before)
+    return narrow, groups
+
+
+def size(model):
+    return sum(leaf.numel() for leaf in model.parameters())
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("name", CASES)
+def test_the_smaller_model_computes_what_the_masked_one_does(name, rows):
+    model, shape, expected = CASES[name]()
+    narrow, _ = shrunk(
+        with_statistics(model), torch.randn(shape)[:rows], torch.randn(3, *shape[1:])
+    )
+    assert {key: narrow.state_dict()[key].shape for key in expected} == expected
+
+
+def test_residual_adds_share_channels_and_the_weakest_go():
+    model, x = cnn()
+    groups = sf.channels(model, x)
+    assert list(groups.groups) == ["stem.weight", "blocks.0.first.weight", "blocks.1.first.weight"]
+    assert "blocks.1.other.bias" in groups.groups["stem.weight"].members
+    assert shrunk(model, x[:1], x)[0].head.in_features == 100
+
+    model = nn.Sequential(nn.Linear(3, 6), nn.Linear(6, 2))
+    norms = torch.cat([model[0].weight, model[0].bias[:, None], model[1].weight.T], 1).norm(dim=1)
+    narrow, _ = shrunk(model, torch.randn(1, 3), torch.randn(4, 3))
+    assert_same(narrow[0].weight, model[0].weight[norms.topk(3).indices.sort().values])
+
+
+@pytest.mark.parametrize(
+    ("wiring", "cause"),
+    [
+        (lambda m, x: m.c(m.b(m.a(x).cumsum(-1))), "cumsum, which cannot be followed"),
+        (lambda m, x: m.c(m.b(m.a(x).softmax(-1))), "softmax works across them"),
+        (lambda m, x: m.c(m.b(m.a(x).view(-1, 6))), "code fixes their number"),
+        (lambda m, x: m.c(m.b(m.a(x) + x)), "an activation that cannot lose them"),
+        (lambda m, x: m.c(m.b(F.layer_norm(m.a(x), (6,)))), "code fixes their number"),
+        (written_into, "slice works across"),
+    ],
+)
+def test_what_cannot_be_followed_is_left_alone_and_reported(wiring, cause):
+    model, x = (
+        Wired(wiring, a=nn.Linear(6, 6), b=nn.Linear(6, 8), c=nn.Linear(8, 2)),
+        torch.randn(TOKENS),
+    )
+    narrow, groups = shrunk(model, x, x)
+    assert cause in groups.skipped["a.weight"]
+    assert narrow.b.weight.shape == (4, 6)
+
+
+@pytest.mark.parametrize("name", [name for name in models.MODELS if name != "mixtral"])
+def test_real_architectures(name):
+    model, make_batch, _ = models.tiny(name)
+    narrow, groups = shrunk(model, make_batch(1), make_batch(3))
+    assert size(narrow) < 0.9 * size(model)
+    if name in ("gpt2", "bert", "vit"):
+        assert sum(group.number == 2 for group in groups.groups.values()) == 2  # the heads
+
+
+@pytest.mark.parametrize(
+    ("name", "include"),
+    [("llama", None), ("resnet", None), ("gpt2", "*mlp*"), ("bert", "*intermediate*")],
+)
+def test_transformers_reloads_the_smaller_shape(name, include, tmp_path):
+    model, make_batch, _ = models.tiny(name)
+    if name == "llama":
+        sizes = {
+            **models.DECODER,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "use_cache": True,
+        }
+        model = type(model)(type(model.config)(**sizes)).eval()
+    batch = make_batch()
+    narrow, _ = shrunk(model, make_batch(1), batch, include=include)
+    narrow.save_pretrained(tmp_path)
+    assert_same(logits(type(model).from_pretrained(tmp_path), batch), logits(narrow, batch))
+    if name == "llama":
+        assert (narrow.config.num_key_value_heads, model.config.num_key_value_heads) == (1, 2)
+
+
+def test_a_shape_that_no_config_describes_is_not_exported(tmp_path):
+    model, make_batch, _ = models.tiny("bert")
+    narrow, _ = shrunk(model, make_batch(1), make_batch())
+    with pytest.raises(ValueError, match="config does not describe"):
+        sf.export.huggingface(narrow, sf.params(narrow), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"budget": sf.budgets.global_threshold()},
+        {"score": sf.scores.gradient_sensitivity()},
+        {"pattern": sf.patterns.filters(multiple=4)},
+    ],
+)
+def test_channels_go_gradually_in_training(options):
+    from tests.support import MODEL, batch
+
+    groups = sf.channels(MODEL, batch()[0])
+    tx = sf.chain(sf.adamw(1e-2), sf.prune(groups, 0.7, end=4, every=1, **options))
+    narrow = sf.shrink(MODEL, sf.finalize(tx, *train(tx, 6)), groups)
+    assert narrow.fc1.out_features == (4 if "pattern" in options else 5)
+
+
+def test_a_solver_refits_what_reads_the_channels():
+    model, x = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 3)), torch.randn(256, 4)
+    groups = sf.channels(model, x)
+    tx = sf.prune(groups, 0.5)
+    plain, solved = (
+        sf.shrink(model, sf.finalize(tx, *sf.oneshot(tx, sf.params(model), **data)), groups)
+        for data in ({}, {"model": model, "batches": [x]})
+    )
+    with torch.no_grad():
+        assert error(solved(x), model(x)) < 0.5 * error(plain(x), model(x))
+
+
+def test_sparsity_by_group():
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 2)), torch.randn(2, 4)
+    assert shrunk(model, x, x, {"0.*": 0.25, "*": 0.75})[0][1].weight.shape == (2, 6)
+    assert shrunk(model, x, x, exclude="0.*")[0][1].weight.shape == (4, 8)
+
+
+def test_mistakes_are_named():
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2)), torch.randn(2, 4)
+    groups = sf.channels(model, x)
+    with pytest.raises(ValueError, match="no whole channel"):
+        sf.shrink(model, sf.params(model), groups)
+    with pytest.raises(ValueError, match="bring their own pattern"):
+        sf.prune(groups, 0.5, pattern=sf.patterns.n_of_m(2, 4))
+    tx = sf.chain(sf.prune(groups, 0.5), sf.quantize(sf.weights(model), INT8, activations=INT8))
+    with pytest.raises(ValueError, match="Shrink first"):
+        sf.shrink(model, compressed(model, tx, x), groups)
+    with pytest.raises(ValueError, match=r"(?s)no channels.*model's output"):
+        sf.channels(model[0], x)
