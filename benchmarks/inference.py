@@ -146,12 +146,17 @@ def smollm(data, folder):
         ]
     }
     tx = sf.quantize(sf.weights(model), sf.formats.integer(4, group=64))
-    small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))
+
+    def packed(model):
+        return sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))
+
+    small, halved = packed(model), copy.deepcopy(model).bfloat16()
     sf.export.onnx(model, small, batch, folder / "ours.onnx", cache=True)
     runs = {
         "float32": decoding(model),
         "sf.export.module": decoding(sf.export.module(model, small)),
         "sf.export.onnx": decoding_in_runtime(folder / "ours.onnx"),
+        "sf.export.module, bfloat16": decoding(sf.export.module(halved, packed(halved))),
         "torchao, bfloat16, its own codes": decoding(torchao_int4(model)),
     }
     compare(

@@ -84,7 +84,8 @@ def _absorb(graph: fx.GraphModule, node: fx.Node, layer: Packed) -> None:
 
 def _rectify_in_place(graph: fx.GraphModule) -> None:
     """After a residual add into a convolution's result, which nothing else reads."""
-    for node in graph.graph.nodes:
+    nodes: Any = graph.graph.nodes
+    for node in nodes:
         if node.target is operator.iadd and _only_user(node.args[0]) is node:
             after = _only_user(node)
             if (

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsefn.core.compressed import Compressed
-from sparsefn.core.products import has_int8
+from sparsefn.core.products import LARGE, has_bfloat16, has_int8
 from sparsefn.export import quantized_kernels as quantized
 from sparsefn.export import sparse_kernels as sparse
 from sparsefn.export.convolution import Int8Convolution
@@ -64,10 +64,18 @@ def _for_matrix(leaf: Compressed, transposed: bool) -> Iterator[tuple[str, Build
     if int(matrix.count_nonzero()) <= limit * matrix.numel() * (1 + 1e-2) and matrix.is_cpu:
         yield from skipping
     yield from rivals
+    if fits_bfloat16(matrix):
+        yield "bfloat16 weights", lambda: quantized.Bfloat16Weights(matrix)
     if not matrix.is_cpu:
         yield from (kernel for kernel in skipping if kernel[0] != "csr")
     yield DENSE, None
     yield from skipping
+
+
+def fits_bfloat16(matrix: Tensor) -> bool:
+    """Whether a large float32 matrix holds only bfloat16 values, and the CPU multiplies those."""
+    suits = matrix.dtype == torch.float32 and matrix.is_cpu and has_bfloat16(matrix.device)
+    return suits and matrix.numel() >= LARGE and torch.equal(matrix.bfloat16().float(), matrix)
 
 
 def _integer_kernels(leaf: Compressed) -> Iterator[tuple[str, Build]]:

@@ -101,11 +101,20 @@ def _traced(graph: Graph, signature: onnx_calls.Signature, outputs: list[str]) -
 def _name_axes(model: Any, signature: onnx_calls.Signature) -> None:
     """Say "batch" in place of the tracer's "s21"."""
     ir, graph = optional("onnx_ir", "onnx"), model.graph
-    names: dict[Any, str] = {}
+    names: dict[Any, str | int] = {}
+    for node in graph:  # the tracer cannot know that these operators fix a width
+        if (
+            node.op_type in ("MatMul", "Gemm", "MatMulNBits")
+            and not node.attributes.get_int("transB")
+            and all(x.shape for x in node.inputs[:2])
+        ):
+            width = node.attributes.get_int("K") or node.inputs[1].shape[-2:][0]
+            if isinstance(width, int):
+                names[node.inputs[0].shape[-1]] = width
     for value, axes in zip(graph.inputs, signature.axes.values(), strict=True):
         for axis, label in axes.items():
             if not isinstance(size := value.shape[axis], int) and size not in names:
-                taken = sum(name.startswith(label) for name in names.values())
+                taken = sum(str(name).startswith(label) for name in names.values())
                 names[size] = f"{label}_{taken}" if taken and label != "batch" else label
     for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
         if value.shape is not None:

@@ -31,7 +31,7 @@ class Graph(nn.Module):
         self.parts = model, call  # in a tuple, so that the model's own leaves are not exported
         self.accuracy = 0 if exact else 4
         self.leaves = {name: self._leaf(name, leaf) for name, leaf in plan.leaves.items()}
-        self.products = {name: self._product(name, layer) for name, layer in plan.layers.items()}
+        self.products: dict[str, Hook] = {name: self._product(name, layer) for name, layer in plan.layers.items()}
         self.hooks: dict[str, Hook] = {f"{site}.instead": _skipped for site in plan.folded}
         self.hooks |= {site: self._hook(site, rounded) for site, rounded in plan.sites.items()}
 
@@ -77,7 +77,7 @@ class Graph(nn.Module):
         zero = torch.zeros_like(layer.weight.scale, dtype=torch.int8) if zero is None else zero
         parts = {"codes": codes.T if matrix else codes, "scale": scale, "zero": zero[:, 0]}
         weight = [self._store(f"{name}:{key}", part) for key, part in parts.items()]
-        if not matrix and bias is not None:
+        if bias is not None:
             bias = self._whole_bias(name, bias(), scale * layer.input_scale)
 
         def product(
@@ -86,15 +86,16 @@ class Graph(nn.Module):
             decoded = _dequantized(*(part() for part in weight), axis=int(matrix))
             if not matrix:
                 return func(values, decoded, given if bias is None else bias(), *rest, **named)  # type: ignore[no-any-return]
-            int(values.shape[-1])  # which tells the tracer that this axis is not free
             shape = (*values.shape[:-1], decoded.shape[1])
+            if values.ndim == 2 and given is not None and bias is not None:
+                return _operator("Gemm", [values, decoded, bias()], torch.float32, shape)
             out = _operator("MatMul", [values, decoded], torch.float32, shape)
             return out if given is None else out + given
 
         return product
 
     def _whole_bias(self, name: str, bias: Tensor, scale: Tensor) -> Stored:
-        """In units of the product's own scale, as an int8 convolution adds it."""
+        """In units of the product's own scale, as an int8 kernel adds it."""
         codes = (bias.double() / scale).round()
         if not (codes.abs() < 2**30).all():
             return self._store(f"{name}:float_bias", bias)
@@ -117,7 +118,6 @@ class Graph(nn.Module):
         sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
 
         def product(func: Any, values: Tensor, bias: Tensor | None) -> Tensor:
-            int(values.shape[-1])
             out = torch.onnx.ops.symbolic(
                 "com.microsoft::MatMulNBits",
                 [values, *(part() for part in stored)],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -88,6 +89,10 @@ def planned(
         if weight is None or kind == "float" or not all(_is_plain(op, leaf) for op in calls[site]):
             continue
         plan.layers[name] = Layer(kind, weight)
+        bias = chain[0].operands[2:] if chain[0].name == "linear" and len(calls[site]) == 1 else []
+        if kind == "QDQ" and bias and isinstance(bias[0], str) and not exact:
+            step = leaf.activations["input"].grid["scale"]
+            plan.layers[name] = Layer(kind, weight, _floats(leaves[bias[0]]), step)
         if weight.codes.ndim > 2 and len(calls[site]) == 1:
             span = _fold(plan, model, chain, hooks, calls)
             if span is not None and not exact:
@@ -117,7 +122,7 @@ def _fold(
     given = chain[0].operands[2:]
     if given and not isinstance(given[0], str):
         return None
-    bias = _floats(plan.leaves[given[0]]) if given else torch.zeros(len(weight.codes))
+    bias = _floats(plan.leaves[str(given[0])]) if given else torch.zeros(len(weight.codes))
     if len(chain) > 1 and chain[1].kind == "batch_norm":
         affine = [x for x in chain[1].operands if isinstance(x, str)]
         path = affine[0].rpartition(".")[0] if affine else ""
@@ -153,18 +158,42 @@ def _for_int8_kernels(
     spans: dict[str, Tensor], calls: Any, hooks: dict[str, Activation]
 ) -> Iterator[tuple[str, Activation]]:
     """Roundings that let convolutions and residual adds give int8, where the chain left floats."""
-    rounded = set()
+    spans = dict(spans)
+    for site, (add, *again) in calls.items():
+        sides = [
+            spans.get(x.site or "") if isinstance(x, Operation) else None for x in add.operands
+        ]
+        if (
+            site
+            and add.kind == "add"
+            and not again
+            and (known := [x for x in sides if x is not None])
+        ):
+            result = add.fused()[-1]
+            if reader := _reader(result, hooks):
+                spans[result.site] = _span_of(reader)
+            elif len(known) == 2:  # no sum of the two is clipped
+                spans[result.site] = (known[0] + known[1]).clamp(
+                    min=0 if _is_relu(result) else -math.inf
+                )
     for site, span in spans.items():
-        (result,) = calls[site][:1]
+        result = calls[site][0]
         reader = _reader(result, hooks)
         if site not in hooks and (reader is None or len(result.users) > 1):
-            yield site, Activation(format=_BYTE, grid=_BYTE.cover(*span))
-        rounded.add(result)
-    for site, (add, *again) in calls.items():
-        if site and add.kind == "add" and not again and any(x in rounded for x in add.operands):
-            result = add.fused()[-1]
-            if result.site not in hooks and (reader := _reader(result, hooks)):
-                yield result.site, reader
+            is_sum = result.kind == "add" or any(
+                getattr(x, "kind", "") == "add" for x in result.operands
+            )
+            yield (
+                site,
+                reader if reader and is_sum else Activation(format=_BYTE, grid=_BYTE.cover(*span)),
+            )
+
+
+def _span_of(activation: Activation) -> Tensor:
+    assert activation.format is not None
+    return activation.format.decode(
+        torch.tensor(activation.format.limits), activation.grid, torch.float32
+    )
 
 
 def _reader(result: Operation, hooks: dict[str, Activation]) -> Activation | None:

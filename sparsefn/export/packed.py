@@ -45,14 +45,18 @@ class Packed(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if self.tapped and (torch.compiler.is_compiling() or has_torch_function((input,))):
             return F.linear(input, self.marker)  # which `Swapping` turns into `product`
-        return self.product(input, self.bias)
+        return self.product(input, self._parameters["bias"])  # a tenth of the time of `self.bias`
 
     def swapped(self, func: Any, values: Tensor, bias: None) -> Tensor:
         return self.product(values, self.bias)
 
     def product(self, values: Tensor, bias: Tensor | None) -> Tensor:
-        values = values.detach()
-        return self.kernel.forward(values if self.rounding is None else self.rounding(values), bias)  # type: ignore[no-any-return]
+        values = values.detach() if values.requires_grad else values
+        kernel: Any = self._modules["kernel"]
+        out: Tensor = kernel.forward(
+            values if self.rounding is None else self.rounding(values), bias
+        )
+        return out
 
 
 class Unreadable:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsefn.core.compressed import Compressed
+from sparsefn.core.trees import Leaves
 from sparsefn.export.integers import Integers, by_output
 from sparsefn.export.rounding import Rounding
 
@@ -87,11 +88,26 @@ class Int4Weights(nn.Module):
         self.register_buffer("grid", torch.stack(parts, -1).bfloat16().contiguous())
 
     def forward(self, values: Tensor, bias: Tensor | None) -> Tensor:
-        rows = _bfloat16_rows(values, self.padding)
-        out = torch._weight_int4pack_mm_for_cpu(rows, self.packed, self.block, self.grid.bfloat16())
-        return _finished(
-            out if out.shape[1] == self.outputs else out[:, : self.outputs], values, bias
+        rows, parts = _bfloat16_rows(values, self.padding), cast("Leaves", self._buffers)
+        out = torch._weight_int4pack_mm_for_cpu(
+            rows, parts["packed"], self.block, parts["grid"].bfloat16()
         )
+        return _finished(
+            out[:, : self.outputs].contiguous() if self.outputs % 16 else out, values, bias
+        )
+
+
+class Bfloat16Weights(nn.Module):
+    """Weights that bfloat16 holds with no loss, at half the bytes to read."""
+
+    matrix: Tensor
+
+    def __init__(self, matrix: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("matrix", matrix.to(torch.bfloat16, copy=True).contiguous())
+
+    def forward(self, values: Tensor, bias: Tensor | None) -> Tensor:
+        return _finished(F.linear(_bfloat16_rows(values, 0), self.matrix.bfloat16()), values, bias)
 
 
 class Int8Weights(nn.Module):
@@ -147,7 +163,7 @@ def _bfloat16_rows(values: Tensor, padding: int) -> Tensor:
 
 
 def _finished(rows: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-    out = rows.to(values.dtype).contiguous().view(*values.shape[:-1], rows.shape[1])
+    out = rows.to(values.dtype).view(*values.shape[:-1], rows.shape[1])
     return out if bias is None else out.add_(bias)
 
 

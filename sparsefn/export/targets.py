@@ -23,6 +23,7 @@ _KERNELS = {
         ),
         "int4 weights": ("linear", "integers of up to 4 bits, groups a multiple of 32", "any", ""),
         "int8 weights": ("linear", _INTEGERS, "any", ""),
+        "bfloat16 weights": ("linear", "large, and exact in bfloat16", "any", ""),
         "csr": ("linear", "at least half zeros", "any", ""),
         "bsr": ("linear", "zeros in square blocks of 16 or more", "any", ""),
         "2:4": ("linear, on CUDA", "2:4 in half precision, sizes a multiple of 64", "any", ""),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -21,13 +22,13 @@ from sparsefn.core.trees import Tree, listing
 from sparsefn.export.convolution import Int8Convolution
 from sparsefn.export.fusing import fuse
 from sparsefn.export.integers import is_integer
-from sparsefn.export.kernel_choice import DENSE, Build, candidates
+from sparsefn.export.kernel_choice import DENSE, Build, candidates, fits_bfloat16
 from sparsefn.export.packed import Packed
 from sparsefn.export.rounding import Rounding
 from sparsefn.export.swapping import Swapping
 
 M = TypeVar("M", bound=nn.Module)
-_ROUGH = ("int4 weights", "int8 weights")
+_ROUGH = ("int4 weights", "int8 weights", "bfloat16 weights")
 
 
 class _Use(NamedTuple):
@@ -35,6 +36,7 @@ class _Use(NamedTuple):
 
     name: str
     layer: nn.Module
+    leaf: Compressed
     kernel: str
     build: Build | None
 
@@ -59,16 +61,18 @@ def module(
     """
     leaves = modules.by_own_name(model, small)
     uses = list(_uses(model, leaves, kernels or {}, exact))
-    unread = {use.name for use in uses} - {use.name for use in uses if use.build is None}
+    holders = collections.Counter(x for m in model.modules() for x in m.parameters(recurse=False))
+    built = collections.Counter(use.name for use in uses if use.build is not None)
+    unread = {name for name, count in built.items() if count == holders[model.get_parameter(name)]}
     fast = modules.copy_with(
         model, {n: torch.empty(0) if n in unread else dense(x) for n, x in leaves.items()}
     )
     paths = {layer: path for path, layer in model.named_modules()}
     packed: dict[nn.Module, Packed] = {}
-    for name, layer, _, build in uses:
+    for name, layer, leaf, _, build in uses:
         if build is not None:
             copy = fast.get_submodule(paths[layer])
-            packed[copy] = Packed(copy, name, leaves[name], build())
+            packed[copy] = Packed(copy, name, leaf, build())
     for parent in list(fast.modules()):
         parent._modules.update({k: packed[c] for k, c in parent._modules.items() if c in packed})
     result: Any = packed.get(fast, fast)
@@ -86,7 +90,7 @@ def module(
         fuse(result)
     if hooks or images:
         result.forward = _Forward(result, hooks, images)
-    result._kernels = _listed(uses, leaves, paths)
+    result._kernels = _listed(uses, paths)
     return result  # type: ignore[no-any-return]
 
 
@@ -99,35 +103,39 @@ def kernels(fast: nn.Module) -> Table:
 
 def plan(model: nn.Module, leaves: dict[str, Any]) -> Table:
     paths = {layer: path for path, layer in model.named_modules()}
-    return _listed(list(_uses(model, leaves, {}, False)), leaves, paths)
+    return _listed(list(_uses(model, leaves, {}, False)), paths)
 
 
 def _uses(
     model: nn.Module, leaves: dict[str, Any], forced: Mapping[Selector, str], exact: bool
 ) -> Iterator[_Use]:
     compressed = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Compressed)}
-    parts = partition(forced, stand_ins(compressed), whole=False)
+    parts = partition(forced, stand_ins(leaves), whole=False)
     wanted = {name: kernel for part, kernel in parts for name in part}
+    rough = not exact and any(x.format and not x.activations for x in compressed.values())
     names = {leaf: name for name, leaf in model.named_parameters()}
     for layer in model.modules():
         for key, slot in layer.named_parameters(recurse=False):
-            if (name := names[slot]) not in compressed:
+            leaf = leaves[name := names[slot]]
+            # A language model's head, left in float, would take a third of each token's time.
+            if name not in compressed and not (
+                rough and key == "weight" and type(layer) is nn.Linear and fits_bfloat16(leaf)
+            ):
                 continue
+            leaf = leaf if name in compressed else Compressed(leaf, leaf.dtype)
             plain = key == "weight" and not (layer._forward_hooks or layer._forward_pre_hooks)
-            found = candidates(layer, compressed[name]) if plain else {DENSE: None}
+            found = candidates(layer, leaf) if plain else {DENSE: None}
             kernel = wanted.get(name) or next(k for k in found if not (exact and k in _ROUGH))
             if kernel not in found:
                 raise ValueError(
-                    f"{name!r}, {compressed[name]}, cannot run on {kernel!r}. "
-                    f"Choose among {listing(found, 9)}."
+                    f"{name!r}, {leaf}, cannot run on {kernel!r}. Choose among {listing(found, 9)}."
                 )
-            yield _Use(name, layer, kernel, found[kernel])
+            yield _Use(name, layer, leaf, kernel, found[kernel])
 
 
-def _listed(uses: list[_Use], leaves: dict[str, Any], paths: dict[nn.Module, str]) -> Table:
+def _listed(uses: list[_Use], paths: dict[nn.Module, str]) -> Table:
     rows: dict[str, dict[str, Any]] = {}
-    for name, layer, kernel, _ in uses:
-        leaf = leaves[name]
+    for name, layer, leaf, kernel, _ in uses:
         rows[f"{paths[layer]}.weight" if name in rows else name] = {
             "layer": type(layer).__name__,
             "format": leaf.format.name if leaf.format else "float",

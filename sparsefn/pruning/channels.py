@@ -98,7 +98,8 @@ class Coupled:
                 rows = rows * (rows if absolute else rows.abs())
             elif absolute:
                 rows = rows.abs()
-            parts.append(getattr(rows, "sum" if summed else f"a{rank}")((0, 2)))
+            reduce = getattr(torch, "sum" if summed else f"a{rank}")
+            parts.append(reduce(reduce(rows, 0) if len(rows) > 1 else rows[0], 1))
             index.append(cut.units + 1)
         values = torch.cat(parts)
         pooled = values.new_zeros(self.number + 1).scatter_reduce(
@@ -112,11 +113,11 @@ class Coupled:
         return pooled.abs().sqrt().copysign(pooled) if rank == "l2" else pooled
 
     def spread(self, kept: Tensor) -> Leaves:
-        """Each member's mask, as a view that is not yet contiguous."""
+        """Each member's mask, with length 1 on the axes along which it does not vary."""
         masks: Leaves = {}
         for cut in self._masked:
             flags = cut.along(kept, True).view(-1, *[1] * (len(cut.shape) - cut.axis - 1))
-            masks = joined(masks, {cut.leaf: flags.expand(cut.shape)})
+            masks = joined(masks, {cut.leaf: flags})
         return masks
 
 

@@ -120,7 +120,7 @@ class Choice:
                 for name, group in pool.items():
                     spread = group.spread(kept[name])
                     masks.update({n: masks[n] & m if n in masks else m for n, m in spread.items()})
-        return {name: masks[name].contiguous() for name in weights}
+        return {name: masks[name].expand(w.shape).contiguous() for name, w in weights.items()}
 
 
 def _target(groups: dict[str, Group], target: Number, keep: tuple[int, int] | None) -> Number:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsefn.core import modules, trees
-from sparsefn.core.compressed import activation_hooks
+from sparsefn.core.compressed import activation_hooks, dense
 from sparsefn.core.dataflow import arguments, evaluating, results_of
 from sparsefn.core.trees import Leaves, Tree, listing
 from sparsefn.pruning.channels import Channels, Coupled
@@ -50,7 +50,7 @@ def shrink(model: M, small: Tree, groups: Channels) -> M:
     cuts = [cut for group in groups.groups.values() for cut in group.cuts]
     if unfit := [c.leaf for c in cuts if c.leaf not in leaves or leaves[c.leaf].shape != c.shape]:
         raise ValueError(f"the groups do not fit {listing(unfit)}. Take them from this model.")
-    kept = {group: _alive(group, leaves) for group in groups.groups.values()}
+    kept = {group: _alive(group, given) for group in groups.groups.values()}
     if all(flags.all() for flags in kept.values()):
         raise ValueError("no whole channel is zero. Prune with the groups: sf.prune(groups, 0.5).")
     narrow = narrowed(model, leaves, {g: flags for g, flags in kept.items() if not flags.all()})
@@ -110,12 +110,13 @@ def difference(model: nn.Module, leaves: Leaves, narrow: nn.Module, example: Any
     return None
 
 
-def _alive(group: Coupled, leaves: Leaves) -> Tensor:
+def _alive(group: Coupled, leaves: dict[str, Any]) -> Tensor:
     counts = torch.zeros(group.number + 1)
     for cut in group.cuts:
         if cut.role == "reads" or (group.normed and cut.role != "buffer"):
-            rows = cut.rows(leaves[cut.leaf])
-            used = (rows.amax(0).amax(1) != 0) | (rows.amin(0).amin(1) != 0)
+            leaf = leaves[cut.leaf]
+            kept = dense(leaf) != 0 if isinstance(leaf, Tensor) or leaf.mask is None else leaf.mask
+            used = cut.rows(kept.view(torch.uint8)).amax(0).amax(1)
             counts.index_add_(0, cut.units + 1, used.cpu().float())
     alive = counts[1:] > 0
     if not any(cut.role == "reads" for cut in group.cuts):

@@ -171,5 +171,8 @@ def _trial(model: nn.Module, example: Any, groups: dict[str, Coupled]) -> str | 
     for group, flags in kept.items():
         masks = joined(masks, group.spread(flags))
     leaves = {n: x.detach() for n, x in (*model.named_parameters(), *model.named_buffers())}
-    leaves |= {n: zeroed(leaves[n], mask.to(leaves[n].device)) for n, mask in masks.items()}
+    leaves |= {
+        n: zeroed(leaves[n], mask.to(leaves[n].device).expand(leaves[n].shape))
+        for n, mask in masks.items()
+    }
     return difference(model, leaves, narrowed(model, leaves, kept), example)

@@ -42,7 +42,7 @@ class Follower(TorchDispatchMode):
     def __init__(
         self, params: Leaves, buffers: Leaves, rule_for: Callable[[Any], Rule | None]
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.slices, self.rule_for, self.buffers = Slices(), rule_for, buffers
         self.tags: Any = WeakIdKeyDictionary()
         self.spread: list[Labels] = []  # labels that varied along several axes

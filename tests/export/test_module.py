@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import sparsefn as sf
-from sparsefn.core.products import has_int8
+from sparsefn.core.products import has_bfloat16, has_int8
 from sparsefn.export.rounding import Rounding
 from tests import models
 from tests.export.cases import (
@@ -228,3 +228,18 @@ def test_on_a_gpu(name, kernel):
     fast = sf.export.module(model, small)
     assert chosen(fast) == {kernel}
     assert error(fast(x), reference(model, small, x)) < 0.01
+
+
+@pytest.mark.skipif(not has_bfloat16(torch.device("cpu")), reason="needs bfloat16 products")
+def test_a_float_head_that_bfloat16_holds_is_halved():
+    model = (
+        nn.Sequential(nn.Embedding(2048, 64), nn.Linear(64, 64), nn.Linear(64, 2048))
+        .bfloat16()
+        .float()
+    )
+    model[2].weight, ids = model[0].weight, torch.randint(2048, (5,))
+    small = compressed(model, sf.quantize("1.weight", INT8))
+    fast = sf.export.module(model, small)
+    assert chosen(fast) == {"int8 weights", "bfloat16 weights"}
+    assert error(fast(ids), reference(model, small, ids)) < 0.01
+    assert chosen(sf.export.module(model, small, exact=True)) == {"dense"}
