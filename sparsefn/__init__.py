@@ -1,9 +1,10 @@
 """Pruning and quantization for PyTorch as pure functions over parameters and explicit state."""
 
-from sparsefn import export
+from sparsefn import analysis, export, recipes
 from sparsefn.activations.penalty import activation_penalty
 from sparsefn.activations.prune import prune_activations
 from sparsefn.activations.threshold import threshold_activations
+from sparsefn.bridges.attach import attach
 from sparsefn.catalogue import available
 from sparsefn.core import formats, schedules
 from sparsefn.core.activation import Activation
@@ -19,7 +20,7 @@ from sparsefn.core.selectors import Weights
 from sparsefn.core.table import Table
 from sparsefn.core.transform import Transform, apply_updates, chain
 from sparsefn.oneshot.compress import oneshot
-from sparsefn.oneshot.measures import layer_errors, outliers
+from sparsefn.oneshot.measures import outliers
 from sparsefn.oneshot.streaming import oneshot_checkpoint
 from sparsefn.oneshot.thresholds import find_thresholds
 from sparsefn.oneshot.weightless import without_weights
@@ -32,7 +33,7 @@ from sparsefn.optim.routing import by_leaf, during, offload
 from sparsefn.optim.rules import adam, adamw, sgd
 from sparsefn.optim.scaling import clip_by_global_norm, clip_by_unit_norm, normalize_gradients
 from sparsefn.pruning import budgets, patterns, ramps, scores
-from sparsefn.pruning.depth import drop_layers
+from sparsefn.pruning.depth import drop_layers, drop_skipped, skip_layers
 from sparsefn.pruning.fixed import keep_mask, keep_zeros
 from sparsefn.pruning.lasso import group_lasso
 from sparsefn.pruning.measuring import sparsity
@@ -42,12 +43,15 @@ from sparsefn.quantization import scales
 from sparsefn.quantization.folding import fold_batch_norm
 from sparsefn.quantization.lora import lora
 from sparsefn.quantization.quantize import quantize, quantize_activations
+from sparsefn.reporting.page import report
 from sparsefn.shrinking.cutting import shrink
 from sparsefn.shrinking.finding import channels
 from sparsefn.solving import solvers
 from sparsefn.storage.files import load, save
 from sparsefn.training import losses
+from sparsefn.training.distilling import distill
 from sparsefn.training.step import Step, make_step
+from sparsefn.tuning.search import tune
 
 __all__ = [
     "Activation",
@@ -63,9 +67,11 @@ __all__ = [
     "adam",
     "adamw",
     "all_finite",
+    "analysis",
     "apply",
     "apply_updates",
     "assign",
+    "attach",
     "available",
     "average",
     "averaged",
@@ -78,7 +84,9 @@ __all__ = [
     "clip_by_global_norm",
     "clip_by_unit_norm",
     "dense",
+    "distill",
     "drop_layers",
+    "drop_skipped",
     "during",
     "export",
     "finalize",
@@ -92,7 +100,6 @@ __all__ = [
     "group_lasso",
     "keep_mask",
     "keep_zeros",
-    "layer_errors",
     "layer_outputs",
     "load",
     "load_into",
@@ -112,6 +119,8 @@ __all__ = [
     "quantize",
     "quantize_activations",
     "ramps",
+    "recipes",
+    "report",
     "rewind",
     "rigl",
     "save",
@@ -121,12 +130,14 @@ __all__ = [
     "scores",
     "sgd",
     "shrink",
+    "skip_layers",
     "skip_nonfinite",
     "solvers",
     "sparse_evolution",
     "sparsity",
     "straight_through",
     "threshold_activations",
+    "tune",
     "weights",
     "without_weights",
 ]

@@ -32,6 +32,7 @@ class Compressed(Opaque):
         activations: what is done to its layer's "input", "output" and other sites.
         output_range: the least and the greatest value of each output of a convolution during
             calibration, as two rows. Nothing is rounded to it, except in an exported int8 kernel.
+        recipe: the text of the recipe that made it, if one did. A file stores it once.
     """
 
     values: Tensor
@@ -42,6 +43,7 @@ class Compressed(Opaque):
     grid: Grid = field(default_factory=dict)
     activations: dict[str, Activation] = field(default_factory=dict)
     output_range: Tensor | None = None
+    recipe: str | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -118,6 +120,12 @@ def dense(tree: Tree) -> Tree:
         return leaf.dense() if isinstance(leaf, Compressed) else leaf
 
     return map_named(expand, tree)
+
+
+def recipe_of(tree: Tree) -> str | None:
+    return next(
+        filter(None, (getattr(leaf, "recipe", None) for leaf in named(tree).values())), None
+    )
 
 
 def activation_hooks(tree: Tree) -> dict[str, Activation]:

@@ -93,9 +93,7 @@ def survey(model: nn.Module, example: Any, *, training: bool = False) -> list[Op
     leaves: Leaves = dict(model.named_parameters())
     recorder, (args, kwargs) = Recorder(leaves), arguments(trees.map_tensors(Tensor.clone, example))
     tap = Tap(leaves, {}, recorder.trace, opens_attention=True)
-    with evaluating(model):
-        for module in model.modules() if training else ():
-            module.training = not hasattr(module, "running_mean")
+    with evaluating(model, training):
         out, _ = tap.run(modules.call, model, leaves, modules.buffers(model), *args, **kwargs)
     return recorder.finished(out)
 
@@ -140,16 +138,21 @@ def arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode with no gradients. Afterwards modes, buffers and the generator are as before."""
+def evaluating(model: nn.Module, training: bool = False) -> Iterator[None]:
+    """Eval mode with no gradients. Afterwards modes, buffers and the generator are as before.
+
+    With `training`, only its norms are in eval mode.
+    """
     before = [(module, module.training, dict(module._buffers)) for module in model.modules()]
     try:
         with torch.no_grad(), torch.random.fork_rng([]):
             model.eval()
+            for module in model.modules() if training else ():
+                module.training = not hasattr(module, "running_mean")
             yield
     finally:
-        for module, training, buffers in before:
-            module.training = training
+        for module, mode, buffers in before:
+            module.training = mode
             module._buffers.update(buffers)
 
 

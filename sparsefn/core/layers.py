@@ -55,10 +55,22 @@ def weights(
             f"no weights of {type(model).__name__} are selected. Embeddings and output heads need "
             "include=; check too that exclude= does not cover everything."
         )
-    tables = {module.weight for module in model.modules() if isinstance(module, _EMBEDDINGS)}
+    tables = embedding_names(model)
     return Weights(
-        {name: layouts.get(leaf, Layout(lookup=leaf in tables)) for name, leaf in chosen.items()}
+        {name: layouts.get(leaf, Layout(lookup=name in tables)) for name, leaf in chosen.items()}
     )
+
+
+def embedding_names(model: nn.Module) -> set[str]:
+    """The weights whose rows are looked up, also where a head is tied to them."""
+    tables = {module.weight for module in model.modules() if isinstance(module, _EMBEDDINGS)}
+    return {name for name, leaf in model.named_parameters() if leaf in tables}
+
+
+def product_names(model: nn.Module) -> set[str]:
+    """The weights that a known kind of layer multiplies by."""
+    layouts, _ = _survey(model)
+    return {name for name, leaf in model.named_parameters() if leaf in layouts and is_matrix(leaf)}
 
 
 def _survey(model: nn.Module) -> tuple[dict[Tensor, Layout], set[Tensor]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -22,6 +23,7 @@ Stage = Literal[
     "adapt",
     "fold",
     "quantize",
+    "skip",
     "average",
     "penalty",
     "any",
@@ -75,6 +77,9 @@ class Link:
         learn: `(state, updates) -> state`. The link keeps tensors in `state["learned"]`, which the
             chain's optimizer trains beside the parameters. This applies their updates.
         frozen: `(params, state) -> names` of the parameters that must not be trained.
+        context: `(state, seen) -> context manager` to run the forward pass in, for a link that must
+            reach the module itself. It may add to `seen`.
+        loss: `(loss, state, seen, share) -> loss` in its place. `share` weighs any term that it adds.
         loss_scale: `(state) -> scalar` to multiply the objective by.
         gate: `(state) -> bool tensor`, read after `update`. If False, later links stand still and
             nothing is applied. They take this link's updates as the raw gradients.
@@ -97,6 +102,8 @@ class Link:
     penalty: Callable[..., Tensor] | None = None
     learn: Callable[..., State] | None = None
     frozen: Callable[[Leaves, State], Collection[str]] | None = None
+    context: Callable[[State, Leaves], AbstractContextManager[Any]] | None = None
+    loss: Callable[..., Tensor] | None = None
     loss_scale: Callable[[State], Tensor] | None = None
     gate: Callable[[State], Tensor] | None = None
     metrics: Callable[[State], dict[str, Any]] | None = None
@@ -119,7 +126,8 @@ class Link:
     @property
     def needs_forward(self) -> bool:
         return any(
-            hook is not None for hook in (self.view, self.probes, self.penalty, self.loss_scale)
+            hook is not None
+            for hook in (self.view, self.probes, self.penalty, self.loss_scale, self.context)
         )
 
     @property

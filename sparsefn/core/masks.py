@@ -9,7 +9,7 @@ from sparsefn.core.guards import is_traced
 from sparsefn.core.pieces import empty_like
 from sparsefn.core.trees import Leaves
 
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def joined(masks: Leaves, more: Leaves) -> Leaves:
@@ -41,7 +41,7 @@ def zeroed(weight: Tensor, mask: Tensor) -> Tensor:
     """`torch.where(mask, weight, 0)`."""
     if torch.compiler.is_compiling() or weight.requires_grad:
         return torch.where(mask, weight, 0.0)
-    bits, flags = weight.view(_BITS[weight.itemsize]), mask.view(torch.int8)
+    bits, flags = weight.view(BITS[weight.itemsize]), mask.view(torch.int8)
     large = bits.nbytes >= 2**22 and bits.is_cpu and bits.is_contiguous() and not is_traced()
     return (empty_like(bits, bits.dtype).copy_(flags).mul_(bits) if large else bits * flags).view(
         weight.dtype
@@ -56,7 +56,7 @@ def either(mask: Tensor, kept: Tensor, other: Tensor) -> Tensor:
         return torch.where(mask, kept, other)
     dtype = torch.promote_types(kept.dtype, other.dtype)
     kept, other, _ = torch.broadcast_tensors(kept, other, mask)
-    first, second = (side.to(dtype).view(_BITS[dtype.itemsize]) for side in (kept, other))
+    first, second = (side.to(dtype).view(BITS[dtype.itemsize]) for side in (kept, other))
     return (first ^ second).mul_(mask.view(torch.int8)).bitwise_xor_(second).view(dtype)
 
 

@@ -23,6 +23,10 @@ _WRONG_ORDERS = {
     ("prune", "gradient"): "would rescale the updates that hold pruned weights at zero",
     ("prune", "optimizer"): "would move pruned weights away from zero",
     ("prune", "weights"): "would overrule the weights that the pruner brings back",
+    **{
+        ("skip", stage): "would ship layers that are skipped"
+        for stage in ("adapt", "fold", "quantize")
+    },
     ("quantize", "prune"): "would leave scales fitted to weights that are then removed",
     **{
         ("average", stage): "would leave it averaging other weights"
@@ -32,7 +36,8 @@ _WRONG_ORDERS = {
 _RIGHT_ORDER = (
     "The right order is gates such as accumulate, gradient transforms such as clipping, "
     "one optimizer, prune, then quantize, with freeze or assign just after the optimizer and average "
-    "last. Before quantize come lora, fold_batch_norm and activation sparsity, in that order."
+    "last. Before quantize come lora, fold_batch_norm and activation sparsity, in that order, "
+    "and after it skip_layers."
 )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 LARGE = 2**17
@@ -41,6 +42,23 @@ def multiply_roughly(left: Tensor, right: Tensor) -> Tensor:
     if min(left.numel(), right.numel()) >= LARGE and len(left) == 1 and has_bfloat16(left.device):
         return (left[0].bfloat16() @ right[0].bfloat16()).to(left.dtype)[None]
     return multiply(left, right)
+
+
+def product(func: Any, args: list[Any], kwargs: dict[str, Any], rough: bool = False) -> Any:
+    """`func(*args, **kwargs)`, with no gradient, by `multiply` if it is a large linear layer."""
+    if kwargs or torch.is_autocast_enabled("cpu"):
+        return func(*args, **kwargs)
+    if func is F.linear and args[1].ndim == 2:
+        x, weight, bias = args[0], args[1].T, (*args, None)[2]
+    elif func is torch.addmm and args[0].shape == args[2].shape[1:]:
+        bias, x, weight = args
+    else:
+        return func(*args)
+    if x.dtype != torch.float32 or min(x.numel(), weight.numel()) < LARGE:
+        return func(*args)
+    by = multiply_roughly if rough else multiply
+    out = by(x.reshape(1, -1, x.shape[-1]), weight[None]).view(*x.shape[:-1], -1)
+    return out if bias is None else out.add_(bias)
 
 
 def has_bfloat16(device: torch.device) -> bool:

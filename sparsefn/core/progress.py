@@ -23,6 +23,12 @@ def waiting(title: str) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if console is None else console.status(title)
 
 
+def say(line: str) -> None:
+    """A line that stays, where a bar would show."""
+    if (console := _console()) is not None:
+        console.print(line, markup=False, highlight=False)
+
+
 def _console() -> Any:
     from rich.console import Console
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn, TypeVar
@@ -14,6 +15,7 @@ from sparsefn.core.branching import anywhere, either_tree
 from sparsefn.core.link import Links, Probe
 from sparsefn.core.masks import held, joined
 from sparsefn.core.places import Survey
+from sparsefn.core.schedules import Number
 from sparsefn.core.selectors import Selector, select
 from sparsefn.core.tap import Hook, Tap
 from sparsefn.core.trees import Leaves, State, Tree, listing
@@ -174,9 +176,15 @@ def _gated(
     return either_tree(passed, updates, nothing), either_tree(passed, after, state)
 
 
-def objective(links: Links, loss: Tensor, view: Leaves, state: State, seen: Seen) -> Tensor:
-    """What is differentiated: the loss plus every penalty, times any loss scale."""
-    loss = sum(penalties(links, view, state, seen), loss)
+def objective(
+    links: Links, loss: Tensor, view: Leaves, state: State, seen: Seen, share: Number | None = None
+) -> Tensor:
+    """What is differentiated: the loss plus `share` of every penalty, times any loss scale."""
+    for key, link in links.items():
+        if link.loss is not None:
+            loss = link.loss(loss, state[key], seen.get(key, {}), 1.0 if share is None else share)
+    terms = penalties(links, view, state, seen)
+    loss = sum(terms if share is None else (share * term for term in terms), loss)
     for key, link in links.items():
         if link.loss_scale is not None:
             loss = loss * link.loss_scale(state[key])
@@ -218,7 +226,22 @@ def forward(
 ) -> tuple[T, Seen]:
     """Run `fn` on `view`, in the structure of `params`, with every link's probes in force."""
     hooks, seen = hooks_of(links, params, view, state)
-    return Tap(view, hooks).run(fn, trees.replace(params, view), *args, **kwargs), seen
+    run = functools.partial(Tap(view, hooks).run, fn, trees.replace(params, view))
+    if not any(link.context for link in links.values()):
+        return run(*args, **kwargs), seen
+    if torch.compiler.is_compiling():
+        torch._dynamo.graph_break("distill and skip_layers hook the module")
+    with contexts(links, state, seen):
+        return run(*args, **kwargs), seen
+
+
+def contexts(links: Links, state: State, seen: Seen) -> contextlib.ExitStack:
+    """Each link's context, entered."""
+    with contextlib.ExitStack() as stack:
+        for key, link in links.items():
+            if link.context is not None:
+                stack.enter_context(link.context(state[key], seen.setdefault(key, {})))
+        return stack.pop_all()
 
 
 def hooks_of(

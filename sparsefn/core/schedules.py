@@ -21,7 +21,9 @@ __all__ = [
     "join",
     "linear",
     "multi_step",
+    "sawtooth",
     "step",
+    "until",
     "warm_restarts",
     "warmup",
 ]
@@ -35,9 +37,13 @@ def constant(value: Number) -> Schedule:
     return lambda step: as_float64(value)
 
 
-def linear(start: Number, end: Number, steps: int) -> Schedule:
-    """A straight line from `start` to `end` over `steps` updates, then `end`."""
+def linear(
+    start: Number, end: Number, steps: int, ramp: Callable[..., Tensor] | None = None
+) -> Schedule:
+    """A straight line, or one of `sf.ramps`, from `start` to `end` over `steps` updates, then `end`."""
     require_count("steps", steps, least=1)
+    if ramp is not None:
+        return lambda step: ramp(_fraction(step, steps), as_float64(start), as_float64(end))
     return lambda step: _between(start, end, _fraction(step, steps))
 
 
@@ -91,6 +97,25 @@ def cyclic(low: Number, high: Number, up: int, down: int | None = None) -> Sched
         return _between(low, high, (place / up).minimum((up + back - place) / back))
 
     return cycling
+
+
+def sawtooth(start: Number, end: Number, period: int, steps: int) -> Schedule:
+    """Lines from `start` to `end`, each of `period` updates, for `steps` in all. The last may be short."""
+    require_count("period", period, least=1)
+    require_count("steps", steps, least=1)
+
+    def sawing(step: Tensor) -> Tensor:
+        step = torch.as_tensor(step).clamp(max=steps - 1)
+        length = (steps - step // period * period).clamp(max=period)
+        return _between(start, end, as_float64(step % period) / (length - 1).clamp(min=1))
+
+    return sawing
+
+
+def until(schedule: Schedule, steps: int) -> Schedule:
+    """`schedule` for `steps` updates, and from then on the last value that it gave."""
+    require_count("steps", steps, least=1)
+    return lambda step: at(schedule, torch.as_tensor(step).clamp(max=steps - 1))
 
 
 def warmup(schedule: Number | Schedule, steps: int) -> Schedule:

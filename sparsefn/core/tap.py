@@ -93,6 +93,10 @@ class Tap(TorchFunctionMode):
     def watch(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         with self:
             out = fn(*args, **kwargs)
+        self.require_reached()
+        return out
+
+    def require_reached(self) -> None:
         if hidden := [name for name in self.hidden if name not in self.counts]:
             raise ValueError(
                 f"the activations of {listing(hidden)} cannot be reached: {hidden[0]!r} goes into "
@@ -106,7 +110,6 @@ class Tap(TorchFunctionMode):
                 "reached a linear, convolution or matrix product. Run the model on the parameters "
                 "that the function is given."
             )
-        return out
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

@@ -165,8 +165,13 @@ def chain(*transforms: Transform) -> Transform:
                 kinds[link.name] = kinds.get(link.name, 0) + 1
                 key = f"{link.name}_{kinds[link.name]}"
             links[key] = link
+    return of_links(links)
+
+
+def of_links(links: Links) -> Transform:
+    """A chain of these links under these keys, whose order is known to be right."""
     chained = object.__new__(Transform)
-    object.__setattr__(chained, "_links", links)
+    object.__setattr__(chained, "_links", dict(links))
     return chained
 
 

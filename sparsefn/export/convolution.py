@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sparsefn.export.integers import Integers
@@ -17,10 +18,12 @@ class Int8Convolution(nn.Module):
 
     codes: Tensor
     scale: Tensor
+    like: Tensor
 
     def __init__(self, weight: Integers, rounding: Rounding, layer: Any) -> None:
         super().__init__()
-        self.rounding, self.dtype = rounding, layer.weight.dtype
+        self.rounding = rounding
+        self.register_buffer("like", torch.empty(0, dtype=layer.weight.dtype), persistent=False)
         self.geometry = [*layer.stride], [*layer.padding], [*layer.dilation], layer.groups
         self.register_buffer("codes", weight.centred().clone())  # type: ignore[union-attr]
         self.register_buffer("scale", weight.scale[:, 0].clone())
@@ -46,12 +49,17 @@ class Int8Convolution(nn.Module):
         result = (None, None) if onto is None else onto.byte_grid()
         run = torch.ops.sparsefn.int8_convolution if torch.compiler.is_compiling() else _convolved
         out: Tensor = run(*inputs, *weights, *result, relu, *self.geometry)
-        return out.to(self.dtype) if onto is None else out
+        return out.to(self.like.dtype) if onto is None else out
 
 
 def _convolved(inputs: Tensor, *rest: Any) -> Tensor:
     step, zero, codes, scale, bias, out_step, out_zero, relu, *geometry = rest
     onednn, given, scale = torch.ops.onednn, (float(step), int(zero)), scale.float()
+    if codes.shape[1] == 1 and any(
+        geometry[1]
+    ):  # oneDNN gets some borders wrong with one input a group
+        sides = [side for pad in reversed(geometry[1]) for side in (pad, pad)]
+        inputs, geometry[1] = F.pad(inputs, sides, value=given[1]), [0] * len(geometry[1])
     packed, zeros = for_onednn(
         codes, lambda: onednn.qconv_prepack(codes, scale, *given, *geometry, list(inputs.shape))
     )

@@ -20,8 +20,10 @@ from sparsefn.export.convolution import Int8Convolution
 from sparsefn.export.packed import Packed
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-# A trace would miss a test of types, and leave its stand-ins behind in an attribute.
-_UNTRACEABLE = frozenset("isinstance type is_tensor hasattr append STORE_ATTR STORE_GLOBAL".split())
+# A trace would miss a test of types, and leave its stand-ins behind in an attribute. A helper might too.
+_UNTRACEABLE = frozenset(
+    "isinstance type is_tensor hasattr getattr setattr append STORE_ATTR STORE_GLOBAL".split()
+)
 
 
 def fuse(block: nn.Module) -> None:
@@ -84,21 +86,15 @@ def _absorb(graph: fx.GraphModule, node: fx.Node, layer: Packed) -> None:
 
 def _rectify_in_place(graph: fx.GraphModule) -> None:
     """After a residual add into a convolution's result, which nothing else reads."""
-    nodes: Any = graph.graph.nodes
-    for node in nodes:
-        if node.target is operator.iadd and _only_user(node.args[0]) is node:
-            after = _only_user(node)
-            if (
-                isinstance(_module_of(graph, node.args[0]), _Fused)
-                and after
-                and _is_relu(graph, after)
-            ):
-                after.op, after.target, after.args, after.kwargs = (
-                    "call_method",
-                    "relu_",
-                    (node,),
-                    {},
-                )
+    for node in graph.graph.nodes:
+        after, target = _only_user(node), node.args[0] if node.target is operator.iadd else None
+        owned = (
+            isinstance(target, fx.Node)
+            and isinstance(_module_of(graph, target), _Fused)
+            and len(target.users) == 1
+        )
+        if owned and after and _is_relu(graph, after):
+            after.op, after.target, after.args, after.kwargs = "call_method", "relu_", (node,), {}
 
 
 def _is_norm(module: Any) -> bool:
@@ -133,21 +129,46 @@ def _is_plain(module: nn.Module) -> bool:
     parameters = list(inspect.signature(forward).parameters.values())
     if len(parameters) != 2 or parameters[1].kind is not parameters[1].POSITIONAL_OR_KEYWORD:
         return False
-    words = {*forward.__code__.co_names, *(step.opname for step in dis.get_instructions(forward))}
-    return "forward" not in vars(module) and not words & _UNTRACEABLE
+    names = forward.__code__.co_names
+    words = {*names, *(step.opname for step in dis.get_instructions(forward))}
+    called = [
+        getattr(type(module), name, None) or vars(module).get(name) or forward.__globals__.get(name)
+        for name in names
+    ]
+    helpers = [
+        f for f in called if callable(f) and not getattr(f, "__module__", "").startswith("torch")
+    ]
+    foreign = [m for m in called if inspect.ismodule(m) and not m.__name__.startswith("torch")]
+    return not (
+        "forward" in vars(module)
+        or words & _UNTRACEABLE
+        or helpers
+        or foreign
+        or forward.__closure__
+    )
 
 
 def _traced(block: nn.Module) -> fx.GraphModule | None:
     try:
-        return fx.GraphModule(block, _Tracer().trace(block))
+        graph = _Tracer().trace(block)
     except Exception:  # code may do anything with a stand-in. Its parts are tried instead.
         return None
+    *nodes, last = graph.nodes
+    # A tensor in the graph would be the value of this moment, and a container would lose its class.
+    if any(node.op == "get_attr" for node in nodes) or not isinstance(last.args[0], fx.Node):
+        return None
+    return fx.GraphModule(block, graph)
 
 
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         holds = not isinstance(m, Packed) and any(map(_is_convolution, m.modules()))
         return not (holds and _is_plain(m) and _unhooked(m))
+
+    def create_arg(self, a: Any) -> Any:
+        if isinstance(a, Tensor):  # which torch.fx would store on the block
+            raise TypeError
+        return super().create_arg(a)
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _InPlace(node, self)
@@ -160,7 +181,12 @@ def _augmented(operation: Any) -> Any:
 
 
 class _InPlace(fx.Proxy):
-    """`torch.fx` would record `x += y` as `x = x + y`."""
+    """`torch.fx` would record `x += y` as `x = x + y`, and find `x.dtype is ...` false."""
+
+    def __getattr__(self, name: str) -> Any:
+        if not callable(getattr(Tensor, name, callable)):
+            raise TypeError
+        return super().__getattr__(name)
 
     __iadd__, __isub__ = _augmented(operator.iadd), _augmented(operator.isub)
     __imul__, __itruediv__ = _augmented(operator.imul), _augmented(operator.itruediv)

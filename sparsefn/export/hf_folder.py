@@ -15,11 +15,12 @@ from torch import nn
 
 from sparsefn.core import modules
 from sparsefn.core.atomic import replacing_folder
-from sparsefn.core.compressed import Compressed, dense
+from sparsefn.core.compressed import Compressed, dense, recipe_of
 from sparsefn.core.table import Table
 from sparsefn.core.trees import Leaves, Tree, mismatch
 from sparsefn.export import hf_tensors
 from sparsefn.export.refusals import listed, require_support
+from sparsefn.storage.shards import RECIPE
 
 _WEIGHT_FILE = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 
@@ -57,11 +58,15 @@ def huggingface(
     writer.config = copy.deepcopy(model.config)
     if schemes:
         writer.config.quantization_config = _config(model, schemes)
-    with replacing_folder(Path(folder), lambda name: bool(_WEIGHT_FILE.fullmatch(name))) as draft:
+    with replacing_folder(
+        Path(folder), lambda name: name == RECIPE or bool(_WEIGHT_FILE.fullmatch(name))
+    ) as draft:
         writer.save_pretrained(draft, state_dict=tensors, max_shard_size=max_shard_size)
         if any("fp4" in json.loads(scheme)["format"] for scheme in schemes):
             writer.config.dtype = "bfloat16"  # the only dtype that the loader decodes FP4 to
             writer.config.save_pretrained(draft)
+        if recipe := recipe_of(leaves):
+            (draft / RECIPE).write_text(recipe, "utf-8")
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
 
@@ -69,11 +74,15 @@ def huggingface(
 def plan(model: nn.Module, leaves: dict[str, Any]) -> Table:
     uses = collections.Counter(leaf for _, leaf in model.named_parameters(remove_duplicate=False))
     quantized = [n for n, leaf in leaves.items() if isinstance(leaf, Compressed) and leaf.format]
-    packs = _loads_without(model, quantized)
+    tables = {
+        n for n in quantized if isinstance(model.get_submodule(n.rpartition(".")[0]), nn.Embedding)
+    }
+    options = quantized, [name for name in quantized if name not in tables], []
+    packed = set(next((names for names in options if _loads_without(model, names)), ()))
 
     def judge(name: str, leaf: Compressed) -> tuple[str, str | None]:
         kind, layer = (
-            hf_tensors.container(leaf, packs),
+            hf_tensors.container(leaf, name in packed),
             model.get_submodule(name.rpartition(".")[0]),
         )
         without = f"Leave it in float: sf.weights(model, exclude={name!r})"
@@ -84,8 +93,8 @@ def plan(model: nn.Module, leaves: dict[str, Any]) -> Table:
             )
         if kind != "dense" and uses[model.get_parameter(name)] > 1:
             return kind, f"a tied weight cannot be quantized. {without}"
-        if "fp4" in kind and not packs:
-            return kind, f"{type(model).__name__} cannot load packed weights. Use integers or FP8"
+        if "fp4" in kind and name not in packed:
+            return kind, f"{type(model).__name__} cannot load it packed. Use integers or FP8"
         return kind, hf_tensors.refusal(leaf)
 
     return listed(model, leaves, judge)
@@ -121,7 +130,6 @@ def _loads_without(model: nn.Module, names: list[str]) -> bool:
     for name, layer in blank.named_modules():
         if f"{name}.weight" in names:
             del layer.weight
-        layer._is_hf_initialized = f"{name}.weight" in names
     try:
         blank.initialize_weights()
     except AttributeError:

@@ -37,7 +37,9 @@ def refusal(leaf: Compressed) -> str | None:
     if inputs.mask is not None or inputs.threshold is not None:
         return "its input is made sparse. Leave that link out"
     if format is None or format.scale == "none":
-        return "its input is rounded and its weight is not. Quantize both" if inputs.format else None
+        return (
+            "its input is rounded and its weight is not. Quantize both" if inputs.format else None
+        )
     if not (is_integer(format) or format.levels == "e4m3" or format in _FP4):
         nearest = "fp8('e4m3')" if format.bits == 8 else "integer(4, group=64)"
         return f"there is no {format.name}. Use sf.formats.{nearest}"

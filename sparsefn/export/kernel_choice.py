@@ -44,6 +44,11 @@ def _for_convolution(layer: Any, leaf: Compressed) -> Iterator[tuple[str, Build 
         and has_int8(leaf.values.device)
         and layer.padding_mode == "zeros"
         and not isinstance(layer.padding, str)
+        # oneDNN fails on a window that holds mostly padding.
+        and all(
+            2 * p <= d * (k - 1) + 1
+            for p, d, k in zip(layer.padding, layer.dilation, layer.kernel_size, strict=True)
+        )
     ):
         yield "int8", lambda: Int8Convolution(weight, Rounding(inputs), layer)
     yield DENSE, None

@@ -17,7 +17,7 @@ from torch import nn
 
 from sparsefn.core import modules
 from sparsefn.core.atomic import replacing_file
-from sparsefn.core.compressed import dense
+from sparsefn.core.compressed import dense, recipe_of
 from sparsefn.core.dataflow import evaluating, survey
 from sparsefn.core.extras import optional
 from sparsefn.core.progress import waiting
@@ -61,6 +61,8 @@ def onnx(
         planned = onnx_plan.planned(model, leaves, survey(model, example), exact)
         graph = Graph(model, planned, lambda *args: tuple(signature.call(*args).values()), exact)
         program = _traced(graph.eval(), signature, outputs)
+        if recipe := recipe_of(leaves):
+            program.model.metadata_props["sparsefn.recipe"] = recipe
         data = _write(program.model, draft, Path(path).resolve())
         checker.check_model(draft)
         if data is not None:

@@ -31,9 +31,11 @@ class Graph(nn.Module):
         self.parts = model, call  # in a tuple, so that the model's own leaves are not exported
         self.accuracy = 0 if exact else 4
         self.leaves = {name: self._leaf(name, leaf) for name, leaf in plan.leaves.items()}
-        self.products: dict[str, Hook] = {name: self._product(name, layer) for name, layer in plan.layers.items()}
+        self.products: dict[str, Hook] = {
+            name: self._product(name, layer) for name, layer in plan.layers.items()
+        }
         self.hooks: dict[str, Hook] = {f"{site}.instead": _skipped for site in plan.folded}
-        self.hooks |= {site: self._hook(site, rounded) for site, rounded in plan.sites.items()}
+        self.hooks.update({site: self._hook(site, rounded) for site, rounded in plan.sites.items()})
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         model, call = self.parts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from typing import Any
 
@@ -31,7 +32,7 @@ class Sparse(nn.Module):
             self.register_buffer(key, part)
 
     def forward(self, values: Tensor, bias: Tensor | None) -> Tensor:
-        rows = values.reshape(-1, values.shape[-1]).to(self.kept.dtype)
+        rows = values.reshape(math.prod(values.shape[:-1]), self.shape[1]).to(self.kept.dtype)
         run = torch.ops.sparsefn.sparse_product if torch.compiler.is_compiling() else _product
         out = run(rows, self.starts, self.columns, self.kept, self.shape)
         out = out.view(*values.shape[:-1], self.shape[0]).to(values.dtype)

@@ -18,7 +18,7 @@ from sparsefn.core.selectors import Selector, partition
 from sparsefn.core.sites import locate
 from sparsefn.core.table import Table
 from sparsefn.core.tap import Tap
-from sparsefn.core.trees import Tree, listing
+from sparsefn.core.trees import Tree, listing, map_tensors
 from sparsefn.export.convolution import Int8Convolution
 from sparsefn.export.fusing import fuse
 from sparsefn.export.integers import is_integer
@@ -41,6 +41,7 @@ class _Use(NamedTuple):
     build: Build | None
 
 
+@torch.inference_mode(False)  # so that a change to the codes can be noticed
 def module(
     model: M, small: Tree, *, kernels: Mapping[Selector, str] | None = None, exact: bool = False
 ) -> M:
@@ -86,7 +87,9 @@ def module(
         layer.tapped = bool(hooks) and not hasattr(layer, "num_embeddings")
     images = any(isinstance(layer.kernel, Int8Convolution) for layer in packed.values())
     result.eval().requires_grad_(False)
-    if not hooks:
+    if hasattr(result, "save_pretrained"):
+        result.save_pretrained = _refuse_saving
+    if not hooks and not exact:
         fuse(result)
     if hooks or images:
         result.forward = _Forward(result, hooks, images)
@@ -144,6 +147,12 @@ def _listed(uses: list[_Use], paths: dict[nn.Module, str]) -> Table:
     return Table(rows, "Kernels")
 
 
+def _refuse_saving(*args: Any, **kwargs: Any) -> None:
+    raise TypeError(
+        "transformers cannot load these kernels. Use sf.export.huggingface(model, small, folder)."
+    )
+
+
 def _needs_tap(
     site: str, activation: Activation, leaves: dict[str, Any], uses: list[_Use], exact: bool
 ) -> bool:
@@ -175,7 +184,7 @@ class _Forward:
             return self._tapped(*args, **kwargs)
         with _AnyStrides():
             out = self._tapped(*args, **kwargs)
-        return out.contiguous() if isinstance(out, Tensor) else out
+        return map_tensors(Tensor.contiguous, out)
 
     def _tapped(self, *args: Any, **kwargs: Any) -> Any:
         model, forward = self.model, type(self.model).forward
@@ -189,6 +198,7 @@ class _Forward:
             **dict(model.named_parameters()),
         }
         tap, swapping = Tap(weights, self.hooks), Swapping({x.marker: x.swapped for x in layers})
+        tap.names.update({layer.marker: layer.name for layer in layers})  # tied ones share a name
         with swapping:
             return tap.run(forward, model, *args, **kwargs)
 
@@ -197,6 +207,15 @@ class _AnyStrides(TorchFunctionMode):
     """Lets a model `view` an image whose channels are now last."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
-            func = Tensor.reshape
+        if (
+            func in (Tensor.view, Tensor.view_as)
+            and args[0].ndim > 3
+            and not args[0].is_contiguous()
+        ):
+            if torch.compiler.is_compiling():
+                return func(args[0].contiguous(), *args[1:], **(kwargs or {}))
+            try:
+                return func(*args, **(kwargs or {}))
+            except RuntimeError:
+                args[0].set_(args[0].contiguous())  # so that writes to the view still reach it
         return func(*args, **(kwargs or {}))

@@ -19,13 +19,17 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 _MASKS = ("attention_mask", "decoder_attention_mask")
 
 
-def calls_of(model: nn.Module, batches: Iterable[Any]) -> list[Call]:
+def require_several(batches: Iterable[Any]) -> Iterable[Any]:
     if isinstance(batches, Tensor | Mapping):
         raise ValueError("batches is one batch, where an iterable of them is needed: pass [batch]")
+    return batches
+
+
+def calls_of(model: nn.Module, batches: Iterable[Any]) -> list[Call]:
     calls: list[Call] = []
     alike: dict[object, list[dict[str, Any]]] = {}
     most = 1
-    for args, kwargs in map(arguments, batches):
+    for args, kwargs in map(arguments, require_several(batches)):
         _require_callable(model, args, kwargs)
         named = _by_name(model, args, kwargs)
         if named is None or not (masks := _padded(model, named)):

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparsefn.core import trees
+from sparsefn.core.layers import embedding_names
 from sparsefn.core.link import Links
-from sparsefn.core.running import hooks_of, view_of
+from sparsefn.core.running import contexts, hooks_of, view_of
 from sparsefn.core.selectors import Selector
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, Tree
@@ -68,8 +69,11 @@ def oneshot(
         start = functools.partial(
             tx.init, seed=seed, trainable=trainable, model=model, example=example
         )
-        with torch.autocast(data.device.type, enabled=False):  # solvers need every digit
-            leaves, state = _calibrated(tx, given, start(given), data, solver, int(seed))
+        skips = {key: link for key, link in tx.links.items() if link.stage == "skip"}
+        _, state = ended(skips, given, start(given), None)
+        # Solvers need every digit.
+        with torch.autocast(data.device.type, enabled=False), contexts(skips, state, {}):
+            leaves, state = _calibrated(tx, given, state, data, solver, int(seed))
     # A link may keep a copy of the weights, which must be the compressed ones.
     copying = [
         key
@@ -90,7 +94,8 @@ def _calibrated(
         data = dataclasses.replace(data, dense=with_buffers(data.model, params))
     if solver.solve is None:
         return ended(tx.links, params, state, data)
-    goals, chooser, others = _asked(tx.links, params, state, solver)
+    # Refitting a head would also change the embedding that it is tied to, under the layers before it.
+    goals, chooser, others = _asked(tx.links, params, state, solver, embedding_names(data.model))
     if not goals:
         return ended(tx.links, params, state, data)
 
@@ -137,13 +142,14 @@ def _held_out(
 
 
 def _asked(
-    links: Links, params: Leaves, state: State, solver: Solver
+    links: Links, params: Leaves, state: State, solver: Solver, unsolved: Collection[str] = ()
 ) -> tuple[dict[str, Goal], dict[str, str], Leaves]:
     """The goals, the pruner that each mask is for, and the leaves with no goal as they will ship."""
     on_weights = {key: link for key, link in links.items() if not link.probes}
     plain, state = ended(on_weights, params, state, None)
     chooser = choosers(on_weights, state, solver)
     goals = goals_of(on_weights, params, state, chooser)
+    goals = {name: goal for name, goal in goals.items() if name not in unsolved}
     shipped = [
         name for key, link in on_weights.items() if link.claims for name in link.claims(state[key])
     ]

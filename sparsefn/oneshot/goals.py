@@ -71,8 +71,12 @@ def goals_of(
         )
         if isinstance(link.spec, Pruner):
             layouts = select_weights(link.spec.where, params, masks)
+            cuts = [
+                cut for group in (link.spec.choice.coupled or {}).values() for cut in group.cuts
+            ]
+            scales = {cut.leaf for cut in cuts if cut.role == "follows"}  # which are no layers
             for name, tiling in link.spec.choice.tilings(
-                {n: params[n] for n in masks}, layouts
+                {n: params[n] for n in masks if n not in scales}, layouts
             ).items():
                 goals[name] = Goal(name, tiling.shape, tiling.layout)
                 if chooser.get(name) == key:

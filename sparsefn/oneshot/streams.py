@@ -14,7 +14,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from greenlet import greenlet
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -107,7 +106,7 @@ class Source(TorchFunctionMode):
                 if isinstance(given[at], Tensor) and given[at] in self.views:
                     self._wait(func, given, kwargs, 2 * len(names) - 3 - at, at)
                     break
-            return _product(func, given, kwargs, self.rough)
+            return products.product(func, given, kwargs, self.rough)
         out = func(*given, **kwargs)
         if (
             operation in SAME_WEIGHT
@@ -249,22 +248,6 @@ def in_step(
         with evaluating(model):
             for stream in everyone:
                 stream.stop()
-
-
-def _product(func: Any, args: list[Any], kwargs: dict[str, Any], rough: bool) -> Any:
-    if kwargs or torch.is_autocast_enabled("cpu"):
-        return func(*args, **kwargs)
-    if func is F.linear and args[1].ndim == 2:
-        x, weight, bias = args[0], args[1].T, (*args, None)[2]
-    elif func is torch.addmm and args[0].shape == args[2].shape[1:]:
-        bias, x, weight = args
-    else:
-        return func(*args)
-    if x.dtype != torch.float32 or min(x.numel(), weight.numel()) < products.LARGE:
-        return func(*args)
-    multiply = products.multiply_roughly if rough else products.multiply
-    out = multiply(x.reshape(1, -1, x.shape[-1]), weight[None]).view(*x.shape[:-1], -1)
-    return out if bias is None else out.add_(bias)
 
 
 def _takes_cache_option(model: nn.Module) -> bool:

@@ -194,7 +194,14 @@ def _stage(wrapper: str, *inner: Transform) -> Stage:
     """The place in a chain of a link that holds these."""
     links = [link for tx in inner for link in chain(tx).links.values()]
     for link in links:
-        if link.masks or link.view or link.probes or link.gate or link.stage == "average":
+        if (
+            link.masks
+            or link.view
+            or link.probes
+            or link.gate
+            or link.context
+            or link.stage == "average"
+        ):
             raise ValueError(
                 f"{wrapper} cannot hold {link.name}, which acts on the whole step. Put it in the outer "
                 "chain: prune and quantize have their own selector, start and end."

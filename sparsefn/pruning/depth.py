@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from typing import TypeVar
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from sparsefn.core.compressed import Compressed
+from sparsefn.core.link import count_step, start_count
+from sparsefn.core.schedules import require_range, within
 from sparsefn.core.selectors import select
+from sparsefn.core.transform import Transform
+from sparsefn.core.trees import Leaves, State, listing
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -23,9 +30,7 @@ def drop_layers(model: M, layers: str | list[str]) -> M:
     2
     """
     smaller = copy.deepcopy(model)
-    names = [name for name, _ in smaller.named_modules(remove_duplicate=False) if name]
-    chosen = select(layers, dict.fromkeys(names, torch.empty(0)))
-    outermost = [n for n in chosen if not any(n.startswith(f"{other}.") for other in chosen)]
+    outermost = _outermost(smaller, layers)
     # From the last, so that closing up never renames a layer that is still to go.
     for name in reversed(outermost):
         path, _, key = name.rpartition(".")
@@ -35,8 +40,88 @@ def drop_layers(model: M, layers: str | list[str]) -> M:
                 f"{name!r} is called by name in {type(parent).__name__}, which cannot run without "
                 "it. Drop the whole block that a ModuleList or a Sequential holds."
             )
+        config = getattr(smaller, "config", None)
+        if getattr(config, "num_hidden_layers", None) == len(parent):
+            config.num_hidden_layers -= 1  # type: ignore[union-attr]
         if all(child.isdigit() for child in parent._modules):
             del parent[list(parent._modules).index(key)]
         else:
             delattr(parent, key)
     return smaller
+
+
+def skip_layers(
+    model: nn.Module, layers: str | list[str], start: int = 0, end: int | None = None
+) -> Transform:
+    """From `start` applied updates until `end`, the named submodules hand on their first argument.
+
+    It hooks `model` while it runs, so a step with it is not one compiled graph. `sf.finalize` ships
+    their leaves empty, for `sf.drop_skipped`.
+    """
+    require_range(start, end)
+    paths = _outermost(model, layers)
+
+    @contextlib.contextmanager
+    def context(state: State, seen: Leaves) -> Iterator[None]:
+        skipped = [model.get_submodule(path) for path in paths if within(state["step"], start, end)]
+        own = [vars(layer).get("forward") for layer in skipped]
+        for layer in skipped:
+            vars(layer)["forward"] = _handed_on
+        try:
+            yield
+        finally:
+            for layer, forward in zip(skipped, own, strict=True):
+                del vars(layer)["forward"]
+                vars(layer).update({"forward": forward} if forward else {})
+
+    def finalize(
+        leaves: dict[str, Compressed], state: State, partial: bool
+    ) -> dict[str, Compressed]:
+        if not partial and state["step"] < start and end is None:
+            raise ValueError(
+                f"{listing(paths)} are not skipped yet. Train on, or pass partial=True."
+            )
+        gone = [n for n in leaves if n.startswith(tuple(f"{path}." for path in paths))]
+        empty = {
+            n: Compressed(torch.empty(0, dtype=leaves[n].dtype), leaves[n].dtype) for n in gone
+        }
+        return empty if within(state["step"], start, end) else {}
+
+    return Transform(
+        start_count,
+        count_step,
+        name="skip_layers",
+        stage="skip",
+        context=context,
+        oneshot=lambda params, state: {"step": state["step"].clamp(min=start)},
+        finalize=finalize,
+    )
+
+
+def drop_skipped(model: M, small: dict[str, Any]) -> tuple[M, dict[str, Any]]:
+    """A copy of `model` without the layers that `sf.skip_layers` emptied, and `small` under its names."""
+
+    def is_empty(module: nn.Module, path: str) -> bool:
+        names = [name for name, _ in module.named_parameters(path)]
+        return bool(names) and all(0 in small[name].shape for name in names if name in small)
+
+    paths = [path for path, module in model.named_modules() if path and is_empty(module, path)]
+    if not paths:
+        raise ValueError("no layer of this tree is empty. Finalize a chain with sf.skip_layers.")
+    smaller, gone = drop_layers(model, paths), tuple(f"{path}." for path in paths)
+    old = [name for name in model.state_dict() if not name.startswith(gone)]
+    return smaller, {
+        new: small[name]
+        for name, new in zip(old, smaller.state_dict(), strict=True)
+        if name in small
+    }
+
+
+def _handed_on(*args: Any, **kwargs: Any) -> Any:
+    return next(iter((*args, *kwargs.values())))
+
+
+def _outermost(model: nn.Module, layers: str | list[str]) -> list[str]:
+    names = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
+    chosen = select(layers, dict.fromkeys(names, torch.empty(0)))
+    return [n for n in chosen if not any(n.startswith(f"{other}.") for other in chosen)]

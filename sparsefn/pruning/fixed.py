@@ -1,26 +1,78 @@
-"""Masks that are known at `init` and never change."""
+"""Masks that are given, or read off the weights, and never ranked."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from torch import Tensor
 
 from sparsefn.core import trees
-from sparsefn.core.schedules import Number, require_within
+from sparsefn.core.branching import when
+from sparsefn.core.link import Link, counter
+from sparsefn.core.schedules import Number, require_range, require_within, within
 from sparsefn.core.selectors import Selector, select, select_weights
-from sparsefn.core.transform import Transform
+from sparsefn.core.transform import Transform, of_links
 from sparsefn.core.trees import Leaves, State, Tree, mismatch
 from sparsefn.pruning.measuring import pruned_share
 
 
-def keep_zeros(where: Selector, threshold: Number = 0.0) -> Transform:
-    """Hold at zero the weights that are zero at `init`, or no larger than `threshold`."""
+def keep_zeros(
+    where: Selector, threshold: Number = 0.0, *, start: int = 0, end: int | None = None
+) -> Transform:
+    """Hold at zero the weights that are zero, or no larger than `threshold`.
+
+    Args:
+        start: they are found at `init`, or once this many updates are done.
+        end: after this many updates they may move again.
+    """
     require_within("threshold", threshold, 0)
-    return _fixed(
-        "keep_zeros",
-        lambda params, earlier: select_weights(where, params, earlier),
-        lambda name, weight: ~(weight.abs() <= threshold),  # NaN is kept, and stays in sight
+    require_range(start, end)
+
+    def mask_of(name: str, weight: Tensor) -> Tensor:
+        return ~(weight.abs() <= threshold)  # NaN is kept, and stays in sight
+
+    fixed = _fixed(
+        "keep_zeros", lambda params, earlier: select_weights(where, params, earlier), mask_of
+    )
+    return (
+        fixed
+        if (start, end) == (0, None)
+        else _timed(fixed.links["keep_zeros"], mask_of, start, end)
+    )
+
+
+def _timed(
+    fixed: Link, mask_of: Callable[[str, Tensor], Tensor], start: int, end: int | None
+) -> Transform:
+    def masks_at(step: Tensor, params: Leaves, names: Collection[str]) -> Leaves:
+        return {name: mask_of(name, params[name]) | ~within(step, start, end) for name in names}
+
+    def init(params: Leaves, step: int) -> State:
+        return {
+            "step": counter(step),
+            "mask": masks_at(counter(step), params, fixed.init(params)["mask"]),
+        }
+
+    def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
+        step, masks = state["step"], state["mask"]
+        due = (step == start) | (step == (-1 if end is None else end))
+        return updates, {
+            "step": step + 1,
+            "mask": when(due, lambda: masks_at(step, params, masks), masks),
+        }
+
+    def check(params: Leaves, state: State) -> str | None:
+        assert fixed.check is not None
+        return mismatch(state, dict.fromkeys(["step", "mask"])) or fixed.check(
+            params, {"mask": state["mask"]}
+        )
+
+    def oneshot(params: Leaves, state: State) -> State:
+        return {**state, "mask": masks_at(counter(start), params, state["mask"])}
+
+    return of_links(
+        {fixed.name: replace(fixed, init=init, update=update, check=check, oneshot=oneshot)}
     )
 
 

@@ -22,18 +22,22 @@ def group_lasso(
     """Add `strength` times the sum of the units' L2 norms to the objective (Wen et al., 2016)."""
     require_within("strength", strength, 0)
 
-    def total(params: Leaves, state: State | None) -> dict[str, Tensor]:
-        norms = {}
-        for name, layout in select_weights(where, params, state and state["leaves"]).items():
-            tiling = pattern.on(name, params[name].shape, layout)
-            tiles = widened(params[name]).reshape(*tiling.tiled, 1)
-            norms[name] = torch.linalg.vector_norm(tiles, dim=(*tiling.within, -1)).sum()
-        return norms
+    def tilings(params: Leaves, state: State | None) -> dict[str, patterns.Tiling]:
+        layouts = select_weights(where, params, state and state["leaves"])
+        return {
+            name: pattern.on(name, params[name].shape, layout) for name, layout in layouts.items()
+        }
 
     def init(params: Leaves, step: int) -> State:
-        return {"step": counter(step), "leaves": {name: {} for name in total(params, None)}}
+        return {"step": counter(step), "leaves": {name: {} for name in tilings(params, None)}}
 
     def penalty(params: Leaves, state: State) -> Tensor:
-        return at(strength, state["step"]) * torch.stack(list(total(params, state).values())).sum()
+        norms = [
+            torch.linalg.vector_norm(
+                tiling.tiles(widened(params[name]))[..., None], dim=(*tiling.within, -1)
+            ).sum()
+            for name, tiling in tilings(params, state).items()
+        ]
+        return at(strength, state["step"]) * torch.stack(norms).sum()
 
     return Transform(init, count_step, name="group_lasso", stage="penalty", penalty=penalty)

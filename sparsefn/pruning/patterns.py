@@ -58,6 +58,7 @@ class Pattern:
         multiple: the number of units that stay is a multiple of this.
         keep: `(n, m)`: the `n` best of each `m` consecutive inputs always stay.
         name: tells one `cut` from another, so that a state knows when its pattern has changed.
+        padded: the block that `cut` makes, if the last along an axis may be short.
     """
 
     cut: Callable[[Shape, Layout], tuple[Shape, Shape] | str] | None = None
@@ -65,6 +66,7 @@ class Pattern:
     multiple: int = 1
     keep: tuple[int, int] | None = None
     name: str = ""
+    padded: Block | None = None
 
     def __post_init__(self) -> None:
         if self.rank not in _RANKS:
@@ -102,9 +104,16 @@ class Tiling:
         """The axes of `tiled` that run inside a unit."""
         return tuple(axis for axis, size in enumerate(self.grid) if size != self.tiled[axis])
 
+    def tiles(self, leaf: Tensor) -> Tensor:
+        padded = self.pattern.padded
+        return self.layout.tile(leaf, padded) if padded else leaf.reshape(self.tiled)
+
     def pool(self, scores: Tensor, rank: Rank | None = None, absolute: bool = False) -> Tensor:
         """One score for each unit, in the shape `grid`, from the scores or their absolute values."""
-        tiles, rank, axes = scores.reshape(self.tiled), rank or self.pattern.rank, self.within
+        tiles, rank, axes = self.tiles(scores), rank or self.pattern.rank, self.within
+        if tiles.numel() > scores.numel():  # what pads a block takes its mean
+            real, tiles = self.tiles(torch.ones_like(scores)), tiles.abs() if absolute else tiles
+            tiles = tiles + (1 - real) * tiles.sum(axes, True) / real.sum(axes, True)
         if absolute and axes and rank == "l2":  # no signs to keep
             tiles, size = widened(tiles), tiles.numel() // math.prod(self.grid)
             if math.prod(self.grid[axes[0] :]) > 1:  # torch's norm is slow across rows
@@ -116,7 +125,13 @@ class Tiling:
 
     def spread(self, units: Tensor) -> Tensor:
         """Each unit's value at each of its weights."""
-        return units.reshape(self.grid).expand(self.tiled).reshape(self.shape).contiguous()
+        tiles = units.reshape(self.grid).expand(self.tiled)
+        whole = (
+            self.layout.untile(tiles, self.shape)
+            if self.pattern.padded
+            else tiles.reshape(self.shape)
+        )
+        return whole.contiguous()
 
 
 def unstructured() -> Pattern:
@@ -134,11 +149,16 @@ def n_of_m(n: int, m: int) -> Pattern:
     return Pattern(keep=(n, m))
 
 
-def block(outputs: int, inputs: int, *, rank: Rank = "mean", multiple: int = 1) -> Pattern:
-    """Blocks of `outputs` by `inputs`, at each position of a convolution's kernel."""
+def block(
+    outputs: int, inputs: int, *, rank: Rank = "mean", multiple: int = 1, pad: bool = False
+) -> Pattern:
+    """Blocks of `outputs` by `inputs`, at each position of a convolution's kernel.
+
+    With `pad`, an axis that they do not divide ends in a shorter block, which counts as a whole one.
+    """
     require_count("outputs", outputs, least=1)
     require_count("inputs", inputs, least=1)
-    return _blocks((outputs, inputs, 1), rank, multiple)
+    return _blocks((outputs, inputs, 1), rank, multiple, pad)
 
 
 def filters(*, rank: Rank = "l2", multiple: int = 1) -> Pattern:
@@ -172,12 +192,12 @@ def broadcast(*shape: int, rank: Rank = "mean", multiple: int = 1) -> Pattern:
     return Pattern(cut, rank, multiple, name=f"broadcast {shape}")
 
 
-def _blocks(unit: Block, rank: Rank, multiple: int) -> Pattern:
+def _blocks(unit: Block, rank: Rank, multiple: int, pad: bool = False) -> Pattern:
     def cut(shape: Shape, layout: Layout) -> tuple[Shape, Shape] | str:
-        misfit = _undivided(shape, layout, unit)
+        misfit = _undivided(shape, layout, (None, None, None) if pad else unit)
         return misfit or (layout.tiled_shape(shape, unit), layout.block_grid(shape, unit))
 
-    return Pattern(cut, rank, multiple, name=f"block {unit}")
+    return Pattern(cut, rank, multiple, name=f"block {unit}", padded=unit if pad else None)
 
 
 def _undivided(shape: Shape, layout: Layout, unit: Block) -> str | None:

@@ -17,13 +17,15 @@ from sparsefn.core.link import SET, counter
 from sparsefn.core.masks import zeroed
 from sparsefn.core.precision import widened
 from sparsefn.core.schedules import Number, Schedule, as_float64, at
-from sparsefn.core.selectors import Selector, partition, select_weights
+from sparsefn.core.selectors import Selector, options_of, partition, select_weights
 from sparsefn.core.trees import Leaves, State, listing, mismatch
 from sparsefn.pruning import hidden, patterns
 from sparsefn.pruning.choice import Choice, Ranking, Turnover
 from sparsefn.pruning.measuring import changed_share, pruned_share
 from sparsefn.pruning.scores import Score
 from sparsefn.pruning.timeline import NEVER, Timeline
+
+_FORESIGHT = 1024
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,25 @@ class Pruner:
     @property
     def by_magnitude(self) -> bool:
         """Whether it has no ranking or grouping of its own, so that a solver may choose its masks."""
-        return self.scores["score"].name == "magnitude" and not (
-            self.choice.together or self.choice.coupled
-        )
+        choice = self.choice
+        own = choice.together or choice.coupled or any(p.padded for p in options_of(choice.pattern))
+        return self.scores["score"].name == "magnitude" and not own
+
+    @property
+    def moves_weights(self) -> bool:
+        """Whether it does more to an update than hold zeros."""
+        return self.behind != "zero" or self.scores["score"].correct is not None
+
+    @property
+    def needs_gradients(self) -> bool:
+        return any(score.needs_gradients for score in self.scores.values())
+
+    def quiet_steps(self, state: State) -> int:
+        """How many of the next updates are sure to change nothing in `state` but its count."""
+        if self._stateful() or self.moves_weights:
+            return 0
+        ticks = self.timeline.tick(state["step"] + torch.arange(1, _FORESIGHT))
+        return int((ticks <= state["tick"]).cumprod(0).sum())
 
     def init(self, params: Leaves, seed: int, step: int) -> State:
         weights, layouts = self._selected(params, None)
@@ -78,8 +96,7 @@ class Pruner:
         return mismatch(state["mask"], self._selected(params, state)[0])
 
     def claims(self, state: State) -> dict[str, str]:
-        moves = self.behind != "zero" or self.scores["score"].correct is not None
-        return dict.fromkeys(state["mask"] if moves else (), SET)
+        return dict.fromkeys(state["mask"] if self.moves_weights else (), SET)
 
     def masks(self, state: State) -> Leaves:
         return dict(state["mask"])
@@ -201,7 +218,7 @@ class Pruner:
         return {self._key(role): s for role, s in self.scores.items() if s.update is not None}
 
     def _gradients(self, grads: Leaves, weights: Leaves) -> Leaves:
-        if not any(score.needs_gradients for score in self.scores.values()):
+        if not self.needs_gradients:
             return {}
         if frozen := [name for name in weights if name not in grads]:
             raise ValueError(

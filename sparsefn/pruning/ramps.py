@@ -8,7 +8,9 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-__all__ = ["Ramp", "cosine", "cubic", "exponential", "inverse_cubic", "linear"]
+from sparsefn.core.schedules import require_within
+
+__all__ = ["Ramp", "cosine", "cubic", "exponential", "inverse_cubic", "linear", "power"]
 
 Ramp: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -26,6 +28,12 @@ def cubic() -> Ramp:
 def inverse_cubic() -> Ramp:
     """`1 - (1 - t)^(1/3)` of the way: slow, then steep."""
     return _share(lambda t: 1 - (1 - t) ** (1 / 3))
+
+
+def power(exponent: float = 3.0) -> Ramp:
+    """`t^exponent` of the way."""
+    require_within("exponent", exponent, 1e-3)
+    return _share(lambda t: t**exponent)
 
 
 def cosine() -> Ramp:

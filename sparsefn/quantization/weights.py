@@ -82,21 +82,38 @@ class WeightQuantizer:
         return dict.fromkeys(state["weights"], QUANTIZED)
 
     def view(self, params: Leaves, state: State) -> Leaves:
+        if not self._learns:
+            # Exact, unlike weight + (rounded - weight).
+            return {
+                n: x + (params[n] - params[n].detach())
+                for n, x in self.rounded(params, state).items()
+            }
         viewed = {}
         for name, (chosen, layout) in self.plan(params, state).items():
-            weight, value = params[name], params[name].detach()
-            grid = self.grid(name, value, state, chosen, layout)
-            if self._learns:
-                tiles = rounded_within(layout.tile(weight, chosen.block), chosen, grid)
-                rounded = layout.untile(tiles, weight.shape)
-            else:
-                tiles = chosen.round(layout.tile(value, chosen.block), grid)
-                # Exact, unlike weight + (rounded - value).
-                rounded = layout.untile(tiles, weight.shape) + (weight - value)
-            viewed[name] = (
-                rounded.where(self.timing.started(state), weight) if self.timing.start else rounded
-            )
+            weight = params[name]
+            grid = self.grid(name, weight.detach(), state, chosen, layout)
+            tiles = rounded_within(layout.tile(weight, chosen.block), chosen, grid)
+            viewed[name] = self._once_started(layout.untile(tiles, weight.shape), weight, state)
         return viewed
+
+    def rounded(self, params: Leaves, state: State) -> Leaves:
+        """The values of the view, with no gradients."""
+        if (
+            self.timing.start
+            and not torch.compiler.is_compiling()
+            and not anywhere(self.timing.started(state))
+        ):
+            return {}
+        found = {}
+        for name, (chosen, layout) in self.plan(params, state).items():
+            weight = params[name].detach()
+            grid = self.grid(name, weight, state, chosen, layout)
+            tiles = chosen.round(layout.tile(weight, chosen.block), grid)
+            found[name] = self._once_started(layout.untile(tiles, weight.shape), weight, state)
+        return found
+
+    def _once_started(self, rounded: Tensor, weight: Tensor, state: State) -> Tensor:
+        return rounded.where(self.timing.started(state), weight) if self.timing.start else rounded
 
     def grid(self, name: str, weight: Tensor, state: State, format: Format, layout: Layout) -> Grid:
         """The grid in force. Training and shipping both come through here."""

@@ -119,8 +119,6 @@ def _alive(group: Coupled, leaves: dict[str, Any]) -> Tensor:
             used = cut.rows(kept.view(torch.uint8)).amax(0).amax(1)
             counts.index_add_(0, cut.units + 1, used.cpu().float())
     alive = counts[1:] > 0
-    if not any(cut.role == "reads" for cut in group.cuts):
-        return torch.ones_like(alive)
     alive[0] |= ~alive.any()  # torch has no layer of width zero
     return alive
 

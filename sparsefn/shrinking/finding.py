@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import collections
-import re
+import contextlib
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparsefn.core import trees
+from sparsefn.core import noise, trees
 from sparsefn.core.dataflow import arguments, evaluating, results_of
 from sparsefn.core.layers import weights
 from sparsefn.core.masks import joined, zeroed
@@ -21,6 +21,8 @@ from sparsefn.shrinking.cutting import difference, narrowed
 from sparsefn.shrinking.following import Follower
 from sparsefn.shrinking.rules import rule_for
 from sparsefn.shrinking.units import FIXED, Labels, Slices, varying
+
+_NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
 def channels(
@@ -46,6 +48,7 @@ def channels(
     2.weight                 they are the model's output
     """
     params: Leaves = dict(model.named_parameters())
+    example = trees.map_tensors(_telling, example)
     slices = _followed(model, example)
     wanted = params if include is None else select(include, params)
     unwanted = () if exclude is None else select(exclude, params)
@@ -55,6 +58,8 @@ def channels(
         writers = [cut.leaf for cut in group.cuts if cut.role == "writes"]
         if not any(w in wanted for w in writers) or any(w in unwanted for w in writers):
             continue
+        if not any(cut.role == "reads" for cut in group.cuts):
+            cause = cause or "no layer reads them"
         if group.normed and hasattr(model, "save_pretrained"):
             cause = cause or "a LayerNorm spans them, and no config could describe the narrower one"
         if cause:
@@ -66,26 +71,47 @@ def channels(
         skipped[name] = cause
         del groups[name]
     layouts = weights(model, include="*")
-    found = Channels(groups, layouts, skipped, trees.map_tensors(Tensor.clone, example))
+    found = Channels(groups, layouts, skipped, example)
     if not groups:
         raise ValueError(f"no channels of {type(model).__name__} can be removed:\n{found}")
     return found
 
 
+def _telling(given: Tensor) -> Tensor:
+    """A copy. On an input of zeros, a wrong model would pass for a right one."""
+    blank = given.is_floating_point() and given.ndim > 1 and not given.any()
+    return noise.normal(given, 0).to(given.dtype) if blank else given.clone()
+
+
 def _followed(model: nn.Module, example: Any) -> Slices:
     follower = Follower(dict(model.named_parameters()), dict(model.named_buffers()), rule_for)
-    args, kwargs = arguments(trees.map_tensors(Tensor.clone, example))
-    # Inference mode leaves operations whole, and any function mode turns off fused attention.
-    with (
-        evaluating(model),
-        torch.inference_mode(),
-        torch.overrides.BaseTorchFunctionMode(),
-        follower,
-    ):
-        out = model(*args, **kwargs)
     slices = follower.slices
-    for result in results_of(out).values():
-        follower.fix(result, "they are the model's output")
+
+    def run(training: bool) -> None:
+        args, kwargs = arguments(trees.map_tensors(Tensor.clone, example))
+        # Inference mode leaves operations whole, and any function mode turns off fused attention.
+        with (
+            evaluating(model, training),
+            torch.inference_mode(),
+            torch.overrides.BaseTorchFunctionMode(),
+            follower,
+        ):
+            out = model(*args, **kwargs)
+        if not (results := results_of(out)):
+            raise ValueError(
+                f"no tensor can be found in the model's output, a {type(out).__name__}. Return "
+                "tensors, in a tuple, a dict or a dataclass."
+            )
+        for result in results.values():
+            follower.fix(result, "they are the model's output")
+
+    run(training=False)
+    met = {name for name, _ in slices.axes} | set(slices.fixed_leaves)
+    if any(leaf.ndim > 1 and name not in met for name, leaf in model.named_parameters()):
+        with contextlib.suppress(
+            Exception
+        ):  # a head that only training runs, which may want more inputs
+            run(training=True)
     slices.causes.reverse()
     for labels in follower.spread:  # what is left of a reshaped tensor must still be a box
         labels = slices.compact(labels)
@@ -152,16 +178,15 @@ def _failures(model: nn.Module, example: Any, groups: dict[str, Coupled]) -> dic
     """The groups that the model's code cannot do without. Each loses a unit on trial."""
     if not groups or (problem := _trial(model, example, groups)) is None:
         return {}
-    kinds = collections.defaultdict(list)
-    for name in groups:
-        kinds[re.sub(r"\d+", "", name)].append(name)
-    if len(kinds) == 1 and (len(groups) == 1 or len(groups) > 4):
+    if len(groups) == 1:
         return dict.fromkeys(groups, f"the model's code fixes their number ({problem})")
-    parts = list(kinds.values()) if len(kinds) > 1 else [[name] for name in groups]
+    # Layers of one kind tend to fail together, so they are kept together.
+    items = sorted(groups.items(), key=lambda item: item[0].translate(_NO_DIGITS))
+    halves = items[: len(items) // 2], items[len(items) // 2 :]
     return {
         name: cause
-        for part in parts
-        for name, cause in _failures(model, example, {n: groups[n] for n in part}).items()
+        for half in halves
+        for name, cause in _failures(model, example, dict(half)).items()
     }
 
 

@@ -378,7 +378,7 @@ _RULES: dict[str, Rule] = {
     "hardswish hardsigmoid hardtanh relu6 leaky_relu elu mish softplus masked_fill": _pointwise,
     "mean sum amax amin softmax log_softmax _softmax select slice": _across,
     " ".join(_WINDOWS.replace("{}", n) for n in "123")
-    + " upsample_bilinear2d upsample_bicubic2d": _spatial,
+    + " upsample_bilinear2d upsample_bicubic2d upsample_linear1d upsample_trilinear3d": _spatial,
     "pad": _padded,
     "permute transpose t": _moved,
     "expand": _expanded,

@@ -20,7 +20,7 @@ _WIDTHS = frozenset(
 )
 _CONFIG_WIDTHS = frozenset(
     """intermediate_size n_inner hidden_dim d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_sizes
-    embedding_size""".split()
+    embedding_size ffn_hidden_size""".split()
 )
 
 
@@ -29,8 +29,8 @@ class PaddedNorm(nn.Module):
 
     def __init__(self, norm: Any, removed: int) -> None:
         super().__init__()
-        self.removed, self.eps = removed + getattr(norm, "removed", 0), norm.eps
-        self.centred = getattr(norm, "centred", isinstance(norm, nn.LayerNorm))
+        self.removed, self.eps = removed, norm.eps
+        self.centred = isinstance(norm, nn.LayerNorm)
         self.weight, self.bias = norm.weight, getattr(norm, "bias", None)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ def resize(model: nn.Module, narrow: nn.Module, kept: Mapping[Coupled, Tensor]) 
         if by_head:
             heads.add(share)
         for size in () if by_head else sizes:
-            widths[size].add(share)
+            widths[size].add((share, layers[0].leaf))
     if hasattr(narrow, "save_pretrained"):
         _resize_config(narrow.config, widths, heads)
 
@@ -106,12 +106,17 @@ def _resize_layer(old: Any, new: Any) -> None:
 
 
 def _resize_config(
-    config: Any, widths: Mapping[int, set[tuple[int, int]]], heads: set[tuple[int, int]]
+    config: Any, widths: Mapping[int, set[Any]], heads: set[tuple[int, int]]
 ) -> None:
     """Where every layer of a size has lost alike."""
 
-    def scaled(size: Any) -> Any:
-        shares = widths.get(size, ()) if type(size) is int else ()
+    def scaled(key: str, size: Any) -> Any:
+        side = key.partition("_")[0] if key.startswith(("encoder_", "decoder_")) else ""
+        shares = {
+            share
+            for share, leaf in (widths.get(size, ()) if type(size) is int else ())
+            if side in leaf
+        }
         return _scaled(size, *shares) if len(shares) == 1 else size
 
     fields = dict(vars(config))
@@ -123,7 +128,9 @@ def _resize_config(
             setattr(
                 config,
                 key,
-                [*map(scaled, value)] if isinstance(value, list | tuple) else scaled(value),
+                [scaled(key, x) for x in value]
+                if isinstance(value, list | tuple)
+                else scaled(key, value),
             )
         elif sized_heads and len(heads) == 1 and type(value) is int and _HEADS.fullmatch(key):
             setattr(config, key, _scaled(value, *heads))

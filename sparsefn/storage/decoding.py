@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from sparsefn.storage.encoding import DEEPEST
 from sparsefn.storage.packing import unpack, unpack_codes, unpack_grid
 
 
-def decode(outline: Any, stored: Leaves) -> Tree:
+def decode(outline: Any, stored: Leaves, recipe: str | None = None) -> Tree:
     """The tree. Each stored tensor serves once, so a small file cannot unfold into a huge one."""
     leaves: list[Tensor | Compressed] = []
 
@@ -36,7 +37,10 @@ def decode(outline: Any, stored: Leaves) -> Tree:
                 return value
             case {"same": int(ordinal)}:
                 return leaves[ordinal]
-        leaves.append(_leaf(entry, stored))
+        leaf = _leaf(entry, stored)
+        leaves.append(
+            replace(leaf, recipe=recipe and str(recipe)) if isinstance(leaf, Compressed) else leaf
+        )
         return leaves[-1]
 
     return node(outline, 0)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from sparsefn.core import trees
 from sparsefn.core.atomic import replacing_file
-from sparsefn.core.compressed import Compressed
+from sparsefn.core.compressed import Compressed, recipe_of
 from sparsefn.core.trees import Leaves, Tree
 from sparsefn.storage.decoding import decode
 from sparsefn.storage.encoding import encode
@@ -36,6 +36,8 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
     # One metadata entry: safetensors writes several in random order, and equal trees should give
     # equal bytes.
     header = {"version": VERSION, "crc32": _checksum(outline, stored), "tree": outline}
+    if recipe := recipe_of(tree):
+        header["recipe"] = recipe
     with replacing_file(Path(path)) as draft:
         try:
             save_file(stored, draft, {"sparsefn": _compact(header)})
@@ -51,6 +53,24 @@ def load(path: str | os.PathLike[str], *, like: Tree = None) -> Tree:
     """
     tree = _read_folder(Path(path)) if Path(path).is_dir() else _read(path)
     return tree if like is None else _shaped_like(like, tree, path)
+
+
+def is_ours(path: Path) -> bool:
+    """Whether `load` is the function to read it with."""
+    if path.is_dir():
+        return (path / INDEX).exists()
+    path.open("rb").close()
+    with _as_damage(path, SafetensorError), safe_open(path, "pt") as file:
+        return "sparsefn" in (file.metadata() or {})
+
+
+def recipe_in(path: Path) -> str:
+    """The text of the recipe that made a file, with none of its tensors read."""
+    with _as_damage(path, SafetensorError), safe_open(path, "pt") as file:
+        recipe = json.loads((file.metadata() or {}).get("sparsefn", "{}")).get("recipe")
+    if not isinstance(recipe, str):
+        raise ValueError(f"{path} was not made by a recipe, so it holds none")
+    return recipe
 
 
 def _read_folder(folder: Path) -> Tree:
@@ -93,14 +113,14 @@ def _read(path: str | os.PathLike[str]) -> Tree:
     with _as_damage(path):
         if header["version"] < 1 or _checksum(header["tree"], stored) != header["crc32"]:
             raise ValueError("its checksum does not match")
-        return decode(header["tree"], stored)
+        return decode(header["tree"], stored, header.get("recipe"))
 
 
 @contextlib.contextmanager
-def _as_damage(path: object) -> Iterator[None]:
+def _as_damage(path: object, *others: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except _MALFORMED as error:
+    except (*_MALFORMED, *others) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(
             f"{path} is damaged: {cause}. Copy it again, or use an earlier one."

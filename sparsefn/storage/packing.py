@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from sparsefn.core.compressed import Compressed
 from sparsefn.core.formats import Format, Grid
+from sparsefn.core.layout import Layout
 
 _SCALE_DTYPES = {"e4m3": torch.float8_e4m3fn, "e8m0": torch.float8_e8m0fnu}
 
@@ -45,6 +50,33 @@ def unpack_grid(packed: Grid, format: Format, dtype: torch.dtype) -> Grid:
     if "scale" in packed and format.scale in _SCALE_DTYPES:
         packed = {**packed, "scale": packed["scale"].view(_SCALE_DTYPES[format.scale])}
     return {key: part.to(dtype, copy=True) for key, part in packed.items()}
+
+
+def stored_bytes(leaf: Tensor | Compressed) -> int:
+    """What a file holds for this leaf's values, mask and scales."""
+    if isinstance(leaf, Tensor):
+        return _length(leaf.numel(), 1) if leaf.dtype == torch.bool else leaf.nbytes
+    kept = None if leaf.mask is None else int(leaf.mask.count_nonzero())
+    return bytes_for(leaf.shape, leaf.dtype, kept, leaf.format, leaf.layout)
+
+
+def bytes_for(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    kept: int | None,
+    format: Format | None,
+    layout: Layout,
+) -> int:
+    """The same, before there is a leaf. `kept` is None where there is no mask."""
+    count = math.prod(shape)
+    size = _length(count if kept is None else kept, format.bits if format else 8 * dtype.itemsize)
+    if format is not None and format.grid_keys:
+        wide = max(4, dtype.itemsize)
+        each = (1 if format.scale in _SCALE_DTYPES else wide) + (not format.symmetric)
+        size += each * math.prod(layout.block_grid(shape, format.block)) + wide * (
+            format.scale == "e4m3"
+        )
+    return size if kept is None else size + _length(count, 1)
 
 
 def _offset(format: Format) -> int:

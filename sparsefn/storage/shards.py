@@ -11,6 +11,8 @@ from torch import Tensor
 
 INDEX = "index.safetensors"
 """In a folder of shards, the file that lists them. It is written last."""
+RECIPE = "sparsefn.yaml"
+"""In a folder of weights, the recipe that made them."""
 
 
 class Checkpoint(Mapping[str, Tensor]):

@@ -132,3 +132,13 @@ def test_what_it_cannot_express_is_refused_first(name, make, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         sf.export.huggingface(model, small, tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_quantized_embedding_loads(tmp_path):
+    model, batch = llama(), models.text()
+    small = compressed(model, sf.quantize(sf.weights(model, include="*"), integer(4)))
+    sf.export.huggingface(model, small, tmp_path)
+    loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert error(logits(loaded, batch).detach(), reference(model, small, batch)) < 1e-5
+    with pytest.raises(TypeError, match=r"sf\.export\.huggingface"):
+        sf.export.module(model, small).save_pretrained(tmp_path)

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -15,6 +15,7 @@ from tests.export.cases import (
     CHAINS,
     INT8,
     UINT8,
+    Block,
     cnn,
     compressed,
     error,
@@ -243,3 +244,61 @@ def test_a_float_head_that_bfloat16_holds_is_halved():
     assert chosen(fast) == {"int8 weights", "bfloat16 weights"}
     assert error(fast(ids), reference(model, small, ids)) < 0.01
     assert chosen(sf.export.module(model, small, exact=True)) == {"dense"}
+
+
+class Helped(Block):
+    def scaled(self, x):
+        return 2 * x if isinstance(x, torch.Tensor) else x
+
+    def forward(self, x):
+        return self.second(self.first(self.scaled(x)))
+
+
+class Typed(Block):
+    def forward(self, x):
+        return self.second(self.first(2 * x if x.dtype is torch.float32 else x))
+
+
+class Written(Block):
+    def forward(self, x):
+        y = self.first(x)
+        y.view(len(y), -1)[:, :100].zero_()
+        return self.second(y)
+
+
+@pytest.mark.parametrize("kind", [Helped, Typed, Written])
+def test_code_that_a_trace_would_misread_is_left_as_it_is(kind):
+    model, x = kind().eval(), torch.randn(2, 8, 5, 5)
+    small = compressed(model, quantizer(INT8, UINT8)(sf.weights(model)), x)
+    assert error(sf.export.module(model, small)(x), reference(model, small, x)) < 1e-3
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_convolutions_of_any_geometry(data):
+    axes, groups = data.draw(st.integers(1, 3)), data.draw(st.sampled_from([1, 2, 16]))
+    inputs, outputs, kernel, stride, dilation = (data.draw(st.integers(1, 4)) for _ in range(5))
+    padding = data.draw(st.integers(0, 4))
+    least = max(1, dilation * (kernel - 1) + 1 - 2 * padding)
+    x = torch.randn(
+        2, inputs * groups, *(data.draw(st.integers(least, least + 4)) for _ in range(axes))
+    )
+    model = getattr(nn, f"Conv{axes}d")(
+        inputs * groups, outputs * groups, kernel, stride, padding, dilation, groups
+    )
+    small = compressed(
+        model, quantizer(INT8, UINT8, scales=sf.scales.min_max())(sf.weights(model)), x
+    )
+    assert error(sf.export.module(model, small)(x), reference(model, small, x)) < 1e-4
+
+
+def test_tied_layers_both_round_their_outputs():
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)), torch.randn(9, 32)
+    model[2].weight = model[0].weight
+    where = sf.weights(model)
+    tx = sf.chain(
+        sf.quantize(where, INT8),
+        sf.quantize_activations(where, integer(4), at=("inputs", "outputs")),
+    )
+    small = compressed(model, tx, x)
+    assert error(sf.export.module(model, small)(x), reference(model, small, x)) < 1e-3

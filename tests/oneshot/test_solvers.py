@@ -383,7 +383,10 @@ def test_what_makes_no_sense_is_refused(solver, link, message):
 def test_layer_errors_are_those_that_hooks_measure():
     model, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU(True), nn.Linear(8, 4)), torch.randn(20, 8)
     small = solved(model, [x], None, sf.prune("*", 0.5))
-    errors, before = sf.layer_errors(model, small, x.chunk(3)), (model[0](x), model(x))
+    errors, before = (
+        sf.analysis.compare(model, small, x.chunk(3)).column("output_error"),
+        (model[0](x), model(x)),
+    )
     sf.load_into(model, small)
     expected = [
         float(((new - old).norm() / old.norm()).detach())

@@ -1,4 +1,5 @@
 import copy
+import types
 
 import pytest
 import torch
@@ -286,3 +287,28 @@ def test_mistakes_are_named():
         sf.shrink(model, compressed(model, tx, x), groups)
     with pytest.raises(ValueError, match=r"(?s)no channels.*model's output"):
         sf.channels(model[0], x)
+
+
+def test_one_fixed_group_leaves_its_neighbours_free():
+    blocks = nn.Sequential(*(nn.Sequential(conv(4, 4), nn.GroupNorm(2, 4)) for _ in range(6)))
+    model = Wired(
+        lambda m, x: m.head(m.blocks(x).view(-1, 16)), blocks=blocks, head=nn.Linear(16, 2)
+    )
+    assert len(sf.channels(model, torch.randn(1, 4, 2, 2)).groups) == 5
+
+
+def test_a_head_that_only_training_runs_shrinks_too():
+    def wiring(m, x):
+        return (m.b(y), m.aux(y)) if (y := m.a(x)) is not None and m.training else m.b(y)
+
+    model, x = (
+        Wired(wiring, a=nn.Linear(6, 8), b=nn.Linear(8, 2), aux=nn.Linear(8, 3)).eval(),
+        torch.randn(2, 6),
+    )
+    assert shrunk(model, x, x)[0].train()(x)[1].shape == (2, 3)
+
+
+def test_an_output_that_hides_its_tensors_is_refused():
+    model = Wired(lambda m, x: types.SimpleNamespace(logits=m.a(x)), a=nn.Linear(6, 8))
+    with pytest.raises(ValueError, match="a SimpleNamespace"):
+        sf.channels(model, torch.randn(1, 6))

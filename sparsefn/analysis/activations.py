@@ -1,0 +1,196 @@
+"""Statistics of activations over any number of batches, in memory that does not grow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sparsefn.analysis.running import Sides, Version, calls_in, sites_of
+from sparsefn.core.pieces import PIECE
+from sparsefn.core.places import require_seen
+from sparsefn.core.precision import widened
+from sparsefn.core.schedules import require_count
+from sparsefn.core.selectors import Selector
+from sparsefn.core.table import Table
+from sparsefn.core.trees import Tree, listing
+
+STATISTICS = ("sparsity", "min", "max", "mean", "deviation", "histogram")
+
+
+def activations(
+    model: nn.Module,
+    batches: Iterable[Any],
+    where: Selector | None = None,
+    *,
+    tree: Tree = None,
+    at: Sides = "both",
+    axis: int | None = None,
+    statistics: Collection[str] = STATISTICS,
+    bins: int = 64,
+    samples: int = 0,
+) -> Table:
+    """Sparsity, min, max, mean, deviation and a histogram of layers' inputs and outputs.
+
+    Padding is left out, and so are infinities and NaN, which are counted under `not_finite`.
+
+    Args:
+        tree: parameters or a finalized tree, in place of the model's own weights.
+        axis: give each figure for each index along this axis of the activation.
+        bins: a multiple of 4. They are equal, from minus to plus a power of two, the row's `limit`.
+        samples: also keep this many values, drawn evenly from all.
+
+    >>> table = sf.analysis.activations(torch.nn.Linear(2, 1), [torch.tensor([[0.0, 3.0]])])
+    >>> table["weight:input"]["sparsity"], table["weight:input"]["max"]
+    (0.5, 3.0)
+    """
+    require_count("samples", samples)
+    require_count("bins", bins, least=4)
+    if bins % 4 or not set(statistics) <= set(STATISTICS):
+        raise ValueError(
+            f"bins must be a multiple of 4, and statistics among {listing(STATISTICS, 9)}"
+        )
+    sites, version = sites_of(model, where, at), Version(model, tree)
+    tallies = {name: _Tally(name, axis, set(statistics), bins, samples) for name in sites}
+    for call in calls_in(model, batches, "Watching activations"):
+        version.run(call, {sites[name]: tally.add for name, tally in tallies.items()})
+    require_seen(
+        [sites[n] for n, tally in tallies.items() if not tally.sums],
+        dict(model.named_parameters()),
+        "Pass batches that reach them",
+    )
+    return Table({name: tally.row() for name, tally in tallies.items()}, "Activations")
+
+
+class _Tally:
+    """One site's running sums, each with an entry for each index along the axis."""
+
+    def __init__(
+        self, name: str, axis: int | None, wanted: set[str], bins: int, samples: int
+    ) -> None:
+        self.name, self.axis, self.wanted, self.bins, self.samples = (
+            name,
+            axis,
+            wanted,
+            bins,
+            samples,
+        )
+        self.sums: dict[str, Tensor] = {}
+        self.limit, self.generator = 0.0, torch.Generator().manual_seed(0)
+
+    def add(self, values: Tensor) -> Tensor:
+        if not values.numel():
+            return values
+        rows = self._rows(widened(values.detach()))
+        step = max(1, PIECE // rows[0].numel()) if rows.is_cpu else len(rows)
+        for piece in rows.split(step):  # each is read once from memory, and then from the cache
+            self._take(piece)
+        return values
+
+    def row(self) -> dict[str, Any]:
+        sums, count = self.sums, self.sums["count"]
+        found = {key: sums[key] for key in ("min", "max") if key in self.wanted}
+        if "sparsity" in self.wanted:
+            found = {"sparsity": 1 - sums["nonzero"] / count, **found}
+        if "mean" in self.wanted:
+            found["mean"] = sums["origin"] + sums["sum"] / count
+        if "deviation" in self.wanted:
+            found["deviation"] = (
+                (sums["squares"] / count - (sums["sum"] / count) ** 2).clamp(min=0).sqrt()
+            )
+        found |= {key: sums[key] for key in ("histogram", "samples") if key in sums}
+        if "not_finite" in sums:
+            found["not_finite"] = sums["not_finite"]
+        row = {key: (x[0] if self.axis is None else x).tolist() for key, x in found.items()}
+        return row | ({"limit": self.limit} if "histogram" in row else {})
+
+    def _rows(self, values: Tensor) -> Tensor:
+        """As `[before, axis, after]`."""
+        if self.axis is None:
+            flat = values.permute(values.dim_order()).flatten()
+            return flat.view(-1, 1, math.gcd(len(flat), 2**14) if len(flat) > PIECE else len(flat))
+        if not -values.ndim <= self.axis < values.ndim:
+            raise ValueError(
+                f"{self.name!r} has no axis {self.axis}. Leave it out of the selector."
+            )
+        size = values.shape[self.axis]
+        if len(self.sums.get("count", values.new_empty(size))) != size:
+            raise ValueError(
+                f"axis {self.axis} of {self.name!r} varies in length. Choose one that does not."
+            )
+        return values.reshape(math.prod(values.shape[: self.axis]), size, -1)
+
+    def _take(self, rows: Tensor) -> None:
+        rows = rows.transpose(0, 1).flatten(1)
+        found = {"count": torch.full((len(rows),), rows.shape[1], device=rows.device)}
+        finite = None
+        low, high = (
+            x.view(-1) for x in (rows.aminmax() if len(rows) == 1 else (rows.amin(1), rows.amax(1)))
+        )
+        if not (
+            math.isfinite(least := float(low.min())) and math.isfinite(most := float(high.max()))
+        ):
+            finite = rows.isfinite()
+            low, high = rows.where(finite, math.inf).amin(1), rows.where(finite, -math.inf).amax(1)
+            rows, found["not_finite"] = rows.where(finite, 0), (~finite).sum(1)
+            found["count"] = found["count"] - found["not_finite"]
+            least, most = float(rows.min()), float(rows.max())
+        if "sparsity" in self.wanted:
+            found["nonzero"] = (
+                rows.sign().abs_().sum(1).long()
+            )  # several times faster than counting
+        if self.wanted & {"mean", "deviation"}:
+            # About a value near the mean, squares lose no digits.
+            away = rows - self.sums.setdefault("origin", rows.mean(1))[:, None]
+            away = away if finite is None else away * finite
+            found["sum"], found["squares"] = away.sum(1).double(), away.mul_(away).sum(1).double()
+        if "histogram" in self.wanted:
+            found["histogram"] = self._counts(rows, max(-least, most), found.get("not_finite"))
+        if self.samples:
+            self._draw(rows, finite)
+        for key, value in found.items():
+            self.sums[key] = self.sums.get(key, 0) + value
+        self.sums["min"], self.sums["max"] = (
+            low.minimum(self.sums.get("min", low)),
+            high.maximum(self.sums.get("max", high)),
+        )
+
+    def _counts(self, rows: Tensor, size: float, excess: Tensor | None) -> Tensor:
+        limit = 2.0 ** math.frexp(max(size, 2.0**-100))[1]
+        while self.limit < limit and "histogram" in self.sums:  # twice as wide: neighbours merge
+            merged = self.sums["histogram"].view(len(rows), -1, 2).sum(2)
+            self.sums["histogram"], self.limit = (
+                F.pad(merged, (self.bins // 4,) * 2),
+                2 * self.limit,
+            )
+        self.limit = max(self.limit, limit)
+        index = (rows * (self.bins / 2 / self.limit)).floor_().clamp_(max=self.bins // 2 - 1).int()
+        first = (
+            torch.arange(len(rows), dtype=torch.int32, device=rows.device) * self.bins
+            + self.bins // 2
+        )
+        counts = (
+            index.add_(first[:, None])
+            .flatten()
+            .bincount(minlength=len(rows) * self.bins)
+            .view(-1, self.bins)
+        )
+        if excess is not None:
+            counts[:, self.bins // 2] -= excess
+        return counts
+
+    def _draw(self, rows: Tensor, finite: Tensor | None) -> None:
+        """Each value gets a random key, and the lowest keys stay."""
+        keys = torch.rand(rows.shape, generator=self.generator).to(rows.device)
+        keys = keys if finite is None else keys.masked_fill(~finite, 2)
+        if "keys" in self.sums:
+            keys, rows = (
+                torch.cat([self.sums["keys"], keys], 1),
+                torch.cat([self.sums["samples"], rows], 1),
+            )
+        self.sums["keys"], at = keys.topk(min(self.samples, keys.shape[1]), largest=False)
+        self.sums["samples"] = rows.gather(1, at)

@@ -1,0 +1,153 @@
+"""Finding where error enters: tensors themselves, float beside compressed, and one weight changed."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsefn.analysis.running import Sides, Version, calls_in, relative, sites_of
+from sparsefn.core import modules, trees
+from sparsefn.core.compressed import Compressed
+from sparsefn.core.layers import product_names
+from sparsefn.core.masks import zeroed
+from sparsefn.core.precision import widened
+from sparsefn.core.selectors import Selector, select
+from sparsefn.core.table import Table
+from sparsefn.core.trees import Tree
+from sparsefn.oneshot.calibration import main_output
+from sparsefn.storage.files import save
+
+
+def capture(
+    model: nn.Module,
+    batches: Iterable[Any],
+    where: Selector | None = None,
+    *,
+    tree: Tree = None,
+    at: Sides = "both",
+    folder: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """The chosen weights, and under names such as "fc.weight:input" a list of their activations.
+
+    Args:
+        tree: parameters or a finalized tree, in place of the model's own weights.
+        folder: write a file for each call, for `sf.load`, and return their paths under "files".
+    """
+    sites, version = sites_of(model, where, at), Version(model, tree)
+    names = dict.fromkeys(name.rpartition(":")[0] for name in sites)
+    found: dict[str, Any] = {name: version.load(name).cpu().clone() for name in names}
+    kept: dict[str, list[Tensor]] = collections.defaultdict(list)
+    if folder is not None:
+        if any(Path(folder).glob("call-*.safetensors")):
+            raise FileExistsError(
+                f"{folder} holds an earlier capture. Name another folder, or empty it."
+            )
+        save(Path(folder, "weights.safetensors"), found)
+        found = {"files": [Path(folder, "weights.safetensors")]}
+
+    def keep(name: str, values: Tensor) -> Tensor:
+        kept[name].append(values.to("cpu", copy=True))
+        return values
+
+    for count, call in enumerate(calls_in(model, batches, "Capturing")):
+        version.run(call, {site: functools.partial(keep, name) for name, site in sites.items()})
+        if folder is not None:
+            found["files"].append(Path(folder, f"call-{count:06}.safetensors"))
+            save(found["files"][-1], dict(kept))
+            kept.clear()
+    return {**found, **kept}
+
+
+def compare(model: nn.Module, small: Tree, batches: Iterable[Any]) -> Table:
+    """For each compressed layer in running order, the relative error of its weight, input and output.
+
+    `model` holds the float weights. `added` is the output's error less the input's: where it is large,
+    error enters. The summary has the error of the model's output.
+    """
+    leaves = modules.by_own_name(model, small)
+    names = [name for name, leaf in leaves.items() if isinstance(leaf, Compressed)] or [
+        name for name, leaf in model.named_parameters() if leaf.ndim > 1
+    ]
+    exact, rough = Version(model), Version(model, leaves)
+    waiting: dict[str, list[Tensor]] = collections.defaultdict(list)
+    sums: dict[str, Tensor] = {}
+
+    def keep(site: str, values: Tensor) -> Tensor:
+        waiting[site].append(values.clone())
+        return values
+
+    def check(site: str, values: Tensor) -> Tensor:
+        if waiting[site] and (wanted := waiting[site].pop(0)).shape == values.shape:
+            sums[site] = sums.get(site, 0) + squares(values, wanted)
+        return values
+
+    products = product_names(model)
+    sites = [site for name in names if name in products for site in (name, f"{name}:output")]
+    for call in calls_in(model, batches, "Comparing layers"):
+        for version, watch in ((exact, keep), (rough, check)):
+            out = main_output(
+                version.run(call, {site: functools.partial(watch, site) for site in sites})
+            )
+            watch("", torch.zeros(()) if out is None else out)
+        waiting.clear()
+    order = {site: at for at, site in enumerate(sums)}
+    rows = {}
+    for name in sorted(names, key=lambda name: order.get(name, -1)):
+        rows[name] = row = {"weight_error": relative(squares(rough.load(name), exact.load(name)))}
+        if name in sums:
+            given, made = relative(sums[name]), relative(sums[f"{name}:output"])
+            decibels = -20 * math.log10(made) if made else math.inf
+            row |= {
+                "input_error": given,
+                "output_error": made,
+                "added": made - given,
+                "decibels": decibels,
+            }
+    return Table(rows, "Errors", {"output_error": relative(sums.get("", [0, 1]))})
+
+
+def set_weight(small: Tree, name: str, value: Tensor, *, exactly: bool = False) -> Tree:
+    """`small` with one leaf changed: through its mask and onto its grid, or else `exactly`, in float."""
+    leaves = trees.named(small)
+    if name not in leaves:
+        select(name, dict.fromkeys(leaves, torch.empty(0)))  # which suggests names
+    leaf = leaves.get(name)
+    if getattr(leaf, "shape", None) != value.shape:
+        raise ValueError(f"{name!r} must be one leaf, of the value's shape, {tuple(value.shape)}")
+    value = value.detach().to(leaf.dtype, copy=True)
+    if not isinstance(leaf, Compressed):
+        return trees.replace(small, {name: value})
+    mask = None if exactly else leaf.mask
+    new = replace(
+        leaf,
+        values=value if mask is None else zeroed(value, mask),
+        mask=mask,
+        format=None,
+        grid={},
+        output_range=None,
+        recipe=None,
+    )
+    return trees.replace(
+        small,
+        {
+            name: new.encoded(leaf.format, leaf.layout, leaf.grid)
+            if leaf.format and not exactly
+            else new
+        },
+    )
+
+
+def squares(found: Tensor, wanted: Tensor) -> Tensor:
+    """The summed squares of the error, and of `wanted`, where both are finite."""
+    wanted = widened(wanted).nan_to_num(0, 0, 0)
+    error = (found.to(wanted.device) - wanted).nan_to_num(math.nan, 0, 0)
+    return torch.stack([error.square().sum(), wanted.square().sum()]).double()

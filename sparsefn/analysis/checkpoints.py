@@ -1,0 +1,104 @@
+"""Sparsity, bits and bytes of any safetensors checkpoint, with no model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsefn.analysis.sizes import Row, row_of, summary_of, visible
+from sparsefn.core.compressed import Compressed
+from sparsefn.core.layout import Layout
+from sparsefn.core.progress import progress
+from sparsefn.core.table import Table
+from sparsefn.core.trees import named
+from sparsefn.storage.files import is_ours, load
+from sparsefn.storage.packing import unpack
+from sparsefn.storage.shards import Checkpoint
+
+_PARTS = ("_packed", "_scale", "_zero_point", "_shape", "_global_scale", "_g_idx")
+
+
+def checkpoint(path: str | os.PathLike[str], *, block: tuple[int, int] = (4, 1)) -> Table:
+    """A row for each tensor of a file or a folder. Ours and compressed-tensors' are read as weights."""
+    if is_ours(Path(path)):
+        leaves = {n: x for n, x in named(load(path)).items() if isinstance(x, Tensor | Compressed)}
+        once = {
+            id(leaf): name for name, leaf in reversed(leaves.items())
+        }  # tied ones are stored once
+        rows = {
+            n: row_of(x, x.layout if isinstance(x, Compressed) else Layout(), block)
+            for n, x in leaves.items()
+            if once[id(x)] == n
+        }
+    else:
+        rows = dict(_rows(Checkpoint(Path(path)), block))
+    return Table(
+        {name: visible(row) for name, row in rows.items()}, str(path), summary_of(rows.values())
+    )
+
+
+def _rows(tensors: Mapping[str, Tensor], block: tuple[int, int]) -> Iterator[tuple[str, Row]]:
+    weights = {name.removesuffix("_scale") for name in tensors if name.endswith("weight_scale")}
+    weights = {name for name in weights if name in tensors or f"{name}_packed" in tensors}
+    owners = {name + part: name for name in weights for part in _PARTS}
+    for name in progress(list(dict.fromkeys(owners.get(key, key) for key in tensors)), "Reading"):
+        if name not in weights:
+            yield name, row_of(tensors[name], Layout(), block)
+            continue
+        parts = {part: tensors[name + part] for part in ("", *_PARTS) if name + part in tensors}
+        try:
+            levels, format = _levels(parts)
+        except (KeyError, RuntimeError, ValueError, ZeroDivisionError) as error:
+            raise ValueError(
+                f"{name!r} is not packed as compressed-tensors packs it ({error})"
+            ) from error
+        size, row = sum(part.nbytes for part in parts.values()), row_of(levels, Layout(), block)
+        # No mask is stored. Rounding alone seldom leaves half of the weights at zero.
+        blocks = row["_blocks"] if row["sparsity"] >= 0.5 else None
+        yield (
+            name,
+            row
+            | {
+                "format": format,
+                "bytes": size,
+                "bits": 8 * size / levels.numel(),
+                "_blocks": blocks,
+            },
+        )
+
+
+def _levels(parts: dict[str, Any]) -> tuple[Tensor, str]:
+    """Numbers that are zero just where the weight is, and the name of their format."""
+    zero, scale = parts.get("_zero_point"), parts["_scale"]
+    if "" in parts:
+        levels, format = parts[""].float(), str(parts[""].dtype).removeprefix("torch.")
+    elif parts["_packed"].dtype == torch.uint8:
+        return _unpacked(parts["_packed"], 4) & 7, "fp4"
+    else:
+        outputs, inputs = parts["_shape"].tolist()
+        bits = min(8, parts["_packed"].shape[1] * 32 // inputs)
+        levels, format = (
+            _unpacked(parts["_packed"], bits)[:, :inputs] - 2.0 ** (bits - 1),
+            f"int{bits}",
+        )
+        if zero is not None and zero.dtype == torch.int32:
+            zero = _unpacked(zero.T, bits)[:, :outputs].T - 2.0 ** (bits - 1)
+    if zero is not None and zero.numel() in (1, scale.numel()):
+        zero = zero.float().reshape(scale.shape if scale.ndim == 2 else (-1, 1))
+        rows, columns = (
+            torch.arange(n) * m // n for n, m in zip(levels.shape, zero.shape, strict=True)
+        )
+        levels = levels - zero[rows][:, columns]
+    return levels, format
+
+
+def _unpacked(words: Tensor, bits: int) -> Tensor:
+    rows = words.contiguous().view(torch.uint8)
+    rows = F.pad(rows, (0, -rows.shape[1] % bits))
+    return unpack(rows.flatten(), bits, rows.numel() * 8 // bits).view(len(rows), -1)

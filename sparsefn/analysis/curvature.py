@@ -1,0 +1,109 @@
+"""Hessian traces, by Hutchinson's estimate (Dong et al., 2020)."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from sparsefn.analysis.running import each_of
+from sparsefn.core import noise, trees
+from sparsefn.core.dataflow import arguments
+from sparsefn.core.running import loss_of
+from sparsefn.core.schedules import require_count
+from sparsefn.core.selectors import Selector, select_weights
+from sparsefn.core.table import Table
+from sparsefn.core.tap import Tap
+from sparsefn.core.trees import Leaves, Tree
+
+
+def hessian_traces(
+    loss_fn: Callable[..., Tensor],
+    params: Tree,
+    where: Selector,
+    batches: Iterable[Any],
+    *,
+    activations: bool = False,
+    probes: int = 16,
+    seed: int = 0,
+) -> Table:
+    """The trace of the Hessian of `loss_fn(params, *batch)` in each weight, or in each layer's input.
+
+    Noise of variance `v` there raises the loss by about `v * trace / 2`. Each row has the mean over
+    batches, that mean for each value, and its standard error, which more `probes` lower.
+    """
+    require_count("probes", probes, least=2)
+    leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
+    names = [
+        n
+        for n, layout in select_weights(where, leaves).items()
+        if not (activations and layout.lookup)
+    ]
+    draws, sizes = [], collections.Counter[str]()
+    for count, batch in enumerate(each_of(batches, "Probing curvature")):
+        args, kwargs = arguments(batch)
+
+        def loss(own: Leaves, args: Any = args, kwargs: Any = kwargs) -> Tensor:
+            with torch.random.fork_rng([]):
+                return loss_of(
+                    loss_fn(trees.replace(params, {**leaves, **own}), *args, **kwargs), False
+                )
+
+        shifted, origin = (
+            _in_inputs(loss, leaves, names)
+            if activations
+            else (loss, {n: leaves[n] for n in names})
+        )
+        with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
+            times_hessian = torch.func.vjp(torch.func.grad(shifted), origin)[1]
+            own = torch.zeros(probes, len(names), dtype=torch.float64)
+            for probe in range(probes):
+                signs = {
+                    k: (noise.uniform(x, seed, count, probe, k) - 0.5).sign().to(x.dtype)
+                    for k, x in origin.items()
+                }
+                for key, product in times_hessian(signs)[0].items():
+                    own[probe, names.index(key.partition("#")[0])] += float(
+                        (product * signs[key]).double().sum()
+                    )
+        draws.append(own)
+        for key, leaf in origin.items():
+            sizes[key.partition("#")[0]] += leaf.numel()
+    found = torch.stack(draws).mean(0)
+    rows = {
+        name: {
+            "trace": float(column.mean()),
+            "per_value": float(column.mean()) * len(draws) / max(1, sizes[name]),
+            "error": float(column.std()) / probes**0.5,
+        }
+        for name, column in zip(names, found.T, strict=True)
+    }
+    return Table(rows, f"Hessian traces of {'inputs' if activations else 'weights'}")
+
+
+def _in_inputs(
+    loss: Callable[[Leaves], Tensor], leaves: Leaves, names: list[str]
+) -> tuple[Callable[[Leaves], Tensor], Leaves]:
+    """The loss as a function of what is added to each layer's input, at each of its calls, and zeros."""
+    origin: Leaves = {}
+
+    def shifted(shifts: Leaves) -> Tensor:
+        calls = collections.Counter[str]()
+
+        def hook(name: str, values: Tensor) -> Tensor:
+            key = f"{name}#{calls[name]}"
+            calls[name] += 1
+            return values + (
+                shifts[key] if shifts else origin.setdefault(key, torch.zeros_like(values))
+            )
+
+        return Tap(leaves, {name: functools.partial(hook, name) for name in names}).run(loss, {})
+
+    with torch.no_grad():
+        shifted({})
+    return shifted, origin

@@ -1,0 +1,70 @@
+"""The learning-rate range test (Smith, 2017)."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsefn.analysis.running import each_of
+from sparsefn.core import schedules
+from sparsefn.core.dataflow import arguments
+from sparsefn.core.progress import progress
+from sparsefn.core.table import Table
+from sparsefn.core.transform import Transform
+from sparsefn.core.trees import Tree
+from sparsefn.optim.rules import adamw
+from sparsefn.training.step import make_step
+
+_SMOOTHING, _DIVERGED = 0.8, 4
+
+
+def learning_rates(
+    loss_fn: Callable[..., Tensor],
+    params: Tree,
+    batches: Iterable[Any],
+    optimizer: Callable[..., Transform] = adamw,
+    *,
+    low: float = 1e-7,
+    high: float = 10.0,
+    steps: int = 100,
+) -> Table:
+    """Train a copy with a rate that grows by one factor at each step, until the loss diverges.
+
+    The summary's `suggested` rate is a tenth of that at the lowest smoothed loss.
+
+    Args:
+        optimizer: from a learning rate to a chain, such as `sf.sgd`.
+    """
+    schedules.require_count("steps", steps, least=2)
+    if not 0 < low < high:
+        raise ValueError(f"the rates must rise from above zero, and {low} to {high} does not")
+    rate = schedules.exponential(low, high / low, steps - 1)
+    tx = optimizer(rate)
+    state, rows, mean = tx.init(params), {}, 0.0
+    step = make_step(
+        lambda params, batch: loss_fn(params, *batch[0], **batch[1]), tx, compile=False
+    )
+    taken = itertools.cycle(itertools.islice(each_of(batches, "Reading batches"), steps))
+    with torch.random.fork_rng([]):
+        for at, batch in zip(progress(range(steps), "Raising the rate"), taken, strict=False):
+            params, state, loss = step(params, state, arguments(batch))
+            mean = _SMOOTHING * mean + (1 - _SMOOTHING) * float(loss)
+            smoothed = mean / (1 - _SMOOTHING ** (at + 1))
+            rows[str(at)] = {
+                "rate": float(rate(torch.tensor(at))),
+                "loss": float(loss),
+                "smoothed": smoothed,
+            }
+            first = rows["0"]["loss"]
+            if not math.isfinite(smoothed) or smoothed > first + (_DIVERGED - 1) * abs(first):
+                break
+    finite = [row for row in rows.values() if math.isfinite(row["smoothed"])]
+    if not finite:
+        raise ValueError("the loss is not finite before any update. Check the loss function.")
+    best = min(finite, key=lambda row: row["smoothed"])
+    return Table(rows, "Learning rates", {"suggested": best["rate"] / 10})

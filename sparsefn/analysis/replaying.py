@@ -1,0 +1,45 @@
+"""Running a model many times with one weight changed, without repeating the products before it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from sparsefn.core.products import product
+from sparsefn.core.tap import PRODUCTS, tensors_in
+
+T = TypeVar("T")
+
+
+class Replay(TorchFunctionMode):
+    """`run` once with nothing changed, and then once for each change. It holds one run's products."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kept: list[Tensor] = []
+        self.changed: Tensor | None = None
+        self.at, self.diverged = 0, False
+
+    def run(self, fn: Callable[[], T], changed: Tensor | None = None) -> T:
+        self.changed, self.at, self.diverged = changed, 0, False
+        with torch.no_grad(), torch.random.fork_rng([]), self:  # each run draws the same dropout
+            return fn()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.changed is not None and not self.diverged:
+            self.diverged = any(x is self.changed for x in tensors_in([*args, *kwargs.values()]))
+            self.diverged &= getattr(func, "__name__", "") not in ("__hash__", "dim", "size")
+        if getattr(func, "__name__", "") not in PRODUCTS:
+            return func(*args, **kwargs)
+        if self.changed is not None and not self.diverged:
+            self.at += 1
+            return self.kept[self.at - 1].clone()
+        out = product(func, list(args), kwargs)
+        if self.changed is None:
+            self.kept.append(out.clone())
+        return out

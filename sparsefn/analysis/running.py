@@ -1,0 +1,96 @@
+"""Running a model, float or compressed, over batches that are taken one at a time."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import nn
+
+from sparsefn.core import trees
+from sparsefn.core.compressed import activation_hooks, dense
+from sparsefn.core.dataflow import evaluating
+from sparsefn.core.layers import weights
+from sparsefn.core.progress import progress
+from sparsefn.core.selectors import Selector, select_weights
+from sparsefn.core.sites import locate, site_at
+from sparsefn.core.tap import Hook
+from sparsefn.core.trees import Tree
+from sparsefn.oneshot.batches import Call, calls_of, require_several
+from sparsefn.oneshot.calibration import with_buffers
+from sparsefn.oneshot.streams import Source, copied, run
+
+Sides: TypeAlias = Literal["inputs", "outputs", "both"]
+
+
+class Version:
+    """A model on its own weights, or on those of a tree, with that tree's activations in force."""
+
+    def __init__(self, model: nn.Module, tree: Tree = None) -> None:
+        self.model, self.device = model, next(model.parameters()).device
+        self.load = with_buffers(model, {} if tree is None else trees.tensors(dense(tree)))
+        self.hooks: Mapping[str, Hook] = {} if tree is None else activation_hooks(tree)
+
+    def mixed(self, name: str, other: Version) -> Version:
+        """With one layer's weight and activations as `other` has them."""
+        mixed, leaves = copy.copy(self), {name}
+        mixed.load = lambda key: (other if key == name else self).load(key)
+        mixed.hooks = {
+            site: hook
+            for version in (self, other)
+            for site, hook in version.hooks.items()
+            if (locate(site, leaves)[0] == name) == (version is other)
+        }
+        return mixed
+
+    def run(self, call: Call, watchers: Mapping[str, Hook] | None = None) -> Any:
+        """`watchers` see each site after whatever the tree does to it."""
+        hooks = {
+            **self.hooks,
+            **{s: _after(self.hooks.get(s), w) for s, w in (watchers or {}).items()},
+        }
+        source = Source(self.model, lambda name: self.load(name).to(self.device))
+        with evaluating(self.model):
+            return run(self.model, copied(call, self.device), source, hooks, None)
+
+
+def calls_in(model: nn.Module, batches: Iterable[Any], title: str) -> Iterator[Call]:
+    """As `calls_of`, without holding them all."""
+    for batch in each_of(batches, title):
+        yield from calls_of(model, [batch])
+
+
+def each_of(batches: Iterable[Any], title: str) -> Iterator[Any]:
+    count = 0
+    for count, batch in enumerate(progress(require_several(batches), title), 1):  # noqa: B007
+        yield batch
+    if not count:
+        raise ValueError("batches is empty. Pass at least one.")
+
+
+def sites_of(model: nn.Module, where: Selector | None, at: Sides) -> dict[str, str]:
+    """For each row's name, such as "fc.weight:input", the tap's name for it."""
+    if at not in ("inputs", "outputs", "both"):
+        raise ValueError(f"at must be 'inputs', 'outputs' or 'both', not {at!r}")
+    layouts = select_weights(
+        weights(model) if where is None else where, dict(model.named_parameters())
+    )
+    places = ("input", "output") if at == "both" else (at[:-1],)
+    return {
+        f"{n}:{p}": site_at(n, p)
+        for n, layout in layouts.items()
+        if not layout.lookup
+        for p in places
+    }
+
+
+def relative(squares: Any) -> float:
+    """From the summed squares of an error and of what it is an error in."""
+    error, size = torch.as_tensor(squares, dtype=torch.float64)
+    return float((error / size).sqrt()) if error else 0.0
+
+
+def _after(first: Hook | None, second: Hook) -> Hook:
+    return second if first is None else lambda values: second(first(values))

@@ -1,0 +1,143 @@
+"""How much each layer minds being pruned or quantized."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from sparsefn.analysis.capturing import squares
+from sparsefn.analysis.replaying import Replay
+from sparsefn.analysis.running import Version, calls_in, each_of, relative
+from sparsefn.core import modules, trees
+from sparsefn.core.compressed import Compressed
+from sparsefn.core.dataflow import arguments
+from sparsefn.core.precision import widened
+from sparsefn.core.progress import progress
+from sparsefn.core.running import loss_of
+from sparsefn.core.schedules import require_within
+from sparsefn.core.selectors import Selector, select_weights
+from sparsefn.core.table import Table
+from sparsefn.core.trees import Tree
+from sparsefn.oneshot.calibration import main_output
+from sparsefn.oneshot.solved import solved_alone
+from sparsefn.pruning.patterns import Pattern
+from sparsefn.solving.problem import Goal
+
+LEVELS = (0.2, 0.4, 0.6, 0.7, 0.8, 0.9, 0.95)
+_UNSTRUCTURED = Pattern()
+
+
+def pruning_estimate(params: Tree, where: Selector, levels: Sequence[float] = LEVELS) -> Table:
+    """With no data: the relative error in each weight if its smallest are removed, at each level.
+
+    The summary's `prunability` is the mean over all weights of 1 less that error, from level 0 to 1. It is
+    0.60 for normal weights, and nearer 1 the more of their size lies in a few.
+
+    >>> sf.analysis.pruning_estimate({"w": torch.tensor([[3.0, 4.0]])}, "w", [0.5])["w"]
+    {'0.5': 0.6}
+    """
+    leaves = trees.tensors(params)
+    rows, areas = {}, []
+    for level in levels:
+        require_within("each level", level, 0, 1)
+    for name in progress(select_weights(where, leaves), "Ranking weights"):
+        sizes = widened(leaves[name].detach()).abs().flatten().cpu().numpy()
+        sizes.sort()  # numpy's is vectorised, and many times faster than torch's
+        ends = np.array([round(level * len(sizes)) for level in (*levels, *np.linspace(0, 1, 101))])
+        cuts = np.unique(ends)
+        parts = [np.einsum("i,i", part, part, dtype=np.float64) for part in np.split(sizes, cuts)]
+        removed = np.cumsum(parts)[np.searchsorted(cuts, ends)]
+        errors = np.sqrt(removed / (removed[-1] or 1))
+        rows[name] = {
+            f"{level:g}": float(error) for level, error in zip(levels, errors, strict=False)
+        }
+        curve = errors[len(levels) :]
+        areas.append((1 - (curve[1:] + curve[:-1]).mean() / 2, len(sizes)))
+    prunability = sum(area * size for area, size in areas) / sum(size for _, size in areas)
+    return Table(
+        rows, "Relative error of each weight, by sparsity", {"prunability": float(prunability)}
+    )
+
+
+def pruning_loss(
+    loss_fn: Callable[..., Tensor],
+    params: Tree,
+    where: Selector,
+    batches: Iterable[Any],
+    levels: Sequence[float] = LEVELS,
+    *,
+    pattern: Pattern = _UNSTRUCTURED,
+) -> Table:
+    """The rise in the mean of `loss_fn(params, *batch)` with each layer alone pruned to each level."""
+    leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
+    layouts = select_weights(where, leaves)
+    rises = {name: [0.0] * len(levels) for name in layouts}
+    baselines = []
+    for batch in each_of(batches, "Pruning each layer"):
+        replay = Replay()
+
+        def loss(changed: dict[str, Tensor], replay: Replay = replay, batch: Any = batch) -> float:
+            args, kwargs = arguments(trees.map_tensors(Tensor.clone, batch))
+            run = functools.partial(
+                loss_fn, trees.replace(params, leaves | changed), *args, **kwargs
+            )
+            return float(loss_of(replay.run(run, *changed.values()), False))
+
+        baselines.append(loss({}))
+        for name, layout in layouts.items():
+            for at, level in enumerate(levels):
+                require_within("each level", level, 0, 1)
+                goal = Goal(name, tuple(leaves[name].shape), layout, pattern, level)
+                rises[name][at] += (
+                    loss({name: solved_alone(leaves[name], goal).weight}) - baselines[-1]
+                    if level
+                    else 0
+                )
+    rows = {
+        name: {f"{level:g}": rise / len(baselines) for level, rise in zip(levels, own, strict=True)}
+        for name, own in rises.items()
+    }
+    return Table(rows, "Rise in the loss, by sparsity", {"loss": sum(baselines) / len(baselines)})
+
+
+def quantization_error(model: nn.Module, small: Tree, batches: Iterable[Any]) -> Table:
+    """The relative error of the model's output with each layer `alone` compressed, and alone `restored`.
+
+    `model` holds the float weights. A layer's activations go with it, so it serves for pruning too. Make
+    `small` with `solver=sf.solvers.nearest()`: a solved layer also makes up for those before it.
+    """
+    leaves = modules.by_own_name(model, small)
+    names = [name for name, leaf in leaves.items() if isinstance(leaf, Compressed)]
+    if not names:
+        raise ValueError("small has no compressed layer. Pass what sf.finalize returned.")
+    exact, rough = (
+        Version(
+            model,
+            {n: model.get_parameter(n).detach() if n in names else x for n, x in leaves.items()},
+        ),
+        Version(model, leaves),
+    )
+    sums: dict[tuple[str, str], Any] = {}
+    for call in calls_in(model, batches, "Trying each layer"):
+        wanted = None
+        for key, base, other in (("alone", exact, rough), ("restored", rough, exact)):
+            replay = Replay()
+            out = main_output(replay.run(functools.partial(base.run, call)))
+            if (wanted := out if wanted is None else wanted) is None:
+                raise ValueError("the model gives no floating output to compare")
+            for name in ("", *names):
+                if name:
+                    mixed = functools.partial(base.mixed(name, other).run, call)
+                    out = main_output(replay.run(mixed, other.load(name)))
+                assert out is not None
+                sums[name, key] = sums.get((name, key), 0) + squares(out, wanted)
+    rows = {
+        name: {key: relative(sums[name, key]) for key in ("alone", "restored")} for name in names
+    }
+    return Table(
+        rows, "Error of the model's output", {"all_compressed": relative(sums["", "restored"])}
+    )

@@ -1,0 +1,327 @@
+"""`attach`: a chain inside an ordinary loop, where `optimizer.step()` also compresses."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from sparsefn.bridges import groups
+from sparsefn.bridges.scopes import Scopes
+from sparsefn.bridges.stepping import Stepper, hosted_by
+from sparsefn.core import learning, modules, trees
+from sparsefn.core.finalize import finalize
+from sparsefn.core.running import Seen, check_state, contexts, objective, penalties, view_of
+from sparsefn.core.schedules import Number
+from sparsefn.core.transform import Transform, of_links
+from sparsefn.core.trees import State, Tree
+from sparsefn.optim.metrics import metrics
+
+_attached: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def attach(
+    tx: Transform,
+    model: nn.Module,
+    optimizer: Optimizer,
+    *,
+    state: State | None = None,
+    example: Any = None,
+    seed: int = 0,
+) -> Handle:
+    """Drive `tx` from `optimizer.step()`, until the handle is detached.
+
+    Args:
+        tx: a chain with no optimizer, or one that a recipe has built.
+        state: one to go on from, such as that of `sf.oneshot`, whose parameters `model` holds.
+        example: one batch, for links that must see the model run.
+
+    >>> model = torch.nn.Linear(4, 4)
+    >>> optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    >>> handle = sf.attach(sf.prune(sf.weights(model), 0.75), model, optimizer)
+    >>> model(torch.randn(2, 4)).sum().backward()
+    >>> optimizer.step()
+    >>> int(model.weight.count_nonzero())
+    4
+    """
+    return Handle(tx, model, optimizer, state=state, example=example, seed=seed)
+
+
+class Handle:
+    """What `sf.attach` returns. As a context manager it detaches at the end.
+
+    Attributes:
+        tx, state: the chain without any optimizer, and its state, for the pure functions to read.
+    """
+
+    def __init__(
+        self,
+        tx: Transform,
+        model: nn.Module,
+        optimizer: Optimizer,
+        *,
+        state: State | None = None,
+        example: Any = None,
+        seed: int = 0,
+        constant_scheduler: bool = False,
+    ) -> None:
+        self.model, self.optimizer = _unwrapped(model), _innermost(optimizer)
+        if self.model in _attached or self.optimizer in _attached:
+            raise ValueError(
+                "this model or optimizer is attached already. Detach that, and chain the two."
+            )
+        self._clock, hosted = hosted_by(tx.links)
+        replaced = hosted.optimizer if hosted else None
+        self.tx = of_links({key: link for key, link in tx.links.items() if key != replaced})
+        _require_hostable(self.tx, self.model, self.optimizer)
+        params, links = dict(self.model.named_parameters()), self.tx.links
+        if state is None:
+            given = {} if example is None else {"model": self.model, "example": example}
+            state = self.tx.init(params, seed, **given)
+        self.state = _copied({key: own for key, own in state.items() if key != replaced})
+        check_state(links, dict(params), self.state)
+        self._scheduled = groups.Scheduled(hosted, self.model, self.optimizer, constant_scheduler)
+        self._learned = {
+            n: x.clone().requires_grad_() for n, x in learning.learned(links, self.state).items()
+        }
+        self._stepper = Stepper(
+            links, self.state, list(tx.links).index(replaced) if replaced else None
+        )
+        self._scopes = Scopes(links, self.state, self.model, self._learned)
+        self._watched: Seen = {}
+        self._needs_loss = [
+            k for k, link in links.items() if link.loss or (link.penalty and link.probes)
+        ]
+        self._took_loss = self._in_output = self._applies = False
+        self._contexts, self._hooks = contextlib.ExitStack(), contextlib.ExitStack()
+        self._install()
+        self._start()
+
+    def __enter__(self) -> Handle:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.detach()
+
+    def loss(self, loss: Tensor) -> Tensor:
+        """`loss` with the chain's distillation and penalties. Take it once for each forward pass.
+
+        It is done for you where the model's output has a `loss`.
+        """
+        return loss if self._in_output else self._objective(loss, 1.0)
+
+    def scope(self) -> contextlib.AbstractContextManager[None]:
+        """For code that reads the model's weights outside any `forward`: inside, they are the view."""
+        return self._scopes.opened(self.model)
+
+    def metrics(self) -> dict[str, float]:
+        """As `sf.metrics`, with the learning rate if the recipe sets it."""
+        rates = {"learning_rate": self._scheduled.rates[0]} if "lr" in self._scheduled.own else {}
+        return {**metrics(self.tx, self.state), **rates}
+
+    def finalize(self, *, partial: bool = False) -> Tree:
+        """`sf.finalize` of the model's parameters and buffers, as they are now."""
+        params, buffers = dict(self.model.named_parameters()), modules.buffers(self.model)
+        return finalize(self.tx, params, self.state, buffers=buffers, partial=partial)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that resuming needs, beside the model's and the optimizer's own."""
+        moments = {name: self.optimizer.state.get(leaf, {}) for name, leaf in self._learned.items()}
+        return _copied({"state": self.state, "moments": moments, "own": self._scheduled.own})
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if not isinstance(saved, Mapping) or set(saved) != {"state", "moments", "own"}:
+            raise ValueError("this is not what handle.state_dict() returned. Pass that.")
+        check_state(self.tx.links, self._scopes.params(), saved["state"])
+        places = trees.tensors(self.state)
+        self.state.update(
+            trees.map_named(
+                lambda name, x: x.to(places[name].device, copy=True), dict(saved["state"])
+            )
+        )
+        self._scheduled.own = {
+            key: saved["own"].get(key, own) for key, own in self._scheduled.own.items()
+        }
+        for name, value in learning.learned(self.tx.links, self.state).items():
+            leaf = self._learned[name]
+            leaf.detach().copy_(value)
+            self.optimizer.state[leaf] = trees.map_tensors(
+                lambda x: x.to(value.device if x.ndim == value.ndim else x.device, copy=True),  # noqa: B023
+                saved["moments"][name],
+            )
+        self._start()
+
+    def detach(self) -> None:
+        """Remove every trace. The model keeps its zeros, and its weights are not rounded."""
+        self._hooks.close()
+
+    def _install(self) -> None:
+        undo = self._hooks
+        undo.enter_context(self.optimizer.register_step_pre_hook(self._on_step))
+        undo.enter_context(self.optimizer.register_step_post_hook(self._after_step))
+        if self._learned:
+            undo.enter_context(groups.also_training(self.optimizer, self._learned))
+            undo.enter_context(
+                self.model.register_forward_pre_hook(lambda *_: self._follow_zero_grad())
+            )
+        undo.callback(self._scopes.remove)
+        undo.callback(self._scheduled.write, None)
+        undo.callback(self._contexts.close)
+        for part in (self.model, self.optimizer):
+            _attached.add(part)
+            undo.callback(_attached.discard, part)
+
+    def _start(self) -> None:
+        with torch.no_grad():
+            self._stepper.start(self._scopes.params())
+        self._await_forward()
+
+    def _await_forward(self) -> None:
+        self._scopes.seen, self._scopes.view, self._scopes.penalised = {}, {}, {}
+        self._took_loss = False
+        if self._clock:
+            self._scheduled.write(self.state[self._clock]["step"])
+        if self._needs_loss or any(link.context for link in self.tx.links.values()):
+            self._contexts.close()
+            self._contexts.enter_context(contexts(self.tx.links, self.state, self._watched))
+            if self._needs_loss:
+                hook = self.model.register_forward_hook(
+                    lambda *a: self._on_output(*a), with_kwargs=True
+                )
+                self._contexts.enter_context(hook)
+
+    def _on_output(self, module: nn.Module, args: Any, kwargs: Any, out: Any) -> None:
+        self._in_output = False
+        if (
+            module is self.model
+            and torch.is_grad_enabled()
+            and isinstance(out, Mapping)
+            and "loss" in out
+        ):
+            # Trainer has then divided the loss over the micro-batches of an update already.
+            items, labels = kwargs.get("num_items_in_batch"), kwargs.get("labels")
+            share = (
+                1.0
+                if items is None or labels is None
+                else ((labels != -100).sum() / items).clamp(max=1)
+            )
+            out["loss"] = self._objective(out["loss"], share)  # type: ignore[index]
+            self._in_output = True
+
+    def _objective(self, loss: Tensor, share: Number) -> Tensor:
+        if not torch.is_grad_enabled():
+            return loss
+        scopes, self._took_loss = self._scopes, True
+        seen, scopes.penalised = {**scopes.penalised, **self._watched}, {}
+        total = objective(
+            self.tx.links, loss, scopes.view or scopes.params(), self.state, seen, share
+        )
+        for observed in self._watched.values():
+            observed.clear()
+        return total
+
+    def _on_step(self, _: Optimizer, args: Any, kwargs: Any) -> Any:
+        closure, self._applies = kwargs.get("closure", args[1] if len(args) > 1 else None), False
+        if closure is None:
+            return self._before_step()
+
+        def then_links() -> Any:  # the gradients exist only once it has run
+            loss = closure()
+            if self._applies:
+                self._add_penalties()
+            else:
+                self._before_step()
+            return loss
+
+        return args[:1], {**kwargs, "closure": then_links}
+
+    @torch.no_grad()
+    def _before_step(self) -> None:
+        if getattr(
+            self.optimizer, "found_inf", False
+        ):  # GradScaler has a fused optimizer skip this one
+            return
+        self._scheduled.require_sole_say()
+        if self._clock and self._scheduled.tolerated:
+            self._scheduled.write(self.state[self._clock]["step"])
+        if self._needs_loss and not self._took_loss:
+            raise ValueError(
+                f"{self._needs_loss[0]} adds to the loss, and this step's loss went without. Before "
+                "backward, write: loss = handle.loss(loss)"
+            )
+        if self._stepper.reads_gradients:
+            groups.unscale(self.optimizer)
+        self._add_penalties()
+        self._stepper.before(self._scopes.params(), self._learned, self._scopes.seen)
+        self._applies = True
+
+    def _add_penalties(self) -> None:
+        """Penalties on weights need no forward pass, so their gradients can be added now."""
+        links = self.tx.links
+        if self._took_loss or not any(link.penalty for link in links.values()):
+            return
+        groups.unscale(self.optimizer)
+        leaves = [
+            x for x in (*self._scopes.params().values(), *self._learned.values()) if x.requires_grad
+        ]
+        with torch.enable_grad():
+            state = learning.with_learned(links, self.state, self._learned)
+            total = sum(
+                penalties(links, view_of(links, self._scopes.params(), state), state),
+                torch.zeros(()),
+            )
+        grads = torch.autograd.grad(total, leaves, allow_unused=True) if total.requires_grad else ()
+        for leaf, grad in zip(leaves, grads, strict=False):
+            if grad is not None:
+                leaf.grad = grad if leaf.grad is None else leaf.grad + grad
+
+    @torch.no_grad()
+    def _after_step(self, *_: Any) -> None:
+        if self._applies:
+            self._stepper.after(self._scopes.params(), self._learned, self._scopes.seen)
+            self._await_forward()
+
+    def _follow_zero_grad(self) -> None:
+        """`model.zero_grad()` does not reach what links learn, and a skipped step leaves infinities there."""
+        if all(leaf.grad is None for leaf in self.model.parameters()):
+            for leaf in self._learned.values():
+                leaf.grad = None
+
+
+def _copied(tree: Any) -> Any:
+    return trees.map_tensors(lambda leaf: leaf.detach().clone(), tree)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Leaves keep the names that they have without DDP and `torch.compile`."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else _unwrapped(inner)
+
+
+def _innermost(optimizer: Any) -> Optimizer:
+    """accelerate and Lightning wrap the optimizer that takes the step."""
+    inner = getattr(optimizer, "optimizer", None)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"attach needs a torch.optim optimizer, not {type(optimizer).__name__}")
+    return _innermost(inner) if isinstance(inner, Optimizer) else optimizer
+
+
+def _require_hostable(tx: Transform, model: nn.Module, optimizer: Optimizer) -> None:
+    for key, link in tx.links.items():
+        if link.stage in ("optimizer", "gate"):
+            raise ValueError(
+                f"{key} is the training loop's job here: it has its own optimizer, and accumulates or "
+                "skips steps itself. Leave that link out of the chain."
+            )
+    own = set(model.parameters())
+    if not any(leaf in own for group in optimizer.param_groups for leaf in group["params"]):
+        raise ValueError(
+            "the optimizer holds none of this model's parameters. Pass the pair that trains."
+        )

@@ -1,0 +1,116 @@
+"""A callback for the `Trainer` of transformers."""
+
+from __future__ import annotations
+
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from sparsefn.bridges.attach import Handle
+from sparsefn.core.transform import Transform
+from sparsefn.core.trees import Tree
+from sparsefn.recipes.recipe import Recipe
+from sparsefn.storage.files import load, save
+
+_FILE = "sparsefn.safetensors"
+
+
+class Compression(TrainerCallback):
+    """Runs a chain or a recipe inside a `Trainer`: `Compression(recipe).add_to(trainer)`.
+
+    Its state goes into each checkpoint, and its metrics into each log. Further keywords go to
+    `recipe.build`.
+    """
+
+    def __init__(self, plan: Transform | Recipe, *, example: Any = None, **options: Any) -> None:
+        self.plan, self.example, self.options = plan, example, options
+        self.handle: Handle | None = None
+        self._resumed: Any = None
+        self._added = False
+
+    def add_to(self, trainer: Any) -> Compression:
+        """Ahead of the loggers, so that they get its metrics."""
+        trainer.callback_handler.callbacks.insert(0, self)
+        train, self._added = trainer.train, True
+
+        @functools.wraps(train)
+        def noting_checkpoint(resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+            self._resumed = resume_from_checkpoint  # which no callback is told
+            return train(resume_from_checkpoint, *args, **kwargs)
+
+        trainer.train = noting_checkpoint
+        return self
+
+    def finalize(self, *, partial: bool = False) -> Tree:
+        if self.handle is None:
+            raise ValueError("there is nothing to finalize before trainer.train()")
+        return self.handle.finalize(partial=partial)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if not self._added:
+            raise ValueError(
+                "add this callback with Compression(recipe).add_to(trainer), not in callbacks="
+            )
+        if self.handle is not None:
+            self.handle.detach()
+        model, tx = given["model"], self.plan
+        if isinstance(tx, Recipe):
+            tx = tx.build(
+                model, **{"steps_per_epoch": _steps_per_epoch(args, given), **self.options}
+            )
+        constant = args.lr_scheduler_type == "constant" and _is_constant(given["lr_scheduler"])
+        self.handle = Handle(
+            tx,
+            model,
+            given["optimizer"],
+            example=self.example,
+            seed=args.seed,
+            constant_scheduler=constant,
+        )
+        if state.global_step:
+            named = not isinstance(self._resumed, bool | None)
+            self._load(Path(self._resumed) if named else _checkpoint(args, state))
+
+    def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if self.handle is not None and args.should_save:
+            save(_checkpoint(args, state) / _FILE, self.handle.state_dict())
+            if isinstance(self.plan, Recipe):
+                self.plan.save(_checkpoint(args, state))
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **given: Any) -> None:
+        if self.handle is not None and "loss" in logs:
+            found = {key: value for key, value in self.handle.metrics().items() if key != "step"}
+            logs.update(found)
+            state.log_history[-1].update(found)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if args.load_best_model_at_end and state.best_model_checkpoint:
+            self._load(Path(state.best_model_checkpoint))
+
+    def _load(self, folder: Path) -> None:
+        if not (folder / _FILE).exists():
+            raise FileNotFoundError(
+                f"{folder} has no {_FILE}, so its masks and scales are unknown. Resume from a checkpoint "
+                "that was written with this callback, or load the weights and start a new run."
+            )
+        assert self.handle is not None
+        self.handle.load_state_dict(load(folder / _FILE))
+
+
+def _checkpoint(args: Any, state: Any) -> Path:
+    return Path(args.output_dir, f"checkpoint-{state.global_step}")
+
+
+def _steps_per_epoch(args: Any, given: dict[str, Any]) -> int | None:
+    try:
+        return math.ceil(len(given["train_dataloader"]) / args.gradient_accumulation_steps)
+    except TypeError:  # a stream has no length
+        return None
+
+
+def _is_constant(scheduler: Any) -> bool:
+    rules = getattr(getattr(scheduler, "scheduler", scheduler), "lr_lambdas", [None])
+    return all(rule is not None and rule(0) == rule(1) == rule(10**9) == 1 for rule in rules)

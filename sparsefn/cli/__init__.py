@@ -1,0 +1,1 @@
+"""The `sparsefn` command."""

@@ -1,0 +1,188 @@
+"""From a Hugging Face model and a file of text to a compressed folder."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsefn import analysis, export, recipes
+from sparsefn.core import modules
+from sparsefn.core.compressed import apply
+from sparsefn.core.extras import optional
+from sparsefn.core.finalize import finalize
+from sparsefn.core.layers import weights
+from sparsefn.core.progress import progress
+from sparsefn.core.table import Table
+from sparsefn.core.trees import Tree
+from sparsefn.export.refusals import require_support
+from sparsefn.oneshot.compress import oneshot
+from sparsefn.recipes.modifiers import call
+from sparsefn.solving.solvers import nearest
+
+_MOST_CHARACTERS = 2**24  # more than any calibration reads
+_MOST_TESTS = 32
+
+
+def require_output(model: str, out: Path) -> None:
+    if out.is_file():
+        raise ValueError(f"--out {out} is a file. Name a folder.")
+    if Path(model).exists() and out.exists() and out.samefile(model):
+        raise ValueError("--out would overwrite the model itself. Name another folder.")
+
+
+def pretrained(
+    name: str, device: str, *, causal: bool = True, tokenizes: bool = True
+) -> tuple[Any, Any]:
+    hf = optional("transformers", "transformers")
+    if not sys.stderr.isatty():
+        hf.logging.disable_progress_bar()
+    config = hf.AutoConfig.from_pretrained(name)
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"{name} is quantized already. Start from the float model.")
+    kind = (
+        hf.AutoModelForCausalLM
+        if causal
+        else getattr(hf, (config.architectures or [""])[0], hf.AutoModel)
+    )
+    model, found = kind.from_pretrained(name, output_loading_info=True, use_safetensors=True)
+    if causal and found["missing_keys"]:
+        raise ValueError(f"{name} is no causal language model. Use sf.oneshot.")
+    try:
+        model.to(device)
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"--device {device} cannot be used: {error}") from None
+    return model.eval(), hf.AutoTokenizer.from_pretrained(name) if tokenizes else None
+
+
+def windows(
+    model: Any, tokenizer: Any, path: Path, samples: int, length: int
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Windows to calibrate on, and others to test on, spread over the text."""
+    length = min(length, getattr(model.config, "max_position_embeddings", None) or length)
+    tokens = tokenizer(_text_of(path), return_tensors="pt", verbose=False).input_ids.to(
+        model.device
+    )
+    whole = list(tokens[:, : tokens.shape[1] // length * length].split(length, 1))
+    if tokens.shape[1] < 2 * length:
+        raise ValueError(
+            f"{path} has {tokens.shape[1]} tokens, too few. Pass more text, or a lower --length."
+        )
+    tests = min(_MOST_TESTS, samples, len(whole) // 2)
+    count = min(len(whole), samples + tests)
+    spread = [whole[at * len(whole) // count] for at in range(count)]
+    held = {at * count // tests for at in range(tests)}
+    return [x for at, x in enumerate(spread) if at not in held], [spread[at] for at in sorted(held)]
+
+
+def pruning(sparsity: str | None) -> list[Any]:
+    if sparsity is None:
+        return []
+    if found := re.fullmatch(r"([1-9]\d?):([1-9]\d?)", sparsity):
+        n, m = map(int, found.groups())
+        return (
+            [call("prune", sparsity=1 - n / m, pattern=call("n_of_m", n=n, m=m))]
+            if n < m
+            else pruning("")
+        )
+    if not re.fullmatch(r"0?\.\d+|0|\d\d?(\.\d+)?%", sparsity):
+        raise ValueError("--sparsity must be below 1 and like 0.5, 50% or 2:4")
+    return [
+        call("prune", sparsity=float(sparsity[:-1]) / 100 if "%" in sparsity else float(sparsity))
+    ]
+
+
+def recipe_for(model: Any, links: list[Any], bits: int | None, group: int | None) -> recipes.Recipe:
+    if bits is not None:
+        widths = [
+            layout.features(model.get_parameter(n).shape)[1] for n, layout in weights(model).items()
+        ]
+        if group is None and bits < 8:
+            group = next((size for size in (128, 64, 32) if math.gcd(*widths) % size == 0), None)
+        links = [*links, call("quantize", format=call("integer", bits=bits, group=group or None))]
+    return recipes.load({"solver": "refit", "chain": links})
+
+
+def compress(
+    model: Any,
+    tokenizer: Any,
+    recipe: recipes.Recipe,
+    calibration: list[Tensor],
+    tests: list[Tensor],
+    out: Path,
+) -> Table:
+    tx = recipe.build(model, 1, optimizer=False, teacher=False, example=calibration[0])
+    params = dict(model.named_parameters())
+
+    def shipped(batches: list[Tensor], solver: Any) -> Tree:
+        return finalize(tx, *oneshot(tx, params, model=model, batches=batches, solver=solver))
+
+    # A rehearsal finds what the folder cannot hold before the long work, and not after it.
+    require_support(
+        "compressed-tensors",
+        export.support("huggingface", model, shipped([calibration[0][:, :16]], nearest())),
+    )
+    before = _perplexity(model, params, tests)
+    small = shipped(calibration, recipe.solver)
+    export.huggingface(model, small, out, tokenizer=tokenizer)
+    rows = {
+        "before": {"perplexity": before, **_sizes(analysis.layers(model))},
+        "after": {
+            "perplexity": _perplexity(model, small, tests),
+            **_sizes(analysis.checkpoint(out)),
+        },
+    }
+    return Table(
+        rows, f"Wrote {out}", {"calibration_windows": len(calibration), "test_windows": len(tests)}
+    )
+
+
+def shipped(model: Any, folder: Path) -> Tree:
+    """The weights of a folder that transformers loads, in floats."""
+    loaded = type(model).from_pretrained(folder)
+    with torch.no_grad():
+        loaded(torch.zeros(1, 1, dtype=torch.int64))  # which unpacks them
+    return {
+        name: loaded.get_parameter(name).detach().to(leaf.dtype)
+        for name, leaf in model.named_parameters()
+    }
+
+
+def _sizes(table: Table) -> dict[str, Any]:
+    return {key: table.summary[key] for key in ("bytes", "bits", "sparsity")}
+
+
+@torch.no_grad()
+def _perplexity(model: Any, tree: Tree, tests: list[Tensor]) -> float:
+    def loss(params: Tree, ids: Tensor) -> float:
+        logits = modules.call(model, params, {}, ids)[0].logits
+        return float(F.cross_entropy(logits[0, :-1].float(), ids[0, 1:]))
+
+    run = apply(loss, tree)
+    return float(
+        torch.tensor([run(ids) for ids in progress(tests, "Taking perplexity")]).mean().exp()
+    )
+
+
+def _text_of(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            if path.suffix.lower() != ".jsonl":
+                return file.read(_MOST_CHARACTERS)
+            lines = file.readlines(_MOST_CHARACTERS)
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as that.") from None
+    texts = []
+    for number, line in enumerate(lines, 1):
+        try:
+            texts += [json.loads(line)["text"] + "\n\n"] if line.strip() else []
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise ValueError(f'{path}, line {number}: it must be JSON with a "text"') from None
+    return "".join(texts)

@@ -1,0 +1,89 @@
+"""What a recipe does over time, with no model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sparsefn.core.atomic import replacing_file
+from sparsefn.core.extras import optional
+from sparsefn.core.selectors import options_of
+from sparsefn.core.table import Table
+from sparsefn.optim.hosted import OTHERS
+from sparsefn.pruning.pruner import Pruner
+from sparsefn.recipes.recipe import Recipe, stages_of
+
+_POINTS = 2000
+
+
+def outline(recipe: Recipe, name: str) -> Table:
+    rows = {}
+    for label, stage in zip(recipe.stages, stages_of(recipe.data), strict=True):
+        links = [
+            link if isinstance(link, str) else next(iter(link)) for link in stage.get("chain") or ()
+        ]
+        solver = stage.get("solver")
+        rows[label] = {
+            "unit": stage.get("unit", "steps"),
+            "length": stage.get("length"),
+            "links": {link: links.count(link) for link in links},
+            "schedules": [
+                key for key in ("learning_rate", "weight_decay") if stage.get(key) is not None
+            ],
+            "solver": next(iter(solver)) if isinstance(solver, dict) else solver,
+        }
+    unset = [key for key, value in recipe.variables.items() if value is None]
+    return Table(rows, f"{name} is valid", {"variables_to_set": unset} if unset else {})
+
+
+def curves(recipe: Recipe, steps_per_epoch: int) -> Table:
+    """Each distinct curve, at the times in the row "epoch" or "step"."""
+    links, settings, total = recipe.parts(None, steps_per_epoch)
+    steps = (
+        torch.linspace(0, max(1, total), min(_POINTS, max(1, total) + 1), dtype=torch.float64)
+        .round()
+        .long()
+    )
+    in_epochs = any(stage.get("unit") == "epochs" for stage in stages_of(recipe.data))
+    found: dict[str, list[float]] = (
+        {"epoch": (steps / steps_per_epoch).tolist()} if in_epochs else {"step": steps.tolist()}
+    )
+    for pruner in (link.spec for link in links if isinstance(link.spec, Pruner)):
+        for target in options_of(pruner.choice.sparsity):
+            curve = pruner.timeline.level(pruner.timeline.tick(steps), target).tolist()
+            if curve not in found.values():
+                found[f"sparsity {sum(key.startswith('sparsity') for key in found) + 1}"] = curve
+    for group, schedule in settings.get("lr", {}).items():
+        found["learning rate" + ("" if group == OTHERS else f" of {group}")] = [
+            float(schedule(step)) for step in steps
+        ]
+    return Table({name: {"values": values} for name, values in found.items()}, "Over time")
+
+
+def draw(curves: Table, path: Path) -> None:
+    (unit, times), *rest = curves.column("values").items()
+    figure: Any = optional("matplotlib.figure", "analysis").Figure((8, 5), layout="constrained")
+    for axes, kind in zip(
+        figure.subplots(2, sharex=True), ("sparsity", "learning rate"), strict=True
+    ):
+        own = [(name, values) for name, values in rest if name.startswith(kind)]
+        for name, values in own:
+            axes.plot(times, values, label=name, drawstyle="steps-post")
+        if not own:
+            axes.text(
+                0.5,
+                0.5,
+                "not set by the recipe",
+                ha="center",
+                color="grey",
+                transform=axes.transAxes,
+            )
+        elif kind != "sparsity" and len(own) > 1:
+            axes.legend(frameon=False)
+        axes.set(ylabel=kind, ylim=(0, 1 if kind == "sparsity" else None))
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel(unit)
+    with replacing_file(path) as draft:
+        figure.savefig(draft, format=path.suffix[1:].lower() or "png", dpi=120)

@@ -1,0 +1,148 @@
+"""Expressions over a recipe's variables. Python parses them, and nothing evaluates them but this."""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sparsefn.recipes.documents import (
+    MOST_DEPTH,
+    MOST_VALUES,
+    RecipeError,
+    holding,
+    line_of,
+    unknown,
+)
+
+MOST_LENGTH, LARGEST = 400, 1e18
+OURS, SPARSEML = re.compile(r"=(.*)", re.S), re.compile(r"\s*eval\((.*)\)\s*", re.S)
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: math.pow,  # in floats, so that no power takes long
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{
+        function.__name__: function
+        for function in (abs, float, int, max, min, math.ceil, math.floor)
+    },
+    "round": lambda value, digits=None: round(value, digits and max(-20, min(20, digits))),
+}
+
+
+class Undefined(RecipeError):
+    """A variable that the caller may yet give."""
+
+
+class Variables:
+    """Values by name, which may be expressions over each other, written as `syntax` matches."""
+
+    def __init__(
+        self, given: Mapping[Any, Any], syntax: re.Pattern[str], *, deferring: bool = False
+    ) -> None:
+        self.given, self.syntax, self.deferring = given, syntax, deferring
+        self._known: dict[str, Any] = {}
+        self._open: list[str] = []
+        self._values = 0
+
+    def resolve(self, node: Any, line: int | None = None) -> Any:
+        """`node` with each expression worked out. If `deferring`, one that cannot be yet becomes ours."""
+        self._values += 1
+        if self._values > 4 * MOST_VALUES:
+            raise RecipeError(
+                f"with its variables it holds over {MOST_VALUES:,} values, the limit", line
+            )
+        if isinstance(node, dict):
+            items = {
+                self._key(k, line): self.resolve(v, line_of(node, k) or line)
+                for k, v in node.items()
+            }
+            return holding(node, items)
+        if isinstance(node, list):
+            return [self.resolve(item, line) for item in node]
+        if not (isinstance(node, str) and (found := self.syntax.fullmatch(node))):
+            return node
+        try:
+            return self._evaluated(found[1].strip(), line)
+        except Undefined:
+            if self.deferring and not self._open:
+                return f"={found[1].strip()}"
+            raise
+
+    def _key(self, key: Any, line: int | None) -> Any:
+        if isinstance(key := self.resolve(key, line), dict | list):
+            raise RecipeError("a key must be a name or a number", line)
+        return key
+
+    def _evaluated(self, text: str, line: int | None) -> Any:
+        if len(text) > MOST_LENGTH:
+            raise RecipeError(
+                f"an expression is longer than {MOST_LENGTH} characters, the limit", line
+            )
+        try:
+            tree = ast.parse(text, mode="eval").body
+            if isinstance(tree, ast.Name):  # which may hold a list or a word, and counts again
+                return self.resolve(self._variable(tree.id, line), line)
+            return self._number(tree, line)
+        except RecipeError:
+            raise
+        except (
+            SyntaxError,
+            ArithmeticError,
+            ValueError,
+            TypeError,
+            RecursionError,
+            MemoryError,
+        ) as error:
+            raise RecipeError(f"{text!r} cannot be worked out: {error}", line) from None
+
+    def _variable(self, name: str, line: int | None) -> Any:
+        if name not in self.given:
+            error = unknown("variable", name, [str(key) for key in self.given], None)
+            raise Undefined(
+                f"{error} Define it, or pass {name}=... when you load the recipe.", line
+            )
+        if name in self._open or len(self._open) > MOST_DEPTH:
+            raise RecipeError(
+                f"{name!r} depends on itself, or on a chain of over {MOST_DEPTH} variables", line
+            )
+        if name not in self._known:
+            self._open.append(name)
+            try:
+                self._known[name] = self.resolve(
+                    self.given[name], line_of(self.given, name) or line
+                )
+            finally:
+                self._open.pop()
+        return self._known[name]
+
+    def _number(self, node: ast.expr, line: int | None) -> Any:
+        match node:
+            case ast.Constant(value):
+                pass
+            case ast.Name(name):
+                value = self._variable(name, line)
+            case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
+                value = _OPERATORS[type(sign)](self._number(left, line), self._number(right, line))
+            case ast.UnaryOp(sign, operand) if type(sign) in _OPERATORS:
+                value = _OPERATORS[type(sign)](self._number(operand, line))
+            case ast.Call(ast.Name(name), operands, []) if name in _FUNCTIONS:
+                value = _FUNCTIONS[name](*(self._number(operand, line) for operand in operands))
+            case _:
+                raise ValueError(
+                    f"only numbers, variables, arithmetic and {', '.join(_FUNCTIONS)} are allowed"
+                )
+        if not isinstance(value, int | float) or not abs(value) <= LARGEST:
+            raise ValueError(f"{ast.unparse(node)} is no number below {LARGEST:g}")
+        return value

@@ -1,0 +1,251 @@
+"""Neural Compressor's pruning configurations, by epoch or by step, as our recipes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from sparsefn.recipes.documents import Map, RecipeError, line_of, located, require_keys, unknown
+from sparsefn.recipes.modifiers import Modifier, call, layers
+from sparsefn.recipes.recipe import VERSION
+
+# The names of version 2, with those of version 1 that mean the same.
+_RENAMED = {
+    "pruning_type": "prune_type",
+    "op_names": "names",
+    "excluded_op_names": "excluded_names",
+    "pruning_scope": "prune_domain",
+    "pruning_frequency": "update_frequency_on_step",
+    "max_sparsity_ratio_per_op": "max_sparsity_ratio_per_layer",
+    "pruning_op_types": "prune_layer_type",
+}
+_KNOWN = (
+    " ".join([*_RENAMED, *_RENAMED.values()])
+    + """ initial_sparsity target_sparsity start_epoch end_epoch
+    start_step end_step update_frequency extra_excluded_names sparsity_decay_type pattern method parameters
+    min_sparsity_ratio_per_op reg_type reg_coeff criterion_reduce_type resume_from_pruned_checkpoint
+    low_memory_usage"""
+)
+_SECTIONS = ("weight_compression", "weight_compression_pytorch", "weight_compression_v2")
+_LISTS = ("pruners", "pruning_configs")
+_RAMPS = {
+    "exp": "exponential",
+    "cos": "cosine",
+    "cube": call("power", exponent=3),
+    "linear": "linear",
+}
+
+
+def wrote(document: Map) -> bool:
+    flat = "pruning_configs" in document or {"target_sparsity", "pruning_type"} <= set(document)
+    return flat or (
+        isinstance(document.get("pruning"), dict)
+        and not any("modifiers" in str(k) for k in document["pruning"])
+    )
+
+
+def translated(document: Map, overrides: Map) -> dict[str, Any]:
+    sections = {"weight_compression_v2": document}  # the arguments of a WeightPruningConfig
+    if "pruning" in document:
+        require_keys(
+            document,
+            "version model device pruning evaluation tuning".split(),
+            "a pruning configuration",
+        )
+        require_keys(document["pruning"], ("train", "approach"), "pruning")
+        sections = document["pruning"].get("approach")
+        require_keys(sections, _SECTIONS, "approach", line_of(document, "pruning"))
+    for key in overrides:
+        if key not in _KNOWN.split():
+            raise unknown("setting of a pruner", key, _KNOWN.split(), None)
+    stages = []
+    for name, section in sections.items():
+        pruners = list(_pruners(name, section, overrides))
+        by_epoch = name == "weight_compression"
+        links = list(_by_epoch(pruners) if by_epoch else _by_step(pruners))
+        stages.append(
+            {
+                "unit": "epochs" if by_epoch else "steps",
+                **({"alongside": True} if stages else {}),
+                "chain": links,
+            }
+        )
+    return {"sparsefn": VERSION, **(stages[0] if len(stages) == 1 else {"stages": stages})}
+
+
+def _pruners(name: str, section: Any, overrides: Map) -> Iterator[Modifier]:
+    """Each with the shared settings under its own, and the overrides over both."""
+    require_keys(section, [*_KNOWN.split(), *_LISTS], name)
+    for own in next((section[key] for key in _LISTS if section.get(key)), [Map((), section.line)]):
+        if getattr(own, "tag", None) not in (None, "Pruner", "PrunerV2"):
+            raise unknown("tag", own.tag, ("Pruner",), own.line)
+        require_keys(own, _KNOWN.split(), "a pruner", section.line)
+        merged = Map((), own.line)
+        for part in (section, own, overrides):
+            for key, value in part.items():
+                if value is not None and key not in _LISTS:
+                    merged[_RENAMED.get(key, key)] = value
+                    merged.lines[_RENAMED.get(key, key)] = line_of(part, key) or own.line
+        yield Modifier("a pruner", merged, _KNOWN)
+
+
+def _pattern(pruner: Modifier, given: Any) -> tuple[Any, list[int] | None, float | None]:
+    """The pattern, the sizes that it must divide, and the sparsity that it fixes."""
+    text = str(given).rpartition("_")[2]
+    if found := re.fullmatch(r"([1-9]\d{0,3})([x:])([1-9]\d{0,3})", text):
+        first, second = int(found[1]), int(found[3])
+        if found[2] == ":":  # which prunes the first number
+            return call("n_of_m", n=second - first, m=second), [1, second], first / second
+        rank = pruner.among(
+            "criterion_reduce_type", {"mean": None, "sum": None, "max": "max"}, "mean"
+        )
+        block = call("block", outputs=first, inputs=second, rank=rank)
+        return (None, None, None) if first == second == 1 else (block, [first, second], None)
+    whole = {"channelx1": "channels", "1xchannel": "filters"}
+    if text not in whole:
+        raise unknown(
+            "pattern that sparsefn has",
+            given,
+            ["4x1", "2:4", *whole],
+            line_of(pruner.settings, "pattern"),
+        )
+    return call(whole[text], rank="mean"), None, None
+
+
+def _by_step(pruners: list[Modifier]) -> Iterator[Any]:
+    for pruner in pruners:
+        with located(pruner.line, pruner.name):
+            scores = {
+                name: name
+                for name in ("magnitude", "snip", "snip_momentum", "gradient", "pattern_lock")
+            }
+            score = pruner.among("prune_type", scores, "snip_momentum")
+            pattern, sizes, fixed = _pattern(pruner, pruner.get("pattern", "4x1"))
+            names = pruner.names("names", [])
+            excluded = [
+                *pruner.names("excluded_names", []),
+                *pruner.names("extra_excluded_names", []),
+            ]
+            where = layers(
+                exclude=[f"re:.*(?:{name})" for name in excluded],
+                within=[f"re:.*(?:{name})" for name in names],
+                kinds=pruner.names("prune_layer_type", ["Conv", "Linear"]),
+                divisible=None if score == "pattern_lock" else sizes,
+            )
+            if score == "pattern_lock":
+                yield pruner.link("keep_zeros", where=where)
+                continue
+            start, every = (
+                pruner.number("start_step", 0),
+                pruner.number("update_frequency_on_step", 1),
+            )
+            end = (
+                start + max(0, pruner.number("end_step", 0) - start) // every * every
+            )  # its last refresh
+            cap = pruner.number("max_sparsity_ratio_per_layer", 0.98)
+            budgets = {"global": call("global_threshold", cap=cap), "local": None}
+            if pruner.number("min_sparsity_ratio_per_op", 0):
+                raise pruner.error(
+                    "min_sparsity_ratio_per_op", "cannot be followed. Use a local scope."
+                )
+            if pruner.among("reg_type", {None: False, "group_lasso": True}, None):
+                strength = pruner.number(
+                    "reg_coeff", pruner.get("parameters", {}).get("reg_coeff", 0.0)
+                )
+                lasso = call(
+                    "group_lasso", where=where, strength=strength, pattern=pattern or "unstructured"
+                )
+                yield pruner.link("during", tx=lasso, start=start, end=end + 1)
+            yield pruner.link(
+                "prune",
+                where=where,
+                sparsity=fixed or min(cap, pruner.number("target_sparsity", 0.9)),
+                start=start,
+                end=end,
+                every=every,
+                ramp=pruner.among("sparsity_decay_type", _RAMPS, "exp"),
+                score=score,
+                pattern=pattern,
+                budget=pruner.among("prune_domain", budgets, "global"),
+            )
+
+
+def _by_epoch(pruners: list[Modifier]) -> Iterator[Any]:
+    coupled: dict[str, list[Modifier]] = {}
+    for pruner in pruners:
+        with located(pruner.line, pruner.name):
+            kinds = (
+                "basic_magnitude",
+                "magnitude",
+                "group_lasso",
+                "pattern_lock",
+                "gradient_sensitivity",
+            )
+            kind = pruner.among(
+                "prune_type", dict(zip(kinds, kinds, strict=True)), "basic_magnitude"
+            )
+            pruner.among("method", {"per_tensor": None}, "per_tensor")
+            where, given = layers(pruner.names("names", None)), pruner.get("parameters", {})
+            if kind == "gradient_sensitivity":
+                coupled.setdefault(str(given.get("importance_inputs")), []).append(pruner)
+            elif kind == "pattern_lock":
+                yield pruner.link("keep_zeros", where=where)
+            else:
+                pattern = _pattern(pruner, given.get("pattern", pruner.get("pattern", "1x1")))[0]
+                if kind == "group_lasso":
+                    yield pruner.link(
+                        "group_lasso",
+                        where=where,
+                        strength=given["alpha"],
+                        pattern=pattern or "unstructured",
+                    )
+                yield _linear(pruner, where, pattern)
+    yield from map(_by_sensitivity, coupled.values())
+
+
+def _linear(pruner: Modifier, where: Any, pattern: Any) -> Any:
+    """Each of its epochs begins one equal part sparser, so the last begins at the target."""
+    start, end = pruner.number("start_epoch", 0), pruner.number("end_epoch", 4)
+    first, target = pruner.number("initial_sparsity", 0.0), pruner.number("target_sparsity", 0.97)
+    timing = {"start": start, "end": end, "every": max(1, pruner.number("update_frequency", 1))}
+    initial = min(target, first + (target - first) / (max(0, end - start) + 1))
+    return pruner.link(
+        "prune",
+        where=where,
+        sparsity=target,
+        initial=initial,
+        **timing,
+        ramp="linear",
+        pattern=pattern,
+    )
+
+
+def _by_sensitivity(pruners: list[Modifier]) -> Any:
+    """Heads or neurons: the pruners that rank by the same gradients share a mask in each block."""
+    patterns, targets = {}, set()
+    for pruner in pruners:
+        known = "target normalize stride transpose importance_inputs importance_metric"
+        given = Modifier("parameters", pruner.get("parameters"), known)
+        unit = call(
+            "heads", size=given.number("stride", 1), inputs=bool(given.get("transpose", False))
+        )
+        # As globs, "*.output.dense" would also take "*.attention.output.dense".
+        patterns |= {
+            "re:" + re.escape(name).replace(r"\*", "[^.]+") + "$": unit
+            for name in pruner.names("names")
+        }
+        targets.add(given.number("target"))
+    if len(targets) > 1:
+        raise RecipeError(
+            "pruners with the same importance_inputs must have one target", pruners[0].line
+        )
+    return pruners[0].link(
+        "prune",
+        where=layers(list(patterns), vectors=True),
+        sparsity={"keeping": targets.pop()},
+        start=max(1, pruners[0].number("end_epoch", 1)),
+        score="gradient_sensitivity",
+        pattern=patterns,
+        together="blocks",
+    )

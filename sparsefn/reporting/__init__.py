@@ -1,0 +1,1 @@
+"""One page that shows what compression did to a model."""

@@ -1,0 +1,128 @@
+"""Distillation as a link, for loss functions that know nothing of a teacher."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsefn.core.dataflow import evaluating, results_of
+from sparsefn.core.link import count_step, start_count
+from sparsefn.core.schedules import Number, require_range, require_within, within
+from sparsefn.core.selectors import select
+from sparsefn.core.transform import Transform
+from sparsefn.core.trees import Leaves, State, listing
+from sparsefn.training import losses
+
+
+def distill(
+    model: nn.Module,
+    teacher: nn.Module,
+    hardness: Number = 0.5,
+    *,
+    temperature: Number = 2.0,
+    outputs: Sequence[str | int] | None = None,
+    layers: str | list[str] | None = None,
+    gain: Number | None = None,
+    start: int = 0,
+    end: int | None = None,
+) -> Transform:
+    """Train on `(1 - hardness) * loss + gain * divergence`. `teacher` gets the inputs that `model` does.
+
+    It hooks `model` while the loss function runs, so a step with it is not one compiled graph.
+
+    Args:
+        teacher: if it is `model`, a copy is taken now.
+        outputs: the outputs to compare by `sf.losses.distillation`. By default, all logits.
+        layers: names of submodules to compare instead, by `sf.losses.layer_distillation`.
+        gain: by default the hardness.
+    """
+    require_within("hardness", hardness, 0, 1)
+    require_within("temperature", temperature, 1e-12)
+    require_range(start, end)
+    teacher = copy.deepcopy(teacher) if teacher is model else teacher
+    paths = [] if layers is None else _shared_paths(model, teacher, layers)
+
+    @contextlib.contextmanager
+    def context(state: State, seen: Leaves) -> Iterator[None]:
+        ours: Leaves = {}
+
+        def compare(module: nn.Module, args: Any, kwargs: Any, out: Any) -> None:
+            if module is not model or not torch.is_grad_enabled():
+                return
+            theirs: Leaves = {}
+            with _keeping(teacher, paths, theirs), evaluating(teacher):
+                wanted = teacher(*args, **{k: v for k, v in kwargs.items() if k != "labels"})
+            seen["divergence"] = (
+                losses.layer_distillation(ours, theirs)
+                if paths
+                else _divergence(_chosen(out, outputs), _chosen(wanted, outputs), temperature)
+            )
+            ours.clear()
+
+        if not within(state["step"], start, end):
+            yield
+            return
+        with _keeping(model, paths, ours), model.register_forward_hook(compare, with_kwargs=True):
+            yield
+
+    def loss(loss: Tensor, state: State, seen: Leaves, share: Number) -> Tensor:
+        if not within(state["step"], start, end) or not torch.is_grad_enabled():
+            return loss
+        if "divergence" not in seen:
+            raise ValueError(
+                f"distill saw no call of this {type(model).__name__}. Give it the module that the "
+                "loss function runs."
+            )
+        return (1 - hardness) * loss + share * (hardness if gain is None else gain) * seen[
+            "divergence"
+        ]
+
+    return Transform(
+        start_count, count_step, name="distill", stage="penalty", context=context, loss=loss
+    )
+
+
+def _shared_paths(model: nn.Module, teacher: nn.Module, layers: str | list[str]) -> list[str]:
+    names = [name for name, _ in model.named_modules() if name]
+    paths = list(select(layers, dict.fromkeys(names, torch.empty(0))))
+    if missing := [path for path in paths if path not in dict(teacher.named_modules())]:
+        raise ValueError(f"the teacher has no {listing(missing)}. Choose layers that both have.")
+    return paths
+
+
+@contextlib.contextmanager
+def _keeping(model: nn.Module, paths: list[str], kept: Leaves) -> Iterator[None]:
+    named = {model.get_submodule(path): path for path in paths}
+
+    def keep(module: nn.Module, args: Any, out: Any) -> None:
+        if module in named:  # and not a copy, which has taken the hook along
+            kept[named[module]] = next(iter(results_of(out).values())).clone()
+
+    with contextlib.ExitStack() as hooks:
+        for layer in named:
+            hooks.enter_context(layer.register_forward_hook(keep))
+        yield
+
+
+def _chosen(out: Any, outputs: Sequence[str | int] | None) -> list[Tensor]:
+    found = results_of(out)
+    if outputs and not isinstance(out, Tensor):
+        if missing := [str(key) for key in outputs if str(key) not in found]:
+            raise ValueError(
+                f"the model gives no {listing(missing)} to distil. It gives {listing(found)}."
+            )
+        return [found[str(key)] for key in outputs]
+    logits = (
+        [x for name, x in found.items() if "logits" in name] if isinstance(out, Mapping) else []
+    )
+    return logits or [x for x in found.values() if x.is_floating_point() and x.ndim]
+
+
+def _divergence(ours: list[Tensor], theirs: list[Tensor], temperature: Number) -> Tensor:
+    pairs = zip(ours, theirs, strict=True)
+    return torch.stack([losses.distillation(a, b, temperature) for a, b in pairs]).mean()

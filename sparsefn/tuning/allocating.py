@@ -1,0 +1,44 @@
+"""One option for each layer: the least harm within a total cost, as an integer program."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsefn.core.extras import optional
+
+
+def allocate(harms: Tensor, costs: Tensor, budget: float) -> list[int]:
+    """Both are `[layer, option]`. Where nothing fits, each layer gets its cheapest."""
+    solver, sparse = optional("scipy.optimize", "analysis"), optional("scipy.sparse", "analysis")
+    cheapest = (costs + 1e-9 * costs.abs().max() * harms / harms.max().clamp(min=1e-300)).argmin(1)
+    extra = costs - costs.amin(1, keepdim=True)
+    spare = budget - float(costs.amin(1).sum())
+    if spare <= 0:
+        return cheapest.tolist()
+    layers, options = harms.shape
+    # Both are scaled to about one, where the solver's tolerances make sense.
+    excess = harms - harms.amin(1, keepdim=True)
+    even = extra.where(
+        extra <= spare * extra.amax(1, keepdim=True) / extra.amax(1).sum(), -1
+    ).argmax(1, True)
+    unit = float(excess.gather(1, even).mean()) or 1.0
+    result = solver.milp(
+        (excess / unit).clamp(max=1e7).flatten().numpy(),
+        constraints=[
+            solver.LinearConstraint(sparse.kron(sparse.eye(layers), np.ones((1, options))), 1, 1),
+            solver.LinearConstraint(
+                (extra / spare * layers).flatten().numpy()[None], ub=layers * (1 - 1e-6)
+            ),
+        ],
+        integrality=1,
+        bounds=solver.Bounds(0, 1),
+        options={
+            "mip_rel_gap": 1e-3,
+            "node_limit": 200,
+        },  # no limit on time: the result must repeat
+    )
+    if result.x is None:
+        return cheapest.tolist()
+    return torch.from_numpy(result.x).view(layers, options).argmax(1).tolist()

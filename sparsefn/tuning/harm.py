@@ -1,0 +1,132 @@
+"""How much each option of each layer would change the model's output, from one pass over the batches.
+
+To second order that is `sum(F * change^2)`, with `F` the diagonal of the Fisher matrix, less what a solver
+can make up for through the layer's other inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from sparsefn.core import modules
+from sparsefn.core.dataflow import evaluating
+from sparsefn.core.layout import Layout
+from sparsefn.core.precision import widened
+from sparsefn.core.progress import progress
+from sparsefn.core.trees import Leaves
+from sparsefn.oneshot.calibration import Calibration, main_output
+from sparsefn.oneshot.layerwise import layer_statistics
+from sparsefn.oneshot.streams import Side, copied
+from sparsefn.quantization.fitting import fit
+from sparsefn.quantization.scales import least_squares
+from sparsefn.solving.problem import Goal
+from sparsefn.tuning.options import Option
+
+_SAMPLE = 2**15  # weights of a layer on which its options are tried
+_MOST_CALLS, _DAMPING = 16, 0.02
+
+
+def harms(
+    data: Calibration, layouts: Mapping[str, Layout], options: Sequence[Option], solved: set[str]
+) -> Tensor:
+    """`[layer, option]`. A solver will adjust the layers in `solved`."""
+    fisher = _fisher(data, list(layouts))
+    goals = {
+        name: Goal(name, tuple(fisher[name].shape), layout, pieces=layout.stack)
+        for name, layout in layouts.items()
+    }
+    unexplained = _unexplained(data, {name: goal for name, goal in goals.items() if name in solved})
+    rows = []
+    for name, goal in progress(goals.items(), "Trying formats"):
+        weight, importance = (
+            goal.matrices(widened(x).cpu()).flatten(0, 1)
+            for x in (data.dense(name), fisher.pop(name))
+        )
+        rows.append(_tried(weight, importance, unexplained.get(name, torch.ones(())), options))
+    return torch.stack(rows)
+
+
+def _fisher(data: Calibration, names: list[str]) -> Leaves:
+    model, calls = data.model, data.calls[:: -(-len(data.calls) // _MOST_CALLS)]
+    leaves = {name: data.dense(name).detach().requires_grad_() for name in names}
+    sums = {name: widened(torch.zeros_like(leaf)) for name, leaf in leaves.items()}
+    with evaluating(model), torch.enable_grad():
+        # A few probes of few calls would be mostly chance.
+        for at, call in enumerate(progress(calls * max(1, 8 // len(calls)), "Weighing layers")):
+            args, kwargs = copied(call, data.device)
+            if (out := main_output(modules.call(model, leaves, {}, *args, **kwargs)[0])) is None:
+                raise ValueError("the model gives no floating output by which to weigh its layers")
+            probe = _probe(out.detach(), getattr(model, "can_generate", bool)(), at)
+            grads = torch.autograd.grad(out, list(leaves.values()), probe, allow_unused=True)
+            for name, grad in zip(leaves, grads, strict=True):
+                if grad is not None:
+                    sums[name].addcmul_(grad, grad)
+    return sums
+
+
+def _probe(out: Tensor, is_language: bool, seed: int) -> Tensor:
+    """Random signs. For a language model, with the covariance of the loss's own gradient."""
+    generator = torch.Generator(out.device).manual_seed(seed)
+    signs = torch.empty_like(out).bernoulli_(0.5, generator=generator).mul_(2).sub_(1)
+    if not is_language:
+        return signs
+    chances = out.softmax(-1)
+    signs *= chances.sqrt()
+    return signs - chances * signs.sum(-1, keepdim=True)
+
+
+def _unexplained(data: Calibration, goals: dict[str, Goal]) -> Leaves:
+    """For each input of each layer, the share of it that the others cannot predict."""
+    found = {}
+    some = Calibration(
+        data.model, data.calls[:: -(-len(data.calls) // _MOST_CALLS)], data.dense, data.device
+    )
+    layers = layer_statistics(some, goals, Side(data.dense), evens_rows=True) if goals else ()
+    for goal, _, statistics in progress(layers, "Reading inputs", len(goals)):
+        norms = statistics.gram.diagonal(dim1=1, dim2=2).sqrt().clamp(min=1e-12)[:, None]
+        unit = statistics.gram / norms / norms.mT
+        scarce = (unit.shape[1] / statistics.rows.clamp(min=1)).clamp(max=1)[:, None]
+        unit.diagonal(dim1=1, dim2=2).fill_(1).add_(_DAMPING + scarce / 4)
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(unit)).diagonal(dim1=1, dim2=2)
+        found[goal.name] = (1 / (inverse * unit.diagonal(dim1=1, dim2=2))).mean(0).cpu()
+    return found
+
+
+def _tried(
+    weight: Tensor, fisher: Tensor, unexplained: Tensor, options: Sequence[Option]
+) -> Tensor:
+    # Rows are drawn by their importance, which an embedding has in only a few.
+    totals = fisher.sum(1).double()
+    if not totals.sum() > 0:  # nothing reached it, so nothing shows that it can be spared
+        fisher, totals = torch.ones_like(fisher), torch.full_like(totals, fisher.shape[1])
+    count = min(len(weight), max(8, _SAMPLE // weight.shape[1]))
+    if count < len(weight):
+        marks = (torch.arange(count) + 0.5) / count * totals.sum()
+        rows = torch.searchsorted(totals.cumsum(0), marks).clamp(max=len(weight) - 1)
+        weight, fisher = (
+            weight[rows],
+            fisher[rows] * (totals.sum() / count / totals[rows]).float()[:, None],
+        )
+    # With no data to go by, weights are pruned by magnitude.
+    order = (
+        (weight.square() * (fisher.mean(0) * unexplained if unexplained.ndim else 1))
+        .flatten()
+        .argsort()
+    )
+    found = []
+    for sparsity, format, _ in options:
+        kept = (
+            weight.flatten().index_fill(0, order[: round(sparsity * len(order))], 0).view_as(weight)
+        )
+        harm = (fisher * unexplained ** (1 - sparsity) * (weight - kept).square()).sum()
+        if format is not None:
+            tiles = format.round(
+                Layout().tile(kept, format.block), fit(kept, format, Layout(), least_squares())
+            )
+            error = Layout().untile(tiles, kept.shape) - kept
+            harm = harm + (fisher * unexplained ** ((1 - sparsity) / 2) * error.square()).sum()
+        found.append(harm)
+    return torch.stack(found).double()

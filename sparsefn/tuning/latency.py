@@ -1,0 +1,67 @@
+"""Measured seconds: of each layer under each option, and of a whole exported model."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import statistics
+import timeit
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsefn.core import modules
+from sparsefn.core.dataflow import evaluating
+from sparsefn.core.finalize import finalize
+from sparsefn.core.layout import Layout
+from sparsefn.core.progress import progress
+from sparsefn.core.trees import Tree
+from sparsefn.export.torch_module import module
+from sparsefn.oneshot.batches import Call
+from sparsefn.oneshot.compress import oneshot
+from sparsefn.tuning.options import Option, recipe_for
+
+
+def seconds_of(model: nn.Module, small: Tree, call: Call) -> float:
+    return _timed(functools.partial(module(model, small), *call[0], **call[1]), 15)
+
+
+def layer_seconds(
+    model: nn.Module, layouts: Mapping[str, Layout], options: Sequence[Option], call: Call
+) -> Tensor:
+    """`[layer, option]`. Layers of one shape are timed once, and one that is never called costs nothing."""
+    layers = {name: model.get_submodule(name.rpartition(".")[0]) for name in layouts}
+    inputs: dict[nn.Module, list[Tensor]] = {layer: [] for layer in layers.values()}
+    with contextlib.ExitStack() as hooks, evaluating(model):
+        for layer in inputs:
+            hooks.enter_context(
+                layer.register_forward_pre_hook(lambda m, args: inputs[m].extend(args[:1]))
+            )
+        model(*call[0], **call[1])
+    known: dict[Any, Tensor] = {}
+    rows = []
+    for name, layer in progress(layers.items(), "Timing kernels"):
+        given = inputs[layer]
+        if not given or not name.endswith(".weight") or layouts[name].lookup:
+            rows.append(torch.zeros(len(options), dtype=torch.float64))
+            continue
+        if (key := (repr(layer), given[0].shape)) not in known:
+            known[key] = torch.tensor(
+                [_alone(layer, given[0], option) for option in options], dtype=torch.float64
+            )
+        rows.append(known[key] * len(given))
+    return torch.stack(rows)
+
+
+def _alone(layer: nn.Module, given: Tensor, option: Option) -> float:
+    recipe = recipe_for({"weight": option}, set(), "nearest")
+    tx = recipe.build(layer)
+    result = oneshot(tx, modules.params(layer), model=layer, batches=[given], solver=recipe.solver)
+    return _timed(functools.partial(module(layer, finalize(tx, *result)), given), 7)
+
+
+@torch.no_grad()
+def _timed(run: Callable[[], Any], repeats: int) -> float:
+    return statistics.median(timeit.repeat(run, number=1, repeat=repeats + 2)[2:])

@@ -1,0 +1,106 @@
+"""What a layer may become, and the recipe for one choice of each."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from sparsefn.core import formats
+from sparsefn.core.formats import Format
+from sparsefn.core.layout import Layout
+from sparsefn.recipes.modifiers import call
+from sparsefn.recipes.recipe import VERSION, Recipe
+from sparsefn.storage.packing import bytes_for
+
+integer = formats.integer
+FOR_SIZE = (
+    integer(2, symmetric=False, group=64),
+    *(integer(bits, group=group) for bits in (3, 4) for group in (None, 128, 64)),
+    integer(5, group=128),
+    integer(6),
+    integer(8),
+    None,
+)
+FOR_SPEED = (integer(4, group=64), integer(8), None)
+
+
+class Option(NamedTuple):
+    sparsity: float
+    format: Format | None
+    activations: Format | None = None
+
+    @property
+    def name(self) -> str:
+        parts = [f"{self.sparsity:.0%} sparse"] * bool(self.sparsity)
+        parts += [self.format.name if self.format else "float"]
+        return ", ".join(parts + ([f"{self.activations.name} inputs"] if self.activations else []))
+
+    def bytes(self, leaf: Tensor, layout: Layout) -> int:
+        kept = leaf.numel() - round(self.sparsity * leaf.numel()) if self.sparsity else None
+        return bytes_for(leaf.shape, leaf.dtype, kept, self.format, layout)
+
+
+def options_of(
+    sparsities: Sequence[float], choices: Sequence[Format | None], activations: Format | None
+) -> list[Option]:
+    """Inputs are rounded where an int8 kernel could then run the layer."""
+
+    def inputs(format: Format | None) -> Format | None:
+        return (
+            activations if format and format.levels == "integer" and format.group is None else None
+        )
+
+    return [Option(float(s), f, inputs(f)) for s, f in itertools.product(sparsities, choices)]
+
+
+def recipe_for(chosen: Mapping[str, Option], tables: set[str], solver: Any) -> Recipe:
+    """`tables` are embeddings, which no solver rounds, so their scales are searched for."""
+    pruned, rounded = collections.defaultdict(list), collections.defaultdict(list)
+    for name, option in chosen.items():
+        if option.sparsity:
+            pruned[option.sparsity].append(name)
+        if option.format:
+            rounded[
+                option.format, None if name in tables else option.activations, name in tables
+            ].append(name)
+    links = [
+        call("prune", where=call("weights", include=names), sparsity=s)
+        for s, names in sorted(pruned.items())
+    ]
+    links += [
+        call(
+            "quantize",
+            where=call("weights", include=names),
+            format=_named(format),
+            activations=inputs and _named(inputs),
+            scales="least_squares" if table else None,
+        )
+        for (format, inputs, table), names in rounded.items()
+    ]
+    return Recipe({"sparsefn": VERSION, "solver": solver, "chain": links})
+
+
+def _named(format: Format) -> Any:
+    for name in ("mxfp4", "nvfp4", "bfloat16", "float16"):
+        if getattr(formats, name)() == format:
+            return name
+    shared = (
+        {"group": format.group}
+        if format.outputs == 1
+        else {"block": [format.outputs, format.group]}
+    )
+    if format.levels == "integer":
+        own = {
+            "symmetric": None if format.symmetric else False,
+            "power_of_two": format.scale == "power_of_two" or None,
+        }
+        return call("integer", bits=format.bits, **own, **shared)
+    return (
+        call(format.levels, **shared)
+        if format.levels in ("ternary", "nf4")
+        else call("fp8", kind=format.levels, **shared)
+    )

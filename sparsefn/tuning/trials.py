@@ -1,0 +1,64 @@
+"""Compressing by one choice, measuring the result, and keeping the record from which a search resumes."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from sparsefn.core import modules
+from sparsefn.core.compressed import apply
+from sparsefn.core.dataflow import evaluating
+from sparsefn.core.trees import Tree
+from sparsefn.storage.files import load, save
+
+Evaluate = Callable[[Callable[..., Any]], float]
+
+
+class Record(dict[str, Any]):
+    """What a search has found so far. With a path, it is written there at each change."""
+
+    def __init__(self, path: Path | None, fingerprint: int) -> None:
+        super().__init__(
+            load(path) if path is not None and path.exists() else {"fingerprint": fingerprint}
+        )
+        self.path = path
+        if self.get("fingerprint") != fingerprint:
+            raise ValueError(
+                f"{path} is from a search with another model, data or budget. Name another checkpoint, "
+                "or delete that one."
+            )
+
+    def once(self, key: str, compute: Callable[[], Any]) -> Any:
+        if key not in self:
+            self.note(**{key: compute()})
+        return self[key]
+
+    def note(self, **found: Any) -> None:
+        self.update(found)
+        if self.path is not None:
+            save(self.path, dict(self))
+
+
+def score_of(model: nn.Module, small: Tree, evaluate: Evaluate) -> float:
+    def forward(params: Tree, /, *args: Any, **kwargs: Any) -> Any:
+        return modules.call(model, params, {}, *args, **kwargs)[0]
+
+    with evaluating(model):
+        score = evaluate(apply(forward, small))
+    try:
+        return -math.inf if math.isnan(score) else float(score)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"evaluate(forward) must return one number, not {type(score).__name__}"
+        ) from None
+
+
+def file_bytes(small: Tree) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        save(Path(folder, "model"), small)
+        return Path(folder, "model").stat().st_size

@@ -1,0 +1,102 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import tokenizers
+import torch
+import transformers as hf
+
+import sparsefn as sf
+from sparsefn.cli.main import main
+from tests.export.test_huggingface import llama
+from tests.recipes.test_importers import GRADUAL, tagged
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{at}": at for at in range(48)}, "w0")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    hf.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("model")
+    llama().save_pretrained("model")
+    (tmp_path / "text.txt").write_text(" ".join(f"w{at}" for at in torch.randint(48, (600,))))
+    (tmp_path / "recipe.yaml").write_text(
+        tagged(f"GMPruning {GRADUAL}", "SetLearningRate learning_rate: 0.1")
+    )
+
+    def run(line):
+        capsys.readouterr()
+        return main(line.split()), *capsys.readouterr()
+
+    return run
+
+
+COMPRESS = "compress model --data text.txt --length 32 --out"
+
+
+def test_compress_inspect_and_report(run, tmp_path):
+    code, out, _ = run(f"{COMPRESS} small --sparsity 2:4 --bits 4 --json")
+    before, after = json.loads(out)["rows"].values()
+    assert code == 0
+    assert after["bytes"] < before["bytes"] / 2
+    assert after["perplexity"] == pytest.approx(before["perplexity"], 0.05)
+    model, ids = (
+        hf.AutoModelForCausalLM.from_pretrained("small"),
+        hf.AutoTokenizer.from_pretrained("small")("w1 w2"),
+    )
+    model(torch.tensor([ids.input_ids]))
+    assert ((model.model.layers[0].mlp.up_proj.weight.view(-1, 4) == 0).sum(1) >= 2).all()
+    assert run(f"{COMPRESS} again --recipe small")[0] == 0
+    assert (tmp_path / "again/model.safetensors").read_bytes() == (
+        tmp_path / "small/model.safetensors"
+    ).read_bytes()
+    row = json.loads(run("inspect small --json")[1])["rows"]["model.layers.0.mlp.up_proj.weight"]
+    assert (row["format"], row["sparsity"] >= 0.5) == ("int4", True)
+    assert run("report model small --data text.txt --length 16")[0] == 0
+    assert "int4" in (tmp_path / "report.html").read_text()
+
+
+def test_recipes(run, tmp_path):
+    assert "prune: 1" in run("recipe check recipe.yaml")[1]
+    assert run("recipe convert recipe.yaml --out ours.yaml --set final_sparsity=0.5")[0] == 0
+    assert sf.recipes.load("ours.yaml") == sf.recipes.load("recipe.yaml", final_sparsity=0.5)
+    curves = json.loads(run("recipe plot ours.yaml --steps-per-epoch 1 --json")[1])["rows"]
+    assert [row["values"] for row in curves.values()] == [
+        [0, 1, 2, 3],
+        [0, 0.25, 0.46875, 0.5],
+        [0.1] * 4,
+    ]
+    assert run("recipe plot ours.yaml")[0] == 0
+    assert (tmp_path / "recipe.png").read_bytes()[1:4] == b"PNG"
+    assert json.loads(run("recipe schema")[1]) == sf.recipes.json_schema()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"{COMPRESS} small", "--recipe"),
+        (f"{COMPRESS} model --bits 4", "overwrite the model"),
+        (f"{COMPRESS} small --sparsity 50", "like 0.5"),
+        (f"{COMPRESS} small --bits 4 --group 24", "do not divide"),
+        (f"{COMPRESS} small --bits 4 --length 400", "more text"),
+        (f"{COMPRESS} small --bits 9", "--bits"),
+        ("inspect text.txt", "damaged"),
+        ("inspect nothing", "No such file"),
+        ("recipe check text.txt", "holds no recipe"),
+        ("recipe convert recipe.yaml --out recipe.yaml", "overwrite"),
+    ],
+)
+def test_an_error_is_one_line(line, message, run, tmp_path):
+    code, out, err = run(line)
+    assert (code > 0, out, err.count("\n")) == (True, "", 1)
+    assert message in err
+    assert not (tmp_path / "small").exists()
+
+
+def test_it_runs_as_a_module():
+    assert "compress" in subprocess.check_output(
+        [sys.executable, "-m", "sparsefn", "--help"], text=True
+    )
