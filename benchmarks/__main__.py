@@ -1,66 +1,61 @@
 """Time sparsefn beside its peers: python -m benchmarks [section ...]"""
 
 import argparse
-from functools import partial
+import contextlib
+import importlib
+import os
+import tempfile
 from pathlib import Path
 
-from benchmarks import (
-    carry_over,
-    footprint,
-    formats,
-    inference,
-    language,
-    low_bits,
-    refresh,
-    selection,
-    static,
-    steps,
-    streaming,
-    sweep,
-)
-from benchmarks.contenders import with_activations
 from benchmarks.workloads import LARGER, WORKLOADS
 
+os.environ.update(NM_DISABLE_ANALYTICS="True", ORT_DISABLE_TELEMETRY="1")
+# Each is imported when it is run, as no one environment has all the peers.
+SECTIONS = {
+    **{name: ("steps.run", name, "only") for name in {**WORKLOADS, **LARGER}},
+    **{f"{name}-inputs": ("steps.with_inputs", name, "only") for name in WORKLOADS},
+    **{f"{name}-attach": ("loops.run", name, "only") for name in {**WORKLOADS, **LARGER}},
+    "selection": ("selection.run",),
+    "memory": ("footprint.memory",),
+    "cold": ("footprint.cold",),
+    "sweep": ("sweep.run",),
+    "refresh": ("refresh.run", "only"),
+    "formats": ("formats.run",),
+    "w4a4": ("low_bits.run", "only"),
+    "w8a8": ("static.run", "data", "only"),
+    "calibration": ("static.timing",),
+    "language": ("language.run", "data", "only"),
+    "carry-over": ("carry_over.run", "data", "only"),
+    "streaming": ("streaming.run",),
+    "inference": ("inference.run", "data", "only"),
+    "parity": ("parity.run", "data", "only"),
+    "analysis": ("analysis.run",),
+    "tuning": ("tuning.run", "data", "only"),
+    "scaling": ("scaling.run", "only"),
+}
+
 if __name__ == "__main__":
-    others = {
-        "selection": selection.run,
-        "memory": footprint.memory,
-        "cold": footprint.cold,
-        "sweep": sweep.run,
-        "refresh": lambda: refresh.run(args.only),
-        "formats": formats.run,
-        "w4a4": lambda: low_bits.run(args.only),
-        "w8a8": lambda: static.run(args.data, args.only),
-        "calibration": static.timing,
-        "language": lambda: language.run(args.data, args.only),
-        "carry-over": lambda: carry_over.run(args.data, args.only),
-        "streaming": streaming.run,
-        "inference": lambda: inference.run(args.data, args.only),
-        **{
-            f"{name}-inputs": lambda name=name: steps.run(name, args.only, with_activations)
-            for name in WORKLOADS
-        },
-    }
     parser = argparse.ArgumentParser(description=__doc__)
-    names = ", ".join([*WORKLOADS, *others, *LARGER])
+    usual = [*WORKLOADS, "selection", "memory", "cold", "sweep", "refresh"]
+    parser.add_argument("sections", nargs="*", default=usual, help=", ".join(SECTIONS))
+    parser.add_argument("--only", action="append", help="only this contender or row (repeatable)")
     parser.add_argument(
-        "sections",
-        nargs="*",
-        default=[*WORKLOADS, "selection", "memory", "cold", "sweep", "refresh"],
-        help=names,
-    )
-    parser.add_argument(
-        "--only",
-        action="append",
-        help="time only this contender, or this row of refresh (repeatable)",
-    )
-    parser.add_argument(
-        "--data", type=Path, default=Path("data"), help="a folder with sst-2/ and wikitext-2/"
+        "--data",
+        type=Path,
+        default=Path("data"),
+        help="a folder with sst-2/, wikitext-2/ and recipes/",
     )
     args = parser.parse_args()
-    sections = {name: partial(steps.run, name, args.only) for name in {**WORKLOADS, **LARGER}}
-    sections.update(others)
-    if unknown := [name for name in args.sections if name not in sections]:
-        parser.error(f"unknown section {unknown[0]!r}: choose from {names}")
+    args.data = args.data.resolve()
+    os.environ["PYTHONPATH"] = str(
+        Path(__file__).resolve().parents[1]
+    )  # for sections that start processes
+    if unknown := [name for name in args.sections if name not in SECTIONS]:
+        parser.error(f"unknown section {unknown[0]!r}: choose from {', '.join(SECTIONS)}")
     for name in args.sections:
-        sections[name]()
+        path, *given = SECTIONS[name]
+        module, function = path.split(".")
+        run = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+        # Some peers write logs where they run.
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            run(*(vars(args).get(key, key) for key in given))

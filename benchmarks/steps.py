@@ -3,7 +3,7 @@
 import torch
 
 from benchmarks import workloads
-from benchmarks.contenders import contenders
+from benchmarks.contenders import contenders, with_activations
 from benchmarks.timing import interleaved, seconds, show
 
 QUANTIZERS = ("torch.ao", "torchao", "brevitas")
@@ -50,3 +50,7 @@ def ratios(ms):
         ("sparsefn", "sparsefn dense"),
     ]
     return rows + [(f"{a} / {b}", ms[a] / ms[b]) for a, b in pairs if a in ms and b in ms]
+
+
+def with_inputs(workload, only=None):
+    run(workload, only, with_activations)

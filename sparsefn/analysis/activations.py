@@ -79,21 +79,22 @@ class _Tally:
             bins,
             samples,
         )
-        self.sums: dict[str, Tensor] = {}
+        self.sums: dict[str, Any] = {}
+        self.size: int | None = None
         self.limit, self.generator = 0.0, torch.Generator().manual_seed(0)
 
     def add(self, values: Tensor) -> Tensor:
         if not values.numel():
             return values
         rows = self._rows(widened(values.detach()))
-        step = max(1, PIECE // rows[0].numel()) if rows.is_cpu else len(rows)
+        step = max(1, 2 * PIECE // rows[0].numel()) if rows.is_cpu else len(rows)
         for piece in rows.split(step):  # each is read once from memory, and then from the cache
             self._take(piece)
         return values
 
     def row(self) -> dict[str, Any]:
         sums, count = self.sums, self.sums["count"]
-        found = {key: sums[key] for key in ("min", "max") if key in self.wanted}
+        found: dict[str, Tensor] = {key: sums[key] for key in ("min", "max") if key in self.wanted}
         if "sparsity" in self.wanted:
             found = {"sparsity": 1 - sums["nonzero"] / count, **found}
         if "mean" in self.wanted:
@@ -102,9 +103,9 @@ class _Tally:
             found["deviation"] = (
                 (sums["squares"] / count - (sums["sum"] / count) ** 2).clamp(min=0).sqrt()
             )
-        found |= {key: sums[key] for key in ("histogram", "samples") if key in sums}
-        if "not_finite" in sums:
-            found["not_finite"] = sums["not_finite"]
+        found.update(
+            {key: sums[key] for key in ("histogram", "samples", "not_finite") if key in sums}
+        )
         row = {key: (x[0] if self.axis is None else x).tolist() for key, x in found.items()}
         return row | ({"limit": self.limit} if "histogram" in row else {})
 
@@ -118,30 +119,29 @@ class _Tally:
                 f"{self.name!r} has no axis {self.axis}. Leave it out of the selector."
             )
         size = values.shape[self.axis]
-        if len(self.sums.get("count", values.new_empty(size))) != size:
+        if self.size not in (None, size):
             raise ValueError(
                 f"axis {self.axis} of {self.name!r} varies in length. Choose one that does not."
             )
+        self.size = size
         return values.reshape(math.prod(values.shape[: self.axis]), size, -1)
 
     def _take(self, rows: Tensor) -> None:
         rows = rows.transpose(0, 1).flatten(1)
-        found = {"count": torch.full((len(rows),), rows.shape[1], device=rows.device)}
-        finite = None
-        low, high = (
-            x.view(-1) for x in (rows.aminmax() if len(rows) == 1 else (rows.amin(1), rows.amax(1)))
-        )
-        if not (
-            math.isfinite(least := float(low.min())) and math.isfinite(most := float(high.max()))
-        ):
+        found: dict[str, Any] = {"count": rows.shape[1]}
+        finite, sides = None, (rows, rows)
+        if not math.isfinite(rows.sum()):
             finite = rows.isfinite()
-            low, high = rows.where(finite, math.inf).amin(1), rows.where(finite, -math.inf).amax(1)
+            sides = rows.where(finite, math.inf), rows.where(finite, -math.inf)
             rows, found["not_finite"] = rows.where(finite, 0), (~finite).sum(1)
-            found["count"] = found["count"] - found["not_finite"]
-            least, most = float(rows.min()), float(rows.max())
+            found["count"] -= found["not_finite"]
+        if self.wanted & {"min", "max", "histogram"}:
+            low, high = sides[0].amin(1), sides[1].amax(1)
+            self.sums["min"] = low.minimum(self.sums.get("min", low))
+            self.sums["max"] = high.maximum(self.sums.get("max", high))
         if "sparsity" in self.wanted:
             found["nonzero"] = (
-                rows.sign().abs_().sum(1).long()
+                rows.sign().abs_().sum(1).double()
             )  # several times faster than counting
         if self.wanted & {"mean", "deviation"}:
             # About a value near the mean, squares lose no digits.
@@ -149,15 +149,13 @@ class _Tally:
             away = away if finite is None else away * finite
             found["sum"], found["squares"] = away.sum(1).double(), away.mul_(away).sum(1).double()
         if "histogram" in self.wanted:
-            found["histogram"] = self._counts(rows, max(-least, most), found.get("not_finite"))
+            found["histogram"] = self._counts(
+                rows, float(high.maximum(-low).max()), found.get("not_finite")
+            )
         if self.samples:
             self._draw(rows, finite)
         for key, value in found.items():
             self.sums[key] = self.sums.get(key, 0) + value
-        self.sums["min"], self.sums["max"] = (
-            low.minimum(self.sums.get("min", low)),
-            high.maximum(self.sums.get("max", high)),
-        )
 
     def _counts(self, rows: Tensor, size: float, excess: Tensor | None) -> Tensor:
         limit = 2.0 ** math.frexp(max(size, 2.0**-100))[1]

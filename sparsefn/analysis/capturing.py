@@ -120,7 +120,7 @@ def set_weight(small: Tree, name: str, value: Tensor, *, exactly: bool = False) 
     leaves = trees.named(small)
     if name not in leaves:
         select(name, dict.fromkeys(leaves, torch.empty(0)))  # which suggests names
-    leaf = leaves.get(name)
+    leaf: Any = leaves.get(name)
     if getattr(leaf, "shape", None) != value.shape:
         raise ValueError(f"{name!r} must be one leaf, of the value's shape, {tuple(value.shape)}")
     value = value.detach().to(leaf.dtype, copy=True)

@@ -1,4 +1,4 @@
-"""Running a model many times with one weight changed, without repeating the products before it."""
+"""Running a model many times with one weight changed, without repeating the work before it."""
 
 from __future__ import annotations
 
@@ -13,10 +13,16 @@ from sparsefn.core.products import product
 from sparsefn.core.tap import PRODUCTS, tensors_in
 
 T = TypeVar("T")
+# Each gives one new tensor, and changes nothing that a later operation reads.
+_REPLAYED = {
+    *PRODUCTS,
+    *"""batch_norm layer_norm group_norm rms_norm relu gelu silu softmax add mul max_pool2d avg_pool2d
+    scaled_dot_product_attention embedding""".split(),
+}
 
 
 class Replay(TorchFunctionMode):
-    """`run` once with nothing changed, and then once for each change. It holds one run's products."""
+    """`run` once with nothing changed, and then once for each change. It holds one run's activations."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -33,12 +39,15 @@ class Replay(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.changed is not None and not self.diverged:
             self.diverged = any(x is self.changed for x in tensors_in([*args, *kwargs.values()]))
-            self.diverged &= getattr(func, "__name__", "") not in ("__hash__", "dim", "size")
-        if getattr(func, "__name__", "") not in PRODUCTS:
+        if (
+            getattr(func, "__name__", "") not in _REPLAYED
+            or kwargs.get("inplace")
+            or kwargs.get("dropout_p")
+        ):
             return func(*args, **kwargs)
         if self.changed is not None and not self.diverged:
             self.at += 1
-            return self.kept[self.at - 1].clone()
+            return torch._lazy_clone(self.kept[self.at - 1])  # copied only if it is written to
         out = product(func, list(args), kwargs)
         if self.changed is None:
             self.kept.append(out.clone())

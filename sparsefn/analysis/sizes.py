@@ -74,7 +74,8 @@ def zeros(
     rows = {}
     for name, layout in select_weights(where, stand_ins(leaves)).items():
         kept = _nonzero(leaves[name])
-        rows[name] = row = {"sparsity": 1 - int(kept.count_nonzero()) / kept.numel()}  # type: Row
+        row: Row = {"sparsity": 1 - int(kept.count_nonzero()) / kept.numel()}
+        rows[name] = row
         if axis is not None:
             if not -kept.ndim <= axis < kept.ndim:
                 raise ValueError(f"{name!r} has no axis {axis}. Leave it out of the selector.")

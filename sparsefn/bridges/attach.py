@@ -293,8 +293,8 @@ class Handle:
                 leaf.grad = None
 
 
-def _copied(tree: Any) -> Any:
-    return trees.map_tensors(lambda leaf: leaf.detach().clone(), tree)
+def _copied(tree: State) -> State:
+    return dict(trees.map_tensors(lambda leaf: leaf.detach().clone(), tree))
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

@@ -46,7 +46,7 @@ class Scopes:
             if link.view
         )
         names = {leaf: name for name, leaf in model.named_parameters()}
-        self._slots = [
+        self._slots: list[tuple[dict[str, Any], str, str]] = [
             (module._parameters, key, names[leaf])
             for module in model.modules()
             for key, leaf in module._parameters.items()
@@ -111,7 +111,7 @@ class Scopes:
         for key, link in self.links.items():
             if isinstance(link.spec, WeightQuantizer):
                 rounded = link.spec.rounded(params, state[key])
-                view |= {name: _Straight.apply(params[name], x) for name, x in rounded.items()}
+                view |= {name: _straight(params[name], x) for name, x in rounded.items()}
         return view
 
     def _guarded(self, hooks: dict[str, Hook], view: Leaves) -> dict[str, Hook]:
@@ -187,3 +187,6 @@ class _Straight(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
+
+
+_straight: Any = _Straight.apply

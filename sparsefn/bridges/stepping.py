@@ -150,6 +150,6 @@ def _viewer(links: Links, params: Leaves, state: State) -> Callable[[], Leaves]:
     return lambda: view_of(links, {name: leaf.detach() for name, leaf in params.items()}, state)
 
 
-def hosted_by(links: Links) -> tuple[str, Hosted] | tuple[None, None]:
+def hosted_by(links: Links) -> tuple[str | None, Hosted | None]:
     found: Any = ((key, link.spec) for key, link in links.items() if isinstance(link.spec, Hosted))
     return next(found, (None, None))

@@ -106,7 +106,7 @@ def _checkpoint(args: Any, state: Any) -> Path:
 
 def _steps_per_epoch(args: Any, given: dict[str, Any]) -> int | None:
     try:
-        return math.ceil(len(given["train_dataloader"]) / args.gradient_accumulation_steps)
+        return math.ceil(len(given["train_dataloader"]) / int(args.gradient_accumulation_steps))
     except TypeError:  # a stream has no length
         return None
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -91,7 +91,7 @@ class Compressed(Opaque):
         return f"Compressed({', '.join(facts)})"
 
 
-def stand_ins(leaves: dict[str, Compressed]) -> Leaves:
+def stand_ins(leaves: Mapping[str, Compressed | Tensor]) -> Leaves:
     """Tensors with the shapes and dtypes of the dense leaves, for selectors to choose among."""
     return {n: torch.empty(x.shape, dtype=x.dtype, device="meta") for n, x in leaves.items()}
 

@@ -77,7 +77,7 @@ def plan(model: nn.Module, leaves: dict[str, Any]) -> Table:
     tables = {
         n for n in quantized if isinstance(model.get_submodule(n.rpartition(".")[0]), nn.Embedding)
     }
-    options = quantized, [name for name in quantized if name not in tables], []
+    options: Any = quantized, [name for name in quantized if name not in tables], []
     packed = set(next((names for names in options if _loads_without(model, names)), ()))
 
     def judge(name: str, leaf: Compressed) -> tuple[str, str | None]:

@@ -34,7 +34,9 @@ class Graph(nn.Module):
         self.products: dict[str, Hook] = {
             name: self._product(name, layer) for name, layer in plan.layers.items()
         }
-        self.hooks: dict[str, Hook] = {f"{site}.instead": _skipped for site in plan.folded}
+        self.hooks: dict[str, Hook] = dict.fromkeys(
+            (f"{site}.instead" for site in plan.folded), _skipped
+        )
         self.hooks.update({site: self._hook(site, rounded) for site, rounded in plan.sites.items()})
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:

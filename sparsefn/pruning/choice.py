@@ -19,7 +19,7 @@ from sparsefn.core.trees import Leaves, listing
 from sparsefn.pruning.budgets import Budget
 from sparsefn.pruning.channels import Coupled
 from sparsefn.pruning.groups import Group, Together, grouped
-from sparsefn.pruning.patterns import Pattern, Tiling
+from sparsefn.pruning.patterns import Pattern, Tiling, block
 from sparsefn.pruning.selection import keep_highest, keep_n_of_m
 
 
@@ -158,9 +158,11 @@ def _selected(
     for name, group in pool.items():
         entries[name], pattern = scores[name], group.first.pattern
         if pattern.keep:
-            entries[name] = torch.where(
-                _n_of_m(name, group, scores[name], absolute), math.inf, scores[name]
+            stays = _n_of_m(name, group, scores[name], absolute)
+            ranked = (
+                _by_run(group, scores[name], stays, absolute) if pattern.by_run else scores[name]
             )
+            entries[name] = torch.where(stays, math.inf, ranked)
         if pattern.multiple > 1:  # neighbours in rank stay or go as a bundle
             ranked, orders[name] = scores[name].sort(stable=True)
             entries[name] = ranked.view(-1, pattern.multiple).mean(1)
@@ -174,6 +176,13 @@ def _selected(
     for name, order in orders.items():
         kept[name] = kept[name].gather(0, order.argsort() // pool[name].first.pattern.multiple)
     return kept
+
+
+def _by_run(group: Group, scores: Tensor, stays: Tensor, absolute: bool) -> Tensor:
+    """For each weight, the sum of the scores that its run would lose."""
+    first = group.first
+    runs = block(1, (first.pattern.keep or (1, 1))[1]).on("", first.shape, first.layout)
+    return runs.spread(runs.pool(torch.where(stays, 0, scores), absolute=absolute)).flatten()
 
 
 def _turned_over(

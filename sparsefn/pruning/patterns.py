@@ -59,6 +59,7 @@ class Pattern:
         keep: `(n, m)`: the `n` best of each `m` consecutive inputs always stay.
         name: tells one `cut` from another, so that a state knows when its pattern has changed.
         padded: the block that `cut` makes, if the last along an axis may be short.
+        by_run: with `keep`, under a ramp the others of a run go together.
     """
 
     cut: Callable[[Shape, Layout], tuple[Shape, Shape] | str] | None = None
@@ -67,6 +68,7 @@ class Pattern:
     keep: tuple[int, int] | None = None
     name: str = ""
     padded: Block | None = None
+    by_run: bool = False
 
     def __post_init__(self) -> None:
         if self.rank not in _RANKS:
@@ -139,14 +141,15 @@ def unstructured() -> Pattern:
     return Pattern()
 
 
-def n_of_m(n: int, m: int) -> Pattern:
+def n_of_m(n: int, m: int, *, by_run: bool = False) -> Pattern:
     """Keep `n` of each `m` consecutive inputs. The sparsity must be `1 - n / m`.
 
-    Under a ramp the weights outside the pattern go one by one, lowest first.
+    Under a ramp the weights outside the pattern go one by one, lowest first, or `by_run` all of one
+    run of `m` together.
     """
     require_count("n", n, least=1)
     require_count("m", m, least=n + 1)
-    return Pattern(keep=(n, m))
+    return Pattern(keep=(n, m), by_run=by_run)
 
 
 def block(

@@ -34,7 +34,7 @@ class Map(dict[Any, Any]):
     def __init__(self, items: Any = (), line: int | None = None, tag: str | None = None) -> None:
         super().__init__(items)
         self.line, self.tag = line, tag
-        self.lines: dict[Any, int] = {}
+        self.lines: dict[Any, int | None] = {}
 
 
 def holding(node: Any, items: Any) -> Map:

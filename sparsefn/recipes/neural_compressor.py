@@ -59,7 +59,7 @@ def translated(document: Map, overrides: Map) -> dict[str, Any]:
     for key in overrides:
         if key not in _KNOWN.split():
             raise unknown("setting of a pruner", key, _KNOWN.split(), None)
-    stages = []
+    stages: list[dict[str, Any]] = []
     for name, section in sections.items():
         pruners = list(_pruners(name, section, overrides))
         by_epoch = name == "weight_compression"
@@ -96,7 +96,11 @@ def _pattern(pruner: Modifier, given: Any) -> tuple[Any, list[int] | None, float
     if found := re.fullmatch(r"([1-9]\d{0,3})([x:])([1-9]\d{0,3})", text):
         first, second = int(found[1]), int(found[3])
         if found[2] == ":":  # which prunes the first number
-            return call("n_of_m", n=second - first, m=second), [1, second], first / second
+            return (
+                call("n_of_m", n=second - first, m=second, by_run=True),
+                [1, second],
+                first / second,
+            )
         rank = pruner.among(
             "criterion_reduce_type", {"mean": None, "sum": None, "max": "max"}, "mean"
         )
@@ -223,7 +227,8 @@ def _linear(pruner: Modifier, where: Any, pattern: Any) -> Any:
 
 def _by_sensitivity(pruners: list[Modifier]) -> Any:
     """Heads or neurons: the pruners that rank by the same gradients share a mask in each block."""
-    patterns, targets = {}, set()
+    patterns: dict[str, Any] = {}
+    targets = set()
     for pruner in pruners:
         known = "target normalize stride transpose importance_inputs importance_metric"
         given = Modifier("parameters", pruner.get("parameters"), known)

@@ -43,7 +43,7 @@ def layers(
         weights(model, include="*"),
         dict(model.named_modules(remove_duplicate=False)),
     )
-    aliases: dict[Tensor, list[str]] = {}
+    aliases: dict[Any, list[str]] = {}
     for name, leaf in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(leaf, []).append(name)
     known: dict[str, set[Tensor]] = {}  # the leaves that each path and each class stands for

@@ -37,7 +37,8 @@ def translated(document: Map, overrides: Map) -> dict[str, Any]:
     used = set(re.findall(r"\w+", " ".join(_expressions(document))))
     settings = {key: value for key, value in overrides.items() if key not in declared | used}
 
-    found, unused = [], set(settings)
+    found: list[Map] = []
+    unused = set(settings)
     for name, stage in stages.items():
         # The later format may leave all of its variables to the caller.
         deferring = not declared and not any(

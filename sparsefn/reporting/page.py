@@ -10,7 +10,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from sparsefn import analysis
 from sparsefn.core import modules
@@ -83,7 +83,7 @@ def report(
     rows = [
         {
             **row,
-            **tables.get("errors", {}).get(name, {}),
+            **tables.get("errors", Table()).get(name, {}),
             "name": name,
             "dense_bytes": tables["dense"][name]["bytes"],
         }
@@ -161,7 +161,7 @@ def _masks(
     for number, row in pruned[:: max(1, -(-len(pruned) // _MASKS))]:
         leaf = leaves[row["name"]]
         found.append(
-            (number, row, charts.mask(leaf.mask if isinstance(leaf, Compressed) else leaf != 0))
+            (number, row, charts.mask(leaf != 0 if isinstance(leaf, Tensor) else leaf.mask))
         )
     return found
 

@@ -60,13 +60,13 @@ def is_ours(path: Path) -> bool:
     if path.is_dir():
         return (path / INDEX).exists()
     path.open("rb").close()
-    with _as_damage(path, SafetensorError), safe_open(path, "pt") as file:
+    with _as_damage(path), safe_open(path, "pt") as file:
         return "sparsefn" in (file.metadata() or {})
 
 
 def recipe_in(path: Path) -> str:
     """The text of the recipe that made a file, with none of its tensors read."""
-    with _as_damage(path, SafetensorError), safe_open(path, "pt") as file:
+    with _as_damage(path), safe_open(path, "pt") as file:
         recipe = json.loads((file.metadata() or {}).get("sparsefn", "{}")).get("recipe")
     if not isinstance(recipe, str):
         raise ValueError(f"{path} was not made by a recipe, so it holds none")
@@ -117,10 +117,10 @@ def _read(path: str | os.PathLike[str]) -> Tree:
 
 
 @contextlib.contextmanager
-def _as_damage(path: object, *others: type[Exception]) -> Iterator[None]:
+def _as_damage(path: object) -> Iterator[None]:
     try:
         yield
-    except (*_MALFORMED, *others) as error:
+    except (*_MALFORMED, SafetensorError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(
             f"{path} is damaged: {cause}. Copy it again, or use an earlier one."

@@ -55,7 +55,9 @@ def _fisher(data: Calibration, names: list[str]) -> Leaves:
     sums = {name: widened(torch.zeros_like(leaf)) for name, leaf in leaves.items()}
     with evaluating(model), torch.enable_grad():
         # A few probes of few calls would be mostly chance.
-        for at, call in enumerate(progress(calls * max(1, 8 // len(calls)), "Weighing layers")):
+        for at, call in enumerate(
+            progress(list(calls) * max(1, 8 // len(calls)), "Weighing layers")
+        ):
             args, kwargs = copied(call, data.device)
             if (out := main_output(modules.call(model, leaves, {}, *args, **kwargs)[0])) is None:
                 raise ValueError("the model gives no floating output by which to weigh its layers")

@@ -231,7 +231,7 @@ class _Space:
     def within(
         self, kind: str, limit: float, costs: Tensor, done: list[dict[str, Any]]
     ) -> float | None:
-        """The total cost to allow next. A file's header, and the time outside layers, show only in a trial."""
+        """The total cost to allow next. Only a trial shows the exact size or time."""
         if done and _excess(kind, done[-1][kind], limit) <= 0:
             return None
         if kind in ("bits", "sparsity"):

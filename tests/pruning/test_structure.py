@@ -138,3 +138,12 @@ def test_leaves_with_no_group_stay_apart_and_a_group_of_one_is_refused():
     assert_same([chosen["a"], chosen["d"]], [chosen["b"], by_sorting(params["d"].abs(), 0.5)])
     with pytest.raises(ValueError, match="has only 'a'"):
         masks(params, 0.5, together=["a", "b"])
+
+
+def test_n_of_m_can_ramp_by_whole_runs():
+    params = {"w": torch.tensor([[0.1, 3.0, 9.0, 9.0, 1.0, 1.0, 9.0, 9.0]])}
+    for by_run, gone in ((False, [0, 4]), (True, [4, 5])):
+        pattern = sf.patterns.n_of_m(2, 4, by_run=by_run)
+        tx = sf.prune("w", 0.5, end=2, every=1, ramp=sf.ramps.linear(), pattern=pattern)
+        updates, _ = tx.update({"w": torch.zeros(1, 8)}, tx.init(params), params)
+        assert updates["w"][0].nonzero().flatten().tolist() == gone
