@@ -1,6 +1,8 @@
 """Pruning and quantization for PyTorch as pure functions over parameters and explicit state."""
 
-from sparsefn import analysis, export, recipes
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from sparsefn.activations.penalty import activation_penalty
 from sparsefn.activations.prune import prune_activations
 from sparsefn.activations.threshold import threshold_activations
@@ -8,21 +10,16 @@ from sparsefn.bridges.attach import attach
 from sparsefn.catalogue import available
 from sparsefn.core import formats, schedules
 from sparsefn.core.activation import Activation
-from sparsefn.core.capture import layer_outputs
 from sparsefn.core.compressed import Compressed, apply, dense
-from sparsefn.core.dataflow import fusions
 from sparsefn.core.finalize import finalize
 from sparsefn.core.layers import weights
 from sparsefn.core.layout import Layout
 from sparsefn.core.modules import buffers, call, load_into, params
-from sparsefn.core.norms import all_finite, global_norm
 from sparsefn.core.selectors import Weights
 from sparsefn.core.table import Table
 from sparsefn.core.transform import Transform, apply_updates, chain
 from sparsefn.oneshot.compress import oneshot
-from sparsefn.oneshot.measures import outliers
 from sparsefn.oneshot.streaming import oneshot_checkpoint
-from sparsefn.oneshot.thresholds import find_thresholds
 from sparsefn.oneshot.weightless import without_weights
 from sparsefn.optim.adapter import from_torchopt
 from sparsefn.optim.averaging import average, averaged
@@ -43,7 +40,6 @@ from sparsefn.quantization import scales
 from sparsefn.quantization.folding import fold_batch_norm
 from sparsefn.quantization.lora import lora
 from sparsefn.quantization.quantize import quantize, quantize_activations
-from sparsefn.reporting.page import report
 from sparsefn.shrinking.cutting import shrink
 from sparsefn.shrinking.finding import channels
 from sparsefn.solving import solvers
@@ -51,7 +47,24 @@ from sparsefn.storage.files import load, save
 from sparsefn.training import losses
 from sparsefn.training.distilling import distill
 from sparsefn.training.step import Step, make_step
-from sparsefn.tuning.search import tune
+
+if TYPE_CHECKING:
+    from sparsefn import analysis, distributed, export, recipes
+    from sparsefn.reporting.page import report
+    from sparsefn.tuning.search import tune
+else:
+
+    def __getattr__(name: str) -> Any:
+        """What training does not need is imported on first use."""
+        if home := {"report": "reporting.page", "tune": "tuning.search"}.get(name):
+            return getattr(importlib.import_module(f"sparsefn.{home}"), name)
+        if name in __all__:
+            return importlib.import_module(f"sparsefn.{name}")
+        raise AttributeError(f"module 'sparsefn' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __all__ = [
     "Activation",
@@ -66,7 +79,6 @@ __all__ = [
     "activation_penalty",
     "adam",
     "adamw",
-    "all_finite",
     "analysis",
     "apply",
     "apply_updates",
@@ -85,22 +97,19 @@ __all__ = [
     "clip_by_unit_norm",
     "dense",
     "distill",
+    "distributed",
     "drop_layers",
     "drop_skipped",
     "during",
     "export",
     "finalize",
-    "find_thresholds",
     "fold_batch_norm",
     "formats",
     "freeze",
     "from_torchopt",
-    "fusions",
-    "global_norm",
     "group_lasso",
     "keep_mask",
     "keep_zeros",
-    "layer_outputs",
     "load",
     "load_into",
     "lora",
@@ -111,7 +120,6 @@ __all__ = [
     "offload",
     "oneshot",
     "oneshot_checkpoint",
-    "outliers",
     "params",
     "patterns",
     "prune",

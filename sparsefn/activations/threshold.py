@@ -29,7 +29,7 @@ def threshold_activations(
 ) -> Transform:
     """Set activations no larger in magnitude than `threshold` to zero, once `start` updates are done.
 
-    With `at="relus"` this is the thresholded ReLU of Kurtz et al. (2020). `sf.find_thresholds` finds
+    With `at="relus"` this is the thresholded ReLU of Kurtz et al. (2020). `sf.analysis.find_thresholds` finds
     a threshold for each layer.
     """
     for given in options_of(threshold):

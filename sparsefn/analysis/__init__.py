@@ -1,4 +1,4 @@
-"""Looking at a model, and at what compression would do or has done to it. Results are `sf.Table`s."""
+"""Looking at a model, and at what compression would do or has done to it."""
 
 from sparsefn.analysis.activations import activations
 from sparsefn.analysis.capturing import capture, compare, set_weight
@@ -7,15 +7,24 @@ from sparsefn.analysis.curvature import hessian_traces
 from sparsefn.analysis.learning_rates import learning_rates
 from sparsefn.analysis.sensitivity import pruning_estimate, pruning_loss, quantization_error
 from sparsefn.analysis.sizes import layers, zeros
+from sparsefn.core.dataflow import fusions
+from sparsefn.core.norms import all_finite, global_norm
+from sparsefn.oneshot.measures import outliers
+from sparsefn.oneshot.thresholds import find_thresholds
 
 __all__ = [
     "activations",
+    "all_finite",
     "capture",
     "checkpoint",
     "compare",
+    "find_thresholds",
+    "fusions",
+    "global_norm",
     "hessian_traces",
     "layers",
     "learning_rates",
+    "outliers",
     "pruning_estimate",
     "pruning_loss",
     "quantization_error",

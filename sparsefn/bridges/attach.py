@@ -8,15 +8,25 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsefn.bridges import groups
+from sparsefn.bridges.in_place import RoundedInPlace
 from sparsefn.bridges.scopes import Scopes
 from sparsefn.bridges.stepping import Stepper, hosted_by
-from sparsefn.core import learning, modules, trees
+from sparsefn.core import learning, modules, ranks, trees
 from sparsefn.core.finalize import finalize
-from sparsefn.core.running import Seen, check_state, contexts, objective, penalties, view_of
+from sparsefn.core.running import (
+    Seen,
+    check_state,
+    contexts,
+    merged_over,
+    objective,
+    penalties,
+    view_of,
+)
 from sparsefn.core.schedules import Number
 from sparsefn.core.transform import Transform, of_links
 from sparsefn.core.trees import State, Tree
@@ -33,6 +43,7 @@ def attach(
     state: State | None = None,
     example: Any = None,
     seed: int = 0,
+    group: ranks.Group = None,
 ) -> Handle:
     """Drive `tx` from `optimizer.step()`, until the handle is detached.
 
@@ -40,6 +51,8 @@ def attach(
         tx: a chain with no optimizer, or one that a recipe has built.
         state: one to go on from, such as that of `sf.oneshot`, whose parameters `model` holds.
         example: one batch, for links that must see the model run.
+        group: the ranks that train this model together. By default, if there are several, those of DDP
+            or else all. False is this one alone.
 
     >>> model = torch.nn.Linear(4, 4)
     >>> optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -49,7 +62,7 @@ def attach(
     >>> int(model.weight.count_nonzero())
     4
     """
-    return Handle(tx, model, optimizer, state=state, example=example, seed=seed)
+    return Handle(tx, model, optimizer, state=state, example=example, seed=seed, group=group)
 
 
 class Handle:
@@ -68,6 +81,7 @@ class Handle:
         state: State | None = None,
         example: Any = None,
         seed: int = 0,
+        group: ranks.Group = None,
         constant_scheduler: bool = False,
     ) -> None:
         self.model, self.optimizer = _unwrapped(model), _innermost(optimizer)
@@ -75,6 +89,15 @@ class Handle:
             raise ValueError(
                 "this model or optimizer is attached already. Detach that, and chain the two."
             )
+        if (
+            group is None
+            and dist.is_available()
+            and dist.is_initialized()
+            and dist.get_world_size() > 1
+        ):
+            group = getattr(model, "process_group", dist.group.WORLD)
+        self._group = group or None
+        _reshard(self.model)
         self._clock, hosted = hosted_by(tx.links)
         replaced = hosted.optimizer if hosted else None
         self.tx = of_links({key: link for key, link in tx.links.items() if key != replaced})
@@ -93,6 +116,7 @@ class Handle:
             links, self.state, list(tx.links).index(replaced) if replaced else None
         )
         self._scopes = Scopes(links, self.state, self.model, self._learned)
+        self._in_place = RoundedInPlace(links, self.state, self._scopes.params())
         self._watched: Seen = {}
         self._needs_loss = [
             k for k, link in links.items() if link.loss or (link.penalty and link.probes)
@@ -126,7 +150,8 @@ class Handle:
 
     def finalize(self, *, partial: bool = False) -> Tree:
         """`sf.finalize` of the model's parameters and buffers, as they are now."""
-        params, buffers = dict(self.model.named_parameters()), modules.buffers(self.model)
+        self._in_place.restore()
+        params, buffers = self._scopes.params(), modules.buffers(self.model)
         return finalize(self.tx, params, self.state, buffers=buffers, partial=partial)
 
     def state_dict(self) -> dict[str, Any]:
@@ -169,6 +194,23 @@ class Handle:
             undo.enter_context(
                 self.model.register_forward_pre_hook(lambda *_: self._follow_zero_grad())
             )
+        if self._scopes.shards and any(link.view for link in self.tx.links.values()):
+            undo.enter_context(
+                self.model.register_forward_pre_hook(self._in_place.before_forward, prepend=True)
+            )
+            undo.enter_context(
+                self.model.register_forward_hook(self._in_place.after_forward, always_call=True)
+            )
+            undo.enter_context(
+                self.model.register_state_dict_pre_hook(lambda *_: self._in_place.restore())
+            )
+            undo.callback(_reshard, self.model)
+            undo.callback(self._in_place.restore)
+        if self._group is not None:
+            for leaf in self._learned.values():  # DDP knows only the model's own
+                undo.enter_context(
+                    leaf.register_hook(lambda grad: ranks.averaged({"": grad}, self._group)[""])
+                )
         undo.callback(self._scopes.remove)
         undo.callback(self._scheduled.write, None)
         undo.callback(self._contexts.close)
@@ -242,6 +284,7 @@ class Handle:
 
     @torch.no_grad()
     def _before_step(self) -> None:
+        self._in_place.restore()
         if getattr(
             self.optimizer, "found_inf", False
         ):  # GradScaler has a fused optimizer skip this one
@@ -257,6 +300,9 @@ class Handle:
         if self._stepper.reads_gradients:
             groups.unscale(self.optimizer)
         self._add_penalties()
+        if self._group is not None:
+            device = next(self.model.parameters()).device
+            self._scopes.seen = merged_over(self.tx.links, self._scopes.seen, self._group, device)
         self._stepper.before(self._scopes.params(), self._learned, self._scopes.seen)
         self._applies = True
 
@@ -303,6 +349,12 @@ def _unwrapped(model: nn.Module) -> nn.Module:
         return _unwrapped(model.module)
     inner = model._modules.get("_orig_mod")
     return model if inner is None else _unwrapped(inner)
+
+
+def _reshard(model: nn.Module) -> None:
+    """FSDP leaves some weights gathered after a forward pass."""
+    for module in model.modules():
+        getattr(module, "reshard", bool)()
 
 
 def _innermost(optimizer: Any) -> Optimizer:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparsefn.core.masks import BITS
 from sparsefn.core.pieces import PIECE
+from sparsefn.core.sharding import local
 from sparsefn.core.trees import Leaves
 
 
@@ -14,7 +15,7 @@ class Holder:
     """Multiplies bit patterns by 0 or 1, which also clears NaN, with masks that it has made ready."""
 
     def __init__(self, masks: Leaves, params: Leaves) -> None:
-        self.masks = {name: mask for name, mask in masks.items() if not mask.all()}
+        self.masks = {name: local(mask) for name, mask in masks.items() if not local(mask).all()}
         small = [n for n, mask in self.masks.items() if mask.numel() <= PIECE or not mask.is_cpu]
         # Large masks stay a byte a weight. Each piece is widened where the cache holds it.
         self._whole = {
@@ -24,7 +25,8 @@ class Holder:
 
     def __call__(self, params: Leaves) -> None:
         bits = {
-            name: params[name].detach().view(BITS[params[name].itemsize]) for name in self.masks
+            name: local(params[name].detach()).view(BITS[params[name].itemsize])
+            for name in self.masks
         }
         if self._whole:
             torch._foreach_mul_([bits[name] for name in self._whole], list(self._whole.values()))

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from sparsefn.core import learning
 from sparsefn.core.link import Links
 from sparsefn.core.running import Seen, hooks_of, record, view_of
+from sparsefn.core.sharding import is_sharded, require_unsharded
 from sparsefn.core.sites import locate
 from sparsefn.core.tap import Hook, Tap
 from sparsefn.core.trees import Leaves, State
@@ -52,6 +53,12 @@ class Scopes:
             for key, leaf in module._parameters.items()
             if leaf is not None
         ]
+        self._tap: Tap | None = None
+        params = self.params()
+        # FSDP puts other tensors in the slots while a layer runs.
+        self.shards = params if any(map(is_sharded, params.values())) else None
+        if self.shards and not self._straight:
+            require_unsharded(params, "a view that does more than round")
         for module in model.modules() if self._acts else ():
             if next(module.parameters(), None) is not None:
                 vars(module)["forward"] = _Scoped(self, module)
@@ -71,7 +78,9 @@ class Scopes:
                 vars(module).update({"forward": scoped.own} if scoped.own else {})
 
     def params(self) -> Leaves:
-        return {name: slots[key] for slots, key, name in self._slots}
+        return getattr(self, "shards", None) or {
+            name: slots[key] for slots, key, name in self._slots
+        }
 
     @contextlib.contextmanager
     def opened(self, module: nn.Module) -> Iterator[None]:
@@ -85,24 +94,36 @@ class Scopes:
         trains = torch.is_grad_enabled() and not again
         # Kept from checkpointing, which must find the same tensors saved in both of its runs.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-            view = self.view if again else self._viewed(params, state)
+            view = params if self.shards else self.view if again else self._viewed(params, state)
             hooks, seen = hooks_of(self.links, params, view, state)
         tap = Tap(view, self._guarded(hooks, view) if trains else hooks)
-        self._open = True
+        self._open, self._tap, swapped = True, tap, [] if self.shards else self._slots
         try:
-            for slots, key, name in self._slots:
+            self.follow(module)
+            for slots, key, name in swapped:
                 slots[key] = view[name]
             with tap if hooks else contextlib.nullcontext():
                 yield
         finally:
-            self._open = False
-            for slots, key, name in self._slots:
+            self._open, self._tap = False, None
+            for slots, key, name in swapped:
                 slots[key] = params[name]
         if module is self.model:
             tap.require_reached()
         if trains:
             self.view = view
             self._note(seen)
+
+    def follow(self, module: nn.Module) -> None:
+        """Tell the tap of the weights that FSDP has just gathered."""
+        if self.shards and self._tap is not None and hasattr(module, "unshard"):
+            self._tap.names.update(
+                {
+                    slots[key]: name
+                    for slots, key, name in self._slots
+                    if name in self._tap.owners or self._tap.follows
+                }
+            )
 
     def _viewed(self, params: Leaves, state: State) -> Leaves:
         if not self._straight:
@@ -160,6 +181,7 @@ class _Scoped:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.scopes._open:
+            self.scopes.follow(self.module)
             return self._forward(*args, **kwargs)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self)(*args, **kwargs)

@@ -102,7 +102,7 @@ def fusions(model: nn.Module, example: Any) -> dict[str, tuple[str, ...]]:
     """For each layer and residual add, what an int8 kernel runs with it: "batch_norm", "relu".
 
     >>> model = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 3), torch.nn.BatchNorm2d(2), torch.nn.ReLU())
-    >>> sf.fusions(model, torch.randn(1, 1, 4, 4))
+    >>> sf.analysis.fusions(model, torch.randn(1, 1, 4, 4))
     {'0.weight': ('batch_norm', 'relu')}
     """
     return {

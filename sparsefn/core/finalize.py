@@ -12,6 +12,7 @@ from sparsefn.core import trees
 from sparsefn.core.compressed import Compressed
 from sparsefn.core.masks import zeroed
 from sparsefn.core.running import check_state, masks_of
+from sparsefn.core.sharding import whole
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, Tree, listing
 
@@ -30,8 +31,13 @@ def finalize(
         buffers: shipped beside the parameters, as `sf.load_into` needs them.
         partial: ship things as they stand, though a schedule has not finished.
     """
-    leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
+    leaves = {name: whole(leaf.detach()) for name, leaf in trees.tensors(params).items()}
     check_state(tx.links, leaves, state)
+    # What ships is whole on every rank. An optimizer's moments have no part in it.
+    state = {
+        k: own if tx.links[k].stage == "optimizer" else trees.map_tensors(whole, own)
+        for k, own in state.items()
+    }
     masks = masks_of(tx.links, state)
     if broken := [name for name in masks if leaves[name].max().isnan()]:
         raise ValueError(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparsefn.core.guards import is_traced
 from sparsefn.core.pieces import empty_like
+from sparsefn.core.sharding import is_sharded
 from sparsefn.core.trees import Leaves
 
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -39,7 +40,7 @@ def masked(weight: Tensor, mask: Tensor) -> Tensor:
 
 def zeroed(weight: Tensor, mask: Tensor) -> Tensor:
     """`torch.where(mask, weight, 0)`."""
-    if torch.compiler.is_compiling() or weight.requires_grad:
+    if torch.compiler.is_compiling() or weight.requires_grad or is_sharded(weight):
         return torch.where(mask, weight, 0.0)
     bits, flags = weight.view(BITS[weight.itemsize]), mask.view(torch.int8)
     large = bits.nbytes >= 2**22 and bits.is_cpu and bits.is_contiguous() and not is_traced()
@@ -52,7 +53,13 @@ def either(mask: Tensor, kept: Tensor, other: Tensor) -> Tensor:
     """`torch.where(mask, kept, other)`."""
     if torch.compiler.is_compiling():
         return torch.where(_loaded(mask), kept, other)
-    if kept.requires_grad or other.requires_grad or kept.is_complex() or is_traced():
+    if (
+        kept.requires_grad
+        or other.requires_grad
+        or kept.is_complex()
+        or is_traced()
+        or is_sharded(mask)
+    ):
         return torch.where(mask, kept, other)
     dtype = torch.promote_types(kept.dtype, other.dtype)
     kept, other, _ = torch.broadcast_tensors(kept, other, mask)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sparsefn.core.branching import constant_when_traced
+from sparsefn.core.sharding import Part, is_sharded
 
 _WORD = 2**32 - 1
 
@@ -20,9 +21,15 @@ def uniform(like: Tensor, *keys: Tensor | int | str) -> Tensor:
     for key in keys:
         number = _name_number(key) if isinstance(key, str) else key
         stream = _mixed(_mixed(stream ^ (number & _WORD)) ^ ((number >> 32) & _WORD))
-    index = torch.arange(like.numel(), device=like.device).view(like.shape)
+    part = Part(like, tuple(like.placements)) if is_sharded(like) else None  # type: ignore[attr-defined]
+    index = (
+        torch.arange(like.numel(), device=like.device).view(like.shape)
+        if part is None
+        else part.places()
+    )
     bits: Tensor = _mixed((_mixed((index & _WORD) ^ stream) + stream + (index >> 32)) & _WORD)
-    return ((bits >> 9).float() + 0.5) / 2**23
+    values = ((bits >> 9).float() + 0.5) / 2**23
+    return values if part is None else part.give(values)
 
 
 def normal(like: Tensor, *keys: Tensor | int | str) -> Tensor:

@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 
 from sparsefn.core.precision import widened
+from sparsefn.core.sharding import is_sharded, total
 from sparsefn.core.trees import Tree, tensors
 
 
 def global_norm(tree: Tree) -> Tensor:
     """The L2 norm of all leaves as one vector, in at least single precision."""
+    if any(map(is_sharded, leaves := tensors(tree).values())):
+        return total(lambda part: torch.linalg.vector_norm(widened(part)).square(), leaves).sqrt()
     norms = [torch.linalg.vector_norm(widened(leaf)) for leaf in tensors(tree).values()]
     return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
 
@@ -18,5 +21,9 @@ def global_norm(tree: Tree) -> Tensor:
 def all_finite(tree: Tree) -> Tensor:
     """Whether no leaf holds an infinity or NaN, as a bool tensor."""
     # Only a finite number less itself is zero, and a sum is much faster than `isfinite`.
-    traces = [(leaf.detach() - leaf.detach()).sum() == 0 for leaf in tensors(tree).values()]
-    return torch.stack(traces).all() if traces else torch.tensor(True)
+    leaves = [leaf.detach() for leaf in tensors(tree).values()]
+    return (
+        total(lambda part: ((part - part).sum() != 0).int(), leaves) == 0
+        if leaves
+        else torch.tensor(True)
+    )

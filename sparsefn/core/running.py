@@ -10,13 +10,14 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
-from sparsefn.core import learning, trees
+from sparsefn.core import learning, ranks, trees
 from sparsefn.core.branching import anywhere, either_tree
 from sparsefn.core.link import Links, Probe
 from sparsefn.core.masks import held, joined
 from sparsefn.core.places import Survey
 from sparsefn.core.schedules import Number
 from sparsefn.core.selectors import Selector, select
+from sparsefn.core.sharding import placed_like, require_unsharded
 from sparsefn.core.tap import Hook, Tap
 from sparsefn.core.trees import Leaves, State, Tree, listing
 
@@ -51,6 +52,9 @@ def init_links(
     survey: Survey | None = None,
 ) -> State:
     state: State = {}
+    for key, link in links.items():
+        if link.learn is not None or link.stage == "fold":
+            require_unsharded(params, key)
 
     def viewed() -> Leaves:
         return view_of({key: links[key] for key in state}, params, state)
@@ -105,6 +109,7 @@ def advance(
         if link.observe is not None:
             state[key] = link.observe(state[key], (seen or {}).get(key, {}))
     grads = learning.unfrozen(links, grads, params, state)
+    grads = {name: placed_like(grad, params[name]) for name, grad in grads.items()}
     learned = learning.learned(links, state)
     grads = {**grads, **learning.gradients_in(seen or {}, learned)}
     updates, state = run_links(links, grads, state, params, seen or {}, grads, {}, learned)
@@ -291,6 +296,17 @@ def _require_leaves(found: Leaves, params: Leaves, source: str) -> None:
         raise ValueError(
             f"{source} returned {listing(unknown)}. Return a flat dict by the leaves' names."
         )
+
+
+def merged_over(links: Links, seen: Seen, group: ranks.Group, device: torch.device) -> Seen:
+    """What the ranks of `group` have observed between them. Penalties have done their work already."""
+    seen = dict(seen)
+    for key, link in links.items():
+        if link.probes and not link.penalty:
+            seen[key] = ranks.merged(seen.get(key, {}), link.merge, group, device)
+    if learning.GRADIENTS in seen:
+        seen[learning.GRADIENTS] = ranks.averaged(seen[learning.GRADIENTS], group)
+    return seen
 
 
 def record(seen: Leaves, name: str, observation: Tensor, merge: Callable[..., Tensor]) -> None:

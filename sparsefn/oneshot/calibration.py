@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsefn.core import ranks
 from sparsefn.core.dataflow import Operation, Recorder, evaluating
 from sparsefn.core.tap import Hook, Trace
 from sparsefn.core.trees import Leaves, listing, named
@@ -19,12 +20,16 @@ from sparsefn.oneshot.streams import Load, Source, copied, run
 
 @dataclass(frozen=True)
 class Calibration:
-    """A model, calls of it, and where they run. `dense` gives each leaf by name."""
+    """A model, calls of it, and where they run. `dense` gives each leaf by name.
+
+    With a `group`, every rank has all the calls, and runs its share of them.
+    """
 
     model: nn.Module
     calls: Sequence[Call]
     dense: Load
     device: torch.device
+    group: ranks.Group = None
 
     @staticmethod
     def of(
@@ -63,6 +68,12 @@ class Calibration:
             hooks,
             trace,
         )
+
+    def share(self, calls: Sequence[Call]) -> Sequence[Call]:
+        return calls if self.group is None else calls[self.group.rank() :: self.group.size()]
+
+    def total(self, values: Tensor, how: str = "SUM") -> Tensor:
+        return values if self.group is None else ranks.reduced(values, [self.group], how)
 
     def on_device(self, load: Load) -> Load:
         return lambda name: load(name).to(self.device).contiguous()

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsefn.core import trees
+from sparsefn.core import ranks, trees
 from sparsefn.core.layers import embedding_names
 from sparsefn.core.link import Links
 from sparsefn.core.running import contexts, hooks_of, view_of
 from sparsefn.core.selectors import Selector
+from sparsefn.core.sharding import require_unsharded
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, Tree
 from sparsefn.oneshot.balancing import balanced
@@ -42,6 +43,7 @@ def oneshot(
     device: torch.device | str | None = None,
     seed: int | Tensor = 0,
     trainable: Selector | None = None,
+    group: ranks.Group = None,
 ) -> tuple[Tree, State]:
     """Compress without training: masks at their targets, and scales fixed in the state.
 
@@ -52,6 +54,7 @@ def oneshot(
             tensor, a tuple of the model's positional arguments or a mapping of its keywords.
         solver: one of `sf.solvers`. By default `refit()`.
         device: where to run the model and solve. Leaves go there one layer at a time.
+        group: ranks that each make this same call. They share the batches, and all get the result.
     """
     if (model is None) != (batches is None):
         raise ValueError("calibration needs both model= and batches=")
@@ -64,7 +67,8 @@ def oneshot(
     else:
         solver = refit() if solver is None else solver
         require_fit(solver, tx.links)
-        data = Calibration.of(model, batches, given, device)
+        require_unsharded(given, "calibration")
+        data = dataclasses.replace(Calibration.of(model, batches, given, device), group=group)
         example = data.calls[0][0] or data.calls[0][1]
         start = functools.partial(
             tx.init, seed=seed, trainable=trainable, model=model, example=example

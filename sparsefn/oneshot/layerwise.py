@@ -6,8 +6,10 @@ import dataclasses
 import functools
 from collections.abc import Collection, Iterator, Mapping
 
+import torch
 from torch import Tensor
 
+from sparsefn.core import ranks
 from sparsefn.core.precision import widened
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.rows import pieces_of, rows_of
@@ -40,9 +42,21 @@ def layer_statistics(
     partners = residual_partners(data.operations) if follows_dense else {}
     left = {name: None for name in goals if name not in done}
     layers = _OpenLayers(dense, evens_rows, sizes)
+    if data.group is not None and len(data.calls) < data.group.size():
+        raise ValueError(
+            f"{len(data.calls)} batches cannot be shared by {data.group.size()} ranks. Pass more."
+        )
+
+    def close(name: str) -> Layer:
+        goal, weight, statistics = layers.close(name)
+        return (
+            goal,
+            weight,
+            statistics if data.group is None else _over_ranks(data, name, weight, statistics),
+        )
 
     for name, uses, together in in_step(
-        data.model, data.calls, sides, goals, partners, data.device
+        data.model, data.share(data.calls), sides, goals, partners, data.device
     ):
         # A leaf that runs again, in parts or on a branch stays dense until all calls have passed it.
         now = times.get(name, [-1])[0] if together else -1
@@ -55,12 +69,27 @@ def layer_statistics(
         del uses
         for finished in ready:
             del left[finished]
-            yield layers.close(finished)
+            yield close(finished)
         if not left:
             return
         mine.cache_clear()
         dense.cache_clear()
-    yield from map(layers.close, list(layers.sums))
+    yield from map(close, list(layers.sums))
+
+
+def _over_ranks(data: Calibration, name: str, weight: Tensor, own: Statistics) -> Statistics:
+    notes = ranks.texts(f"{int(own.drift is not None)}{name}", data.group)
+    if any(note[1:] != name for note in notes):
+        raise ValueError(
+            f"the ranks' batches take different branches at {name!r}. Calibrate without group=."
+        )
+    rows, drift, sizes = data.total(own.rows), None, None
+    if any(note[0] == "1" for note in notes):
+        drift = data.total(torch.zeros_like(weight) if own.drift is None else own.drift)
+    if own.sizes is not None:
+        means = data.total(own.sizes[0] * own.rows[:, None]) / rows.clamp(min=1)[:, None]
+        sizes = torch.stack([means, data.total(own.sizes[1], "MAX")])
+    return Statistics(data.total(own.gram), rows, drift, sizes)
 
 
 class _OpenLayers:

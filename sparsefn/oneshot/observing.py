@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from sparsefn.core import ranks
 from sparsefn.core.dataflow import evaluating
 from sparsefn.core.link import Links, Probe
 from sparsefn.core.precision import widened
@@ -35,27 +37,32 @@ class Observer:
         seen: Leaves = {}
         hooks = self._with(probes, seen, merge)
         with evaluating(self.data.model):
-            for call in progress(self.data.calls, "Calibrating"):
+            for call in progress(self.data.share(self.data.calls), "Calibrating"):
                 self.data.run(call, self.load, hooks)
-        return seen
+        group = self.data.group
+        return seen if group is None else ranks.merged(seen, merge, group, self.data.device)
 
     def compare(self, choices: Sequence[Mapping[str, Probe]]) -> list[float]:
         """The squared change that each set of probes makes to the model's output, over some calls."""
         errors = [0.0] * len(choices)
         with evaluating(self.data.model):
-            for call in progress(self.data.calls[::_COMPARED], "Comparing scales"):
+            for call in progress(self.data.share(self.data.calls[::_COMPARED]), "Comparing scales"):
                 wanted = main_output(self.data.run(call, self.load, self.hooks))
                 for at, probes in enumerate(choices):
                     out = main_output(self.data.run(call, self.load, self._with(probes, {}, max)))
                     errors[at] += _squared_error(out, wanted)
-        return errors
+        return list(self.data.total(torch.tensor(errors, dtype=torch.float64)).tolist())
 
     def distance(self, calls: Sequence[Call]) -> float:
         """The squared error of the model's output, against the dense model's."""
         sides: tuple[Any, ...] = (self.load, self.hooks), (self.data.dense, {})
         with evaluating(self.data.model):
-            outs = ([main_output(self.data.run(call, *side)) for side in sides] for call in calls)
-            return sum(_squared_error(*pair) for pair in outs)
+            outs = (
+                [main_output(self.data.run(call, *side)) for side in sides]
+                for call in self.data.share(calls)
+            )
+            own = sum(_squared_error(*pair) for pair in outs)
+        return float(self.data.total(torch.tensor(own, dtype=torch.float64)))
 
     def _with(
         self, probes: Mapping[str, Probe], seen: Leaves, merge: Callable[..., Tensor]

@@ -11,6 +11,7 @@ from sparsefn.core.norms import global_norm
 from sparsefn.core.precision import widened
 from sparsefn.core.schedules import Number, Schedule, at, computed_once, require_within
 from sparsefn.core.selectors import Weights
+from sparsefn.core.sharding import placed_like, whole
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State
 
@@ -44,9 +45,7 @@ def clip_by_unit_norm(
         for name, grad in updates.items():
             units, weights = (_by_output(leaf, name, layouts) for leaf in (grad, params[name]))
             limit = at(ratio, state["step"]) * _norms(weights).clamp(min=eps)
-            clipped[name] = (
-                (units * _shrinking(_norms(units), limit)).reshape(grad.shape).to(grad.dtype)
-            )
+            clipped[name] = _as_leaf(units * _shrinking(_norms(units), limit), grad)
         return clipped, {"step": state["step"] + 1}
 
     return Transform(start_count, update, name="clip_by_unit_norm", stage="gradient")
@@ -63,16 +62,21 @@ def normalize_gradients(
     def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
         normalized = dict(updates)
         for name, grad in updates.items():
-            units = _by_output(grad if by_channel else grad.flatten(), name, layouts)
+            units = _by_output(grad if by_channel else whole(grad).flatten(), name, layouts)
             if units.shape[2] * units.shape[4] * units.shape[6] > 2:
                 spread = units.std(WITHIN_BLOCK, keepdim=True) + eps
-                normalized[name] = (units / spread).reshape(grad.shape).to(grad.dtype)
+                normalized[name] = _as_leaf(units / spread, grad)
         return normalized, state
 
     return Transform(lambda params: {}, update, name="normalize_gradients", stage="gradient")
 
 
+def _as_leaf(units: Tensor, grad: Tensor) -> Tensor:
+    return placed_like(units.reshape(grad.shape).to(grad.dtype), grad)
+
+
 def _by_output(leaf: Tensor, name: str, layouts: Weights | None) -> Tensor:
+    leaf = whole(leaf)
     if leaf.ndim < 2:
         return Layout().tile(widened(leaf).reshape(1, -1), _OUTPUT)
     layout = Layout() if layouts is None else layouts.layout_of(name)

@@ -92,7 +92,7 @@ def erk(power: float = 1.0) -> Budget:
 
 
 def owl(outliers: Mapping[str, float], spread: float = 0.05) -> Budget:
-    """Layers with more outliers stay denser (Yin et al., 2024). `sf.outliers` counts them.
+    """Layers with more outliers stay denser (Yin et al., 2024). `sf.analysis.outliers` counts them.
 
     The sparsities of the two extremes are `2 * spread` apart, or less where that would not fit.
     """
@@ -102,7 +102,7 @@ def owl(outliers: Mapping[str, float], spread: float = 0.05) -> Budget:
     def pools(units: dict[str, Units], sparsity: Number) -> list[Pool]:
         if missing := [name for name in units if name not in outliers]:
             raise ValueError(
-                f"owl has no outliers for {listing(missing)}. Give sf.outliers this selector."
+                f"owl has no outliers for {listing(missing)}. Give sf.analysis.outliers this selector."
             )
         ranks = {name: (outliers[name] - low) / (high - low or 1) for name in units}
         weights = {name: leaf.number * leaf.size for name, leaf in units.items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -15,12 +15,14 @@ from sparsefn.core.layout import Layout
 from sparsefn.core.masks import either
 from sparsefn.core.schedules import Number, as_float64
 from sparsefn.core.selectors import Selector, partition
+from sparsefn.core.sharding import is_sharded
 from sparsefn.core.trees import Leaves, listing
 from sparsefn.pruning.budgets import Budget
 from sparsefn.pruning.channels import Coupled
 from sparsefn.pruning.groups import Group, Together, grouped
 from sparsefn.pruning.patterns import Pattern, Tiling, block
 from sparsefn.pruning.selection import keep_highest, keep_n_of_m
+from sparsefn.pruning.sharded import Sharded, keep_highest_of
 
 
 class Ranking(NamedTuple):
@@ -97,7 +99,12 @@ class Choice:
     ) -> Leaves:
         """Masks at their targets, or at `on_the_way(target)`."""
         masks: Leaves = {}
+        sharded = any(map(is_sharded, weights.values()))
         for groups, target, keep in self.parts(weights, layouts):
+            if sharded:
+                groups = cast(
+                    "Any", {name: Sharded(group, weights) for name, group in groups.items()}
+                )
             level = on_the_way(target) if on_the_way else as_float64(target)
             units = {name: group.units for name, group in groups.items()}
             for limits, share in self.budget.pools(units, level):
@@ -120,7 +127,10 @@ class Choice:
                 for name, group in pool.items():
                     spread = group.spread(kept[name])
                     masks.update({n: masks[n] & m if n in masks else m for n, m in spread.items()})
-        return {name: masks[name].expand(w.shape).contiguous() for name, w in weights.items()}
+        return {
+            n: masks[n] if sharded else masks[n].expand(w.shape).contiguous()
+            for n, w in weights.items()
+        }
 
 
 def _target(groups: dict[str, Group], target: Number, keep: tuple[int, int] | None) -> Number:
@@ -160,7 +170,9 @@ def _selected(
         if pattern.keep:
             stays = _n_of_m(name, group, scores[name], absolute)
             ranked = (
-                _by_run(group, scores[name], stays, absolute) if pattern.by_run else scores[name]
+                _by_run(group, scores[name], stays, absolute)
+                if pattern.by_run and len(stays)
+                else scores[name]
             )
             entries[name] = torch.where(stays, math.inf, ranked)
         if pattern.multiple > 1:  # neighbours in rank stay or go as a bundle
@@ -170,12 +182,23 @@ def _selected(
                 most = 1 - 1 / group.units.number
                 sparsity = torch.where(sparsity < 1, sparsity.clamp(max=most), sparsity)
     sizes = [group.units.size for group in pool.values()]
-    kept = keep_highest(
-        entries, sparsity, absolute=absolute, sizes=sizes, limits=list(limits.values())
-    )
+    kept = _highest(pool, entries, sparsity, absolute, sizes, list(limits.values()))
     for name, order in orders.items():
         kept[name] = kept[name].gather(0, order.argsort() // pool[name].first.pattern.multiple)
     return kept
+
+
+def _highest(
+    pool: Any,
+    scores: Leaves,
+    sparsity: Tensor,
+    absolute: bool,
+    sizes: list[int],
+    limits: list[int] | None,
+) -> Leaves:
+    if isinstance(next(iter(pool.values())), Sharded):
+        return keep_highest_of(pool, scores, sparsity, absolute, sizes, limits)
+    return keep_highest(scores, sparsity, absolute=absolute, sizes=sizes, limits=limits)
 
 
 def _by_run(group: Group, scores: Tensor, stays: Tensor, absolute: bool) -> Tensor:
@@ -199,7 +222,7 @@ def _turned_over(
     }
     sizes = [group.weights // group.number for group in pool.values()]
     deeper = sparsity + turnover.share * (1 - sparsity)
-    safe = keep_highest(allowed, deeper, absolute=absolute, sizes=sizes)
+    safe = _highest(pool, allowed, deeper, absolute, sizes, None)
     return {
         n: torch.where(safe[n], math.inf, _unit_scores(g, turnover.ranking))
         for n, g in pool.items()
@@ -211,6 +234,8 @@ def _lowest(absolute: bool) -> float:
 
 
 def _n_of_m(name: str, group: Group, scores: Tensor, absolute: bool) -> Tensor:
+    if not len(scores):  # an empty shard
+        return scores.bool()
     first = group.first
     n, m = first.pattern.keep or (1, 1)
     _, _, columns, kernel = first.layout.axes(first.shape)

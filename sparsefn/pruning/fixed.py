@@ -12,6 +12,7 @@ from sparsefn.core.branching import when
 from sparsefn.core.link import Link, counter
 from sparsefn.core.schedules import Number, require_range, require_within, within
 from sparsefn.core.selectors import Selector, select, select_weights
+from sparsefn.core.sharding import placed_like
 from sparsefn.core.transform import Transform, of_links
 from sparsefn.core.trees import Leaves, State, Tree, mismatch
 from sparsefn.pruning.measuring import pruned_share
@@ -82,7 +83,7 @@ def keep_mask(masks: Tree) -> Transform:
 
     def mask_of(name: str, weight: Tensor) -> Tensor:
         try:
-            return given[name].to(weight.device).expand(weight.shape).clone()
+            return placed_like(given[name].to(weight.device).expand(weight.shape).clone(), weight)
         except RuntimeError:
             raise ValueError(
                 f"the mask of {name!r} has shape {tuple(given[name].shape)}, which does not "

@@ -9,6 +9,7 @@ from sparsefn.core.link import count_step, counter
 from sparsefn.core.precision import widened
 from sparsefn.core.schedules import Number, Schedule, at, require_within
 from sparsefn.core.selectors import Selector, select_weights
+from sparsefn.core.sharding import whole
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State
 from sparsefn.pruning import patterns
@@ -34,7 +35,7 @@ def group_lasso(
     def penalty(params: Leaves, state: State) -> Tensor:
         norms = [
             torch.linalg.vector_norm(
-                tiling.tiles(widened(params[name]))[..., None], dim=(*tiling.within, -1)
+                tiling.tiles(widened(whole(params[name])))[..., None], dim=(*tiling.within, -1)
             ).sum()
             for name, tiling in tilings(params, state).items()
         ]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from sparsefn.core import trees
 from sparsefn.core.compressed import Compressed
 from sparsefn.core.selectors import Selector, select_weights
+from sparsefn.core.sharding import total
 from sparsefn.core.trees import Leaves, Tree
 
 
@@ -22,11 +22,11 @@ def sparsity(params: Tree, where: Selector = "*") -> float:
 
 
 def pruned_share(leaves: Leaves) -> float:
-    total = sum(leaf.numel() for leaf in leaves.values())
-    return (total - sum(int(leaf.count_nonzero()) for leaf in leaves.values())) / total
+    size = sum(leaf.numel() for leaf in leaves.values())
+    return (size - int(total(Tensor.count_nonzero, leaves.values()))) / size
 
 
 def changed_share(before: Leaves, after: Leaves) -> Tensor:
     """The share of mask entries that flipped."""
-    flips = torch.stack([(before[name] ^ mask).count_nonzero() for name, mask in after.items()])
-    return (flips.sum() / sum(mask.numel() for mask in after.values())).float()
+    flips = total(Tensor.count_nonzero, (before[name] ^ mask for name, mask in after.items()))
+    return (flips / sum(mask.numel() for mask in after.values())).float()

@@ -18,6 +18,7 @@ from sparsefn.core.masks import zeroed
 from sparsefn.core.precision import widened
 from sparsefn.core.schedules import Number, Schedule, as_float64, at
 from sparsefn.core.selectors import Selector, options_of, partition, select_weights
+from sparsefn.core.sharding import placed_like, require_unsharded, whole
 from sparsefn.core.trees import Leaves, State, listing, mismatch
 from sparsefn.pruning import hidden, patterns
 from sparsefn.pruning.choice import Choice, Ranking, Turnover
@@ -67,6 +68,8 @@ class Pruner:
     def init(self, params: Leaves, seed: int, step: int) -> State:
         weights, layouts = self._selected(params, None)
         self.choice.parts(weights, layouts)
+        if self.scores["score"].correct:
+            require_unsharded(weights, f"the score {self.scores['score'].name}")
         state = {
             "step": counter(step),
             "seed": counter(seed),
@@ -76,7 +79,7 @@ class Pruner:
                 (), dtype=torch.float32, device=next(iter(weights.values())).device
             ),
             "mask": {
-                n: torch.ones(w.shape, dtype=torch.bool, device=w.device)
+                n: torch.ones_like(w, dtype=torch.bool, memory_format=torch.contiguous_format)
                 for n, w in weights.items()
             },
         }
@@ -312,4 +315,8 @@ def _outside(earlier: Leaves, ranking: Ranking, name: str) -> Tensor:
 
 
 def _unit_means(tiling: patterns.Tiling, values: Tensor) -> Tensor:
-    return tiling.spread(tiling.pool(values, "mean"))
+    return (
+        placed_like(tiling.spread(tiling.pool(whole(values), "mean")), values)
+        if tiling.within
+        else values
+    )

@@ -67,42 +67,63 @@ def _keep_highest(
     flat = [score.reshape(-1) for score in scores]
     for name, values in zip(names.split("\0"), flat, strict=True):
         if values.max().isnan():
-            _refuse_nan(name)
-    share = float(sparsity)
-    if not 0 <= share <= 1:
-        raise ValueError(f"a sparsity must be from 0 to 1, but that of {name!r} is {share}")
-    units = sum(map(len, flat))
-    even = len(set(sizes)) == 1
-    goal = round(share * units) if even else share * sum(map(_weights, flat, sizes))
+            refuse_nan(name)
 
-    # A leaf that would lose too much is settled at its limit, and the rest share what is left.
+    def drop(among: list[int], weights: list[int], goal: float) -> list[Tensor]:
+        rivals = [flat[at] for at in among]
+        return (
+            _drop_count(rivals, math.ceil(goal - 0.5), absolute)
+            if max(weights) == 1
+            else _drop_weight(rivals, weights, goal, absolute)
+        )
+
+    def lost(among: list[int], masks: list[Tensor]) -> list[int]:
+        return [len(mask) - _count(_array(mask)) for mask in masks]
+
+    masks = within_limits(
+        names.split("\0"), [*map(len, flat)], sizes, limits, float(sparsity), drop, lost
+    )
+    return [mask.view(score.shape) for mask, score in zip(masks, scores, strict=True)]
+
+
+def within_limits(
+    names: list[str],
+    lengths: list[int],
+    sizes: list[int],
+    limits: list[int],
+    share: float,
+    drop: Callable[[list[int], list[int], float], list[Tensor]],
+    lost: Callable[[list[int], list[Tensor]], list[int]],
+) -> list[Tensor]:
+    """A leaf that would lose too much is settled at its limit, and the rest share what is left.
+
+    Args:
+        drop: `(leaves, the weight of a unit of each, the weight to lose) -> masks`.
+        lost: `(leaves, masks) -> units` that each has lost.
+    """
+    if not 0 <= share <= 1:
+        raise ValueError(f"a sparsity must be from 0 to 1, but that of {names[-1]!r} is {share}")
+    even = len(set(sizes)) == 1
+    sizes = [1] * len(sizes) if even else sizes
+    goal = share * sum(length * size for length, size in zip(lengths, sizes, strict=True))
+    goal = round(goal) if even else goal
     masks: dict[int, Tensor] = {}
-    while sharing := [i for i in range(len(flat)) if i not in masks]:
-        rivals = [flat[i] for i in sharing]
-        if even:
-            drawn = _drop_count(rivals, int(goal), absolute)
-        else:
-            drawn = _drop_weight(rivals, [sizes[i] for i in sharing], goal, absolute)
-        over = [
-            i
-            for i, mask in zip(sharing, drawn, strict=True)
-            if limits[i] < len(mask) and len(mask) - _count(_array(mask)) > limits[i]
-        ]
+    while sharing := [at for at in range(len(names)) if at not in masks]:
+        drawn = dict(zip(sharing, drop(sharing, [sizes[at] for at in sharing], goal), strict=True))
+        capped = [at for at in sharing if limits[at] < lengths[at]]
+        counts = lost(capped, [drawn[at] for at in capped]) if capped else []
+        over = [at for at, count in zip(capped, counts, strict=True) if count > limits[at]]
         if not over:
-            masks.update(zip(sharing, drawn, strict=True))
+            masks.update(drawn)
         del drawn
-        for i in over:
-            masks[i] = _drop_count([flat[i]], limits[i], absolute)[0]
-            goal -= limits[i] * (1 if even else sizes[i])
-        if len(masks) == len(flat) and over and goal > (0 if even else max(sizes) / 2):
+        for at in over:
+            masks[at] = drop([at], [1], limits[at])[0]
+            goal -= limits[at] * sizes[at]
+        if len(masks) == len(names) and over and goal > (0 if even else max(sizes) / 2):
             raise ValueError(
                 f"a sparsity of {share} is out of reach. Raise global_threshold(cap=...)."
             )
-    return [masks[i].view(score.shape) for i, score in enumerate(scores)]
-
-
-def _weights(scores: Tensor, size: int) -> int:
-    return len(scores) * size
+    return [masks[at] for at in range(len(names))]
 
 
 def _drop_weight(flat: list[Tensor], sizes: list[int], goal: float, absolute: bool) -> list[Tensor]:
@@ -197,7 +218,7 @@ def _keep_n_of_m(
 ) -> list[Tensor]:
     flat = scores[0].reshape(-1)
     if flat.max().isnan():
-        _refuse_nan(name)
+        refuse_nan(name)
     mask = torch.empty_like(flat, dtype=torch.bool)
     length = min(max(1, _PIECE // (m * stride)) * m * stride, len(flat))
     run = torch.arange(m, dtype=torch.int8 if m < 128 else torch.int32, device=flat.device)
@@ -248,7 +269,7 @@ def _joined(pieces: Iterable[Array]) -> Array:
     return _library(parts[0]).concatenate(parts)
 
 
-def _refuse_nan(name: str) -> NoReturn:
+def refuse_nan(name: str) -> NoReturn:
     raise ValueError(
         f"{name!r} has NaN among its weights or scores, so it cannot be ranked. Training has "
         "diverged or the checkpoint is damaged: lower the learning rate, or go back to an earlier one."

@@ -10,6 +10,8 @@ from torch import Tensor
 from sparsefn.core.formats import Format, Grid
 from sparsefn.core.layout import WITHIN_BLOCK, Layout
 from sparsefn.core.pieces import spans
+from sparsefn.core.sharding import is_sharded
+from sparsefn.quantization import sharded
 from sparsefn.quantization.scales import Sample, Scales, Span, least_error_span
 
 
@@ -28,20 +30,30 @@ def fit(
         importance: of each weight, in a search.
         lasting: the grid will outlive these values, so a block of zeros needs room to grow.
     """
-    tiles = layout.tile(weight.detach(), format.block)
-    low, high = tiles.amin(WITHIN_BLOCK, True), tiles.amax(WITHIN_BLOCK, True)
     default = least_error_span if format.levels == "ternary" else None
-    span = scales.span if scales else default
-    if span is not None and format.grid_keys:
-        low, high = _searched(
-            span, Sample(tiles, WITHIN_BLOCK, low, high), weight, format, layout, importance
+    span = (scales.span if scales else default) if format.grid_keys else None
+
+    def extremes(values: Tensor, layout: Layout) -> Span:
+        tiles = layout.tile(values, format.block)
+        low, high = tiles.amin(WITHIN_BLOCK, True), tiles.amax(WITHIN_BLOCK, True)
+        if span is None:
+            return low, high
+        return _searched(
+            span, Sample(tiles, WITHIN_BLOCK, low, high), values, format, layout, importance
         )
-    if lasting:
-        largest = high.amax().maximum(-low.amin())
-        usual = largest.where(largest > 0, layout.features(weight.shape)[1] ** -0.5)
-        blank = (low == 0) & (high == 0)
-        low, high = torch.where(blank, -usual, low), torch.where(blank, usual, high)
-    return format.cover(low, high)
+
+    def cover(low: Tensor, high: Tensor) -> Grid:
+        if lasting:
+            largest = high.amax().maximum(-low.amin())
+            usual = largest.where(largest > 0, layout.features(weight.shape)[1] ** -0.5)
+            blank = (low == 0) & (high == 0)
+            low, high = torch.where(blank, -usual, low), torch.where(blank, usual, high)
+        return format.cover(low, high)
+
+    if not is_sharded(weight):
+        return cover(*extremes(weight.detach(), layout))
+    needs = {"searches": span is not None, "couples": lasting or format.scale == "e4m3"}
+    return sharded.fitted(weight.detach(), format, layout, extremes, cover, **needs)
 
 
 def _searched(

@@ -43,7 +43,7 @@ class _Pair(NamedTuple):
 def fold_batch_norm(
     model: nn.Module, example: Any, *, freeze: int | None = None, buffers: Leaves | None = None
 ) -> Transform:
-    """Fold each BatchNorm that `sf.fusions` finds into the weights of the layer before it.
+    """Fold each BatchNorm that `sf.analysis.fusions` finds into the weights of the layer before it.
 
     The link takes over those layers' running statistics, and `sf.finalize` ships the layers as a
     bias alone. In training mode they still normalise by the batch (Krishnamoorthi, 2018).

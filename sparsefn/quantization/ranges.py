@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from sparsefn.core import histogram
 from sparsefn.core.formats import Format
+from sparsefn.core.ranks import reduced
+from sparsefn.core.sharding import is_sharded, local, whole
+from sparsefn.core.sharding import settled as settled_sum
 from sparsefn.core.trees import Leaves
 from sparsefn.quantization.scales import Sample, Scales
 
@@ -16,6 +21,10 @@ _SAMPLE, _STRIDE = 2**14, 2_654_435_761  # a prime stride lines up with no axis
 
 def extremes(values: Tensor) -> Tensor:
     """The range of the finite values."""
+    if is_sharded(values):
+        part: Any = settled_sum(values)
+        ends = reduced(extremes(local(part)).abs(), part.device_mesh.get_all_groups(), "MAX")
+        return ends * ends.new_tensor([-1, 1])
     if values.numel() == 0:  # an expert that got no tokens
         return values.new_zeros(2, dtype=torch.float32)
     finite = values.detach().nan_to_num(0.0, 0.0, 0.0)
@@ -35,7 +44,7 @@ def observed(values: Tensor, scales: Scales, format: Format) -> Tensor:
     if scales.span is None or values.numel() == 0:
         return span
     places = torch.arange(_SAMPLE, device=values.device) * _STRIDE % values.numel()
-    sample = values.detach().flatten()[places].nan_to_num(0.0, 0.0, 0.0).float()
+    sample = whole(values.detach()).flatten()[places].nan_to_num(0.0, 0.0, 0.0).float()
     return torch.cat(scales.span(Sample(sample, (0,), span[:1], span[1:]), format))
 
 

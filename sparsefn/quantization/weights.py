@@ -15,8 +15,11 @@ from sparsefn.core.compressed import Compressed, stand_ins
 from sparsefn.core.formats import Format, Grid
 from sparsefn.core.layout import Layout
 from sparsefn.core.link import QUANTIZED
+from sparsefn.core.norms import all_finite
 from sparsefn.core.selectors import Selector, partition, select_weights
+from sparsefn.core.sharding import is_sharded
 from sparsefn.core.trees import Leaves, State, mismatch
+from sparsefn.quantization import sharded
 from sparsefn.quantization.fitting import fit
 from sparsefn.quantization.scales import Scales
 from sparsefn.quantization.timing import Timing, with_learned_scale
@@ -108,8 +111,13 @@ class WeightQuantizer:
         for name, (chosen, layout) in self.plan(params, state).items():
             weight = params[name].detach()
             grid = self.grid(name, weight, state, chosen, layout)
-            tiles = chosen.round(layout.tile(weight, chosen.block), grid)
-            found[name] = self._once_started(layout.untile(tiles, weight.shape), weight, state)
+            if is_sharded(weight):
+                rounded = sharded.rounded(weight, chosen, layout, grid)
+            else:
+                rounded = layout.untile(
+                    chosen.round(layout.tile(weight, chosen.block), grid), weight.shape
+                )
+            found[name] = self._once_started(rounded, weight, state)
         return found
 
     def _once_started(self, rounded: Tensor, weight: Tensor, state: State) -> Tensor:
@@ -195,7 +203,10 @@ class WeightQuantizer:
 
 
 def require_finite(name: str, *values: Tensor) -> None:
-    if not all(torch.stack(value.aminmax()).isfinite().all() for value in values):
+    if not all(
+        all_finite(x) if is_sharded(x) else torch.stack(x.aminmax()).isfinite().all()
+        for x in values
+    ):
         raise ValueError(
             f"{name!r} holds NaN or infinity, so it has no scale. Training has diverged or the "
             "checkpoint is damaged: lower the learning rate, or go back to an earlier one."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from sparsefn.core import trees
+from sparsefn.core.sharding import local
 from sparsefn.core.trees import Tree
 
 
@@ -19,8 +20,10 @@ def written_over(old: Tree, new: Tree) -> Tree:
     if torch.compiler.is_compiling():
         aliases = moved  # it drops the copies that it does not need
     else:
-        memory = {leaf.untyped_storage().data_ptr() for leaf in slots.values()}
-        aliases = [n for n, leaf in values.items() if leaf.untyped_storage().data_ptr() in memory]
+        memory = {local(leaf).untyped_storage().data_ptr() for leaf in slots.values()}
+        aliases = [
+            n for n, leaf in values.items() if local(leaf).untyped_storage().data_ptr() in memory
+        ]
     values.update({name: values[name].clone() for name in aliases})
     values.update({name: slots[name].copy_(values[name]) for name in moved})
     return trees.replace(new, values)
@@ -29,8 +32,8 @@ def written_over(old: Tree, new: Tree) -> Tree:
 def refuse_shared_memory(tree: Tree) -> None:
     owners: dict[int, str] = {}
     for name, leaf in trees.tensors(tree).items():
-        if leaf.numel() and owners.setdefault(leaf.data_ptr(), name) != name:
+        if local(leaf).numel() and owners.setdefault(local(leaf).data_ptr(), name) != name:
             raise ValueError(
-                f"{name!r} and {owners[leaf.data_ptr()]!r} share memory, so they cannot both be "
+                f"{name!r} and {owners[local(leaf).data_ptr()]!r} share memory, so they cannot both be "
                 "donated. sf.params(model) lists a tied weight once; otherwise clone one of them."
             )

@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsefn.core import noise, trees
+from sparsefn.core.capture import layer_outputs
 from sparsefn.core.norms import global_norm
 from sparsefn.core.precision import widened
 from sparsefn.core.running import loss_of
 from sparsefn.core.schedules import Number, require_within
 from sparsefn.core.trees import Leaves, Tree, mismatch
 
-__all__ = ["distillation", "entropy_mcmc", "layer_distillation", "sharpness_aware"]
+__all__ = ["distillation", "entropy_mcmc", "layer_distillation", "layer_outputs", "sharpness_aware"]
 
 
 def distillation(

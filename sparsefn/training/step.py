@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 from torch import Tensor
 
-from sparsefn.core import learning, trees
+from sparsefn.core import learning, ranks, trees
 from sparsefn.core.masks import zeroed
 from sparsefn.core.precision import widened
 from sparsefn.core.running import (
@@ -22,12 +22,14 @@ from sparsefn.core.running import (
     forward,
     loss_of,
     masks_of,
+    merged_over,
     objective,
     trainable_leaves,
     view_of,
 )
 from sparsefn.core.schedules import require_count
 from sparsefn.core.selectors import Selector
+from sparsefn.core.sharding import is_sharded
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, State, Tree
 from sparsefn.training import compiling, microbatches
@@ -62,12 +64,13 @@ class Step:
         autocast: torch.dtype | None,
         trainable: Selector | None,
         compile: bool,
+        group: ranks.Group,
     ) -> None:
         self.path: Path | None = None
         self.reason: str | None = None
         self._loss_fn, self._tx, self._has_aux, self._donate = loss_fn, tx, has_aux, donate
         self._accumulate, self._autocast, self._trainable = accumulate, autocast, trainable
-        self._shared, self._compile = shared, compile
+        self._shared, self._compile, self._group = shared, compile, group
         self._returned: Callable[[], object] = object
 
     def __repr__(self) -> str:
@@ -128,6 +131,8 @@ class Step:
         self._device = next(iter(leaves.values())).device
         if not self._compile:
             self.path, self.reason = "eager", "compile=False"
+        elif any(map(is_sharded, leaves.values())):
+            self.path, self.reason = "eager", "the parameters are DTensors"
         elif reason := compiling.missing_compiler(self._device):
             self._fall_back("eager", reason)
         else:
@@ -137,6 +142,8 @@ class Step:
             self.path = "compiled"
             if self._accumulate > 1:
                 self.path, self.reason = "compiled update", "accumulate runs the model eagerly"
+            elif self._group is not None:
+                self.path, self.reason = "compiled update", "the ranks meet between the passes"
 
     def _fall_back(self, path: Path, reason: str) -> None:
         self.path, self.reason = path, reason
@@ -159,6 +166,9 @@ class Step:
         differentiate = self._gradients if self._accumulate == 1 else self._accumulated
         grads, out, seen = differentiate(params, leaves, state, batch)
         with torch.no_grad():
+            if self._group is not None:
+                grads = ranks.averaged(grads, self._group)
+                seen = merged_over(self._tx.links, seen, self._group, self._device)
             leaves, state = self._part(self._commit, leaves, state, grads, seen)
         return trees.replace(params, leaves), state, out
 
@@ -238,6 +248,7 @@ def make_step(
     autocast: torch.dtype | None = None,
     trainable: Selector | None = None,
     compile: bool = True,
+    group: ranks.Group = None,
 ) -> Step:
     """One training step: `step(params, state, *batch) -> (params, state, out)`.
 
@@ -249,6 +260,8 @@ def make_step(
         autocast: a dtype for `torch.autocast`, such as `torch.bfloat16`.
         trainable: the leaves to train. Give `tx.init` the same, and the others cost no moments.
         compile: False starts at once and runs slower.
+        group: for data parallelism, such as `torch.distributed.group.WORLD`. Each rank passes its own
+            batch, and gets the update of all of them joined. `out` is its own.
     """
     require_count("accumulate", accumulate, least=1)
     if not isinstance(tx, Transform):
@@ -263,7 +276,7 @@ def make_step(
     if autocast == torch.float16 and not any(link.loss_scale for link in tx.links.values()):
         raise ValueError("float16 loses small gradients. Begin the chain with sf.scale_loss().")
     return Step(
-        loss_fn, tx, has_aux, donate, accumulate, tuple(shared), autocast, trainable, compile
+        loss_fn, tx, has_aux, donate, accumulate, tuple(shared), autocast, trainable, compile, group
     )
 
 

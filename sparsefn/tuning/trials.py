@@ -17,6 +17,7 @@ from sparsefn.core.trees import Tree
 from sparsefn.storage.files import load, save
 
 Evaluate = Callable[[Callable[..., Any]], float]
+Trial = dict[str, Any]
 
 
 class Record(dict[str, Any]):

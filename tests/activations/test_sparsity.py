@@ -56,7 +56,7 @@ def test_a_thresholded_relu_equals_torchs_and_works_under_a_penalty(inplace):
 def test_found_thresholds_keep_to_the_budget_and_use_most_of_it():
     params, _ = train(sf.adamw(0.05), 1)
     batches = [(x, functional_call(MODEL, params, x)) for x in (batch(i, 64)[0] for i in range(3))]
-    found = sf.find_thresholds(loss_fn, params, WEIGHTS, iter(batches), max_increase=0.004)
+    found = sf.analysis.find_thresholds(loss_fn, params, WEIGHTS, iter(batches), max_increase=0.004)
     tx = sf.threshold_activations(WEIGHTS, found)
     run = tx.apply(loss_fn, tx.init(params))
     assert 0.003 < sum(run(params, *one) for one in batches) / 3 <= 0.004

@@ -146,3 +146,17 @@ def test_the_report_stands_alone_and_names_stay_text(task, tmp_path):
     )
     odd = nn.ModuleDict({"<i>$x^$": nn.Linear(4, 4)})
     assert "<i>" not in sf.report(odd, sf.params(odd)).html
+
+
+def test_it_steps_back_from_a_cliff(task):
+    """A score that is level until it falls says nothing of how near the edge a trial is."""
+    model, evaluate, batches, _ = task
+
+    def errors(aim):
+        small, _, trials = sf.tune(
+            model, lambda f: float(evaluate(f) > 0.8), batches=batches, max_drop=0.5, aim=aim
+        )
+        assert not all(trials.column("met").values())
+        return 1 - score(model, small, evaluate)
+
+    assert errors(0.25) < 0.7 * errors(1.0) < 0.7 * 0.2

@@ -33,7 +33,9 @@ def test_multi_head_attention_equals_torchs(
     )
     padding = torch.rand(*rows, 5) * torch.arange(5) > 2 if padded else None
     given = (query, memory, memory, padding, shares, mask, averaged)
-    tapped = sf.layer_outputs(lambda params: sf.call(model, params, {}, *given)[0], "*weight")
+    tapped = sf.losses.layer_outputs(
+        lambda params: sf.call(model, params, {}, *given)[0], "*weight"
+    )
     assert_near(tapped(sf.params(model))[0], model(*given))
 
 

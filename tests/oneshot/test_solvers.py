@@ -403,7 +403,7 @@ def test_owl_spares_the_block_with_outliers_and_keeps_the_total():
         torch.randn(99, 50),
     )
     model[1].weight.data[:2] *= 30
-    found = sf.outliers(model, sf.weights(model), [x])
+    found = sf.analysis.outliers(model, sf.weights(model), [x])
     scores = model[1].weight.abs() * model[0](x).norm(dim=0)
     assert found["1.weight"] == pytest.approx(float((scores > 5 * scores.mean()).float().mean()))
     small = solved(model, [x], None, sf.prune("*", 0.6, budget=sf.budgets.owl(found, 0.08)))

@@ -20,7 +20,7 @@ def test_clipping_equals_torchs(scale, dtype):
     reference = [torch.nn.Parameter(g.clone()) for g in grads.values()]
     for parameter in reference:
         parameter.grad = parameter.detach().clone()
-    assert_near(sf.global_norm(grads), torch.nn.utils.clip_grad_norm_(reference, 1.0))
+    assert_near(sf.analysis.global_norm(grads), torch.nn.utils.clip_grad_norm_(reference, 1.0))
     tx = sf.clip_by_global_norm(1.0)
     clipped, _ = tx.update(grads, tx.init(grads), grads)
     assert_near(list(clipped.values()), [parameter.grad for parameter in reference])
@@ -61,4 +61,4 @@ def test_normalising_divides_by_the_deviation(dtype):
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, complex(0, math.inf), 3e38, 1j])
 def test_the_overflow_check_equals_isfinite(value):
     leaf = torch.tensor([value, value, 1.0])
-    assert sf.all_finite({"fine": torch.ones(2), "leaf": leaf}) == leaf.isfinite().all()
+    assert sf.analysis.all_finite({"fine": torch.ones(2), "leaf": leaf}) == leaf.isfinite().all()

@@ -116,7 +116,7 @@ class Forked(nn.Module):
 
 
 def test_nothing_fuses_with_an_output_that_is_read_twice():
-    assert sf.fusions(Forked(), X) == {"conv.weight": (), "conv.weight:add0": ("relu",)}
+    assert sf.analysis.fusions(Forked(), X) == {"conv.weight": (), "conv.weight:add0": ("relu",)}
     with pytest.raises(ValueError, match="no BatchNorm to fold"):
         sf.fold_batch_norm(Forked(), X)
 

@@ -31,7 +31,7 @@ def test_a_class_that_both_rule_out_adds_nothing():
 
 
 def test_layer_outputs_are_captured_and_compared():
-    forward = sf.layer_outputs(lambda params, x: sf.call(MODEL, params, {}, x)[0], "*")
+    forward = sf.losses.layer_outputs(lambda params, x: sf.call(MODEL, params, {}, x)[0], "*")
     x, params = batch()[0], sf.params(MODEL)
     out, teacher = forward(params, x)
     assert_near(teacher, {"fc1.weight": MODEL.fc1(x), "fc2.weight": out})
@@ -45,7 +45,7 @@ def test_layer_outputs_are_captured_and_compared():
 
 
 def test_layer_outputs_work_inside_a_quantized_step():
-    forward = sf.layer_outputs(lambda params, x: sf.call(MODEL, params, {}, x)[0], "fc2.*")
+    forward = sf.losses.layer_outputs(lambda params, x: sf.call(MODEL, params, {}, x)[0], "fc2.*")
     tx = sf.chain(sf.sgd(0.1), sf.quantize("*", INT8, activations=INT8))
     step = hand_written(tx, lambda p, x, y: F.mse_loss(forward(p, x)[1]["fc2.weight"], y))
     assert_near(train(tx, 3, step=step), train(tx, 3))
@@ -74,7 +74,7 @@ def test_sharpness_aware_steps_uphill_and_updates_batchnorm_once(compile):
     (model, loss_fn), tx = normed(), sf.sgd(1.0)
     params, buffers = sf.params(model), sf.buffers(model)
     slopes, once = grad(loss_fn, has_aux=True)(params, buffers, *batch())
-    uphill = {n: p + 0.5 * slopes[n] / sf.global_norm(slopes) for n, p in params.items()}
+    uphill = {n: p + 0.5 * slopes[n] / sf.analysis.global_norm(slopes) for n, p in params.items()}
     expected, _ = grad(loss_fn, has_aux=True)(uphill, copy.deepcopy(buffers), *batch())
     step = sf.make_step(
         L.sharpness_aware(loss_fn, 0.5, has_aux=True), tx, has_aux=True, compile=compile

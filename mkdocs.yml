@@ -1,0 +1,21 @@
+site_name: sparsefn
+strict: true
+theme: readthedocs
+validation: {anchors: warn, omitted_files: warn}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            show_root_heading: true
+            show_source: false
+            show_if_no_docstring: false
+nav:
+  - guide.md
+  - Compress: [pruning.md, quantization.md, activations.md, oneshot.md, channels.md, tuning.md]
+  - Train: [step.md, loops.md, optimizers.md, losses.md, distributed.md]
+  - Ship: [export.md, file-format.md]
+  - Tools: [recipes.md, command-line.md, analysis.md, migration.md]
+  - Look up: [transforms.md, reference.md, figures.md, contributing.md]

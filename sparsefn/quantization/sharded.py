@@ -1,0 +1,103 @@
+"""Scales and rounding for a weight that is a DTensor. A grid is sharded as its weight is."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsefn.core.formats import Format, Grid
+from sparsefn.core.layout import Layout
+from sparsefn.core.precision import widened
+from sparsefn.core.ranks import reduced
+from sparsefn.core.sharding import Part, is_sharded, sides_of
+
+Span = tuple[Tensor, Tensor]
+
+
+def fitted(
+    weight: Any,
+    format: Format,
+    layout: Layout,
+    extremes: Callable[[Tensor, Layout], Span],
+    cover: Callable[[Tensor, Tensor], Grid],
+    *,
+    searches: bool,
+    couples: bool,
+) -> Grid:
+    """`cover(*extremes(weight, layout))`. Only a search needs whole blocks on one rank.
+
+    Args:
+        couples: `cover` reads the largest of all blocks.
+    """
+    part, placements = _part(weight, format, layout, searches)
+    own, blocks = part.take(weight), layout.block_grid(weight.shape, format.block)
+    shape = _local_grid(part, placements, blocks)
+    low, high = extremes(own, part.layout(layout)) if own.numel() else (own.new_zeros(shape),) * 2
+    across = [
+        g
+        for g, a, b in zip(part.groups, part.placements, placements, strict=True)
+        if b.is_replicate() and not a.is_replicate()
+    ]
+    sizes = reduced(widened(torch.stack([-low, high]).flatten(1)), across, "MAX")
+    largest = torch.cat([sizes.flatten(), sizes.new_zeros(1)]).amax()
+    largest = reduced(largest, part.groups, "MAX") if couples else largest
+    low, high = torch.cat(
+        [sizes, largest.expand(2, 1)], 1
+    )  # one more block stands for other ranks'
+    grid = cover(-low, high)
+    return {
+        k: part.wrapped(x[:-1].view(shape), placements, blocks) if x.ndim else x
+        for k, x in grid.items()
+    }
+
+
+def rounded(weight: Any, format: Format, layout: Layout, grid: Grid) -> Tensor:
+    part, placements = _part(weight, format, layout, False)
+    own, layout = part.take(weight), part.layout(layout)
+    parts: Any = grid
+    mine = {
+        k: x.redistribute(placements=placements).to_local() if is_sharded(x) else x
+        for k, x in parts.items()
+    }
+    if own.numel():
+        own = layout.untile(format.round(layout.tile(own, format.block), mine), own.shape)
+    return part.give(own)
+
+
+def _part(weight: Any, format: Format, layout: Layout, searches: bool) -> tuple[Part, list[Any]]:
+    """This rank's part, and the grid's placements. An axis with one block is cut freely."""
+    from torch.distributed.tensor import Replicate
+
+    sides = sides_of(weight.shape, layout, format.block)
+    single = [
+        side >= size and not (axis == 0 and layout.stack > 1 and not layout.stack_axis)
+        for axis, (side, size) in enumerate(zip(sides, weight.shape, strict=True))
+    ]
+    part = Part.of(
+        weight,
+        [1 if one and not searches else side for one, side in zip(single, sides, strict=True)],
+    )
+    axes = (0, 1, 3) if layout.stack_axis else (1, 3)
+    return part, [
+        Replicate() if p.is_replicate() or single[p.dim] else _on_axis(p, axes[p.dim])
+        for p in part.placements
+    ]
+
+
+def _on_axis(placement: Any, axis: int) -> Any:
+    strided = {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}
+    return type(placement)(axis, **strided)
+
+
+def _local_grid(part: Part, placements: list[Any], blocks: tuple[int, ...]) -> tuple[int, ...]:
+    return Part(_Shaped(blocks, part.leaf.device_mesh), tuple(placements)).shape
+
+
+@dataclasses.dataclass
+class _Shaped:
+    shape: tuple[int, ...]
+    device_mesh: Any

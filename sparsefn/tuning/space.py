@@ -1,0 +1,145 @@
+"""What a search chooses among, and what each choice costs."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsefn.core import modules, trees
+from sparsefn.core.finalize import finalize
+from sparsefn.core.layers import embedding_names, weights
+from sparsefn.core.selectors import Selector, select_weights
+from sparsefn.core.trees import Tree
+from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.compress import oneshot
+from sparsefn.recipes.recipe import Recipe
+from sparsefn.storage.packing import stored_bytes
+from sparsefn.tuning import latency, options
+from sparsefn.tuning.harm import harms
+from sparsefn.tuning.trials import Trial, file_bytes
+
+
+class Space:
+    """The layers, their options, and what a choice of one for each costs."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: list[Any],
+        where: Selector,
+        choices: list[options.Option],
+        solver: Any,
+    ) -> None:
+        self.model, self.batches, self.options, self.solver = model, batches, choices, solver
+        self.data = Calibration.of(model, batches, {})
+        known = weights(model, include="*")
+        self.layouts = {
+            n: known.layout_of(n) for n in select_weights(where, dict(model.named_parameters()))
+        }
+        self.tables = embedding_names(model)
+        self.sizes = torch.tensor(
+            [self.data.dense(name).numel() for name in self.layouts], dtype=torch.float64
+        )
+        self.count = int(self.sizes.sum())
+        self.solves = self.recipe([0] * len(self.layouts)).solver.solve is not None  # type: ignore[union-attr]
+
+    def fingerprint(self, *settings: Any) -> int:
+        tensors = [
+            *self.model.parameters(),
+            *trees.tensors([[c[0], c[1]] for c in self.data.calls]).values(),
+        ]
+        sums = [float(x.detach().double().abs().sum()) for x in tensors]
+        return zlib.crc32(
+            repr(
+                [
+                    [f"{s:.6g}" for s in sums],
+                    list(self.layouts),
+                    self.options,
+                    self.solver,
+                    settings,
+                ]
+            ).encode()
+        )
+
+    def data_leaves(self) -> list[Tensor]:
+        return [*self.model.parameters(), *modules.buffers(self.model).values()]
+
+    def harms(self) -> Tensor:
+        return harms(
+            self.data,
+            self.layouts,
+            self.options,
+            set(self.layouts) - self.tables if self.solves else set(),
+        )
+
+    def costs(self, kind: str | None) -> Tensor:
+        """`[layer, option]`, in seconds, in weights that stay, or in bytes."""
+        if kind == "seconds":
+            return latency.layer_seconds(self.model, self.layouts, self.options, self.data.calls[0])
+        if kind == "sparsity":
+            return (
+                self.sizes[:, None]
+                - (
+                    self.sizes[:, None]
+                    * torch.tensor([o.sparsity for o in self.options], dtype=torch.float64)
+                ).round()
+            )
+        rows = [
+            [o.bytes(self.data.dense(n), layout) for o in self.options]
+            for n, layout in self.layouts.items()
+        ]
+        return torch.tensor(rows, dtype=torch.float64)
+
+    def within(self, kind: str, limit: float, costs: Tensor, done: list[Trial]) -> float | None:
+        """The total cost to allow next. Only a trial shows the exact size or time."""
+        if done and excess(kind, done[-1][kind], limit) <= 0:
+            return None
+        if kind in ("bits", "sparsity"):
+            return self.count * (limit / 8 if kind == "bits" else 1 - limit)
+        if done:
+            return float(
+                done[-1]["cost"] - 1.5 * (done[-1][kind] - limit) - 0.002 * limit * len(done)
+            )
+        if kind == "seconds":
+            whole = latency.seconds_of(self.model, modules.params(self.model), self.data.calls[0])
+            plain = options.Option(0.0, None)
+            floats = costs[:, self.options.index(plain)] if plain in self.options else costs.amax(1)
+            return limit - max(0.0, whole - float(floats.sum()))
+        others = sum(map(stored_bytes, self.data_leaves())) - sum(
+            self.data.dense(n).nbytes for n in self.layouts
+        )
+        names = [name for name, _ in (*self.model.named_parameters(), *self.model.named_buffers())]
+        header = sum(100 + 3 * len(n) for n in names) + sum(450 + 8 * len(n) for n in self.layouts)
+        return limit - others - header
+
+    def recipe(self, choice: list[int]) -> Recipe:
+        chosen = {name: self.options[at] for name, at in zip(self.layouts, choice, strict=True)}
+        return options.recipe_for(chosen, self.tables, self.solver)
+
+    def compressed(self, choice: list[int]) -> Tree:
+        recipe = self.recipe(choice)
+        tx, given = recipe.build(self.model), {"model": self.model, "batches": self.batches}
+        solver = recipe.solver if recipe.data["chain"] else None
+        result = oneshot(tx, modules.params(self.model), **given, solver=solver)  # type: ignore[arg-type]
+        return finalize(tx, *result, buffers=modules.buffers(self.model))
+
+    def measured(self, small: Tree, choice: list[int], kind: str | None) -> dict[str, Any]:
+        masks = [getattr(small[name], "mask", None) for name in self.layouts]
+        found = {
+            "bytes": file_bytes(small),
+            "bits": 8 * sum(stored_bytes(small[name]) for name in self.layouts) / self.count,
+            "sparsity": sum(int((~mask).count_nonzero()) for mask in masks if mask is not None)
+            / self.count,
+        }
+        return found | (
+            {"seconds": latency.seconds_of(self.model, small, self.data.calls[0])}
+            if kind == "seconds"
+            else {}
+        )
+
+
+def excess(kind: str, value: float, limit: float) -> float:
+    return limit - value if kind == "sparsity" else value - limit
