@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from sparsefn.core.products import product
-from sparsefn.core.tap import PRODUCTS, tensors_in
+from sparsefn.core.tap import PRODUCTS, Hook, tensors_in
 
 T = TypeVar("T")
 # Each gives one new tensor, and changes nothing that a later operation reads.
@@ -34,6 +34,15 @@ class Replay(TorchFunctionMode):
         self.changed, self.at, self.diverged = changed, 0, False
         with torch.no_grad(), torch.random.fork_rng([]), self:  # each run draws the same dropout
             return fn()
+
+    def diverging(self, hook: Hook) -> Hook:
+        """For a hook that the first run lacked: from there on, nothing is as it was."""
+
+        def run(*args: Any) -> Tensor:
+            self.diverged = True
+            return hook(*args)
+
+        return run
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

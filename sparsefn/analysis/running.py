@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -33,12 +33,12 @@ class Version:
         self.load = with_buffers(model, {} if tree is None else trees.tensors(dense(tree)))
         self.hooks: Mapping[str, Hook] = {} if tree is None else activation_hooks(tree)
 
-    def mixed(self, name: str, other: Version) -> Version:
-        """With one layer's weight and activations as `other` has them."""
+    def mixed(self, name: str, other: Version, marked: Callable[[Hook], Hook]) -> Version:
+        """With one layer's weight and activations as `other` has them. Those hooks are `marked`."""
         mixed, leaves = copy.copy(self), {name}
         mixed.load = lambda key: (other if key == name else self).load(key)
         mixed.hooks = {
-            site: hook
+            site: marked(hook) if version is other else hook
             for version in (self, other)
             for site, hook in version.hooks.items()
             if (locate(site, leaves)[0] == name) == (version is other)

@@ -131,8 +131,10 @@ def quantization_error(model: nn.Module, small: Tree, batches: Iterable[Any]) ->
                 raise ValueError("the model gives no floating output to compare")
             for name in ("", *names):
                 if name:
-                    mixed = functools.partial(base.mixed(name, other).run, call)
-                    out = main_output(replay.run(mixed, other.load(name)))
+                    mixed = base.mixed(name, other, replay.diverging)
+                    out = main_output(
+                        replay.run(functools.partial(mixed.run, call), other.load(name))
+                    )
                 assert out is not None
                 sums[name, key] = sums.get((name, key), 0) + squares(out, wanted)
     rows = {
