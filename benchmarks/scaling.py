@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import functools
 import io
 
@@ -140,6 +141,7 @@ JOBS = {
 def measured(fn):
     """The least milliseconds, and the rise in memory. The first call warms up, unless it is long."""
     times = []
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed is used again unseen
     peak = extra_peak(lambda: times.append(seconds(fn)))
     repeats = 0 if times[0] > 4 else max(1, min(10, int(0.2 / times[0])))
     return 1000 * min([*times, *(seconds(fn) for _ in range(repeats))]), peak
