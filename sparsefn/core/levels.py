@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sparsefn.core.precision import sent
+
 
 class Levels(NamedTuple):
     """One set of levels.
@@ -78,9 +80,13 @@ def _nearest_nf4(values: Tensor) -> Tensor:
     """Ties go to the lower level."""
     # Each cell of a fine grid holds at most one boundary: two lookups, where a search takes four.
     cell = ((values + 1) * _CELLS).nan_to_num_().int().flatten()
-    passed = values.new_tensor(_PASSED, dtype=torch.int32).index_select(0, cell)
-    above = values.flatten() > values.new_tensor(_EDGES).index_select(0, passed)
-    levels = values.new_tensor(_NF4).index_select(0, passed + above)
+
+    def looked_up(table: tuple[float, ...], index: Tensor, dtype: torch.dtype) -> Tensor:
+        return sent(torch.tensor(table, dtype=dtype), index.device).index_select(0, index)
+
+    passed = looked_up(_PASSED, cell, torch.int32)
+    above = values.flatten() > looked_up(_EDGES, passed, values.dtype)
+    levels = looked_up(_NF4, passed + above, values.dtype)
     return levels.view(values.shape) + values.mul_(0)  # NaN stays NaN
 
 

@@ -22,3 +22,8 @@ def narrowed(values: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype.itemsize < 4:
         values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     return values.to(dtype)
+
+
+def sent(values: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """`values.to(device, dtype)`, which from the CPU would wait for all the device's work."""
+    return values.to(device, dtype, non_blocking=values.is_cpu and device.type != "cpu")

@@ -7,7 +7,7 @@ import torch
 from sparsefn.core import trees
 from sparsefn.core.link import counter
 from sparsefn.core.masks import either
-from sparsefn.core.precision import widened
+from sparsefn.core.precision import sent, widened
 from sparsefn.core.running import add_updates
 from sparsefn.core.schedules import Number, Schedule, as_float64, at, computed_once, require_within
 from sparsefn.core.transform import Transform
@@ -34,7 +34,7 @@ def average(decay: Number | Schedule = 0.999) -> Transform:
         (pull,) = computed_once(pull)
         weights, means = {**params, **add_updates(params, updates)}, {}
         for name, mean in state["weights"].items():
-            mean = mean.lerp(weights[name].to(mean.dtype), pull.to(mean))
+            mean = mean.lerp(weights[name].to(mean.dtype), sent(pull, mean.device, mean.dtype))
             means[name] = either(masks[name], mean, mean.new_zeros(())) if name in masks else mean
         return updates, {"step": state["step"] + 1, "count": state["count"] + 1, "weights": means}
 

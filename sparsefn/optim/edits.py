@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsefn.core.link import SET, counter
+from sparsefn.core.precision import sent
 from sparsefn.core.schedules import (
     Number,
     Schedule,
@@ -39,7 +40,9 @@ def assign(
 
     def goal(weight: Tensor, step: Tensor, kept: Tensor) -> Tensor:
         now = at(value, (step + 1 - start).clamp(min=0))
-        return (now if isinstance(now, Tensor) else as_float64(now)).to(weight)
+        return sent(
+            now if isinstance(now, Tensor) else as_float64(now), weight.device, weight.dtype
+        )
 
     return _edit("assign", where, lambda step: within(step, start, end), goal)
 

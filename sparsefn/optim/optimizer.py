@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsefn.core import noise
 from sparsefn.core.link import counter
-from sparsefn.core.precision import wide_dtype, widened
+from sparsefn.core.precision import sent, wide_dtype, widened
 from sparsefn.core.schedules import Number, Schedule, as_float64, at, computed_once
 from sparsefn.core.selectors import Selector, options_of, partition
 from sparsefn.core.transform import Transform
@@ -95,7 +95,7 @@ def optimizer(
             if (kind, chosen) not in scalars:
                 values = (as_float64(at(v, state["step"])) for v in _chosen(settings, chosen))
                 exact = scalars_for(count, *values)
-                scalars[kind, chosen] = computed_once(*(as_float64(s).to(*kind) for s in exact))
+                scalars[kind, chosen] = computed_once(*(sent(as_float64(s), *kind) for s in exact))
             grad = grad if grad.dtype == weight.dtype else grad.to(weight.dtype)
             operands = grad, weight, *(state[moment][leaf] for moment in moments)
             step, *fresh = _on_reals(rule, operands, scalars[kind, chosen])

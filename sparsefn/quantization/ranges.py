@@ -24,7 +24,7 @@ def extremes(values: Tensor) -> Tensor:
     if is_sharded(values):
         part: Any = settled_sum(values)
         ends = reduced(extremes(local(part)).abs(), part.device_mesh.get_all_groups(), "MAX")
-        return ends * ends.new_tensor([-1, 1])
+        return torch.stack([-ends[0], ends[1]])
     if values.numel() == 0:  # an expert that got no tokens
         return values.new_zeros(2, dtype=torch.float32)
     finite = values.detach().nan_to_num(0.0, 0.0, 0.0)

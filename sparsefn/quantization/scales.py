@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sparsefn.core.formats import Format
 from sparsefn.core.pieces import PIECE
-from sparsefn.core.precision import widened
+from sparsefn.core.precision import sent, widened
 from sparsefn.core.schedules import require_within
 
 __all__ = ["Scales", "learned", "least_squares", "min_max", "moving_average", "percentile"]
@@ -104,7 +104,7 @@ def _best(
 ) -> Span:
     """The multiple of `span` with the least error. The first wins a tie."""
     values, axes = sample.values, tuple(axis + 1 for axis in sample.axes)
-    ratios = [torch.tensor(r, dtype=values.dtype, device=values.device) for r in (lows, highs)]
+    ratios = [sent(torch.tensor(r, dtype=values.dtype), values.device) for r in (lows, highs)]
     low, high = (end * r.view(-1, *[1] * end.ndim) for end, r in zip(span, ratios, strict=True))
     size = sample.high.maximum(-sample.low).clamp(min=torch.finfo(values.dtype).tiny)
     at_once = len(lows) if torch.compiler.is_compiling() else max(1, PIECE // values.numel())

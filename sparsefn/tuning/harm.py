@@ -71,8 +71,8 @@ def _fisher(data: Calibration, names: list[str]) -> Leaves:
 
 def _probe(out: Tensor, is_language: bool, seed: int) -> Tensor:
     """Random signs. For a language model, with the covariance of the loss's own gradient."""
-    generator = torch.Generator(out.device).manual_seed(seed)
-    signs = torch.empty_like(out).bernoulli_(0.5, generator=generator).mul_(2).sub_(1)
+    draws = torch.empty(out.shape).bernoulli_(0.5, generator=torch.Generator().manual_seed(seed))
+    signs = draws.to(out).mul_(2).sub_(1)
     if not is_language:
         return signs
     chances = out.softmax(-1)
