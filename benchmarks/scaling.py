@@ -132,7 +132,7 @@ JOBS = {
     "pruning_loss": lambda p: A.pruning_loss(p.loss, p.params, p.weights, [p.x], [0.5]),
     "quantization_error": lambda p: A.quantization_error(p.model, p.small, [p.x]),
     "hessian_traces": lambda p: A.hessian_traces(p.loss, p.params, p.weights, [p.x], probes=2),
-    "tune": lambda p: sf.tune(p.model, lambda _: 0, batches=p.batches, max_bits=4),
+    "tune": lambda p: sf.tune(p.model, lambda f: f(p.x).sum(), batches=p.batches, max_bits=4),
     "report": lambda p: sf.report(p.model, p.small, batches=p.batches),
     "sparsefn inspect": lambda p: command("inspect", "small.safetensors"),
 }

@@ -9,12 +9,14 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import hf_storage, state_dict_loader, state_dict_saver
 
 from sparsefn.core import ranks, trees
 from sparsefn.core.atomic import replacing_file
 from sparsefn.core.running import Seen, merged_over
+from sparsefn.core.sharding import local
 from sparsefn.core.transform import Transform
 from sparsefn.core.trees import Leaves, Tree, mismatch
 
@@ -48,7 +50,7 @@ def save(folder: str | os.PathLike[str], tree: Tree) -> None:
     # This writer makes safetensors files, where the default one pickles.
     writer = hf_storage.HuggingFaceStorageWriter(str(folder / name), save_distributed=True)
     with warnings.catch_warnings(action="ignore"):  # one process is fine
-        state_dict_saver.save(_filled(leaves), storage_writer=writer)
+        state_dict_saver.save(_apart(_filled(leaves)), storage_writer=writer)
     if leads:
         index = {
             "version": _VERSION,
@@ -84,6 +86,18 @@ def load(folder: str | os.PathLike[str], *, like: Tree) -> Tree:
     with warnings.catch_warnings(action="ignore"):
         state_dict_loader.load(_filled(leaves), storage_reader=reader)
     return trees.replace(like, {**leaves, **latest["values"]})
+
+
+def _apart(leaves: Leaves) -> Leaves:
+    """safetensors takes only contiguous tensors that share no memory."""
+    owners: dict[int, str] = {}
+    return {
+        key: leaf
+        if leaf.is_contiguous()
+        and owners.setdefault(local(leaf).untyped_storage().data_ptr(), key) == key
+        else leaf.clone(memory_format=torch.contiguous_format)
+        for key, leaf in leaves.items()
+    }
 
 
 def _filled(leaves: Leaves) -> Leaves:

@@ -36,7 +36,8 @@ def activations(
 ) -> Table:
     """Sparsity, min, max, mean, deviation and a histogram of layers' inputs and outputs.
 
-    Padding is left out, and so are infinities and NaN, which are counted under `not_finite`.
+    Padding under an `attention_mask` is left out, and so are infinities and NaN, which
+    `not_finite` counts.
 
     Args:
         tree: parameters or a finalized tree, in place of the model's own weights.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import math
 import os
 from collections.abc import Iterable
 from dataclasses import replace
@@ -17,13 +16,14 @@ from torch import Tensor, nn
 from sparsefn.analysis.running import Sides, Version, calls_in, relative, sites_of
 from sparsefn.core import modules, trees
 from sparsefn.core.compressed import Compressed
-from sparsefn.core.layers import product_names
+from sparsefn.core.layers import product_names, weights
 from sparsefn.core.masks import zeroed
 from sparsefn.core.precision import widened
 from sparsefn.core.selectors import Selector, select
 from sparsefn.core.table import Table
 from sparsefn.core.trees import Tree
 from sparsefn.oneshot.calibration import main_output
+from sparsefn.quantization.weights import require_finite
 from sparsefn.storage.files import save
 
 
@@ -37,6 +37,8 @@ def capture(
     folder: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """The chosen weights, and under names such as "fc.weight:input" a list of their activations.
+
+    A padded batch is run in pieces, with rows of one length together and no padding.
 
     Args:
         tree: parameters or a finalized tree, in place of the model's own weights.
@@ -90,12 +92,14 @@ def compare(model: nn.Module, small: Tree, batches: Iterable[Any]) -> Table:
             sums[site] = sums.get(site, 0) + squares(values, wanted)
         return values
 
-    products = product_names(model)
+    # The rows that reach a stack of experts are in an order that routing changes.
+    layouts = weights(model, include="*")
+    products = {name for name in product_names(model) if not layouts[name].stack_axis}
     sites = [site for name in names if name in products for site in (name, f"{name}:output")]
     for call in calls_in(model, batches, "Comparing layers"):
         for version, watch in ((exact, keep), (rough, check)):
             out = main_output(
-                version.run(call, {site: functools.partial(watch, site) for site in sites})
+                version.run(call, {site: functools.partial(watch, site) for site in sites}, names)
             )
             watch("", torch.zeros(()) if out is None else out)
         waiting.clear()
@@ -105,7 +109,7 @@ def compare(model: nn.Module, small: Tree, batches: Iterable[Any]) -> Table:
         rows[name] = row = {"weight_error": relative(squares(rough.load(name), exact.load(name)))}
         if name in sums:
             given, made = relative(sums[name]), relative(sums[f"{name}:output"])
-            decibels = -20 * math.log10(made) if made else math.inf
+            decibels = float(-20 * torch.tensor(made).log10())
             row |= {
                 "input_error": given,
                 "output_error": made,
@@ -126,6 +130,8 @@ def set_weight(small: Tree, name: str, value: Tensor, *, exactly: bool = False) 
     value = value.detach().to(leaf.dtype, copy=True)
     if not isinstance(leaf, Compressed):
         return trees.replace(small, {name: value})
+    if not exactly:
+        require_finite(name, value)
     mask = None if exactly else leaf.mask
     new = replace(
         leaf,
@@ -147,7 +153,8 @@ def set_weight(small: Tree, name: str, value: Tensor, *, exactly: bool = False) 
 
 
 def squares(found: Tensor, wanted: Tensor) -> Tensor:
-    """The summed squares of the error, and of `wanted`, where both are finite."""
-    wanted = widened(wanted).nan_to_num(0, 0, 0)
-    error = (found.to(wanted.device) - wanted).nan_to_num(math.nan, 0, 0)
+    """The summed squares of the error, and of `wanted`, where that is finite."""
+    finite = wanted.isfinite()
+    wanted = widened(wanted).where(finite, 0)
+    error = (found.to(wanted.device) - wanted).where(finite, 0)
     return torch.stack([error.square().sum(), wanted.square().sum()]).double()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sparsefn.analysis.running import each_of
+from sparsefn.analysis.running import each_of, require_pure
 from sparsefn.core import noise, trees
 from sparsefn.core.dataflow import arguments
 from sparsefn.core.running import loss_of
@@ -46,6 +46,8 @@ def hessian_traces(
     ]
     draws, sizes = [], collections.Counter[str]()
     for count, batch in enumerate(each_of(batches, "Probing curvature")):
+        if not count:
+            require_pure(loss_fn, params, batch)
         args, kwargs = arguments(batch)
 
         def loss(own: Leaves, args: Any = args, kwargs: Any = kwargs) -> Tensor:

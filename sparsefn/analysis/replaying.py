@@ -32,8 +32,12 @@ class Replay(TorchFunctionMode):
 
     def run(self, fn: Callable[[], T], changed: Tensor | None = None) -> T:
         self.changed, self.at, self.diverged = changed, 0, False
-        with torch.no_grad(), torch.random.fork_rng([]), self:  # each run draws the same dropout
-            return fn()
+        with torch.no_grad():
+            if changed is None:  # a model may fill a cache on its first call
+                with torch.random.fork_rng([]):
+                    fn()
+            with torch.random.fork_rng([]), self:  # each run draws the same dropout
+                return fn()
 
     def diverging(self, hook: Hook) -> Hook:
         """For a hook that the first run lacked: from there on, nothing is as it was."""

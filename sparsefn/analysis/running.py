@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 
 from sparsefn.core import trees
 from sparsefn.core.compressed import activation_hooks, dense
-from sparsefn.core.dataflow import evaluating
+from sparsefn.core.dataflow import arguments, evaluating
 from sparsefn.core.layers import weights
 from sparsefn.core.progress import progress
 from sparsefn.core.selectors import Selector, select_weights
@@ -21,6 +21,7 @@ from sparsefn.core.trees import Tree
 from sparsefn.oneshot.batches import Call, calls_of, require_several
 from sparsefn.oneshot.calibration import with_buffers
 from sparsefn.oneshot.streams import Source, copied, run
+from sparsefn.training.gradients import guarded
 
 Sides: TypeAlias = Literal["inputs", "outputs", "both"]
 
@@ -45,12 +46,14 @@ class Version:
         }
         return mixed
 
-    def run(self, call: Call, watchers: Mapping[str, Hook] | None = None) -> Any:
-        """`watchers` see each site after whatever the tree does to it."""
-        hooks = {
-            **self.hooks,
-            **{s: _after(self.hooks.get(s), w) for s, w in (watchers or {}).items()},
-        }
+    def run(
+        self, call: Call, watchers: Mapping[str, Hook] | None = None, ahead: Container[str] = ()
+    ) -> Any:
+        """`watchers` see each site after whatever the tree does to it, and those in `ahead` before."""
+        hooks = dict(self.hooks)
+        for site, watch in (watchers or {}).items():
+            own = hooks.get(site, _unchanged)
+            hooks[site] = _composed(watch, own) if site in ahead else _composed(own, watch)
         source = Source(self.model, lambda name: self.load(name).to(self.device))
         with evaluating(self.model):
             return run(self.model, copied(call, self.device), source, hooks, None)
@@ -92,5 +95,17 @@ def relative(squares: Any) -> float:
     return float((error / size).sqrt()) if error else 0.0
 
 
-def _after(first: Hook | None, second: Hook) -> Hook:
-    return second if first is None else lambda values: second(first(values))
+def require_pure(loss_fn: Callable[..., Any], params: Tree, batch: Any) -> None:
+    """Refuse, before it does so, a loss that would change the model's buffers."""
+    args, kwargs = arguments(batch)
+    with torch.no_grad(), torch.random.fork_rng([]), guarded():
+        args, kwargs = trees.map_tensors(torch.clone, (args, kwargs))
+        loss_fn(params, *args, **kwargs)
+
+
+def _composed(first: Hook, second: Hook) -> Hook:
+    return lambda values: second(first(values))
+
+
+def _unchanged(values: torch.Tensor) -> torch.Tensor:
+    return values

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from sparsefn.analysis.capturing import squares
 from sparsefn.analysis.replaying import Replay
-from sparsefn.analysis.running import Version, calls_in, each_of, relative
+from sparsefn.analysis.running import Version, calls_in, each_of, relative, require_pure
 from sparsefn.core import modules, trees
 from sparsefn.core.compressed import Compressed
 from sparsefn.core.dataflow import arguments
@@ -76,8 +76,10 @@ def pruning_loss(
     leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
     layouts = select_weights(where, leaves)
     rises = {name: [0.0] * len(levels) for name in layouts}
-    baselines = []
+    baselines: list[float] = []
     for batch in each_of(batches, "Pruning each layer"):
+        if not baselines:
+            require_pure(loss_fn, params, batch)
         replay = Replay()
 
         def loss(changed: dict[str, Tensor], replay: Replay = replay, batch: Any = batch) -> float:
@@ -114,13 +116,13 @@ def quantization_error(model: nn.Module, small: Tree, batches: Iterable[Any]) ->
     names = [name for name, leaf in leaves.items() if isinstance(leaf, Compressed)]
     if not names:
         raise ValueError("small has no compressed layer. Pass what sf.finalize returned.")
-    exact, rough = (
-        Version(
-            model,
-            {n: model.get_parameter(n).detach() if n in names else x for n, x in leaves.items()},
-        ),
-        Version(model, leaves),
-    )
+    exact, rough = Version(model), Version(model, leaves)
+    for name, leaf in leaves.items():
+        if name not in names and not leaf.to(exact.device).equal(exact.load(name)):
+            raise ValueError(
+                f"small has another {name!r} than the model, so their layers cannot be mixed. Make it "
+                "from this model with solver=sf.solvers.nearest(), and no folding."
+            )
     sums: dict[tuple[str, str], Any] = {}
     for call in calls_in(model, batches, "Trying each layer"):
         wanted = None

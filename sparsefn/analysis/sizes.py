@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sparsefn.core import modules, trees
 from sparsefn.core.compressed import Compressed, dense, stand_ins
 from sparsefn.core.dataflow import arguments, evaluating
-from sparsefn.core.layers import weights
+from sparsefn.core.layers import embedding_names, product_names, weights
 from sparsefn.core.layout import WITHIN_BLOCK, Layout
 from sparsefn.core.selectors import Selector, select_weights
 from sparsefn.core.table import Table
@@ -45,15 +45,19 @@ def layers(
     rows = {name: row_of(leaf, layouts.layout_of(name), block) for name, leaf in leaves.items()}
     summary = summary_of({name: row for name, row in rows.items() if name not in buffers}.values())
     summary["bytes"] = sum(row["bytes"] for row in rows.values())
-    shown = {}
+    shown: dict[str, Row] = {}
+    known = product_names(model) | embedding_names(
+        model
+    )  # of others, such as an RNN's, no share is known
     for name in layouts:
         kind = type(model.get_submodule(name.rpartition(".")[0])).__name__
         shown[name] = {"layer": kind, **visible(rows[name])}
         if flops:
-            own = flops.get(name, 0)
-            shown[name] |= {"flops": own, "flops_left": round(own * (1 - rows[name]["sparsity"]))}
+            own = flops.get(name, 0 if name in known else None)
+            left = own and round(own * (1 - rows[name]["sparsity"]))
+            shown[name] |= {"flops": own, "flops_left": left}
     if flops:
-        saved = sum(row["flops"] - row["flops_left"] for row in shown.values())
+        saved = sum(row["flops"] - row["flops_left"] for row in shown.values() if row["flops"])
         summary |= {"flops": flops[""], "flops_left": flops[""] - saved}
     return Table(shown, "Layers", summary)
 
@@ -159,10 +163,12 @@ def _flops(model: nn.Module, layouts: Mapping[str, Layout], example: Any) -> dic
     hooks = {name: functools.partial(read, name, -1) for name in layouts}
     hooks |= {f"{name}:output": functools.partial(read, name, 1) for name in layouts}
     args, kwargs = arguments(trees.map_tensors(Tensor.clone, example))
-    # The counter knows no fused attention for the CPU.
+    # The counter knows no fused attention for the CPU, and no fused RNN.
     with (
         evaluating(model),
         sdpa_kernel(SDPBackend.MATH),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        torch.backends.cudnn.flags(enabled=False),
         counter,
         Tap(dict(model.named_parameters()), hooks),
     ):

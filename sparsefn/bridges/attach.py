@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -13,25 +14,27 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsefn.bridges import groups
-from sparsefn.bridges.in_place import RoundedInPlace
+from sparsefn.bridges.in_place import reshard
 from sparsefn.bridges.scopes import Scopes
 from sparsefn.bridges.stepping import Stepper, hosted_by
+from sparsefn.bridges.terms import Terms
 from sparsefn.core import learning, modules, ranks, trees
 from sparsefn.core.finalize import finalize
+from sparsefn.core.modules import OwnHook
 from sparsefn.core.running import (
-    Seen,
     check_state,
     contexts,
     merged_over,
-    objective,
     penalties,
     view_of,
 )
 from sparsefn.core.schedules import Number
+from sparsefn.core.sharding import is_sharded, placed_like
 from sparsefn.core.transform import Transform, of_links
 from sparsefn.core.trees import State, Tree
 from sparsefn.optim.metrics import metrics
 
+_WRAPPERS = re.compile(r"\b(_checkpoint_wrapped_module|_orig_mod)\.")
 _attached: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -83,6 +86,7 @@ class Handle:
         seed: int = 0,
         group: ranks.Group = None,
         constant_scheduler: bool = False,
+        loss_in_output: bool = True,
     ) -> None:
         self.model, self.optimizer = _unwrapped(model), _innermost(optimizer)
         if self.model in _attached or self.optimizer in _attached:
@@ -97,7 +101,7 @@ class Handle:
         ):
             group = getattr(model, "process_group", dist.group.WORLD)
         self._group = group or None
-        _reshard(self.model)
+        reshard(self.model)
         self._clock, hosted = hosted_by(tx.links)
         replaced = hosted.optimizer if hosted else None
         self.tx = of_links({key: link for key, link in tx.links.items() if key != replaced})
@@ -106,6 +110,9 @@ class Handle:
         if state is None:
             given = {} if example is None else {"model": self.model, "example": example}
             state = self.tx.init(params, seed, **given)
+        elif any(map(is_sharded, params.values())):
+            on_weights = of_links({key: link for key, link in links.items() if not link.probes})
+            state = _placed(state, on_weights.init(params))
         self.state = _copied({key: own for key, own in state.items() if key != replaced})
         check_state(links, dict(params), self.state)
         self._scheduled = groups.Scheduled(hosted, self.model, self.optimizer, constant_scheduler)
@@ -116,12 +123,8 @@ class Handle:
             links, self.state, list(tx.links).index(replaced) if replaced else None
         )
         self._scopes = Scopes(links, self.state, self.model, self._learned)
-        self._in_place = RoundedInPlace(links, self.state, self._scopes.params())
-        self._watched: Seen = {}
-        self._needs_loss = [
-            k for k, link in links.items() if link.loss or (link.penalty and link.probes)
-        ]
-        self._took_loss = self._in_output = self._applies = False
+        self._terms, self._applies = Terms(self._scopes), False
+        self._terms.in_output = loss_in_output
         self._contexts, self._hooks = contextlib.ExitStack(), contextlib.ExitStack()
         self._install()
         self._start()
@@ -132,12 +135,12 @@ class Handle:
     def __exit__(self, *_: object) -> None:
         self.detach()
 
-    def loss(self, loss: Tensor) -> Tensor:
-        """`loss` with the chain's distillation and penalties. Take it once for each forward pass.
+    def loss(self, loss: Tensor, share: Number = 1.0) -> Tensor:
+        """`loss` with `share` of the chain's distillation and penalties, over the passes since the last.
 
-        It is done for you where the model's output has a `loss`.
+        A `loss` in the model's output has them already.
         """
-        return loss if self._in_output else self._objective(loss, 1.0)
+        return self._terms.added_to(loss, share)
 
     def scope(self) -> contextlib.AbstractContextManager[None]:
         """For code that reads the model's weights outside any `forward`: inside, they are the view."""
@@ -150,9 +153,10 @@ class Handle:
 
     def finalize(self, *, partial: bool = False) -> Tree:
         """`sf.finalize` of the model's parameters and buffers, as they are now."""
-        self._in_place.restore()
+        self._scopes.in_place.restore()
         params, buffers = self._scopes.params(), modules.buffers(self.model)
-        return finalize(self.tx, params, self.state, buffers=buffers, partial=partial)
+        small = finalize(self.tx, params, self.state, buffers=buffers, partial=partial)
+        return {_WRAPPERS.sub("", name): leaf for name, leaf in small.items()}
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that resuming needs, beside the model's and the optimizer's own."""
@@ -163,12 +167,7 @@ class Handle:
         if not isinstance(saved, Mapping) or set(saved) != {"state", "moments", "own"}:
             raise ValueError("this is not what handle.state_dict() returned. Pass that.")
         check_state(self.tx.links, self._scopes.params(), saved["state"])
-        places = trees.tensors(self.state)
-        self.state.update(
-            trees.map_named(
-                lambda name, x: x.to(places[name].device, copy=True), dict(saved["state"])
-            )
-        )
+        self.state.update(_copied(_placed(saved["state"], self.state)))
         self._scheduled.own = {
             key: saved["own"].get(key, own) for key, own in self._scheduled.own.items()
         }
@@ -192,20 +191,10 @@ class Handle:
         if self._learned:
             undo.enter_context(groups.also_training(self.optimizer, self._learned))
             undo.enter_context(
-                self.model.register_forward_pre_hook(lambda *_: self._follow_zero_grad())
+                self.model.register_forward_pre_hook(OwnHook(self._follow_zero_grad))
             )
         if self._scopes.shards and any(link.view for link in self.tx.links.values()):
-            undo.enter_context(
-                self.model.register_forward_pre_hook(self._in_place.before_forward, prepend=True)
-            )
-            undo.enter_context(
-                self.model.register_forward_hook(self._in_place.after_forward, always_call=True)
-            )
-            undo.enter_context(
-                self.model.register_state_dict_pre_hook(lambda *_: self._in_place.restore())
-            )
-            undo.callback(_reshard, self.model)
-            undo.callback(self._in_place.restore)
+            self._scopes.in_place.install(self.model, undo)
         if self._group is not None:
             for leaf in self._learned.values():  # DDP knows only the model's own
                 undo.enter_context(
@@ -224,48 +213,19 @@ class Handle:
         self._await_forward()
 
     def _await_forward(self) -> None:
-        self._scopes.seen, self._scopes.view, self._scopes.penalised = {}, {}, {}
-        self._took_loss = False
+        self._scopes.reset()
+        terms = self._terms
+        terms.reset()
         if self._clock:
             self._scheduled.write(self.state[self._clock]["step"])
-        if self._needs_loss or any(link.context for link in self.tx.links.values()):
+        if terms.needed or any(link.context for link in self.tx.links.values()):
             self._contexts.close()
-            self._contexts.enter_context(contexts(self.tx.links, self.state, self._watched))
-            if self._needs_loss:
-                hook = self.model.register_forward_hook(
-                    lambda *a: self._on_output(*a), with_kwargs=True
+            self._contexts.enter_context(contexts(self.tx.links, self.state, terms.watched))
+            if terms.needed:  # after the contexts' own hooks
+                hook = OwnHook(terms.after_forward)
+                self._contexts.enter_context(
+                    self.model.register_forward_hook(hook, with_kwargs=True)
                 )
-                self._contexts.enter_context(hook)
-
-    def _on_output(self, module: nn.Module, args: Any, kwargs: Any, out: Any) -> None:
-        self._in_output = False
-        if (
-            module is self.model
-            and torch.is_grad_enabled()
-            and isinstance(out, Mapping)
-            and "loss" in out
-        ):
-            # Trainer has then divided the loss over the micro-batches of an update already.
-            items, labels = kwargs.get("num_items_in_batch"), kwargs.get("labels")
-            share = (
-                1.0
-                if items is None or labels is None
-                else ((labels != -100).sum() / items).clamp(max=1)
-            )
-            out["loss"] = self._objective(out["loss"], share)  # type: ignore[index]
-            self._in_output = True
-
-    def _objective(self, loss: Tensor, share: Number) -> Tensor:
-        if not torch.is_grad_enabled():
-            return loss
-        scopes, self._took_loss = self._scopes, True
-        seen, scopes.penalised = {**scopes.penalised, **self._watched}, {}
-        total = objective(
-            self.tx.links, loss, scopes.view or scopes.params(), self.state, seen, share
-        )
-        for observed in self._watched.values():
-            observed.clear()
-        return total
 
     def _on_step(self, _: Optimizer, args: Any, kwargs: Any) -> Any:
         closure, self._applies = kwargs.get("closure", args[1] if len(args) > 1 else None), False
@@ -284,17 +244,17 @@ class Handle:
 
     @torch.no_grad()
     def _before_step(self) -> None:
-        self._in_place.restore()
-        if getattr(
-            self.optimizer, "found_inf", False
-        ):  # GradScaler has a fused optimizer skip this one
+        self._scopes.in_place.restore()
+        if groups.is_idle(self.optimizer):
             return
+        if not self._scopes.shards and any(map(is_sharded, self._scopes.params().values())):
+            raise ValueError("the model was sharded after sf.attach. Shard it first.")
         self._scheduled.require_sole_say()
-        if self._clock and self._scheduled.tolerated:
+        if self._clock and (self._scheduled.found_new_groups() or self._scheduled.tolerated):
             self._scheduled.write(self.state[self._clock]["step"])
-        if self._needs_loss and not self._took_loss:
+        if self._terms.needed and not self._terms.taken:
             raise ValueError(
-                f"{self._needs_loss[0]} adds to the loss, and this step's loss went without. Before "
+                f"{self._terms.needed[0]} adds to the loss, and this step's loss went without. Before "
                 "backward, write: loss = handle.loss(loss)"
             )
         if self._stepper.reads_gradients:
@@ -309,7 +269,7 @@ class Handle:
     def _add_penalties(self) -> None:
         """Penalties on weights need no forward pass, so their gradients can be added now."""
         links = self.tx.links
-        if self._took_loss or not any(link.penalty for link in links.values()):
+        if self._terms.taken or not any(link.penalty for link in links.values()):
             return
         groups.unscale(self.optimizer)
         leaves = [
@@ -332,7 +292,7 @@ class Handle:
             self._stepper.after(self._scopes.params(), self._learned, self._scopes.seen)
             self._await_forward()
 
-    def _follow_zero_grad(self) -> None:
+    def _follow_zero_grad(self, *_: Any) -> None:
         """`model.zero_grad()` does not reach what links learn, and a skipped step leaves infinities there."""
         if all(leaf.grad is None for leaf in self.model.parameters()):
             for leaf in self._learned.values():
@@ -343,18 +303,22 @@ def _copied(tree: State) -> State:
     return dict(trees.map_tensors(lambda leaf: leaf.detach().clone(), tree))
 
 
+def _placed(state: State, like: State) -> State:
+    """On the devices and in the shards of `like`."""
+    places = trees.tensors(like)
+
+    def placed(name: str, leaf: Tensor) -> Tensor:
+        return placed_like(leaf.to(places[name].device), places[name]) if name in places else leaf
+
+    return dict(trees.map_named(placed, dict(state)))
+
+
 def _unwrapped(model: nn.Module) -> nn.Module:
     """Leaves keep the names that they have without DDP and `torch.compile`."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
     inner = model._modules.get("_orig_mod")
     return model if inner is None else _unwrapped(inner)
-
-
-def _reshard(model: nn.Module) -> None:
-    """FSDP leaves some weights gathered after a forward pass."""
-    for module in model.modules():
-        getattr(module, "reshard", bool)()
 
 
 def _innermost(optimizer: Any) -> Optimizer:

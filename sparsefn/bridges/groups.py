@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
+import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -29,20 +31,26 @@ class Scheduled:
     def __init__(
         self, hosted: Hosted | None, model: nn.Module, optimizer: Optimizer, tolerated: bool
     ) -> None:
-        self.optimizer, self.tolerated = optimizer, tolerated
-        self.schedules = {
-            key: list(_by_group(by_key, model, optimizer))
-            for key, by_key in (hosted.settings if hosted else {}).items()
-        }
-        if missing := [key for key in self.schedules if key not in optimizer.param_groups[0]]:
+        self.model, self.optimizer, self.tolerated = model, optimizer, tolerated
+        self.settings = hosted.settings if hosted else {}
+        if missing := [key for key in self.settings if key not in optimizer.param_groups[0]]:
             raise ValueError(
                 f"the recipe sets {missing[0]}, which {type(optimizer).__name__} lacks"
             )
-        self.own = {
-            key: [float(group[key]) for group in optimizer.param_groups] for key in self.schedules
-        }
+        self.schedules: dict[str, list[Schedule | None]] = {key: [] for key in self.settings}
+        self.own: dict[str, list[float]] = {key: [] for key in self.settings}
+        self.found_new_groups()
         self.rates: list[float] = []
         self.require_sole_say()
+
+    def found_new_groups(self) -> bool:
+        """Such as those that `add_param_group` has added, for which `write` then acts too."""
+        groups = self.optimizer.param_groups
+        new = [key for key, known in self.schedules.items() if len(known) < len(groups)]
+        for key in new:
+            self.schedules[key] = list(_by_group(self.settings[key], self.model, self.optimizer))
+            self.own[key] += [float(group[key]) for group in groups[len(self.own[key]) :]]
+        return bool(new)
 
     def write(self, step: Tensor | None) -> None:
         """The values for the update that follows `step` applied ones. None restores the host's."""
@@ -66,7 +74,7 @@ class Scheduled:
             raise ValueError(
                 "the learning rate is scheduled twice: by the recipe, and by the training loop. Drop the "
                 "loop's scheduler (for Trainer, lr_scheduler_type='constant'), or the recipe's: "
-                "recipe.build(..., schedules=False)."
+                "recipe.build(..., schedules=False). To resume, also call handle.load_state_dict."
             )
 
 
@@ -130,11 +138,22 @@ def also_training(optimizer: Optimizer, learned: Leaves) -> Iterator[None]:
 def unscale(optimizer: Any) -> None:
     """`GradScaler` leaves that to a fused optimizer, but links read the gradients first."""
     if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-        grads = [
-            x.grad
-            for group in optimizer.param_groups
-            for x in group["params"]
-            if x.grad is not None
-        ]
-        torch._foreach_div_(grads, scale)
+        torch._foreach_div_(_gradients(optimizer), scale)
         optimizer.grad_scale = None
+
+
+def is_idle(optimizer: Optimizer) -> bool:
+    """Whether this step is no update.
+
+    `GradScaler` has a fused optimizer skip one, and `get_state_dict` takes one to fill an empty state.
+    """
+    if getattr(optimizer, "found_inf", False):
+        return True
+    # Nothing but its caller tells that one from a real step at a rate of zero.
+    callers = () if optimizer.state else traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code.co_name == "_init_optim_state" for frame, _ in callers)
+
+
+def _gradients(optimizer: Optimizer) -> list[Tensor]:
+    leaves = (leaf for group in optimizer.param_groups for leaf in group["params"])
+    return [leaf.grad for leaf in leaves if leaf.grad is not None]

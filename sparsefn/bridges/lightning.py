@@ -7,12 +7,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
 from sparsefn.bridges.attach import Handle
+from sparsefn.core.sharding import whole
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Tree
+from sparsefn.core.trees import Tree, map_tensors
 from sparsefn.recipes.recipe import Recipe
 
 
@@ -32,6 +34,7 @@ class Compression(Callback):
         self.plan, self.submodule, self.example, self.options = plan, submodule, example, options
         self.handle: Handle | None = None
         self._saved: Mapping[str, Any] | None = None
+        self._steps_per_epoch: int | None = None
 
     def finalize(self, *, partial: bool = False) -> Tree:
         if self.handle is None:
@@ -45,21 +48,14 @@ class Compression(Callback):
             )
         if self.handle is not None:
             self._saved = self._saved or (self.handle.state_dict() if trainer.global_step else None)
-            self.handle.detach()
-        model, tx = module.get_submodule(self.submodule), self.plan
-        if isinstance(tx, Recipe):
-            steps = trainer.num_training_batches / trainer.accumulate_grad_batches
-            known = math.ceil(steps) if math.isfinite(steps) else None
-            tx = tx.build(model, **{"steps_per_epoch": known, **self.options})
-        self.handle = handle = Handle(tx, model, trainer.optimizers[0], example=self.example)
-        if self._saved:
-            handle.load_state_dict(self._saved)
-        elif trainer.global_step:
+        if trainer.global_step and not self._saved:
             raise ValueError(
                 "the checkpoint was written without this callback, so its masks and scales are unknown. "
                 "Load the weights and start a new run."
             )
-        self._saved = None
+        steps = trainer.num_training_batches / trainer.accumulate_grad_batches
+        self._steps_per_epoch = math.ceil(steps) if math.isfinite(steps) else None
+        handle = self._attach(module, trainer.optimizers[0])
         if module.automatic_optimization:
             module.training_step = _with_chain(type(module).training_step.__get__(module), handle)
 
@@ -77,12 +73,38 @@ class Compression(Callback):
     def state_dict(self) -> dict[str, Any]:
         recipe = self.plan.to_yaml() if isinstance(self.plan, Recipe) else None
         return {
-            "handle": self.handle.state_dict() if self.handle else self._saved,
+            "handle": map_tensors(whole, self.handle.state_dict()) if self.handle else self._saved,
             "recipe": recipe,
+            "steps_per_epoch": self._steps_per_epoch,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._saved = state_dict["handle"]
+        self._saved, self._steps_per_epoch = state_dict["handle"], state_dict["steps_per_epoch"]
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn != "fit":
+            self.on_fit_end(trainer, pl_module)
+
+    on_test_start = on_predict_start = on_validation_start
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        """A checkpoint that was loaded and not trained from is put in force all the same."""
+        if self._saved:
+            with torch.inference_mode(False):
+                self._attach(module, torch.optim.SGD(module.parameters()), schedules=False)
+
+    def _attach(self, module: Any, optimizer: Any, **options: Any) -> Handle:
+        if self.handle is not None:
+            self.handle.detach()
+        model, tx = module.get_submodule(self.submodule), self.plan
+        if isinstance(tx, Recipe):
+            given = {"steps_per_epoch": self._steps_per_epoch, **self.options, **options}
+            tx = tx.build(model, **given)
+        self.handle = Handle(tx, model, optimizer, example=self.example)
+        if self._saved:
+            self.handle.load_state_dict(self._saved)
+        self._saved = None
+        return self.handle
 
 
 def _with_chain(training_step: Any, handle: Handle) -> Any:

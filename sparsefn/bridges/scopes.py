@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsefn.bridges.in_place import RoundedInPlace
 from sparsefn.core import learning
 from sparsefn.core.link import Links
 from sparsefn.core.running import Seen, hooks_of, record, view_of
@@ -39,7 +40,7 @@ class Scopes:
         self.seen: Seen = {}
         self.view: Leaves = {}
         self.penalised: Seen = {}
-        self._open = False
+        self._open = self._trained = False
         self._acts = any(link.view or link.probes for link in links.values())
         self._straight = all(
             isinstance(link.spec, WeightQuantizer) and link.learn is None
@@ -57,6 +58,7 @@ class Scopes:
         params = self.params()
         # FSDP puts other tensors in the slots while a layer runs.
         self.shards = params if any(map(is_sharded, params.values())) else None
+        self.in_place = RoundedInPlace(links, state, self.shards or {})
         if self.shards and not self._straight:
             require_unsharded(params, "a view that does more than round")
         for module in model.modules() if self._acts else ():
@@ -65,10 +67,13 @@ class Scopes:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Scopes:
         twin = memo[id(self)] = copy.copy(self)
-        twin.seen, twin.view, twin.penalised = {}, {}, {}
+        twin.reset()
         for key in ("state", "model", "learned", "_slots"):
             setattr(twin, key, copy.deepcopy(getattr(self, key), memo))
         return twin
+
+    def reset(self) -> None:
+        self.seen, self.view, self.penalised, self._trained = {}, {}, {}, False
 
     def remove(self) -> None:
         for module in self.model.modules():
@@ -99,24 +104,31 @@ class Scopes:
         tap = Tap(view, self._guarded(hooks, view) if trains else hooks)
         self._open, self._tap, swapped = True, tap, [] if self.shards else self._slots
         try:
-            self.follow(module)
+            if self.shards:
+                self.in_place.before_forward()
+                self.follow()
             for slots, key, name in swapped:
                 slots[key] = view[name]
             with tap if hooks else contextlib.nullcontext():
                 yield
         finally:
             self._open, self._tap = False, None
+            if self.shards:
+                self.in_place.after_forward()
             for slots, key, name in swapped:
                 slots[key] = params[name]
         if module is self.model:
             tap.require_reached()
-        if trains:
+        # A pass in eval mode counts only if no pass of this step trains.
+        if trains and (module.training or not self._trained):
+            if module.training and not self._trained:
+                self.seen, self.penalised, self._trained = {}, {}, True
             self.view = view
             self._note(seen)
 
-    def follow(self, module: nn.Module) -> None:
+    def follow(self) -> None:
         """Tell the tap of the weights that FSDP has just gathered."""
-        if self.shards and self._tap is not None and hasattr(module, "unshard"):
+        if self._tap is not None:
             self._tap.names.update(
                 {
                     slots[key]: name
@@ -181,7 +193,8 @@ class _Scoped:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.scopes._open:
-            self.scopes.follow(self.module)
+            if self.scopes.shards and hasattr(self.module, "unshard"):
+                self.scopes.follow()
             return self._forward(*args, **kwargs)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self)(*args, **kwargs)

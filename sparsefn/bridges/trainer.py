@@ -10,8 +10,9 @@ from typing import Any
 from transformers import TrainerCallback
 
 from sparsefn.bridges.attach import Handle
+from sparsefn.core.sharding import whole
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Tree
+from sparsefn.core.trees import Tree, map_tensors
 from sparsefn.recipes.recipe import Recipe
 from sparsefn.storage.files import load, save
 
@@ -34,14 +35,24 @@ class Compression(TrainerCallback):
     def add_to(self, trainer: Any) -> Compression:
         """Ahead of the loggers, so that they get its metrics."""
         trainer.callback_handler.callbacks.insert(0, self)
-        train, self._added = trainer.train, True
+        train, compute_loss, self._added = trainer.train, trainer.compute_loss, True
 
         @functools.wraps(train)
         def noting_checkpoint(resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
             self._resumed = resume_from_checkpoint  # which no callback is told
             return train(resume_from_checkpoint, *args, **kwargs)
 
-        trainer.train = noting_checkpoint
+        @functools.wraps(compute_loss)
+        def with_terms(*args: Any, **kwargs: Any) -> Any:
+            result = compute_loss(*args, **kwargs)
+            if self.handle is None:
+                return result
+            share = _share(trainer, kwargs.get("num_items_in_batch"))
+            if isinstance(result, tuple):
+                return self.handle.loss(result[0], share), *result[1:]
+            return self.handle.loss(result, share)
+
+        trainer.train, trainer.compute_loss = noting_checkpoint, with_terms
         return self
 
     def finalize(self, *, partial: bool = False) -> Tree:
@@ -69,14 +80,16 @@ class Compression(TrainerCallback):
             example=self.example,
             seed=args.seed,
             constant_scheduler=constant,
+            loss_in_output=False,
         )
         if state.global_step:
             named = not isinstance(self._resumed, bool | None)
             self._load(Path(self._resumed) if named else _checkpoint(args, state))
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if self.handle is not None and args.should_save:
-            save(_checkpoint(args, state) / _FILE, self.handle.state_dict())
+        saved = self.handle and map_tensors(whole, self.handle.state_dict())  # all ranks take part
+        if saved and args.should_save:
+            save(_checkpoint(args, state) / _FILE, saved)
             if isinstance(self.plan, Recipe):
                 self.plan.save(_checkpoint(args, state))
 
@@ -98,6 +111,16 @@ class Compression(TrainerCallback):
             )
         assert self.handle is not None
         self.handle.load_state_dict(load(folder / _FILE))
+
+
+def _share(trainer: Any, items: Any) -> float:
+    """Trainer divides the loss among an update's micro-batches, unless it takes that to be done."""
+    scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
+    if scaled is None:
+        scaled = trainer.compute_loss_func or (
+            trainer.model_accepts_loss_kwargs and items is not None
+        )
+    return 1 / getattr(trainer, "current_gradient_accumulation_steps", 1) if scaled else 1.0
 
 
 def _checkpoint(args: Any, state: Any) -> Path:

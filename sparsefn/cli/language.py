@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from safetensors import SafetensorError
 from torch import Tensor
 
 from sparsefn import analysis, export, recipes
@@ -44,6 +45,8 @@ def pretrained(
     hf = optional("transformers", "transformers")
     if not sys.stderr.isatty():
         hf.logging.disable_progress_bar()
+    if not Path(name).is_dir() and (Path(name).exists() or name.startswith((".", "/"))):
+        raise ValueError(f"{name} is no folder. Name the model's folder, or its Hugging Face name.")
     config = hf.AutoConfig.from_pretrained(name)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{name} is quantized already. Start from the float model.")
@@ -52,7 +55,10 @@ def pretrained(
         if causal
         else getattr(hf, (config.architectures or [""])[0], hf.AutoModel)
     )
-    model, found = kind.from_pretrained(name, output_loading_info=True, use_safetensors=True)
+    try:
+        model, found = kind.from_pretrained(name, output_loading_info=True, use_safetensors=True)
+    except SafetensorError as error:
+        raise ValueError(f"the weights of {name} are damaged ({error}). Copy them again.") from None
     if causal and found["missing_keys"]:
         raise ValueError(f"{name} is no causal language model. Use sf.oneshot.")
     try:

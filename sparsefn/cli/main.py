@@ -55,6 +55,10 @@ def compress(
     """Compress a causal language model in one shot, and give its perplexity before and after."""
     if (recipe is None) == (sparsity is None and bits is None):
         raise ValueError("pass either --recipe, or --sparsity, --bits or both")
+    if overrides and recipe is None:
+        raise ValueError("--set changes a recipe. Pass --recipe, or leave it out.")
+    if group is not None and bits is None:
+        raise ValueError("--group goes with --bits. Pass that, or leave it out.")
     language.require_output(model, out)
     plan = None if recipe is None else _recipe(recipe, overrides)
     pruning = language.pruning(sparsity)

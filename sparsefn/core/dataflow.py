@@ -91,6 +91,11 @@ class Recorder:
 def survey(model: nn.Module, example: Any, *, training: bool = False) -> list[Operation]:
     """The operations of `model` on one batch. With `training`, only its norms are in eval mode."""
     leaves: Leaves = dict(model.named_parameters())
+    if any(hasattr(module, "unshard") for module in model.modules()):
+        raise ValueError(
+            "an example cannot be followed through FSDP. Call tx.init(params, model=model, "
+            "example=batch) before you shard the model, and pass that as state= to sf.attach."
+        )
     recorder, (args, kwargs) = Recorder(leaves), arguments(trees.map_tensors(Tensor.clone, example))
     tap = Tap(leaves, {}, recorder.trace, opens_attention=True)
     with evaluating(model, training):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from sparsefn.core.compressed import Compressed, dense
+from sparsefn.core.sharding import placed_like, whole
 from sparsefn.core.trees import Leaves, Tree, child_name, listing, mismatch, named, tensors
 
 M = TypeVar("M", bound=nn.Module)
@@ -21,8 +23,8 @@ def params(model: nn.Module) -> Leaves:
 
 def buffers(model: nn.Module) -> Leaves:
     """Copies of the buffers that belong in a checkpoint, such as BatchNorm's statistics."""
-    stored = model.state_dict(keep_vars=True)
-    return {name: leaf.detach().clone() for name, leaf in model.named_buffers() if name in stored}
+    stored = set(_slots(model).values())
+    return {name: leaf.detach().clone() for name, leaf in model.named_buffers() if leaf in stored}
 
 
 def call(
@@ -66,7 +68,7 @@ def load_into(model: nn.Module, tree: Tree) -> None:
         raise ValueError(f"{listing(empty)} have no memory. Call model.to_empty(device=...) first.")
     with torch.no_grad():
         for slot, name in filled.items():
-            slot.copy_(dense(given[name]))
+            slot.copy_(placed_like(whole(dense(given[name])), slot))
 
 
 def by_own_name(model: nn.Module, tree: Tree) -> dict[str, Any]:
@@ -123,3 +125,20 @@ def _filling(model: nn.Module, given: dict[str, Any], slots: Leaves) -> dict[Ten
             "Load it into the kind of model that it came from."
         )
     return filled
+
+
+class OwnHook:
+    """A hook for one module. A copy of the module gets one that does nothing."""
+
+    def __init__(self, hook: Callable[..., Any]) -> None:
+        self.hook = hook
+
+    def __call__(self, *args: Any) -> Any:
+        return self.hook(*args)
+
+    def __reduce__(self) -> Any:
+        return OwnHook, (_nothing,)
+
+
+def _nothing(*_: Any) -> None:
+    pass

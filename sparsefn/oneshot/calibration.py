@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from sparsefn.core import ranks
 from sparsefn.core.dataflow import Operation, Recorder, evaluating
 from sparsefn.core.tap import Hook, Trace
-from sparsefn.core.trees import Leaves, listing, named
+from sparsefn.core.trees import Leaves, listing, named, tensors
 from sparsefn.oneshot.batches import Call, calls_of
 from sparsefn.oneshot.streams import Load, Source, copied, run
 
@@ -69,6 +70,16 @@ class Calibration:
             trace,
         )
 
+    def shared_by(self, group: ranks.Group) -> Calibration:
+        if not group:
+            return self
+        sums = [f"{float(x.double().nansum()):.6g}" for x in tensors(list(self.calls)).values()]
+        if len(set(ranks.texts(str(zlib.crc32(repr(sums).encode())), group))) > 1:
+            raise ValueError(
+                "the ranks have different batches. Give each all of them, and it will run its share."
+            )
+        return replace(self, group=group)
+
     def share(self, calls: Sequence[Call]) -> Sequence[Call]:
         return calls if self.group is None else calls[self.group.rank() :: self.group.size()]
 
@@ -93,8 +104,12 @@ def with_buffers(model: nn.Module, params: Leaves) -> Load:
 
 
 def main_output(out: Any) -> Tensor | None:
-    """A model's logits, or else its first floating output."""
-    if isinstance(logits := getattr(out, "logits", None), Tensor):
+    """A model's logits, or else its floating outputs. Several are flattened into one."""
+    floats = {
+        name: x for name, x in named(out).items() if isinstance(x, Tensor) and x.is_floating_point()
+    }
+    logits = getattr(out, "logits", floats.get("logits"))
+    if isinstance(logits, Tensor):
         return logits
-    floats = (x for x in named(out).values() if isinstance(x, Tensor) and x.is_floating_point())
-    return next(floats, None)
+    chosen = [x for name, x in floats.items() if name.endswith("_logits")] or list(floats.values())
+    return torch.cat([x.flatten() for x in chosen]) if len(chosen) > 1 else next(iter(chosen), None)

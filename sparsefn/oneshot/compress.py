@@ -68,7 +68,7 @@ def oneshot(
         solver = refit() if solver is None else solver
         require_fit(solver, tx.links)
         require_unsharded(given, "calibration")
-        data = dataclasses.replace(Calibration.of(model, batches, given, device), group=group)
+        data = Calibration.of(model, batches, given, device).shared_by(group)
         example = data.calls[0][0] or data.calls[0][1]
         start = functools.partial(
             tx.init, seed=seed, trainable=trainable, model=model, example=example

@@ -71,7 +71,7 @@ def _continued(
         )
         logits, cache = (
             out.logits[:, -1],
-            {key: out[key] for key in _CACHES if key in out and key in takes},
+            dict([(key, out[key]) for key in _CACHES if key in out and key in takes][:1]),
         )
         logits[:, [] if end is None else end] = -torch.inf
         below = logits.softmax(1, torch.float32).cumsum_(1)

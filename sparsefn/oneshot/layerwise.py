@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -48,7 +49,7 @@ def layer_statistics(
         )
 
     def close(name: str) -> Layer:
-        goal, weight, statistics = layers.close(name)
+        goal, weight, statistics = layers.close(name, data.total)
         return (
             goal,
             weight,
@@ -127,9 +128,10 @@ class _OpenLayers:
         )
         return once
 
-    def close(self, name: str) -> Layer:
+    def close(self, name: str, over_ranks: Callable[[Tensor], Tensor]) -> Layer:
         goal, weight, sums = self.sums.pop(name)
-        if sums.lost > sums.rows.sum() or not sums.gram.isfinite().all():
+        spare = (sums.rows.sum() - sums.lost).double().where(sums.gram.isfinite().all(), -math.inf)
+        if over_ranks(spare) < 0:
             raise ValueError(
                 f"the input of {name!r} is mostly NaN, infinite or too large to square. Check the "
                 "batches; if the model overflows in float16, calibrate it in float32 or bfloat16."

@@ -234,6 +234,8 @@ def _lowest(absolute: bool) -> float:
 
 
 def _n_of_m(name: str, group: Group, scores: Tensor, absolute: bool) -> Tensor:
+    if isinstance(sharded := cast("Any", group), Sharded):
+        sharded.require_numbers(name, scores)
     if not len(scores):  # an empty shard
         return scores.bool()
     first = group.first

@@ -62,6 +62,11 @@ class Sharded:
             else self.own.pool(own, rank, absolute)
         )
 
+    def require_numbers(self, name: str, scores: Tensor) -> None:
+        """If one rank must refuse its scores, all do."""
+        if self.part is not None and reduced(scores.isnan().sum(), self.part.groups):
+            refuse_nan(name)
+
     def spread(self, kept: Tensor) -> Leaves:
         if self.part is None:
             masks = self.own.spread(kept)

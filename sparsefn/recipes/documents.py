@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import yaml
@@ -79,12 +79,15 @@ def located(line: int | None, owner: str) -> Iterator[None]:
         ) from error
 
 
-def parse(text: str) -> Any:
-    """The first document. A repeated key takes its last value, and `1e-7` is a number."""
+def parse(text: str, overrides: Mapping[str, Any] | None = None) -> Any:
+    """The first document. A repeated key takes its last value, and `1e-7` is a number.
+
+    An alias of a variable that is among `overrides` stands for its new value.
+    """
     if len(text) > MOST_BYTES:
         raise RecipeError(f"it is longer than {MOST_BYTES:,} characters, the limit for a recipe")
     try:
-        return _Reader(yaml.parse(text, _PARSER)).document()
+        return _Reader(yaml.parse(text, _PARSER), overrides or {}).document()
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or getattr(error, "reason", error)
@@ -130,8 +133,8 @@ def scalar(text: str) -> Any:
 
 
 class _Reader:
-    def __init__(self, events: Iterator[Any]) -> None:
-        self.events, self.values = events, 0
+    def __init__(self, events: Iterator[Any], overrides: Mapping[str, Any]) -> None:
+        self.events, self.overrides, self.values = events, overrides, 0
         self.anchors: dict[str, tuple[Any, int, int]] = {}  # each with its size and depth
         self.deepest = 0
 
@@ -182,9 +185,16 @@ class _Reader:
             return [self.node(child, depth + 1) for child in self._children()]
         found, merged = Map((), line, tag and tag[1:]), {}
         for child in self._children():
-            key, value = self.node(child, depth + 1), self.node(next(self.events), depth + 1)
+            key, value = self.node(child, depth + 1), self.node(at := next(self.events), depth + 1)
             if isinstance(key, dict | list):
                 raise RecipeError("a key must be a name or a number", child.start_mark.line + 1)
+            if (
+                depth <= 1
+                and key in self.overrides
+                and not isinstance(at, yaml.AliasEvent)
+                and at.anchor
+            ):
+                self.anchors[at.anchor] = self.overrides[key], *self.anchors[at.anchor][1:]
             if key == "<<":
                 for part in reversed(value if isinstance(value, list) else [value]):
                     if not isinstance(part, dict):

@@ -60,12 +60,12 @@ def _text_of(path: Path) -> str:
 
 def _read(text: str, is_markdown: bool, overrides: dict[str, Any]) -> Recipe:
     text = _front_matter(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")), is_markdown)
-    document = parse(text)
+    overrides = parse(dump(overrides))
+    document = parse(text, overrides)
     if not isinstance(document, Map) or not document:
         raise RecipeError(
             "it holds no recipe, which is a YAML mapping. See the manual's page on recipes."
         )
-    overrides = parse(dump(overrides))
     with located(document.line, "the recipe"):
         if (
             "sparsefn" in document

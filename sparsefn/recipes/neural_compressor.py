@@ -25,7 +25,7 @@ _KNOWN = (
     + """ initial_sparsity target_sparsity start_epoch end_epoch
     start_step end_step update_frequency extra_excluded_names sparsity_decay_type pattern method parameters
     min_sparsity_ratio_per_op reg_type reg_coeff criterion_reduce_type resume_from_pruned_checkpoint
-    low_memory_usage"""
+    low_memory_usage backend criterion_type progressive_steps progressive_type"""
 )
 _SECTIONS = ("weight_compression", "weight_compression_pytorch", "weight_compression_v2")
 _LISTS = ("pruners", "pruning_configs")
@@ -38,7 +38,8 @@ _RAMPS = {
 
 
 def wrote(document: Map) -> bool:
-    flat = "pruning_configs" in document or {"target_sparsity", "pruning_type"} <= set(document)
+    flat = "pruning_configs" in document or set(document) <= set(_KNOWN.split())
+    flat = flat or {"target_sparsity", "pruning_type"} <= set(document)
     return flat or (
         isinstance(document.get("pruning"), dict)
         and not any("modifiers" in str(k) for k in document["pruning"])
@@ -124,7 +125,9 @@ def _by_step(pruners: list[Modifier]) -> Iterator[Any]:
                 name: name
                 for name in ("magnitude", "snip", "snip_momentum", "gradient", "pattern_lock")
             }
+            scores |= {f"{name}_progressive": name for name in scores}
             score = pruner.among("prune_type", scores, "snip_momentum")
+            score = pruner.among("criterion_type", scores, score)
             pattern, sizes, fixed = _pattern(pruner, pruner.get("pattern", "4x1"))
             names = pruner.names("names", [])
             excluded = [

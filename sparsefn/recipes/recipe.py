@@ -218,6 +218,10 @@ class Recipe:
 
     def _check(self) -> None:
         with located(line_of(self.data), "the recipe"):
+            for stage in stages_of(self.data):  # even if a variable is still to be given
+                for node in stage.get("chain") or ():
+                    if not str(node).startswith("="):
+                        Builder("steps", None).parts("link", node, line_of(stage, "chain"))
             self.parts(None, _ANY_EPOCH)
             if make := self._optimizer():
                 make(0.0)

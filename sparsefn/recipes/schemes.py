@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,11 +22,17 @@ _INT4 = {"num_bits": 4, "strategy": "group", "group_size": 128}
 _FP8, _BY_TOKEN = {"num_bits": 8, "type": "float"}, {"strategy": "token", "dynamic": True}
 _FP4 = {"num_bits": 4, "type": "float", "strategy": "group"}
 _PRESETS = {
-    "W8A16": (_INT8, None),
-    "W4A16": (_INT4, None),
+    **{
+        f"W{bits}A{inputs}": (
+            {**_INT4, "num_bits": bits},
+            {"num_bits": inputs, **_BY_TOKEN} if inputs < 16 else None,
+        )
+        for inputs in (4, 8, 16)
+        for bits in range(2, min(inputs, 8) + 1)
+    },
+    "W4AFP8": (_INT4, {**_FP8, **_BY_TOKEN}),
     "W4A16_ASYM": ({**_INT4, "symmetric": False}, None),
     **dict.fromkeys(["W8A8", "INT8"], (_INT8, {**_INT8, **_BY_TOKEN})),
-    "W4A8": (_INT4, {**_INT8, **_BY_TOKEN}),
     "FP8": (_FP8, _FP8),
     "FP8_DYNAMIC": ({**_FP8, "strategy": "channel"}, {**_FP8, **_BY_TOKEN}),
     "FP8_BLOCK": (
@@ -42,36 +49,44 @@ _PRESETS = {
 def is_compressed_tensors(modifier: Modifier) -> bool:
     scheme = modifier.get("scheme", None)
     names = [scheme] if isinstance(scheme, str) else list(scheme or ())
+    if modifier.name == "GPTQModifier" and names:
+        return True
     return bool(modifier.get("config_groups", None)) or any(str(n)[:1].isupper() for n in names)
 
 
 def compressed_tensors(modifier: Modifier, start: Any) -> Iterator[Any]:
-    """`config_groups`, or a named `scheme`. Of two groups that target one layer, the first has it."""
+    """`config_groups`, or a named `scheme`. A name beats a pattern, and that beats a class."""
     if modifier.get("kv_cache_scheme", None):
         raise modifier.error(
             "kv_cache_scheme", "cannot be followed: sparsefn does not quantize a cache."
         )
     scheme, targets = modifier.get("scheme", None), modifier.names("targets", ["Linear"])
     groups = modifier.get("config_groups", None) or (
-        {scheme: targets} if isinstance(scheme, str) else scheme
+        {scheme: targets}
+        if isinstance(scheme, str)
+        else {"scheme": scheme}
+        if set(scheme) <= set(_PARTS.split())
+        else scheme
     )
-    taken = modifier.names("ignore", [])
+    schemes = {}
+    owners: dict[str, Any] = {}
     for name, group in groups.items():
         if isinstance(group, list):
-            weights, inputs = Modifier(
-                modifier.name, {"scheme": str(name).upper()}, "scheme", modifier.line
-            ).among("scheme", _PRESETS)
+            preset = Modifier(modifier.name, {"scheme": str(name).upper()}, "scheme", modifier.line)
+            weights, inputs = preset.among("scheme", _PRESETS)
             group = {"weights": weights, "input_activations": inputs, "targets": group}
         parts = Modifier(f"the group {name}", group, _PARTS)
-        own = parts.names("targets", targets)
-        found = {
-            key: parts.get(key, None)
-            for key in ("weights", "input_activations", "output_activations")
-        }
-        yield from _links(
-            modifier, layers(own, taken, optional=len(groups) > 1), found, start, symmetric=True
-        )
+        schemes[name] = {key: parts.get(key, None) for key in _PARTS.split()[:3]}
+        owners |= dict.fromkeys(parts.names("targets", targets), name)
+    taken = modifier.names("ignore", [])
+    for name, run in itertools.groupby(sorted(owners, key=_precedence), owners.get):
+        where = layers(own := list(run), taken, optional=len(groups) > 1)
+        yield from _links(modifier, where, schemes[name], start, symmetric=True)
         taken = [*taken, *own]
+
+
+def _precedence(target: str) -> tuple[bool, bool, str]:
+    return target.isidentifier() and target[0].isupper(), target.startswith("re:"), target
 
 
 def sparseml(modifier: Modifier, start: Any, skipped: list[str]) -> Iterator[Any]:

@@ -16,6 +16,8 @@ _NOTES = ("version", "metadata", "__metadata__", "run_type", "args")
 
 
 def translated(document: Map, overrides: Map) -> dict[str, Any]:
+    if isinstance(grouped := document.get("stages"), Map):
+        document = holding(document, {k: v for k, v in document.items() if k != "stages"} | grouped)
     stages = {
         key: value for key, value in document.items() if key not in _NOTES and _is_stage(value)
     }
@@ -74,14 +76,14 @@ def _stage(name: Any, modifiers: list[Modifier], follows: bool, run_type: Any) -
     old = [m for m in modifiers if m.settings.tag]
     new = [m for m in modifiers if not m.settings.tag]
     links = [*tagged.links(old), *untagged.links(new)]
-    ends = [m.time("end_epoch", 0) for m in old if m.name == "EpochRangeModifier"]
+    ends = [m.time(key, 0) for m in old for key in ("start_epoch", "end_epoch")]
     stage = {
         "name": name or None,
         "unit": "epochs",
         "alongside": True
         if follows and run_type is None
         else None,  # SparseML's epochs are absolute
-        "length": max(ends) if ends else None,
+        "length": max(ends, default=0) or None,
         **sparseml_rates.settings(old),
         "solver": untagged.solver(new, links),
         "chain": links,

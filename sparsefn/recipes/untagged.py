@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sparsefn.recipes import schemes
-from sparsefn.recipes.documents import located
+from sparsefn.recipes.documents import line_of, located, require_keys
 from sparsefn.recipes.modifiers import Modifier, after, call, layers
 from sparsefn.recipes.tagged import PRUNABLE, pattern_of
 
@@ -38,6 +38,7 @@ KNOWN = {f"{name}Modifier": f"{settings} {_COMMON}" for name, settings in _SETTI
 
 
 def links(modifiers: list[Modifier]) -> Iterator[Any]:
+    modifiers = [*modifiers, *_nested(modifiers)]
     quantizes = any("Quantization" in m.name or schemes.is_compressed_tensors(m) for m in modifiers)
     for modifier in modifiers:
         with located(modifier.line, modifier.name):
@@ -86,6 +87,16 @@ def solver(modifiers: list[Modifier], links: list[Any]) -> Any:
     return found or (
         "nearest" if only_rounds and not any(m.time("start") for m in modifiers) else None
     )
+
+
+def _nested(modifiers: list[Modifier]) -> Iterator[Modifier]:
+    """A solver may hold the modifier that says what to round to."""
+    for modifier in modifiers:
+        if isinstance(inner := modifier.get("quantize", None), dict):
+            known = [name for name in KNOWN if "Quantization" in name]
+            require_keys(inner, known, "quantize", modifier.line)
+            for name, settings in inner.items():
+                yield Modifier(name, settings, KNOWN[name], line_of(inner, name))
 
 
 def _targets(modifier: Modifier) -> Any:

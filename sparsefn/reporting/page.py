@@ -108,7 +108,7 @@ def report(
 
 def _charts(tables: dict[str, Table], rows: list[dict[str, Any]]) -> list[tuple[str, str, str]]:
     def column(key: str) -> list[float]:
-        return [row[key] for row in rows]
+        return [row[key] or 0 for row in rows]
 
     found = [
         (

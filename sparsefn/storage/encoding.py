@@ -11,6 +11,7 @@ from torch import Tensor
 from sparsefn.core.activation import Activation
 from sparsefn.core.compressed import Compressed
 from sparsefn.core.formats import Format, Grid
+from sparsefn.core.sharding import is_sharded
 from sparsefn.core.trees import Leaves, Tree, child_name, open_node
 from sparsefn.storage.packing import pack, pack_codes, pack_grid
 
@@ -48,6 +49,8 @@ class _Encoder:
     def leaf(self, leaf: Tensor | Compressed, name: str) -> Any:
         if isinstance(leaf, Tensor) and (leaf.is_meta or leaf.layout != torch.strided):
             raise ValueError(f"{name!r} is a meta or sparse tensor. Save an ordinary one.")
+        if is_sharded(leaf):
+            raise ValueError(f"{name!r} is a DTensor. Use sf.distributed.save, or finalize first.")
         identity = _identity(leaf)
         if identity in self.ordinals:
             return {"same": self.ordinals[identity]}

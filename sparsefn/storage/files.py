@@ -18,6 +18,7 @@ from torch import Tensor
 from sparsefn.core import trees
 from sparsefn.core.atomic import replacing_file
 from sparsefn.core.compressed import Compressed, recipe_of
+from sparsefn.core.sharding import placed_like
 from sparsefn.core.trees import Leaves, Tree
 from sparsefn.storage.decoding import decode
 from sparsefn.storage.encoding import encode
@@ -156,7 +157,9 @@ def _shaped_like(like: Tree, tree: Tree, path: object) -> Tree:
         leaf = found[name]
         if _kind(leaf) != _kind(wanted):
             raise refuse(f"has {name!r} as {_kind(leaf)} where {_kind(wanted)} is expected")
-        return leaf.to(wanted.device) if isinstance(leaf, Tensor) and not wanted.is_meta else leaf
+        if not isinstance(leaf, Tensor) or wanted.is_meta:
+            return leaf
+        return placed_like(leaf.to(wanted.device), wanted)
 
     if problem := trees.mismatch(found, trees.named(like)):
         raise refuse(problem)

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from sparsefn.core.dataflow import evaluating, results_of
 from sparsefn.core.link import count_step, start_count
+from sparsefn.core.modules import OwnHook
+from sparsefn.core.running import record
 from sparsefn.core.schedules import Number, require_range, require_within, within
 from sparsefn.core.selectors import select
 from sparsefn.core.transform import Transform
@@ -46,28 +48,37 @@ def distill(
     require_range(start, end)
     teacher = copy.deepcopy(teacher) if teacher is model else teacher
     paths = [] if layers is None else _shared_paths(model, teacher, layers)
+    # An encoder-decoder makes its decoder's inputs from the labels.
+    unneeded = (
+        () if getattr(getattr(model, "config", None), "is_encoder_decoder", 0) else ("labels",)
+    )
 
     @contextlib.contextmanager
     def context(state: State, seen: Leaves) -> Iterator[None]:
         ours: Leaves = {}
 
         def compare(module: nn.Module, args: Any, kwargs: Any, out: Any) -> None:
-            if module is not model or not torch.is_grad_enabled():
+            if not torch.is_grad_enabled():
                 return
             theirs: Leaves = {}
             with _keeping(teacher, paths, theirs), evaluating(teacher):
-                wanted = teacher(*args, **{k: v for k, v in kwargs.items() if k != "labels"})
-            seen["divergence"] = (
+                wanted = teacher(*args, **{k: v for k, v in kwargs.items() if k not in unneeded})
+            divergence = (
                 losses.layer_distillation(ours, theirs)
                 if paths
                 else _divergence(_chosen(out, outputs), _chosen(wanted, outputs), temperature)
             )
+            record(seen, "divergence", divergence, torch.add)
+            record(seen, "calls", torch.ones(()), torch.add)
             ours.clear()
 
         if not within(state["step"], start, end):
             yield
             return
-        with _keeping(model, paths, ours), model.register_forward_hook(compare, with_kwargs=True):
+        with (
+            _keeping(model, paths, ours),
+            model.register_forward_hook(OwnHook(compare), with_kwargs=True),
+        ):
             yield
 
     def loss(loss: Tensor, state: State, seen: Leaves, share: Number) -> Tensor:
@@ -78,9 +89,8 @@ def distill(
                 f"distill saw no call of this {type(model).__name__}. Give it the module that the "
                 "loss function runs."
             )
-        return (1 - hardness) * loss + share * (hardness if gain is None else gain) * seen[
-            "divergence"
-        ]
+        mean = seen["divergence"] / seen["calls"]
+        return (1 - hardness) * loss + share * (hardness if gain is None else gain) * mean
 
     return Transform(
         start_count, count_step, name="distill", stage="penalty", context=context, loss=loss
@@ -100,12 +110,11 @@ def _keeping(model: nn.Module, paths: list[str], kept: Leaves) -> Iterator[None]
     named = {model.get_submodule(path): path for path in paths}
 
     def keep(module: nn.Module, args: Any, out: Any) -> None:
-        if module in named:  # and not a copy, which has taken the hook along
-            kept[named[module]] = next(iter(results_of(out).values())).clone()
+        kept[named[module]] = next(iter(results_of(out).values())).clone()
 
     with contextlib.ExitStack() as hooks:
         for layer in named:
-            hooks.enter_context(layer.register_forward_hook(keep))
+            hooks.enter_context(layer.register_forward_hook(OwnHook(keep)))
         yield
 
 

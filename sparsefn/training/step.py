@@ -70,7 +70,7 @@ class Step:
         self.reason: str | None = None
         self._loss_fn, self._tx, self._has_aux, self._donate = loss_fn, tx, has_aux, donate
         self._accumulate, self._autocast, self._trainable = accumulate, autocast, trainable
-        self._shared, self._compile, self._group = shared, compile, group
+        self._shared, self._compile, self._group = shared, compile, group or None
         self._returned: Callable[[], object] = object
 
     def __repr__(self) -> str:

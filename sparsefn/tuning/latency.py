@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from sparsefn.core import modules
 from sparsefn.core.dataflow import evaluating
 from sparsefn.core.finalize import finalize
+from sparsefn.core.layers import embedding_names
 from sparsefn.core.layout import Layout
 from sparsefn.core.progress import progress
 from sparsefn.core.trees import Tree
@@ -33,6 +34,12 @@ def layer_seconds(
 ) -> Tensor:
     """`[layer, option]`. Layers of one shape are timed once, and one that is never called costs nothing."""
     layers = {name: model.get_submodule(name.rpartition(".")[0]) for name in layouts}
+    heads = {layer.weight: layer for layer in model.modules() if isinstance(layer, nn.Linear)}
+    tables = embedding_names(model)
+    for name in (
+        tables & layers.keys()
+    ):  # a lookup takes no time, but a head that is tied to it does
+        layers[name] = heads.get(model.get_parameter(name), nn.Identity())
     inputs: dict[nn.Module, list[Tensor]] = {layer: [] for layer in layers.values()}
     with contextlib.ExitStack() as hooks, evaluating(model):
         for layer in inputs:
@@ -44,12 +51,13 @@ def layer_seconds(
     rows = []
     for name, layer in progress(layers.items(), "Timing kernels"):
         given = inputs[layer]
-        if not given or not name.endswith(".weight") or layouts[name].lookup:
+        if not given or not name.endswith(".weight"):
             rows.append(torch.zeros(len(options), dtype=torch.float64))
             continue
-        if (key := (repr(layer), given[0].shape)) not in known:
+        if (key := (repr(layer), given[0].shape, name in tables)) not in known:
+            own = [o._replace(activations=None) for o in options] if name in tables else options
             known[key] = torch.tensor(
-                [_alone(layer, given[0], option) for option in options], dtype=torch.float64
+                [_alone(layer, given[0], o) for o in own], dtype=torch.float64
             )
         rows.append(known[key] * len(given))
     return torch.stack(rows)

@@ -43,6 +43,12 @@ class Option(NamedTuple):
         kept = leaf.numel() - round(self.sparsity * leaf.numel()) if self.sparsity else None
         return bytes_for(leaf.shape, leaf.dtype, kept, self.format, layout)
 
+    def header(self, name: str) -> int:
+        """About the bytes that it adds to a file's header, the recipe's included."""
+        parts = bool(self.sparsity) + (len(self.format.grid_keys) if self.format else 0)
+        settings = (100 + len(name)) * bool(self.sparsity) + (330 + len(name)) * bool(self.format)
+        return settings + parts * (90 + 2 * len(name))
+
 
 def options_of(
     sparsities: Sequence[float], choices: Sequence[Format | None], activations: Format | None

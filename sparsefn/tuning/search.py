@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from sparsefn.core import modules
 from sparsefn.core.extras import optional
 from sparsefn.core.formats import Format, integer
-from sparsefn.core.layers import weights
+from sparsefn.core.layers import embedding_names, product_names, weights
 from sparsefn.core.progress import say
 from sparsefn.core.schedules import require_count, require_within
 from sparsefn.core.selectors import Selector
@@ -49,6 +49,7 @@ class BudgetError(ValueError):
         self.trials = trials
 
 
+@torch.inference_mode(False)  # weighing the layers takes gradients
 def tune(
     model: nn.Module,
     evaluate: Evaluate,
@@ -77,7 +78,7 @@ def tune(
         max_bytes: the size of the whole file.
         max_bits, min_sparsity: means over the selected weights. Bits count scales and masks.
         max_seconds: the measured latency of `sf.export.module` on the first batch.
-        where: by default every matrix, embeddings included; for `min_sparsity`, `sf.weights(model)`.
+        where: by default `sf.weights(model)` with embeddings and heads; for `min_sparsity`, without.
         formats, sparsities: what each layer chooses among.
         solver: as a recipe names it.
         aim: under `max_drop`, the result does at most this share of the predicted harm of the mildest trial
@@ -96,7 +97,13 @@ def tune(
     kind, limit = _budget(max_drop, limits)
     require_count("trials", trials, least=1)
     require_within("aim", aim, 0.01, 1)
-    where = weights(model, None if kind == "sparsity" else "*") if where is None else where
+    if where is None:
+        known = product_names(model) | embedding_names(model)
+        where = weights(model, None if kind == "sparsity" else lambda name, _: name in known)
+    if not isinstance(solver, str | dict):
+        raise TypeError(
+            'name the solver as a recipe does: "nearest", or {"refit": {"effort": "fast"}}'
+        )
     space = Space(
         model, list(require_several(batches)), where, _options(kind, formats, sparsities), solver
     )
@@ -111,13 +118,18 @@ def tune(
 
     def meets(trial: Trial) -> bool:
         accurate = max_drop is None or baseline - trial["score"] <= max_drop + 1e-9
+        accurate = accurate and math.isfinite(trial["score"])
         return accurate and (kind is None or excess(kind, trial[kind], limit) <= 0)
 
     def safe_harm() -> float:
         return float(aim * min((t["harm"] for t in done if not meets(t)), default=math.inf))
 
     def merit(trial: Trial) -> tuple[Any, ...]:
-        return (trial["score"],) if kind else (trial["harm"] <= safe_harm(), -trial["bytes"])
+        return (
+            (trial["score"], -trial["harm"])
+            if kind
+            else (trial["harm"] <= safe_harm(), -trial["bytes"])
+        )
 
     def best() -> Trial | None:
         return done[record["best"] - 1] if "best" in record else None
@@ -133,12 +145,17 @@ def tune(
         if kind or math.isinf(safe_harm()) or (choice and len(done) + 1 < trials):
             return choice
         # The edge is found, or one trial is left: step back from it.
-        choice, kept = allocate(costs, harm, safe_harm()), best()
+        safe, kept = allocate(costs, harm, safe_harm()), best()
+        choice = choice if choice and not kept and _total(harm, choice) < safe_harm() else safe
         if any(choice == t["choice"] and (t is kept or not meets(t)) for t in done):
             return None
         settled = kept and merit(kept)[0] and kept["cost"] <= _CLOSE * _total(costs, choice)
         return None if settled else choice
 
+    if (kept := best()) and not meets(
+        {**kept, "score": score_of(model, record["small"], evaluate)}
+    ):
+        raise ValueError(f"{checkpoint} is from a search with another evaluate. Delete it.")
     while len(done) < trials and (choice := next_choice()):
         if done and time_limit is not None and time.monotonic() - began > time_limit:
             break
@@ -176,7 +193,7 @@ def _options(
     kind: str | None, formats: Sequence[Format | None] | None, sparsities: Sequence[float] | None
 ) -> list[options.Option]:
     usual: dict[str | None, Any] = {
-        "sparsity": ([None], [step / 40 for step in range(39)]),
+        "sparsity": ([None], [step / 40 for step in range(40)]),
         "seconds": (options.FOR_SPEED, (0.0, 0.9)),
     }
     own = usual.get(kind, (options.FOR_SIZE, (0.0, 0.7, 0.85)))

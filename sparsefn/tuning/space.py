@@ -48,7 +48,7 @@ class Space:
 
     def fingerprint(self, *settings: Any) -> int:
         tensors = [
-            *self.model.parameters(),
+            *self.data_leaves(),
             *trees.tensors([[c[0], c[1]] for c in self.data.calls]).values(),
         ]
         sums = [float(x.detach().double().abs().sum()) for x in tensors]
@@ -87,22 +87,22 @@ class Space:
                     * torch.tensor([o.sparsity for o in self.options], dtype=torch.float64)
                 ).round()
             )
+        in_file = kind == "bytes"
         rows = [
-            [o.bytes(self.data.dense(n), layout) for o in self.options]
+            [o.bytes(self.data.dense(n), layout) + in_file * o.header(n) for o in self.options]
             for n, layout in self.layouts.items()
         ]
         return torch.tensor(rows, dtype=torch.float64)
 
     def within(self, kind: str, limit: float, costs: Tensor, done: list[Trial]) -> float | None:
         """The total cost to allow next. Only a trial shows the exact size or time."""
-        if done and excess(kind, done[-1][kind], limit) <= 0:
-            return None
         if kind in ("bits", "sparsity"):
-            return self.count * (limit / 8 if kind == "bits" else 1 - limit)
+            return None if done else self.count * (limit / 8 if kind == "bits" else 1 - limit)
+        if done and (over := done[-1][kind] - limit) > 0:
+            return float(done[-1]["cost"] - 1.5 * over - 0.002 * limit * len(done))
         if done:
-            return float(
-                done[-1]["cost"] - 1.5 * (done[-1][kind] - limit) - 0.002 * limit * len(done)
-            )
+            spends = kind == "bytes" and len(done) < 4 and -over > 0.01 * limit
+            return float(done[-1]["cost"] - 0.9 * over) if spends else None
         if kind == "seconds":
             whole = latency.seconds_of(self.model, modules.params(self.model), self.data.calls[0])
             plain = options.Option(0.0, None)
@@ -112,8 +112,7 @@ class Space:
             self.data.dense(n).nbytes for n in self.layouts
         )
         names = [name for name, _ in (*self.model.named_parameters(), *self.model.named_buffers())]
-        header = sum(100 + 3 * len(n) for n in names) + sum(450 + 8 * len(n) for n in self.layouts)
-        return limit - others - header
+        return limit - others - sum(100 + 3 * len(name) for name in names)
 
     def recipe(self, choice: list[int]) -> Recipe:
         chosen = {name: self.options[at] for name, at in zip(self.layouts, choice, strict=True)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import tempfile
 from collections.abc import Callable
@@ -46,17 +47,23 @@ class Record(dict[str, Any]):
 
 
 def score_of(model: nn.Module, small: Tree, evaluate: Evaluate) -> float:
+    calls = itertools.count()
+
     def forward(params: Tree, /, *args: Any, **kwargs: Any) -> Any:
+        next(calls)
         return modules.call(model, params, {}, *args, **kwargs)[0]
 
     with evaluating(model):
         score = evaluate(apply(forward, small))
     try:
-        return -math.inf if math.isnan(score) else float(score)
+        score = -math.inf if math.isnan(score) else float(score)
     except (TypeError, ValueError):
         raise TypeError(
             f"evaluate(forward) must return one number, not {type(score).__name__}"
         ) from None
+    if not next(calls):
+        raise ValueError("evaluate never called its argument. Run that, in place of the model.")
+    return score
 
 
 def file_bytes(small: Tree) -> int:

@@ -210,3 +210,61 @@ def test_real_architectures(name):
     with torch.no_grad():
         expected = forward(pruned, given).square().sum() - rise.summary["loss"]
     assert rise[first]["0.9"] == pytest.approx(float(expected), abs=1e-3)
+
+
+def test_a_loss_that_would_change_buffers_is_refused_first():
+    model, x = cnn()
+    before = sf.buffers(model.train())
+    for analysis in (A.pruning_loss, A.hessian_traces):
+        with pytest.raises(ValueError, match=r"model\.eval"):
+            analysis(
+                lambda p, x: sf.call(model, p, {}, x)[0].sum(),
+                sf.params(model),
+                sf.weights(model),
+                [x],
+            )
+    torch.testing.assert_close(sf.buffers(model), before)
+
+
+class Odd(torch.nn.Module):
+    """It fills a cache on its first call, and gives its logits second."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head, self.table = torch.nn.Linear(8, 8), torch.nn.Linear(8, 4), None
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.ones_like(x) * 2
+        features = self.body(x * self.table)
+        return {"features": features, "logits": self.head(features)}
+
+
+def test_a_cache_and_other_outputs_do_not_hide_a_layers_error():
+    model, x, tx = Odd(), PAIRS[0][0], sf.quantize("head.weight", INT4)
+    small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))
+    found = A.quantization_error(model, small, [x])["head.weight"]["alone"]
+    rough = sf.call(model, sf.dense(small), {}, x)[0]["logits"]
+    assert found == pytest.approx(error(rough, model(x)["logits"].detach()), 1e-3)
+
+
+def test_the_rounding_of_an_input_is_error_that_its_layer_adds():
+    model, x = Odd(), PAIRS[0][0]
+    small = compressed(model, sf.quantize_activations("head.weight", sf.formats.integer(3)), x)
+    row = A.compare(model, small, [x])["head.weight"]
+    assert row["input_error"] == 0 < row["added"]
+
+
+def test_overflow_is_an_infinite_error():
+    model, x = torch.nn.Linear(2, 1, bias=False), torch.full((1, 2), 1e19)
+    model.weight.data = torch.tensor([[1.0, 0.0]])
+    table = A.compare(model, {"weight": torch.full((1, 2), 1e30)}, [x])
+    assert table.summary["output_error"] == float("inf")
+
+
+def test_an_rnn_counts_in_the_total_flops():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LSTM(4, 8))
+    table = A.layers(model, example=torch.randn(5, 3, 4))
+    assert table.summary["flops"] == 2 * 15 * (4 * 4 + 32 * 4 + 32 * 8)
+    assert table["1.weight_ih_l0"]["flops"] is None
+    assert "weight_ih_l0" in sf.report(model, sf.params(model), batches=[torch.randn(5, 3, 4)]).html

@@ -6,8 +6,10 @@ import torch
 from torch import nn
 
 import sparsefn as sf
+from sparsefn.oneshot.calibration import main_output
 from sparsefn.tuning import latency
 from sparsefn.tuning.allocating import allocate
+from tests import models
 from tests.support import assert_same
 
 integer = sf.formats.integer
@@ -126,7 +128,7 @@ def test_an_interrupted_search_resumes(task, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         sf.tune(model, interrupted, **options, checkpoint=tmp_path / "search")
     resumed = sf.tune(model, evaluate, **options, checkpoint=tmp_path / "search")
-    assert (resumed.trials, len(calls)) == (whole.trials, len(whole.trials) + 1)
+    assert (resumed.trials, len(calls)) == (whole.trials, len(whole.trials) + 2)  # and one check
     assert_same(sf.dense(resumed.small), sf.dense(whole.small))
     with pytest.raises(ValueError, match="another model, data or budget"):
         sf.tune(Lopsided(), evaluate, **options, checkpoint=tmp_path / "search")
@@ -160,3 +162,38 @@ def test_it_steps_back_from_a_cliff(task):
         return 1 - score(model, small, evaluate)
 
     assert errors(0.25) < 0.7 * errors(1.0) < 0.7 * 0.2
+
+
+@pytest.mark.parametrize("name", ["llama", "vit", "t5"])
+def test_a_size_that_is_known_to_fit_is_well_spent(name):
+    model, make_batch, _ = models.tiny(name)
+    batch = make_batch()
+    wanted = main_output(model.eval()(**batch)).detach()
+
+    def evaluate(forward):
+        return -float((main_output(forward(**batch)) - wanted).norm() / wanted.norm())
+
+    known = sf.tune(model, evaluate, batches=[batch], max_bits=6, **QUICK).trials["1"]
+    trials = sf.tune(model, evaluate, batches=[batch], max_bytes=known["bytes"], **QUICK).trials
+    assert trials[trials.summary["chosen"]]["score"] > 2 * known["score"]
+
+
+def test_a_tied_head_is_timed():
+    model, make_batch, _ = models.tiny("gpt2")
+    batch = make_batch()
+    with torch.inference_mode():
+        result = sf.tune(model, lambda f: f(**batch).logits.sum(), batches=[batch], max_seconds=9)
+    assert 0 < result.trials["1"]["seconds"] < 9
+
+
+def test_a_score_that_means_nothing_is_refused(task, tmp_path):
+    model, evaluate, batches, _ = task
+    with pytest.raises(ValueError, match="never called"):
+        sf.tune(model, lambda forward: 1.0, batches=batches, max_drop=0.1)
+    scores = iter([1.0, float("nan")])
+    with pytest.raises(ValueError, match="no trial met"):
+        sf.tune(model, lambda f: evaluate(f) * next(scores), batches=batches, max_bits=4, **QUICK)
+    options = {"batches": batches, "max_drop": 0.2, "trials": 2, "checkpoint": tmp_path / "search"}
+    sf.tune(model, evaluate, **options, **QUICK)
+    with pytest.raises(ValueError, match="another evaluate"):
+        sf.tune(model, lambda f: evaluate(f) ** 100, **options, **QUICK)

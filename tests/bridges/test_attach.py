@@ -296,3 +296,65 @@ def test_mistakes_are_named():
         sf.attach(sf.chain(sf.adamw(0.1), PRUNE), model, optimizer)
     with pytest.raises(ValueError, match="none of this model's"):
         sf.attach(PRUNE, mlp(), optimizer)
+
+
+def test_evaluating_with_gradients_leaves_the_ranges_alone():
+    def run(evaluates):
+        model, optimizer, handle = attached("quantize")
+        for index in range(4):
+            if evaluates:
+                model.eval()(100 * batch()[0])
+            loop(model.train(), optimizer, handle, [index])
+        return handle.state
+
+    assert_same(run(True), run(False))
+
+
+def distilling(model, teacher):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return optimizer, sf.attach(sf.distill(model, teacher), model, optimizer)
+
+
+def test_distillation_is_the_mean_over_the_passes_of_one_loss():
+    model, teacher, (a, b) = mlp(), nn.Linear(8, 4), (batch(0)[0], batch(1)[0])
+    terms = [sf.losses.distillation(model(x), teacher(x)) for x in (a, b)]
+    _, handle = distilling(model, teacher)
+    assert_near(handle.loss(0 * (model(a) + model(b)).sum()), sum(terms) / 4)
+    twin = copy.deepcopy(model)
+    torch.save(twin, io.BytesIO())
+    assert_same(twin(a), model(a))
+
+
+def test_a_loss_gets_the_terms_once_whether_or_not_it_is_the_outputs_own():
+    model, teacher, ids = models.tiny("llama")[0], models.tiny("llama")[0], models.tokens(2)
+    nn.init.normal_(teacher.lm_head.weight)
+    optimizer, handle = distilling(model, teacher)
+    term = sf.losses.distillation(model(ids).logits, teacher(ids).logits)
+    handle.loss(term)
+    assert_near(handle.loss(0 * model(ids, labels=ids).logits.sum()), term / 2)
+    loss = model(ids, labels=ids).loss / 4
+    assert handle.loss(loss) is loss
+    loss.backward()
+    optimizer.step()
+    model(ids, labels=ids).logits.sum().backward()
+    with pytest.raises(ValueError, match="went without"):
+        optimizer.step()
+
+
+def test_an_encoder_decoder_does_not_diverge_from_itself():
+    model, ids = models.tiny("t5")[0].eval(), models.tokens(2)
+    model.config.decoder_start_token_id = 0
+    own = model(ids, labels=ids).loss
+    distilling(model, model)
+    assert_near(model(ids, labels=ids).loss, own / 2)
+
+
+def test_a_group_that_is_added_later_follows_the_recipe():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.fc2.parameters(), 0.1)
+    tx = sf.recipes.load("{learning_rate: 0.01, chain: []}").build(model)
+    handle = sf.attach(tx, model, optimizer)
+    optimizer.add_param_group({"params": model.fc1.parameters()})
+    before = model.fc1.bias.detach().clone()
+    loop(model, optimizer, handle, [0])
+    assert_near(model.fc1.bias, before - 0.01 * model.fc1.bias.grad, 1e-7)

@@ -20,7 +20,7 @@ chain:
 """)
 
 
-def hf_trainer(folder, **options):
+def hf_trainer(folder, plan=RECIPE, **options):
     model, logs = models.tiny("llama")[0], []
     rows = [{"input_ids": ids, "labels": ids} for ids in models.tokens(16)]
 
@@ -45,7 +45,11 @@ def hf_trainer(folder, **options):
         train_dataset=rows,
         callbacks=[Logger()],
     )
-    return trainer, for_trainer.Compression(RECIPE).add_to(trainer), logs
+    return (
+        trainer,
+        for_trainer.Compression(plan(model) if callable(plan) else plan).add_to(trainer),
+        logs,
+    )
 
 
 def test_trainer_compresses_logs_and_resumes(tmp_path):
@@ -64,6 +68,26 @@ def test_trainer_may_not_schedule_too(tmp_path):
         hf_trainer(tmp_path, lr_scheduler_type="linear")[0].train()
 
 
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_accumulating_does_not_change_the_weight_of_distillation(smoothing, tmp_path):
+    def first_loss(rows):
+        torch.manual_seed(0)
+        teacher = models.tiny("llama")[0]
+        torch.nn.init.normal_(teacher.lm_head.weight)
+        trainer, _, logs = hf_trainer(
+            tmp_path,
+            lambda model: sf.distill(model, teacher),
+            per_device_train_batch_size=rows,
+            gradient_accumulation_steps=16 // rows,
+            label_smoothing_factor=smoothing,
+            max_steps=1,
+        )
+        trainer.train()
+        return logs[0]["loss"]
+
+    assert first_loss(4) == pytest.approx(first_loss(16), 1e-4)
+
+
 class Regression(lightning.LightningModule):
     def __init__(self):
         super().__init__()
@@ -71,6 +95,9 @@ class Regression(lightning.LightningModule):
 
     def training_step(self, given, index):
         return (self.net(given[0]) - given[1]).square().mean()
+
+    def predict_step(self, given):
+        return self.net(given[0])
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
@@ -101,3 +128,11 @@ def test_lightning_compresses_logs_and_resumes(tmp_path):
     assert sf.sparsity(whole) >= 0.75
     assert "target_sparsity" in next(tmp_path.rglob("metrics.csv")).read_text()
     assert_same(fit(tmp_path / "resumed", tmp_path / "whole" / "epoch=0.ckpt"), whole)
+    assert_same(fit(tmp_path / "finished", last := tmp_path / "whole" / "epoch=1.ckpt"), whole)
+    callback = for_lightning.Compression(RECIPE, "net")
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, callbacks=[callback])
+    (out,) = trainer.predict(Regression(), iter([batch()]), ckpt_path=last)
+    shipped = sf.apply(
+        lambda params: sf.call(mlp(), params, {}, batch()[0])[0], callback.finalize()
+    )
+    assert_same(out, shipped())

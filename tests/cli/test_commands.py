@@ -100,3 +100,11 @@ def test_it_runs_as_a_module():
     assert "compress" in subprocess.check_output(
         [sys.executable, "-m", "sparsefn", "--help"], text=True
     )
+
+
+def test_options_that_would_do_nothing_and_damaged_models_are_refused(run, tmp_path):
+    assert "--set changes" in run(f"{COMPRESS} out --bits 4 --set a=1")[2]
+    assert "--group goes" in run(f"{COMPRESS} out --sparsity 0.5 --group 8")[2]
+    assert "no folder" in run("compress ./nope --data text.txt --bits 4 --out out")[2]
+    (tmp_path / "model/model.safetensors").write_bytes(b"cut")
+    assert "damaged" in run(f"{COMPRESS} out --bits 4")[2]

@@ -8,13 +8,16 @@ import sys
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
 
 import sparsefn as sf
 from sparsefn.core.sharding import whole
@@ -228,6 +231,65 @@ def attached(_):
                 )
 
 
+class Nested(nn.Module):
+    def __init__(self, checkpoints):
+        super().__init__()
+        self.net, self.checkpoints = mlp(), checkpoints
+
+    def forward(self, x):
+        return checkpoint(self.net, x, use_reentrant=False) if self.checkpoints else self.net(x)
+
+
+def fsdp_in_practice(folder):
+    """From one shot on the whole model, through checkpointing or a call of a part, with saves between."""
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    weights = sf.weights(Nested(False))
+    tx = sf.chain(sf.prune(weights, 0.5), sf.quantize(weights, INT4, activations=F.integer(3)))
+
+    def run(sharded, checkpoints):
+        model = Nested(checkpoints)
+        params, state = sf.oneshot(tx, sf.params(model), model=model, batches=[batch()[0]])
+        if sharded:
+            fully_shard(model if checkpoints else model.net, mesh=mesh)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        handle = sf.attach(tx, model, optimizer, state=state)
+        (model if checkpoints else model.net)(batch()[0])
+        sf.load_into(model, params)
+        for index in range(3):
+            x, y = own_rows(index) if sharded else batch(index)
+            ((model if checkpoints else model.net)(x) - y).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            get_state_dict(model, optimizer)
+        assert handle.metrics()["step"] == state["prune"]["step"] + 3
+        return map_tensors(whole, model.state_dict())
+
+    for checkpoints in (False, True):
+        assert_near(run(True, checkpoints), run(False, checkpoints))
+    leaf = placer(mesh, [Shard(0)])(torch.arange(8.0).view(4, 2))
+    tree = {"a": leaf, "tied": leaf, "strided": torch.arange(6.0).view(2, 3).T}
+    sf.distributed.save(folder / "tied", tree)
+    found = sf.distributed.load(folder / "tied", like=map_tensors(torch.zeros_like, tree))
+    assert_same(map_tensors(whole, found), map_tensors(whole, tree))
+    with pytest.raises(ValueError, match=r"distributed\.save"):
+        sf.save(folder / "leaf", tree)
+
+
+def errors_on_all_ranks(_):
+    weight, group = torch.ones(4, 4), dist.group.WORLD
+    weight[-1, 0] = torch.nan
+    params = {"w": placer(*layouts()[0])(weight)}
+    with pytest.raises(ValueError, match="NaN"):
+        sf.oneshot(sf.prune("w", 0.5, pattern=P.n_of_m(2, 4)), params)
+    tx, x = sf.prune(WEIGHTS, 0.5), batch()[0]
+    for batches, problem in (
+        ([x, x + dist.get_rank()], "different"),
+        ([x[:2], x * torch.nan], "mostly"),
+    ):
+        with pytest.raises(ValueError, match=problem):
+            sf.oneshot(tx, sf.params(MODEL), model=MODEL, batches=batches, group=group)
+
+
 def tensor_parallel_step(_):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     model = parallelize_module(mlp(), mesh, {"fc1": ColwiseParallel(), "fc2": RowwiseParallel()})
@@ -266,9 +328,9 @@ def saving(folder):
     later = {"run": stepped(RESUMED, place, 3), "epoch": 3}
     report(folder)
     if dist.get_rank() == 1:
-        import torch.distributed.checkpoint as checkpoint
-
-        checkpoint.HuggingFaceStorageWriter.write_data = lambda *_: os.kill(os.getpid(), 9)
+        torch.distributed.checkpoint.HuggingFaceStorageWriter.write_data = lambda *_: os.kill(
+            os.getpid(), 9
+        )
     with contextlib.suppress(RuntimeError):  # the others lose their connection to it
         sf.distributed.save(folder / "run", later)
     os._exit(1)

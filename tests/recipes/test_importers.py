@@ -388,3 +388,48 @@ def test_mistakes_are_refused_with_their_line(text, message):
 def test_a_name_that_matches_nothing_is_refused():
     with pytest.raises(ValueError, match=r"line 3: 'fc1\.weigth'.*'fc1\.weight'"):
         sf.recipes.load(tagged(f"GMPruning {GRADUAL}".replace("weight", "weigth"))).build(mlp(), 1)
+
+
+def test_an_override_reaches_the_aliases_of_its_variable():
+    text = tagged("EpochRange end_epoch: *epochs", head="num_epochs: &epochs 90")
+    assert sf.recipes.load(text, num_epochs=200).steps(1) == 200
+
+
+def test_a_run_lasts_until_its_last_modifier_ends():
+    text = tagged("EpochRange start_epoch: 0, end_epoch: 2", f"GMPruning {GRADUAL}")
+    assert sf.recipes.load(text).steps(1) == 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "first", "second"),
+    [
+        (
+            "config_groups: {a: {targets: [Linear], weights: {num_bits: 4}}, b: {targets: ['re:.*2'], weights: {num_bits: 8}}}",
+            4,
+            8,
+        ),
+        ("targets: ['re:.*1'], scheme: {weights: {num_bits: 4}}", 4, None),
+        ("scheme: W3A16, ignore: [fc1]", None, 3),
+        (
+            "quantize: {QuantizationModifier: {ignore: [fc2], config_groups: {a: {weights: {num_bits: 5}}}}}",
+            5,
+            None,
+        ),
+    ],
+)
+def test_each_layer_gets_the_scheme_that_is_meant_for_it(settings, first, second):
+    model = mlp()
+    tx = sf.recipes.load(f"a_stage: {{a_modifiers: {{GPTQModifier: {{{settings}}}}}}}").build(model)
+    small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))
+    formats = [getattr(small[f"fc{at}.weight"], "format", None) for at in (1, 2)]
+    assert [format and format.bits for format in formats] == [first, second]
+
+
+def test_the_arguments_of_a_weight_pruning_config_need_no_type():
+    recipe = sf.recipes.load({"target_sparsity": 0.5, "end_step": 4, "backend": None})
+    assert recipe.data["chain"][0]["prune"]["score"] == "snip_momentum"
+
+
+def test_a_name_is_checked_while_a_variable_is_unset():
+    with pytest.raises(ValueError, match="'bogus' is no link"):
+        sf.recipes.load("{variables: {s: null}, chain: [prune: {sparsity: =s}, bogus]}")
