@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import warnings
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -51,11 +52,12 @@ def save(folder: str | os.PathLike[str], tree: Tree) -> None:
     writer = hf_storage.HuggingFaceStorageWriter(str(folder / name), save_distributed=True)
     with warnings.catch_warnings(action="ignore"):  # one process is fine
         state_dict_saver.save(_apart(_filled(leaves)), storage_writer=writer)
+    files = _checksums(folder / name)
     if leads:
         index = {
             "version": _VERSION,
             "folder": name,
-            "files": {file.name: file.stat().st_size for file in (folder / name).iterdir()},
+            "files": files,
             "tensors": _outline(leaves),
             "values": {key: leaf for key, leaf in trees.named(tree).items() if key not in leaves},
         }
@@ -72,20 +74,35 @@ def load(folder: str | os.PathLike[str], *, like: Tree) -> Tree:
     leaves = {key: leaf.detach().clone() for key, leaf in _tensors(like).items()}
     home, stored = Path(folder, latest["folder"]), latest["tensors"]
     problem = mismatch({**stored, **latest["values"]}, dict.fromkeys(trees.named(like)))
-    for key, wanted in _outline(leaves).items():
-        if not problem and stored.get(key) != wanted:
-            problem = f"has {key!r} as {stored.get(key, 'a value')}, not {wanted}"
+    for key, kind in _outline(leaves).items():
+        if not problem and stored.get(key) != kind:
+            problem = f"has {key!r} as {stored.get(key, 'a value')}, not {kind}"
     if problem:
         raise ValueError(
             f"{folder} is from another model or chain than like=: it {problem}. Build like= as it was built."
         )
-    for name, size in latest["files"].items():
-        if not (home / name).is_file() or (home / name).stat().st_size != size:
-            raise ValueError(f"{home / name} is missing or truncated. Copy the whole folder again.")
+    found, wanted = _checksums(home), latest["files"]
+    if damaged := [name for name in {**wanted, **found} if found.get(name) != wanted.get(name)]:
+        raise ValueError(
+            f"{home / damaged[0]} is missing, truncated or damaged. Copy the whole folder again."
+        )
     reader = hf_storage.HuggingFaceStorageReader(str(home))
     with warnings.catch_warnings(action="ignore"):
         state_dict_loader.load(_filled(leaves), storage_reader=reader)
     return trees.replace(like, {**leaves, **latest["values"]})
+
+
+def _checksums(home: Path) -> dict[str, int]:
+    """Each file's CRC-32. The ranks share the reading."""
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    own = {}
+    for path in sorted(home.glob("*.safetensors"))[rank::size]:
+        with path.open("rb") as file:
+            own[path.name] = 0
+            while piece := file.read(2**24):
+                own[path.name] = zlib.crc32(piece, own[path.name])
+    parts = ranks.texts(json.dumps(own), None) if size > 1 else [json.dumps(own)]
+    return {name: crc for part in parts for name, crc in json.loads(part).items()}
 
 
 def _apart(leaves: Leaves) -> Leaves:

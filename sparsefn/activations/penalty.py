@@ -52,7 +52,7 @@ def activation_penalty(
 
     def measure(values: Tensor) -> tuple[Tensor, Tensor]:
         # A copy, because the model may go on to change it in place.
-        return values, _MEASURES[kind](widened(values).clone()) / torch.sym_max(1, len(values))
+        return values, _MEASURES[kind](widened(values).clone()) / max(1, values.shape[0])
 
     def probes(params: Leaves, state: State) -> dict[str, Probe]:
         return dict.fromkeys(state["sites"], measure)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sparsefn.core.guards import is_traced
 from sparsefn.core.precision import sent
 
 
@@ -34,6 +35,8 @@ class Levels(NamedTuple):
 
 def floor_power_of_two(values: Tensor) -> Tensor:
     """The largest power of two that is at most each magnitude: its exponent bits alone."""
+    if is_traced() and not torch.compiler.is_compiling():  # torch 2.11 cannot vmap a view of bits
+        return (values / (2 * values.frexp().mantissa)).where(values != 0, 0)
     if values.dtype == torch.float64:
         return (values.view(torch.int64) & (0x7FF << 52)).view(torch.float64)
     return (values.view(torch.int32) & (0xFF << 23)).view(torch.float32)

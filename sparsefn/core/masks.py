@@ -11,6 +11,7 @@ from sparsefn.core.sharding import is_sharded
 from sparsefn.core.trees import Leaves
 
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_COMPILES_BOOL_VIEWS = torch.__version__ >= "2.13"
 
 
 def joined(masks: Leaves, more: Leaves) -> Leaves:
@@ -40,10 +41,10 @@ def masked(weight: Tensor, mask: Tensor) -> Tensor:
 
 def zeroed(weight: Tensor, mask: Tensor) -> Tensor:
     """`torch.where(mask, weight, 0)`."""
-    if torch.compiler.is_compiling() or weight.requires_grad or is_sharded(weight):
+    if is_traced() or weight.requires_grad or is_sharded(weight):
         return torch.where(mask, weight, 0.0)
     bits, flags = weight.view(BITS[weight.itemsize]), mask.view(torch.int8)
-    large = bits.nbytes >= 2**22 and bits.is_cpu and bits.is_contiguous() and not is_traced()
+    large = bits.nbytes >= 2**22 and bits.is_cpu and bits.is_contiguous()
     return (empty_like(bits, bits.dtype).copy_(flags).mul_(bits) if large else bits * flags).view(
         weight.dtype
     )
@@ -73,6 +74,6 @@ def _loaded(mask: Tensor) -> Tensor:
     Its CPU code loads bools one by one, 15 times slower than bytes. It sees through a view of the
     same width, so the view goes by way of a wider type.
     """
-    if not mask.is_cpu or mask.numel() % 2:
+    if not _COMPILES_BOOL_VIEWS or not mask.is_cpu or mask.numel() % 2:
         return mask
     return mask.flatten().view(torch.int16).view(torch.uint8).view(mask.shape).float() > 0

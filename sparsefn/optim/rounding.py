@@ -8,6 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from sparsefn.core.levels import floor_power_of_two
 from sparsefn.core.precision import widened
 
 
@@ -36,5 +37,4 @@ def rounded_at_random(values: Tensor, dtype: torch.dtype, chance: Tensor) -> Ten
 def _spacing(values: Tensor, dtype: torch.dtype) -> Tensor:
     """The gap between neighbours of `dtype` at each of the float32 `values`."""
     kind = torch.finfo(dtype)
-    power_of_two = (values.detach().view(torch.int32) & 0x7F800000).view(torch.float32)
-    return power_of_two.clamp(min=kind.smallest_normal) * kind.eps
+    return floor_power_of_two(values.detach()).clamp(min=kind.smallest_normal) * kind.eps

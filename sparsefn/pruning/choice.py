@@ -105,7 +105,7 @@ class Choice:
                 groups = cast(
                     "Any", {name: Sharded(group, weights) for name, group in groups.items()}
                 )
-            level = on_the_way(target) if on_the_way else as_float64(target)
+            level = as_float64(target) if on_the_way is None else on_the_way(target)
             units = {name: group.units for name, group in groups.items()}
             for limits, share in self.budget.pools(units, level):
                 pool = {name: groups[name] for name in limits}
@@ -118,7 +118,7 @@ class Choice:
                 if turnover:
                     scores = _turned_over(pool, scores, absolute, sparsity, turnover)
                     absolute = turnover.ranking.absolute
-                if keep and not on_the_way:
+                if keep and on_the_way is None:
                     kept = {
                         name: _n_of_m(name, pool[name], scores[name], absolute) for name in pool
                     }

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from sparsefn.core import trees
 from sparsefn.core.compressed import Compressed
+from sparsefn.core.guards import is_traced
 from sparsefn.core.selectors import Selector, select_weights
 from sparsefn.core.sharding import total
 from sparsefn.core.trees import Leaves, Tree
@@ -28,5 +30,6 @@ def pruned_share(leaves: Leaves) -> float:
 
 def changed_share(before: Leaves, after: Leaves) -> Tensor:
     """The share of mask entries that flipped."""
-    flips = total(Tensor.count_nonzero, (before[name] ^ mask for name, mask in after.items()))
+    count = torch.sum if is_traced() else torch.count_nonzero  # which is faster, but has no vmap
+    flips = total(count, (before[name] ^ mask for name, mask in after.items()))
     return (flips / sum(mask.numel() for mask in after.values())).float()

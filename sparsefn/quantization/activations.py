@@ -65,7 +65,7 @@ class ActivationQuantizer:
         ) or self.places.problem(params, state["sites"]):
             return problem
         for site, format in self.places.settings(params, state["sites"]).items():
-            if self._is_static(format) != bool(state["sites"][site]):
+            if self._is_static(format) != (len(state["sites"][site]) > 0):
                 return f"differs on whether the scale of {site!r} is static or dynamic"
         return None
 

@@ -49,8 +49,9 @@ def line_of(node: Any, key: Any = None) -> int | None:
 
 
 def unknown(what: str, name: Any, known: Collection[str], line: int | None) -> RecipeError:
-    close = difflib.get_close_matches(str(name)[:100], list(known), 1, 0.0)
-    hint = f"The nearest name is {close[0]!r}." if close else "There are none."
+    folded = {other.casefold(): other for other in known}
+    close = difflib.get_close_matches(str(name)[:100].casefold(), folded, 1, 0.0)
+    hint = f"The nearest name is {folded[close[0]]!r}." if close else "There are none."
     return RecipeError(f"{str(name)[:100]!r} is no {what}. {hint}", line)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from sparsefn.recipes.documents import Map, RecipeError, line_of, require_keys, unknown
+from sparsefn.recipes.documents import Map, RecipeError, line_of, require_keys, scalar, unknown
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
@@ -30,6 +30,8 @@ class Modifier:
 
     def number(self, key: str, default: Any = _REQUIRED) -> Any:
         value = self.get(key, default)
+        if isinstance(value, str) and type(scalar(value)) in (int, float):  # in quotes
+            value = scalar(value)
         if value is not None and (isinstance(value, bool) or not isinstance(value, int | float)):
             unset = isinstance(value, str) and value.startswith("=")
             fix = "Pass its variables when you load the recipe" if unset else "Write a number"
@@ -40,7 +42,7 @@ class Modifier:
         """A moment or a period. A negative one is the default. An expression may wait for its variables."""
         if str(value := self.get(key, -1)).startswith("="):
             return value
-        return default if self.number(key, -1) < 0 else value
+        return default if self.number(key, -1) < 0 else self.number(key)
 
     def names(self, key: str, default: Any = _REQUIRED) -> Any:
         value = self.get(key, default)

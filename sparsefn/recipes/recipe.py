@@ -75,7 +75,8 @@ class Recipe:
         require_keys(data, TOP_KEYS if "stages" in data else (*TOP_KEYS, *STAGE_KEYS), "a recipe")
         if data.get("sparsefn", VERSION) != VERSION:
             raise RecipeError(
-                f"its version is not {VERSION}, the one that this sparsefn reads. Upgrade sparsefn.",
+                f"its version is {str(data['sparsefn'])[:20]!r}. Write the number {VERSION}, or for a "
+                "later one upgrade sparsefn.",
                 line_of(data, "sparsefn"),
             )
         self.data, self._text = data, text

@@ -57,6 +57,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path):
     ].tolist() == [1, 1]
     with pytest.raises(ValueError, match=r"another model.*'w' as torch.float32 \[2\]"):
         sf.distributed.load(tmp_path, like={"w": torch.zeros(3), "none": torch.ones(0)})
-    next(tmp_path.glob("*/*.safetensors")).write_bytes(b"")
-    with pytest.raises(ValueError, match="truncated"):
+    shard = next(tmp_path.glob("*/*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-1] + b"x")
+    with pytest.raises(ValueError, match="damaged"):
         sf.distributed.load(tmp_path, like={"w": torch.zeros(2), "none": torch.ones(0)})

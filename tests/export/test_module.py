@@ -46,8 +46,9 @@ def test_each_chain_gets_its_kernel_and_its_result(name, rows):
     fast, exact = sf.export.module(model, small), sf.export.module(model, small, exact=True)
     assert chosen(fast) == {kernel}
     assert sf.export.support("module", model, small) == sf.export.kernels(fast)
-    assert error(fast(x), reference(model, small, x)) < (0.02 if "weights" in kernel else 1e-3)
-    assert error(exact(x), reference(model, small, x)) < 1e-3
+    close = 1e-2 if kernel == "int8" else 1e-3  # an input may round to the next code
+    assert error(fast(x), reference(model, small, x)) < (0.02 if "weights" in kernel else close)
+    assert error(exact(x), reference(model, small, x)) < close
     assert fast(x).is_contiguous()
 
 

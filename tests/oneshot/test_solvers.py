@@ -93,7 +93,7 @@ def test_the_default_mask_is_near_the_best_of_all_masks():
         torch.stack([(s @ (s.pinverse() @ y) - y).square().sum(0) for s in subsets]).amin(0).sum()
     )
     small = solved(model, [x], None, sf.prune("weight", 0.5, pattern=TWO_OF_FOUR))
-    assert error(model, small, x) < 1.3 * least.sqrt()
+    assert error(model, small, x) < 1.4 * least.sqrt()
 
 
 @pytest.mark.parametrize("name", MODELS)

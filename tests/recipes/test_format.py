@@ -152,7 +152,7 @@ CHAIN = "chain:\n- prune:\n    sparsity: "
         ("chain: " + "[" * 40 + "]" * 40, "deeper than 32"),
         (BOMB, "over 200,000 values"),
         ("chain: []\n" + "#" * 2**21, "longer than"),
-        ("sparsefn: 2\nchain: []", "Upgrade"),
+        ("sparsefn: 2\nchain: []", "upgrade sparsefn"),
         ("chain:\n\t- prune", "line 2: this is not valid YAML"),
         ("title: notes\n", "needs modifiers or a chain"),
     ],

@@ -433,3 +433,7 @@ def test_the_arguments_of_a_weight_pruning_config_need_no_type():
 def test_a_name_is_checked_while_a_variable_is_unset():
     with pytest.raises(ValueError, match="'bogus' is no link"):
         sf.recipes.load("{variables: {s: null}, chain: [prune: {sparsity: =s}, bogus]}")
+
+
+def test_a_number_may_be_in_quotes():
+    assert sf.recipes.load(tagged("EpochRange end_epoch: '3'")).steps(1) == 3

@@ -32,6 +32,10 @@ from tests.training.test_step import checkpointed, normed
 needs_compiler = pytest.mark.skipif(
     bool(compiling.missing_compiler(torch.device("cpu"))), reason="needs a C++ compiler"
 )
+BEST = "compiled" if torch.__version__ >= "2.13" else "compiled update"
+needs_one_graph = pytest.mark.skipif(
+    BEST != "compiled", reason="earlier compilers cannot trace the backward pass of a step"
+)
 TX = sf.chain(
     sf.clip_by_global_norm(0.5),
     sf.adamw(sf.schedules.warmup(sf.schedules.cosine(0.01, 9), 2)),
@@ -41,6 +45,7 @@ TX = sf.chain(
 
 
 @needs_compiler
+@needs_one_graph
 def test_one_graph_serves_a_whole_run_and_any_batch_size():
     step, start = sf.make_step(loss_fn, TX, donate=True), sf.params(MODEL)
     given, graphs = memory(start), counters["stats"]["unique_graphs"]
@@ -58,6 +63,7 @@ def test_one_graph_serves_a_whole_run_and_any_batch_size():
 
 
 @needs_compiler
+@needs_one_graph
 def test_batchnorm_compiles_and_inputs_are_spared_without_donation():
     (model, loss_fn), tx = normed(), sf.chain(sf.sgd(0.1), sf.prune("*", 0.5))
     inputs = (sf.params(model), tx.init(sf.params(model)), sf.buffers(model), *batch())
@@ -70,6 +76,7 @@ def test_batchnorm_compiles_and_inputs_are_spared_without_donation():
 
 
 @needs_compiler
+@needs_one_graph
 def test_convolutions_and_dropout_compile():
     model = nn.Sequential(
         nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3, groups=4), nn.Conv2d(4, 2, 1)
@@ -88,12 +95,14 @@ def test_convolutions_and_dropout_compile():
 
 @needs_compiler
 @pytest.mark.parametrize("reentrant", [False, True])
+@needs_one_graph
 def test_gradient_checkpointing_is_right_in_one_graph(reentrant):
     tx = sf.chain(sf.sgd(0.5), sf.quantize(WEIGHTS, sf.formats.integer(3)))
     assert_near(train(tx, 4, step=sf.make_step(checkpointed(reentrant, 2), tx)), train(tx, 4))
 
 
 @needs_compiler
+@needs_one_graph
 def test_a_transformer_compiles_once_for_all_sequence_lengths():
     config = transformers.DistilBertConfig(
         vocab_size=20, dim=8, n_layers=1, n_heads=2, hidden_dim=8, max_position_embeddings=32
@@ -164,12 +173,13 @@ def test_donation_is_safe_for_half_precision_and_a_link_that_keeps_old_weights(c
         before = params["w"].clone()
         params, state, (_, aux) = step(params, state)
         assert_same((state["custom"], aux), (kept({"w": before}), {"w": before}))
-    assert step.path == ("compiled" if compile else "eager")
+    assert step.path == (BEST if compile else "eager")
     assert_same(params["w"], torch.full_like(before, 0.98))
 
 
 @needs_compiler
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@needs_one_graph
 def test_large_products_through_onednn_give_the_same_step(monkeypatch):
     monkeypatch.setattr(passes, "onednn_is_faster", lambda: True)
     model, tx = nn.Sequential(nn.Linear(400, 360), nn.Linear(360, 400, bias=False)), sf.sgd(0.1)
@@ -201,4 +211,4 @@ def test_long_chains_compile_and_agree_with_the_hand_written_step(names):
     tx = sf.chain(*(LINKS[name] for name in names))
     step = sf.make_step(loss_fn, tx, donate=True)
     assert_near(train(tx, 12, step=step), train(tx, 12), 1e-3)
-    assert step.path == "compiled"
+    assert step.path == BEST
