@@ -19,11 +19,8 @@ def replacing_file(path: Path) -> Iterator[Path]:
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file.")
     with _beside(target) as folder:
-        draft, blank = folder / "draft", folder / "blank"
-        yield draft
-        _flush(draft)
-        blank.touch()  # safetensors makes private files: take the permissions of an ordinary one
-        shutil.copymode(target if target.is_file() else blank, draft)
+        yield (draft := folder / "draft")
+        _finish(draft, target, folder)
         draft.replace(target)
 
 
@@ -43,7 +40,7 @@ def replacing_folder(path: Path, outdated: Callable[[str], bool]) -> Iterator[Pa
         draft.mkdir()
         yield draft
         for file in draft.iterdir():
-            _flush(file)
+            _finish(file, target / file.name, folder)
         if not target.exists():
             draft.rename(target)
             return
@@ -73,7 +70,10 @@ def _beside(target: Path) -> Iterator[Path]:
         yield Path(folder)
 
 
-def _flush(file: Path) -> None:
+def _finish(file: Path, earlier: Path, scratch: Path) -> None:
+    """Onto the disk, with the permissions of the `earlier` file or of an ordinary one."""
     if file.is_file():
         with file.open("rb+") as opened:
             os.fsync(opened.fileno())
+        (blank := scratch / "blank").touch()  # safetensors makes private files
+        shutil.copymode(earlier if earlier.is_file() else blank, file)

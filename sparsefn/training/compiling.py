@@ -16,6 +16,7 @@ from torch import Tensor
 from sparsefn.core import trees
 from sparsefn.core.trees import Tree
 from sparsefn.training.gradients import guard_graph
+from sparsefn.training.workspace import Workspace
 
 _FLAGS = {
     "cpp.enable_floating_point_contract_flag": "fast"
@@ -38,7 +39,7 @@ def missing_compiler(device: torch.device) -> str | None:
     return None
 
 
-def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(fn: Callable[..., Any], workspace: Workspace) -> Callable[..., Any]:
     """`fn` as one graph."""
 
     def entry(*args: Any) -> Any:
@@ -51,14 +52,15 @@ def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         guard_graph(module.graph)
-        return torch._inductor.compile(module, inputs, options)
+        with workspace.adopting():
+            return torch._inductor.compile(module, inputs, options)
 
     graph = torch.compile(entry, fullgraph=True, backend=backend)
     failures = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
 
     def run(*args: Any) -> Any:
         try:
-            with torch._dynamo.config.patch(trace_autograd_ops=True):
+            with torch._dynamo.config.patch(trace_autograd_ops=True), workspace.used():
                 return graph(*args)
         except failures as error:
             raise CannotCompile(str(error).strip().partition("\n")[0]) from error

@@ -37,6 +37,7 @@ from sparsefn.training.compiling import CannotCompile
 from sparsefn.training.donation import refuse_shared_memory, written_over
 from sparsefn.training.gradients import gradients, guarded
 from sparsefn.training.microbatches import Batch
+from sparsefn.training.workspace import Workspace
 
 T = TypeVar("T")
 Result = tuple[Tree, State, Any]
@@ -138,7 +139,9 @@ class Step:
         else:
             compiling.begin(self._device)
             parts = (self._run, self._view, self._commit)
-            self._compiled = {part.__name__: compiling.compiled(part) for part in parts}
+            # Without donation results would come from it too, and stay in it once they are dropped.
+            self._workspace = Workspace(leaves.values() if self._donate else ())
+            self._compiled = {p.__name__: compiling.compiled(p, self._workspace) for p in parts}
             self.path = "compiled"
             if self._accumulate > 1:
                 self.path, self.reason = "compiled update", "accumulate runs the model eagerly"

@@ -49,6 +49,7 @@ def test_compress_inspect_and_report(run, tmp_path):
     )
     model(torch.tensor([ids.input_ids]))
     assert ((model.model.layers[0].mlp.up_proj.weight.view(-1, 4) == 0).sum(1) >= 2).all()
+    assert len({file.stat().st_mode for file in (tmp_path / "small").iterdir()}) == 1
     assert run(f"{COMPRESS} again --recipe small")[0] == 0
     assert (tmp_path / "again/model.safetensors").read_bytes() == (
         tmp_path / "small/model.safetensors"

@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 from torch.func import functional_call
 
 import sparsefn as sf
-from sparsefn.training import compiling, passes
+from sparsefn.training import compiling, passes, workspace
 from tests.contract.catalogue import LINKS
 from tests.contract.laws import through_a_file
 from tests.support import (
@@ -212,3 +212,23 @@ def test_long_chains_compile_and_agree_with_the_hand_written_step(names):
     step = sf.make_step(loss_fn, tx, donate=True)
     assert_near(train(tx, 12, step=step), train(tx, 12), 1e-3)
     assert step.path == BEST
+
+
+@needs_compiler
+@needs_one_graph
+def test_large_buffers_are_used_again_but_never_one_that_was_returned(monkeypatch):
+    monkeypatch.setattr(workspace, "_LARGE", 1)
+
+    def with_aux(params, x, y):
+        return loss_fn(params, x, y), 2 * params["fc1.weight"]
+
+    tx = sf.chain(sf.sgd(0.1), sf.quantize(WEIGHTS, INT8))
+    step = sf.make_step(with_aux, tx, has_aux=True, donate=True)
+    params, state, (_, first) = step(sf.params(MODEL), tx.init(sf.params(MODEL)), *batch(0))
+    copy, counts = first.clone(), []
+    for index in range(1, 5):
+        params, state = step(params, state, *batch(index))[:2]
+        counts.append(sum(map(len, step._workspace.kept.values())))
+    assert counts[0] == counts[-1] > 0
+    assert_same(first, copy)
+    assert_near((params, state), train(tx, 5), 1e-4)
