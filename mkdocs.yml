@@ -1,7 +1,8 @@
 site_name: sparsefn
 strict: true
-theme: readthedocs
+theme: {name: readthedocs, highlightjs: false}
 validation: {anchors: warn, omitted_files: warn}
+exclude_docs: "*.py"
 plugins:
   - search
   - mkdocstrings:
@@ -9,9 +10,9 @@ plugins:
         python:
           options:
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            extensions: [docs/fences.py]
             show_root_heading: true
             show_source: false
-            show_if_no_docstring: false
 nav:
   - guide.md
   - Compress: [pruning.md, quantization.md, activations.md, oneshot.md, channels.md, tuning.md]

@@ -1,6 +1,6 @@
 """Bytes exchanged and held for sharded pruning: torchrun --nproc-per-node 4 -m benchmarks.traffic"""
 
-import time
+import ctypes
 
 import torch
 import torch.distributed as dist
@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import sparsefn as sf
+from benchmarks.footprint import extra_peak
 
 
 class Traffic(TorchDispatchMode):
@@ -34,10 +35,10 @@ def measured(tx, leaves, rows):
     params, grads = ({str(at): shard() for at in range(leaves)} for _ in range(2))
     state, own = tx.init(params), leaves * rows * 1024 // mesh.size()
     held = sum(getattr(x, "_local_tensor", x).nbytes for x in tree_leaves(state))
-    began = time.perf_counter()
+    ctypes.CDLL(None).malloc_trim(0)
+    peak = extra_peak(lambda: tx.update(grads, state, params)) * 2**20
     with Traffic() as refresh:
         _, state = tx.update(grads, state, params)
-    seconds = time.perf_counter() - began
     with Traffic() as between:
         tx.update(grads, state, params)
     return {
@@ -45,7 +46,7 @@ def measured(tx, leaves, rows):
         "bytes_for_a_refresh": sum(refresh.sizes),
         "bytes_between": sum(between.sizes),
         "state_bytes_for_each_weight": held / own,
-        "seconds": seconds,
+        "more_in_a_refresh": peak / own,
     }
 
 
@@ -60,7 +61,7 @@ if __name__ == "__main__":
     rows = {
         f"{name}, {leaves} leaves of {size} by 1024": measured(tx, leaves, size)
         for name, tx in pruners.items()
-        for leaves, size in ((8, 512), (8, 5120), (80, 512))
+        for leaves, size in ((8, 1024), (8, 10240), (80, 1024))
     }
     if dist.get_rank() == 0:
         print(sf.Table(rows, f"On each of {dist.get_world_size()} ranks"))

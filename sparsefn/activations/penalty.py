@@ -15,7 +15,7 @@ from sparsefn.core.precision import widened
 from sparsefn.core.schedules import Number, Schedule, require_within
 from sparsefn.core.selectors import Selector, options_of
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Leaves, State, listing, mismatch
+from sparsefn.core.trees import Leaves, State, listing
 
 _MEASURES: dict[str, Callable[[Tensor], Tensor]] = {
     "l1": lambda values: values.abs().sum(),
@@ -68,10 +68,7 @@ def activation_penalty(
         count_step,
         name="activation_penalty",
         stage="penalty",
-        check=lambda params, state: (
-            mismatch(state, dict.fromkeys(["step", "sites"]))
-            or chosen.problem(params, state["sites"])
-        ),
+        check=chosen.check("sites", "step"),
         probes=probes,
         penalty=penalty,
         finalize=lambda leaves, state, partial: {},

@@ -17,7 +17,7 @@ from sparsefn.core.schedules import Number, require_within
 from sparsefn.core.selectors import Selector, options_of
 from sparsefn.core.sites import locate
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Leaves, State, mismatch
+from sparsefn.core.trees import Leaves, State
 from sparsefn.pruning import budgets, patterns, ramps, scores
 from sparsefn.pruning.choice import Choice
 from sparsefn.pruning.pruner import Pruner
@@ -128,10 +128,7 @@ def prune_activations(
         update,
         name="prune_activations",
         stage="sparsify",
-        check=lambda params, state: (
-            mismatch(state, dict.fromkeys(["importance", "pending", "pruner"]))
-            or chosen.problem(params, state["importance"])
-        ),
+        check=chosen.check("importance", "pending", "pruner"),
         claims=lambda state: dict.fromkeys(state["importance"], "given pruned activations"),
         probes=probes,
         observe=observe,

@@ -17,7 +17,7 @@ from sparsefn.core.schedules import Number, as_float64, require_count, require_w
 from sparsefn.core.selectors import Selector, options_of
 from sparsefn.core.sites import locate
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Leaves, State, listing, mismatch
+from sparsefn.core.trees import Leaves, State, listing
 
 
 def threshold_activations(
@@ -70,10 +70,7 @@ def threshold_activations(
         count_step,
         name="threshold_activations",
         stage="sparsify",
-        check=lambda params, state: (
-            mismatch(state, dict.fromkeys(["step", "start", "sites"]))
-            or chosen.problem(params, state["sites"])
-        ),
+        check=chosen.check("sites", "step", "start"),
         claims=lambda state: dict.fromkeys(state["sites"], "thresholded"),
         probes=probes,
         oneshot=lambda params, state: {**state, "start": counter(0)},

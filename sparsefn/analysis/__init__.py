@@ -1,12 +1,12 @@
 """Looking at a model, and at what compression would do or has done to it."""
 
-from sparsefn.analysis.activations import activations
 from sparsefn.analysis.capturing import capture, compare, set_weight
 from sparsefn.analysis.checkpoints import checkpoint
 from sparsefn.analysis.curvature import hessian_traces
-from sparsefn.analysis.learning_rates import learning_rates
+from sparsefn.analysis.rates import learning_rates
 from sparsefn.analysis.sensitivity import pruning_estimate, pruning_loss, quantization_error
 from sparsefn.analysis.sizes import layers, zeros
+from sparsefn.analysis.statistics import activations
 from sparsefn.core.dataflow import fusions
 from sparsefn.core.norms import all_finite, global_norm
 from sparsefn.oneshot.measures import outliers

@@ -10,7 +10,7 @@ from sparsefn.core.dataflow import Operation, fused_chains
 from sparsefn.core.layout import Layout
 from sparsefn.core.selectors import Selector, partition, select_weights
 from sparsefn.core.sites import locate
-from sparsefn.core.trees import Leaves, listing, mismatch
+from sparsefn.core.trees import Leaves, State, listing, mismatch
 
 Place = Literal["inputs", "outputs", "adds", "attention", "relus"]
 At: TypeAlias = Place | Sequence[Place]
@@ -67,6 +67,11 @@ class Places:
             else tuple(range(1 + layers[owner][1].stack_axis - params[owner].ndim, 0))
             for site, (owner, place) in located.items()
         }
+
+    def check(self, by_site: str, *others: str) -> Callable[[Leaves, State], str | None]:
+        """The `check` of a link whose state has these keys."""
+        keys = dict.fromkeys([by_site, *others])
+        return lambda params, state: mismatch(state, keys) or self.problem(params, state[by_site])
 
     def problem(self, params: Leaves, sites: Collection[str]) -> str | None:
         """Why a state with these sites is not this link's, in words that follow "it"."""

@@ -52,14 +52,14 @@ class ActivationQuantizer:
         state = {**self.timing.first(step), "sites": sites}
         if outputs := self._convolutions(params, sites):
             state["outputs"] = outputs
-        if self._learns:
+        if self.timing.learns:
             state["learned"] = {
                 _key(site): known["range"].new_zeros(()) for site, known in sites.items() if known
             }
         return state
 
     def check(self, params: Leaves, state: State) -> str | None:
-        keys = ("step", "fixed", "sites", *(["learned"] if self._learns else []))
+        keys = ("step", "fixed", "sites", *(["learned"] if self.timing.learns else []))
         if problem := mismatch(
             dict.fromkeys(state.keys() - {"outputs"}), dict.fromkeys(keys)
         ) or self.places.problem(params, state["sites"]):
@@ -92,7 +92,7 @@ class ActivationQuantizer:
         return {**state, "sites": sites}
 
     def update(self, updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
-        held = self.timing.started(state) if self._learns else state["fixed"]
+        held = self.timing.started(state) if self.timing.learns else state["fixed"]
         rate = self.scales.rate if self.scales else None
         sites = {
             s: ranges.tracked(known, held, rate) if known else {}
@@ -171,10 +171,6 @@ class ActivationQuantizer:
             and layout == Layout()
             and isinstance(self.places.where, Weights)
         }
-
-    @property
-    def _learns(self) -> bool:
-        return self.scales is not None and self.scales.learned
 
     def _is_static(self, format: Format) -> bool:
         return not self.dynamic and format.group is None and format.scale != "none"

@@ -45,7 +45,7 @@ def quantize(
     {'w': tensor([[ 3.,  1., -1.]])}
     """
     quantizer = WeightQuantizer(where, format, scales, _checked(format, scales, start, freeze))
-    weights = _link("quantize", quantizer, scales, view=quantizer.view)
+    weights = _link("quantize", quantizer, view=quantizer.view)
     if activations is None:
         if dynamic:
             raise ValueError("dynamic= is about activations: give them a format with activations=")
@@ -97,7 +97,7 @@ def quantize_activations(
         )
     quantizer = ActivationQuantizer(places(where, at, format, fused=True), dynamic, scales, timing)
     hooks = {hook: getattr(quantizer, hook) for hook in ("probes", "merge", "observe")}
-    return _link("quantize_activations", quantizer, scales, **hooks)
+    return _link("quantize_activations", quantizer, **hooks)
 
 
 def _checked(format: Formats, scales: Scales | None, start: int, freeze: int | None) -> Timing:
@@ -107,13 +107,12 @@ def _checked(format: Formats, scales: Scales | None, start: int, freeze: int | N
     require_scales(scales)
     require_count("start", start)
     require_count("freeze", start if freeze is None else freeze, least=start)
-    return Timing(start, freeze)
+    return Timing(start, freeze, scales is not None and scales.learned)
 
 
 def _link(
     name: str,
     quantizer: WeightQuantizer | ActivationQuantizer,
-    scales: Scales | None,
     **fields: object,
 ) -> Transform:
     fields |= {
@@ -126,6 +125,6 @@ def _link(
         stage="quantize",
         spec=quantizer,
         metrics=quantizer.timing.metrics,
-        learn=quantizer.timing.learn if scales and scales.learned else None,
+        learn=quantizer.timing.learn if quantizer.timing.learns else None,
         **fields,
     )

@@ -19,6 +19,7 @@ class Timing:
 
     start: int
     freeze: int | None
+    learns: bool
 
     def first(self, step: int | Tensor) -> State:
         return {"step": counter(step), "fixed": torch.tensor(False)}

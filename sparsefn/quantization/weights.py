@@ -58,7 +58,7 @@ class WeightQuantizer:
             state["fixed"] = state["step"] >= self.timing.freeze
         if unchanged := [name for name in select_weights(self.where, params) if name not in plan]:
             state["float"] = {name: {} for name in unchanged}
-        if self._learns:
+        if self.timing.learns:
             state["learned"] = {
                 f"{name}:scale": torch.zeros_like(state["weights"][name][chosen.name]["scale"])
                 for name, (chosen, _) in plan.items()
@@ -67,7 +67,7 @@ class WeightQuantizer:
         return state
 
     def check(self, params: Leaves, state: State) -> str | None:
-        keys = ("step", "fixed", "weights", *(["learned"] if self._learns else []))
+        keys = ("step", "fixed", "weights", *(["learned"] if self.timing.learns else []))
         if problem := mismatch({key: None for key in state if key != "float"}, dict.fromkeys(keys)):
             return problem
         plan = self.plan(params, state)
@@ -85,7 +85,7 @@ class WeightQuantizer:
         return dict.fromkeys(state["weights"], QUANTIZED)
 
     def view(self, params: Leaves, state: State) -> Leaves:
-        if not self._learns:
+        if not self.timing.learns:
             # Exact, unlike weight + (rounded - weight).
             return {
                 n: x + (params[n] - params[n].detach())
@@ -126,7 +126,7 @@ class WeightQuantizer:
     def grid(self, name: str, weight: Tensor, state: State, format: Format, layout: Layout) -> Grid:
         """The grid in force. Training and shipping both come through here."""
         stored: Grid = state["weights"][name][format.name]
-        if self._learns or self._averages:
+        if self.timing.learns or self._averages:
             return with_learned_scale(stored, format, state, f"{name}:scale")
         if not torch.compiler.is_compiling() and not anywhere(~state["fixed"]):
             return stored
@@ -157,8 +157,8 @@ class WeightQuantizer:
 
         if self._averages:
             after["weights"] = when(~state["fixed"], averaged, state["weights"])
-        elif self.timing.start if self._learns else self.timing.freeze is not None:
-            due = after["step"] == self.timing.start if self._learns else after["fixed"]
+        elif self.timing.start if self.timing.learns else self.timing.freeze is not None:
+            due = after["step"] == self.timing.start if self.timing.learns else after["fixed"]
             after["weights"] = when(due & ~state["fixed"], fitted, state["weights"])
         return updates, after
 
@@ -186,10 +186,6 @@ class WeightQuantizer:
             require_finite(name, weights[name], *grid.values())
             shipped[name] = leaves[name].encoded(chosen, layout, grid)
         return shipped
-
-    @property
-    def _learns(self) -> bool:
-        return self.scales is not None and self.scales.learned
 
     @property
     def _averages(self) -> bool:
