@@ -1,6 +1,7 @@
-"""Bytes exchanged and held for sharded pruning: torchrun --nproc-per-node 4 -m benchmarks.traffic"""
+"""Bytes exchanged and held for sharded pruning.
 
-import ctypes
+MALLOC_MMAP_THRESHOLD_=65536 torchrun --nproc-per-node 4 -m benchmarks.traffic
+"""
 
 import torch
 import torch.distributed as dist
@@ -35,7 +36,6 @@ def measured(tx, leaves, rows):
     params, grads = ({str(at): shard() for at in range(leaves)} for _ in range(2))
     state, own = tx.init(params), leaves * rows * 1024 // mesh.size()
     held = sum(getattr(x, "_local_tensor", x).nbytes for x in tree_leaves(state))
-    ctypes.CDLL(None).malloc_trim(0)
     peak = extra_peak(lambda: tx.update(grads, state, params)) * 2**20
     with Traffic() as refresh:
         _, state = tx.update(grads, state, params)

@@ -94,22 +94,23 @@ def named(tree: Tree) -> dict[str, Any]:
     if type(tree) is dict and all(type(k) is str and type(v) is Tensor for k, v in tree.items()):
         return dict(tree)
     found: dict[str, Any] = {}
-
-    def visit(name: str, subtree: Tree) -> None:
-        node = None if type(subtree) is Tensor else open_node(subtree)
-        if node is not None:
-            for key, child in node[0]:
-                visit(child_name(name, key), child)
-        elif name in found:
-            raise ValueError(
-                f"two leaves are both named {name!r}, because a name is a path joined with dots. "
-                "Rename one of their keys."
-            )
-        else:
-            found[name] = subtree
-
-    visit("", tree)
+    _collect("", tree, found)
     return found
+
+
+def _collect(name: str, tree: Tree, found: dict[str, Any]) -> None:
+    # A closure that called itself would be a cycle, and hold the leaves until garbage is collected.
+    node = None if type(tree) is Tensor else open_node(tree)
+    if node is not None:
+        for key, child in node[0]:
+            _collect(child_name(name, key), child, found)
+    elif name in found:
+        raise ValueError(
+            f"two leaves are both named {name!r}, because a name is a path joined with dots. "
+            "Rename one of their keys."
+        )
+    else:
+        found[name] = tree
 
 
 def tensors(tree: Tree) -> Leaves:

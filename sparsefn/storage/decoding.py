@@ -43,7 +43,9 @@ def decode(outline: Any, stored: Leaves, recipe: str | None = None) -> Tree:
         )
         return leaves[-1]
 
-    return node(outline, 0)
+    tree = node(outline, 0)
+    leaves.clear()  # `node` refers to itself, and would hold them until garbage is collected
+    return tree
 
 
 def _leaf(entry: Any, stored: Leaves) -> Tensor | Compressed:
