@@ -35,16 +35,12 @@ class Int8Convolution(nn.Module):
         gain: Tensor | None = None,
         relu: bool = False,
         onto: Rounding | None = None,
+        coded: bool = False,
     ) -> Tensor:
-        """`relu(gain * product + bias)`. With `onto`, as bytes, which the next one takes as they are."""
+        """`relu(gain * product + bias)`. With `onto`, as bytes, which the next one takes as `coded`."""
         if values.ndim < self.codes.ndim:
-            return self.forward(values[None], bias, gain, relu, onto)[0]
-        rounding = self.rounding
-        inputs = (
-            (values, *rounding.byte_grid())
-            if values.dtype == torch.uint8
-            else rounding.as_bytes(values)
-        )
+            return self.forward(values[None], bias, gain, relu, onto, coded)[0]
+        inputs = (values, *self.rounding.byte_grid()) if coded else self.rounding.as_bytes(values)
         weights = self.codes, self.scale if gain is None else self.scale * gain, bias
         result = (None, None) if onto is None else onto.byte_grid()
         run = torch.ops.sparsefn.int8_convolution if torch.compiler.is_compiling() else _convolved

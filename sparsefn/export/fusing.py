@@ -51,9 +51,9 @@ def fuse(block: nn.Module) -> None:
 
 
 class _Fused(nn.Module):
-    def __init__(self, layer: Packed, norm: Any, relu: bool, following: Any) -> None:
+    def __init__(self, layer: Packed, norm: Any, relu: bool, following: Any, coded: bool) -> None:
         super().__init__()
-        self.layer, self.norm, self.relu = layer, norm, relu
+        self.layer, self.norm, self.relu, self.coded = layer, norm, relu, coded
         self.onto = None if following is None else following.kernel.rounding
 
     def forward(self, values: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ class _Fused(nn.Module):
             bias = (-norm.running_mean if bias is None else bias - norm.running_mean) * gain
             bias = bias if norm.bias is None else bias + norm.bias
         kernel: Any = self.layer.kernel
-        out: Tensor = kernel.forward(values.detach(), bias, gain, self.relu, self.onto)
+        out: Tensor = kernel.forward(values.detach(), bias, gain, self.relu, self.onto, self.coded)
         return out
 
 
@@ -78,10 +78,19 @@ def _absorb(graph: fx.GraphModule, node: fx.Node, layer: Packed) -> None:
 
     norm = _module_of(graph, take(lambda user: _is_norm(_module_of(graph, user))))
     relu = take(lambda user: _is_relu(graph, user)) is not None
-    following: Any = _module_of(graph, _only_user(node))
-    in_bytes = _is_convolution(following) and following.kernel.rounding.is_whole_byte
+    after = _only_user(node)
+    following: Any = _module_of(graph, after)
+    if (
+        after
+        and after.args
+        and _is_convolution(following)
+        and following.kernel.rounding.is_whole_byte
+    ):
+        after.meta["coded"] = True
+    else:
+        following = None
     node.target = f"fused_{node.name}"
-    graph.add_module(node.target, _Fused(layer, norm, relu, following if in_bytes else None))
+    graph.add_module(node.target, _Fused(layer, norm, relu, following, "coded" in node.meta))
 
 
 def _rectify_in_place(graph: fx.GraphModule) -> None:

@@ -49,6 +49,8 @@ class Rounding(nn.Module):
         """Unsigned codes, their scale, and the code of zero."""
         format, activation = self.format, self.activation
         assert format is not None
+        if not values.is_floating_point():
+            raise TypeError(f"this layer takes floats, as the model did, and not {values.dtype}")
         values = activation.sparsified(values)
         grid = activation.grid_for(values)
         step, zero = self.byte_grid(grid)

@@ -121,3 +121,13 @@ def test_files_analyses_and_the_search_work_there(device, tmp_path):
 
     x = batch(0, 40)[0]
     assert_near(run(model_on(device), x.to(device)), run(MODEL, x), 1e-2)
+
+
+def test_channels_are_found_and_cut_there(device):
+    def run(model, x):
+        tx = sf.prune(groups := sf.channels(model, x), 0.5)
+        narrow = sf.shrink(model, sf.finalize(tx, *sf.oneshot(tx, sf.params(model))), groups)
+        return narrow(x).detach().cpu()
+
+    x = batch()[0]
+    assert_near(run(model_on(device), x.to(device)), run(MODEL, x))

@@ -303,3 +303,11 @@ def test_tied_layers_both_round_their_outputs():
     )
     small = compressed(model, tx, x)
     assert error(sf.export.module(model, small)(x), reference(model, small, x)) < 1e-3
+
+
+@needs_int8
+def test_an_image_of_bytes_is_refused_and_not_taken_for_codes():
+    model, x = cnn()
+    fast = sf.export.module(model, compressed(model, quantizer(INT8, UINT8)(sf.weights(model)), x))
+    with pytest.raises(TypeError, match="takes floats"):
+        fast(x.byte())
