@@ -75,6 +75,11 @@ def has_int8(device: torch.device) -> bool:
     return device.type == "cpu" and exact and torch.backends.mkldnn.is_available()
 
 
+def has_narrow_int8() -> bool:
+    """Whether the CPU's int8 products are fast, and exact at least for weights of 7 bits."""
+    return bool(_cpu().get("avx2") and torch.backends.mkldnn.is_available())
+
+
 def suits_onednn(left: Tensor, right: Tensor) -> bool:
     return (
         left.is_cpu

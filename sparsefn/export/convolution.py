@@ -14,18 +14,24 @@ from sparsefn.export.rounding import Rounding
 
 
 class Int8Convolution(nn.Module):
-    """Images come out with their channels last in memory."""
+    """Images come out with their channels last in memory.
+
+    Attributes:
+        halved: each code is the sum of two, on two copies of the inputs, so that no product saturates.
+    """
 
     codes: Tensor
     scale: Tensor
     like: Tensor
 
-    def __init__(self, weight: Integers, rounding: Rounding, layer: Any) -> None:
+    def __init__(self, weight: Integers, rounding: Rounding, layer: Any, halved: bool) -> None:
         super().__init__()
-        self.rounding = rounding
+        self.rounding, self.halved = rounding, halved
         self.register_buffer("like", torch.empty(0, dtype=layer.weight.dtype), persistent=False)
         self.geometry = [*layer.stride], [*layer.padding], [*layer.dilation], layer.groups
-        self.register_buffer("codes", weight.centred().clone())  # type: ignore[union-attr]
+        codes: Any = weight.centred()
+        parts = [codes // 2, codes - codes // 2] if halved else [codes]
+        self.register_buffer("codes", torch.cat(parts, 1))
         self.register_buffer("scale", weight.scale[:, 0].clone())
 
     def forward(
@@ -41,6 +47,8 @@ class Int8Convolution(nn.Module):
         if values.ndim < self.codes.ndim:
             return self.forward(values[None], bias, gain, relu, onto, coded)[0]
         inputs = (values, *self.rounding.byte_grid()) if coded else self.rounding.as_bytes(values)
+        if self.halved:
+            inputs = torch.cat([inputs[0]] * 2, 1), *inputs[1:]
         weights = self.codes, self.scale if gain is None else self.scale * gain, bias
         result = (None, None) if onto is None else onto.byte_grid()
         run = torch.ops.sparsefn.int8_convolution if torch.compiler.is_compiling() else _convolved

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -48,6 +48,11 @@ class Integers(NamedTuple):
         index = starts // (self.group or codes.shape[1])
         zero = None if self.zero is None else self.zero[:, index]
         return Integers(codes, self.scale[:, index], zero, self.bits, size)
+
+
+def can_saturate(codes: Any) -> bool:
+    """Whether two of these, each times 255, pass the 16 bits in which x86 without VNNI adds them."""
+    return bool(codes.min() < -64 or codes.max() > 64)
 
 
 def is_integer(format: Format | None) -> bool:

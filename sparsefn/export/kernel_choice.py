@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from sparsefn.core.compressed import Compressed
-from sparsefn.core.products import LARGE, has_bfloat16, has_int8
+from sparsefn.core.products import LARGE, has_bfloat16, has_int8, has_narrow_int8
 from sparsefn.export import quantized_kernels as quantized
 from sparsefn.export import sparse_kernels as sparse
+from sparsefn.export import weight_only
 from sparsefn.export.convolution import Int8Convolution
-from sparsefn.export.integers import integers, is_integer, is_static_integer
+from sparsefn.export.integers import can_saturate, integers, is_integer, is_static_integer
 from sparsefn.export.rounding import Rounding
 
 Build = Callable[[], nn.Module]
@@ -38,10 +39,10 @@ def _for_convolution(layer: Any, leaf: Compressed) -> Iterator[tuple[str, Build 
     if (
         weight is not None
         and inputs is not None
-        and weight.centred() is not None
+        and (codes := weight.centred()) is not None
         and is_static_integer(inputs)
         and leaf.values.is_cpu
-        and has_int8(leaf.values.device)
+        and (has_int8(codes.device) or has_narrow_int8())
         and layer.padding_mode == "zeros"
         and not isinstance(layer.padding, str)
         # oneDNN fails on a window that holds mostly padding.
@@ -50,7 +51,9 @@ def _for_convolution(layer: Any, leaf: Compressed) -> Iterator[tuple[str, Build 
             for p, d, k in zip(layer.padding, layer.dilation, layer.kernel_size, strict=True)
         )
     ):
-        yield "int8", lambda: Int8Convolution(weight, Rounding(inputs), layer)
+        halved = not has_int8(codes.device) and can_saturate(codes)
+        if layer.groups == 1 or not halved:
+            yield "int8", lambda: Int8Convolution(weight, Rounding(inputs), layer, halved)
     yield DENSE, None
 
 
@@ -70,7 +73,7 @@ def _for_matrix(leaf: Compressed, transposed: bool) -> Iterator[tuple[str, Build
         yield from skipping
     yield from rivals
     if fits_bfloat16(matrix):
-        yield "bfloat16 weights", lambda: quantized.Bfloat16Weights(matrix)
+        yield "bfloat16 weights", lambda: weight_only.Bfloat16Weights(matrix)
     if not matrix.is_cpu:
         yield from (kernel for kernel in skipping if kernel[0] != "csr")
     yield DENSE, None
@@ -100,10 +103,10 @@ def _integer_kernels(leaf: Compressed) -> Iterator[tuple[str, Build]]:
         yield "int8", lambda: quantized.Int8Linear(weight, Rounding(inputs))
     if device.type != "cpu":
         return
-    if weight.bits <= 4 and (block := weight.block_among(quantized.INT4_BLOCKS)):
-        yield "int4 weights", lambda: quantized.Int4Weights(weight, block)
+    if weight.bits <= 4 and (block := weight.block_among(weight_only.INT4_BLOCKS)):
+        yield "int4 weights", lambda: weight_only.Int4Weights(weight, block)
     if weight.group is None:
-        yield "int8 weights", lambda: quantized.Int8Weights(weight)
+        yield "int8 weights", lambda: weight_only.Int8Weights(weight)
 
 
 def _sparse_kernels(matrix: Tensor) -> Iterator[tuple[str, Build]]:

@@ -23,7 +23,7 @@ from sparsefn.core.extras import optional
 from sparsefn.core.progress import waiting
 from sparsefn.core.table import Table
 from sparsefn.core.trees import Tree, map_tensors
-from sparsefn.export import onnx_calls, onnx_plan
+from sparsefn.export import onnx_calls, onnx_plan, onnx_saturation
 from sparsefn.export.onnx_graph import Graph
 from sparsefn.export.refusals import listed, require_support
 
@@ -61,6 +61,7 @@ def onnx(
         planned = onnx_plan.planned(model, leaves, survey(model, example), exact)
         graph = Graph(model, planned, lambda *args: tuple(signature.call(*args).values()), exact)
         program = _traced(graph.eval(), signature, outputs)
+        onnx_saturation.guard(program.model.graph)
         if recipe := recipe_of(leaves):
             program.model.metadata_props["sparsefn.recipe"] = recipe
         data = _write(program.model, draft, Path(path).resolve())

@@ -1,9 +1,9 @@
-"""Products with integer weights. Each kernel holds its weight and takes `(values, bias)`."""
+"""Integer products, and lookups of codes. Each kernel holds its weight and takes `(values, bias)`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +11,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsefn.core.compressed import Compressed
-from sparsefn.core.trees import Leaves
 from sparsefn.export.integers import Integers, by_output
 from sparsefn.export.rounding import Rounding
 
-INT4_BLOCKS = (32, 64, 128, 256)
 _FEW_ROWS = 8  # below this, starting oneDNN's kernel takes longer than running it
 _reordered: Any = WeakIdKeyDictionary()
 
@@ -67,74 +65,6 @@ class Int8Linear(nn.Module):
         return (out if bias is None else out.add_(bias)).to(values.dtype)
 
 
-class Int4Weights(nn.Module):
-    """Weights of up to 4 bits, two to a byte, decoded inside a bfloat16 product."""
-
-    packed: Tensor
-    grid: Tensor
-
-    def __init__(self, weight: Integers, block: int) -> None:
-        super().__init__()
-        self.outputs, inputs = weight.codes.shape
-        self.block, self.padding = block, -inputs % block
-        codes, scale, zero, *_ = weight.in_blocks(block)
-        rows = (0, 0, 0, -self.outputs % 16)
-        nibbles = F.pad(codes.int() + 8, rows)
-        self.register_buffer("packed", torch._convert_weight_to_int4pack_for_cpu(nibbles, 1))
-        scale = scale.bfloat16()
-        parts = [
-            F.pad(part, rows).T for part in (scale, scale * (0 if zero is None else -zero.float()))
-        ]
-        self.register_buffer("grid", torch.stack(parts, -1).bfloat16().contiguous())
-
-    def forward(self, values: Tensor, bias: Tensor | None) -> Tensor:
-        rows, parts = _bfloat16_rows(values, self.padding), cast("Leaves", self._buffers)
-        out = torch._weight_int4pack_mm_for_cpu(
-            rows, parts["packed"], self.block, parts["grid"].bfloat16()
-        )
-        return _finished(
-            out[:, : self.outputs].contiguous() if self.outputs % 16 else out, values, bias
-        )
-
-
-class Bfloat16Weights(nn.Module):
-    """Weights that bfloat16 holds with no loss, at half the bytes to read."""
-
-    matrix: Tensor
-
-    def __init__(self, matrix: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("matrix", matrix.to(torch.bfloat16, copy=True).contiguous())
-
-    def forward(self, values: Tensor, bias: Tensor | None) -> Tensor:
-        return _finished(F.linear(_bfloat16_rows(values, 0), self.matrix.bfloat16()), values, bias)
-
-
-class Int8Weights(nn.Module):
-    """Weights of up to 8 bits with a scale for each output, decoded inside a bfloat16 product."""
-
-    codes: Tensor
-    scale: Tensor
-    shift: Tensor | None
-
-    def __init__(self, weight: Integers) -> None:
-        super().__init__()
-        self.padding = -weight.codes.shape[1] % 32  # the kernel reads whole vectors
-        centred, scale = weight.centred(), weight.scale[:, 0].bfloat16()
-        codes = weight.codes if centred is None else centred
-        self.register_buffer("codes", F.pad(codes, (0, self.padding)))
-        self.register_buffer("scale", scale)
-        unfit = centred is None and weight.zero is not None
-        self.register_buffer("shift", -scale.float() * weight.zero[:, 0] if unfit else None)  # type: ignore[index]
-
-    def forward(self, values: Tensor, bias: Tensor | None) -> Tensor:
-        rows = _bfloat16_rows(values, self.padding)
-        out = torch._weight_int8pack_mm(rows, self.codes, self.scale.bfloat16())
-        if self.shift is not None:
-            out = out + rows.float().sum(1, keepdim=True) * self.shift
-        return _finished(out, values, bias)
-
-
 class Lookup(nn.Module):
     """An embedding that decodes only the rows that are asked for."""
 
@@ -155,16 +85,6 @@ class Lookup(nn.Module):
         grid = {k: F.embedding(values, p)[..., groups] if p.ndim else p for k, p in parts.items()}
         levels = self.format.from_codes(F.embedding(values, self.codes))
         return self.format.decode(levels, grid, self.dtype)
-
-
-def _bfloat16_rows(values: Tensor, padding: int) -> Tensor:
-    rows = values.reshape(-1, values.shape[-1]).bfloat16().contiguous()
-    return F.pad(rows, (0, padding)) if padding else rows
-
-
-def _finished(rows: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-    out = rows.to(values.dtype).view(*values.shape[:-1], rows.shape[1])
-    return out if bias is None else out.add_(bias)
 
 
 def _integer_product(rows: Tensor, codes: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import sparsefn as sf
-from sparsefn.core.products import has_bfloat16, has_int8
+from sparsefn.core.products import has_bfloat16, has_int8, has_narrow_int8
+from sparsefn.export import weight_only
 from sparsefn.export.rounding import Rounding
 from tests import models
 from tests.export.cases import (
@@ -29,25 +30,28 @@ from tests.export.cases import (
 )
 from tests.support import assert_same
 
-needs_int8 = pytest.mark.skipif(not has_int8(torch.device("cpu")), reason="needs VNNI")
+needs_int8 = pytest.mark.skipif(not has_narrow_int8(), reason="needs AVX2")
+VNNI = has_int8(torch.device("cpu"))
 
 
 def chosen(fast):
     return set(sf.export.kernels(fast).column("kernel").values())
 
 
-@needs_int8
 @pytest.mark.parametrize("rows", [(1,), (3,), (), (7, 11)])
 @pytest.mark.parametrize("name", CHAINS)
 def test_each_chain_gets_its_kernel_and_its_result(name, rows):
     (model, x), (make, kernel, _) = mlp(), CHAINS[name]
+    if kernel == "int8" and not VNNI:
+        kernel = "int4 weights" if name == "w4a4" else "int8 weights"
     small = compressed(model, make(sf.weights(model)), x)
     x = torch.randn(*rows, 96)
     fast, exact = sf.export.module(model, small), sf.export.module(model, small, exact=True)
     assert chosen(fast) == {kernel}
     assert sf.export.support("module", model, small) == sf.export.kernels(fast)
     close = 1e-2 if kernel == "int8" else 1e-3  # an input may round to the next code
-    assert error(fast(x), reference(model, small, x)) < (0.02 if "weights" in kernel else close)
+    rough = 0.1 if name in ("w4a4", "thresholded") else 0.02  # where a small error makes a jump
+    assert error(fast(x), reference(model, small, x)) < (rough if "weights" in kernel else close)
     assert error(exact(x), reference(model, small, x)) < close
     assert fast(x).is_contiguous()
 
@@ -77,10 +81,10 @@ def test_convolutions(name):
 @needs_int8
 def test_batch_norm_runs_inside_the_convolution():
     model, x = cnn()
-    fast = sf.export.module(model, compressed(model, quantizer(INT8, UINT8)(sf.weights(model)), x))
-    calls = []
+    small = compressed(model, quantizer(integer(7), UINT8)(sf.weights(model)), x)
+    fast, calls = sf.export.module(model, small), []
     fast.blocks[0].norm.register_forward_hook(lambda *_: calls.append(1))
-    fast(x)
+    assert error(fast(x), reference(model, small, x)) < 5e-3
     assert not calls
 
 
@@ -287,9 +291,9 @@ def test_convolutions_of_any_geometry(data):
     model = getattr(nn, f"Conv{axes}d")(
         inputs * groups, outputs * groups, kernel, stride, padding, dilation, groups
     )
-    small = compressed(
-        model, quantizer(INT8, UINT8, scales=sf.scales.min_max())(sf.weights(model)), x
-    )
+    format = integer(data.draw(st.sampled_from([7, 8])))
+    tx = quantizer(format, UINT8, scales=sf.scales.min_max())(sf.weights(model))
+    small = compressed(model, tx, x)
     assert error(sf.export.module(model, small)(x), reference(model, small, x)) < 1e-4
 
 
@@ -302,7 +306,31 @@ def test_tied_layers_both_round_their_outputs():
         sf.quantize_activations(where, integer(4), at=("inputs", "outputs")),
     )
     small = compressed(model, tx, x)
-    assert error(sf.export.module(model, small)(x), reference(model, small, x)) < 1e-3
+    fast = sf.export.module(model, small, exact=True)
+    assert error(fast(x), reference(model, small, x)) < 1e-3
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+@pytest.mark.parametrize("name", ["w4", "w4 short group", "ternary", "w8", "w8 unsigned"])
+def test_many_rows_meet_weights_that_are_decoded_in_pieces(name, bfloat16, monkeypatch):
+    monkeypatch.setattr(weight_only, "_PIECE", 64 * 128)
+    monkeypatch.setattr(weight_only, "_BFLOAT16", bfloat16)
+    model, x = nn.Linear(100, 200), torch.randn(2, 70, 100)
+    small = compressed(model, CHAINS[name][0]("weight"))
+    fast = sf.export.module(model, small)
+    for run in (fast, torch.compile(fast, fullgraph=True, backend="aot_eager")):
+        assert error(run(x), reference(model, small, x)) < 0.01
+    torch.compiler.reset()
+
+
+def test_nibbles_packed_for_another_cpu_are_refused(monkeypatch):
+    model = nn.Linear(64, 64)
+    small = compressed(model, CHAINS["w4"][0]("weight"))
+    with monkeypatch.context() as patch:
+        patch.setattr(weight_only, "_NIBBLES", "nibbles_for_another")
+        state = sf.export.module(model, small).state_dict()
+    with pytest.raises(RuntimeError, match="nibbles_for_another"):
+        sf.export.module(model, small).load_state_dict(state)
 
 
 @needs_int8

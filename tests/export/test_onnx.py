@@ -28,11 +28,7 @@ def session(path):
     onnx.checker.check_model(path, full_check=True)
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.optimized_model_filepath = 3, f"{path}.optimized"
-    options.add_session_config_entry("session.x64quantprecision", "0" if VNNI else "1")
     return onnxruntime.InferenceSession(path, options)
-
-
-VNNI = torch.cpu.get_capabilities().get("avx512_vnni")
 
 
 def run(path, batch):
@@ -166,3 +162,34 @@ def test_a_refusal_or_a_failure_leaves_the_earlier_file(path, tmp_path):
     with pytest.raises(RuntimeError):
         sf.export.onnx(model, sf.params(model), x[..., :5], path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+
+
+@pytest.mark.parametrize("layer", ["linear", "convolution", "weight-only"])
+def test_the_largest_codes_do_not_saturate(layer, path):
+    model, x = nn.Linear(64, 16), torch.rand(8, 64) / 4 + 0.75
+    if layer == "convolution":
+        model, x = nn.Conv2d(16, 16, 2), x.view(2, 16, 4, 4)
+    model.weight.data.uniform_(0.8, 1)
+    small = compressed(
+        model, quantizer(INT8, None if layer == "weight-only" else UINT8)("weight"), x
+    )
+    sf.export.onnx(model, small, x, path)
+    assert error(run(path, x), reference(model, small, x)) < 0.01
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_either_kind_of_cpu_folds_the_guard_into_int8_kernels(exact, path):
+    model, x = cnn()
+    small = compressed(model, quantizer(INT8, UINT8)(sf.weights(model)), x)
+    sf.export.onnx(model, small, x, path)
+    file = onnx.load(path)
+    (weights,) = (t for t in file.graph.initializer if t.name == "saturation/weights")
+    (total,) = (t for t in file.graph.initializer if t.name == "saturation/sum")
+    weights.raw_data, total.raw_data = bytes(16), bytes([not exact, 0, 0, 0])
+    onnx.save(file, path)
+    session(path)
+    graph = onnx.load(f"{path}.optimized", "protobuf").graph
+    types = {t.name: t.data_type for t in graph.initializer}
+    kinds = [types[node.input[3]] for node in graph.node if node.op_type == "QLinearConv"]
+    assert kinds == [onnx.TensorProto.INT8 if exact else onnx.TensorProto.UINT8] * 5
+    assert "If" not in operators(f"{path}.optimized")
