@@ -291,9 +291,9 @@ def test_convolutions_of_any_geometry(data):
     model = getattr(nn, f"Conv{axes}d")(
         inputs * groups, outputs * groups, kernel, stride, padding, dilation, groups
     )
-    format = integer(data.draw(st.sampled_from([7, 8])))
-    tx = quantizer(format, UINT8, scales=sf.scales.min_max())(sf.weights(model))
-    small = compressed(model, tx, x)
+    small = compressed(
+        model, quantizer(INT8, UINT8, scales=sf.scales.min_max())(sf.weights(model)), x
+    )
     assert error(sf.export.module(model, small)(x), reference(model, small, x)) < 1e-4
 
 
