@@ -42,7 +42,7 @@ def _for_convolution(layer: Any, leaf: Compressed) -> Iterator[tuple[str, Build 
         and (codes := weight.centred()) is not None
         and is_static_integer(inputs)
         and leaf.values.is_cpu
-        and (has_int8(codes.device) or has_narrow_int8())
+        and has_narrow_int8()
         and layer.padding_mode == "zeros"
         and not isinstance(layer.padding, str)
         # oneDNN fails on a window that holds mostly padding.

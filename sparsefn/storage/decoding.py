@@ -21,31 +21,32 @@ from sparsefn.storage.packing import unpack, unpack_codes, unpack_grid
 
 def decode(outline: Any, stored: Leaves, recipe: str | None = None) -> Tree:
     """The tree. Each stored tensor serves once, so a small file cannot unfold into a huge one."""
-    leaves: list[Tensor | Compressed] = []
+    return _node(outline, 0, stored, recipe, [])
 
-    def node(entry: Any, depth: int) -> Tree:
-        if depth > DEEPEST:
-            raise ValueError(f"it nests deeper than {DEEPEST} levels")
-        match entry:
-            case {"dict": list(pairs)}:
-                return {key: node(child, depth + 1) for key, child in pairs}
-            case {"list": list(children)}:
-                return [node(child, depth + 1) for child in children]
-            case {"tuple": list(children)}:
-                return tuple(node(child, depth + 1) for child in children)
-            case {"value": None | str() | int() | float() as value}:
-                return value
-            case {"same": int(ordinal)}:
-                return leaves[ordinal]
-        leaf = _leaf(entry, stored)
-        leaves.append(
-            replace(leaf, recipe=recipe and str(recipe)) if isinstance(leaf, Compressed) else leaf
-        )
-        return leaves[-1]
 
-    tree = node(outline, 0)
-    leaves.clear()  # `node` refers to itself, and would hold them until garbage is collected
-    return tree
+def _node(
+    entry: Any, depth: int, stored: Leaves, recipe: str | None, leaves: list[Tensor | Compressed]
+) -> Tree:
+    """`leaves` are those decoded so far, which a later entry may name again."""
+    if depth > DEEPEST:
+        raise ValueError(f"it nests deeper than {DEEPEST} levels")
+    below = depth + 1, stored, recipe, leaves
+    match entry:
+        case {"dict": list(pairs)}:
+            return {key: _node(child, *below) for key, child in pairs}
+        case {"list": list(children)}:
+            return [_node(child, *below) for child in children]
+        case {"tuple": list(children)}:
+            return tuple(_node(child, *below) for child in children)
+        case {"value": None | str() | int() | float() as value}:
+            return value
+        case {"same": int(ordinal)}:
+            return leaves[ordinal]
+    leaf = _leaf(entry, stored)
+    leaves.append(
+        replace(leaf, recipe=recipe and str(recipe)) if isinstance(leaf, Compressed) else leaf
+    )
+    return leaves[-1]
 
 
 def _leaf(entry: Any, stored: Leaves) -> Tensor | Compressed:

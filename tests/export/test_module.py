@@ -81,7 +81,8 @@ def test_convolutions(name):
 @needs_int8
 def test_batch_norm_runs_inside_the_convolution():
     model, x = cnn()
-    small = compressed(model, quantizer(integer(7), UINT8)(sf.weights(model)), x)
+    format = INT8 if VNNI else integer(7)  # so that the grouped convolutions get the kernel too
+    small = compressed(model, quantizer(format, UINT8)(sf.weights(model)), x)
     fast, calls = sf.export.module(model, small), []
     fast.blocks[0].norm.register_forward_hook(lambda *_: calls.append(1))
     assert error(fast(x), reference(model, small, x)) < 5e-3
@@ -306,7 +307,7 @@ def test_tied_layers_both_round_their_outputs():
         sf.quantize_activations(where, integer(4), at=("inputs", "outputs")),
     )
     small = compressed(model, tx, x)
-    fast = sf.export.module(model, small, exact=True)
+    fast = sf.export.module(model, small, exact=not VNNI)  # else in bfloat16, which moves codes
     assert error(fast(x), reference(model, small, x)) < 1e-3
 
 
