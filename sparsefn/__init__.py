@@ -3,33 +3,36 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from sparsefn.activations.penalty import activation_penalty
-from sparsefn.activations.prune import prune_activations
-from sparsefn.activations.threshold import threshold_activations
+from sparsefn import formats
+from sparsefn.base import schedules
+from sparsefn.base.layout import Layout
+from sparsefn.base.selectors import Weights
+from sparsefn.base.table import Table
 from sparsefn.bridges.attach import attach
 from sparsefn.catalogue import available
-from sparsefn.core import formats, schedules
-from sparsefn.core.activation import Activation
-from sparsefn.core.compressed import Compressed, apply, dense
 from sparsefn.core.finalize import finalize
-from sparsefn.core.layers import weights
-from sparsefn.core.layout import Layout
-from sparsefn.core.modules import buffers, call, load_into, params
-from sparsefn.core.selectors import Weights
-from sparsefn.core.table import Table
+from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform, apply_updates, chain
-from sparsefn.oneshot.compress import oneshot
-from sparsefn.oneshot.streaming import oneshot_checkpoint
-from sparsefn.oneshot.weightless import without_weights
-from sparsefn.optim.adapter import from_torchopt
+from sparsefn.formats.activation import Activation
+from sparsefn.formats.compressed import Compressed, dense
+from sparsefn.models.runner import apply, call
+from sparsefn.models.state import buffers, load_into, params
+from sparsefn.models.weights import weights
+from sparsefn.models.without_weights import without_weights
+from sparsefn.oneshot.from_checkpoint import oneshot_checkpoint
+from sparsefn.oneshot.run import oneshot
 from sparsefn.optim.averaging import average, averaged
+from sparsefn.optim.clipping import clip_by_global_norm, clip_by_unit_norm, normalize_gradients
 from sparsefn.optim.edits import assign, freeze, rewind
 from sparsefn.optim.gates import accumulate, scale_loss, skip_nonfinite
 from sparsefn.optim.metrics import metrics
 from sparsefn.optim.routing import by_leaf, during, offload
 from sparsefn.optim.rules import adam, adamw, sgd
-from sparsefn.optim.scaling import clip_by_global_norm, clip_by_unit_norm, normalize_gradients
+from sparsefn.optim.torchopt import from_torchopt
 from sparsefn.pruning import budgets, patterns, ramps, scores
+from sparsefn.pruning.activations.penalty import activation_penalty
+from sparsefn.pruning.activations.prune import prune_activations
+from sparsefn.pruning.activations.threshold import threshold_activations
 from sparsefn.pruning.depth import drop_layers, drop_skipped, skip_layers
 from sparsefn.pruning.fixed import keep_mask, keep_zeros
 from sparsefn.pruning.lasso import group_lasso
@@ -40,6 +43,7 @@ from sparsefn.quantization import scales
 from sparsefn.quantization.folding import fold_batch_norm
 from sparsefn.quantization.lora import lora
 from sparsefn.quantization.quantize import quantize, quantize_activations
+from sparsefn.quantization.target import GridTarget
 from sparsefn.shrinking.cutting import shrink
 from sparsefn.shrinking.finding import channels
 from sparsefn.solving import solvers
@@ -69,9 +73,11 @@ else:
 __all__ = [
     "Activation",
     "Compressed",
+    "GridTarget",
     "Layout",
     "Step",
     "Table",
+    "Traits",
     "Transform",
     "Weights",
     "accumulate",

@@ -5,8 +5,9 @@ from __future__ import annotations
 import fnmatch
 import inspect
 
-from sparsefn.core import formats, schedules
-from sparsefn.core.trees import listing
+from sparsefn import formats
+from sparsefn.base import schedules
+from sparsefn.base.validation import format_names
 from sparsefn.optim import rules
 from sparsefn.pruning import budgets, patterns, ramps, scores
 from sparsefn.quantization import scales
@@ -34,7 +35,9 @@ def available(kind: str, *filters: str) -> list[str]:
     ['adam', 'adamw']
     """
     if kind not in _KINDS:
-        raise ValueError(f"there is no kind {kind!r}. Choose among {listing(_KINDS, len(_KINDS))}.")
+        raise ValueError(
+            f"there is no kind {kind!r}. Choose among {format_names(_KINDS, len(_KINDS))}."
+        )
     names = (
         name for name in _KINDS[kind].__all__ if inspect.isfunction(getattr(_KINDS[kind], name))
     )

@@ -14,12 +14,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import hf_storage, state_dict_loader, state_dict_saver
 
-from sparsefn.core import ranks, trees
-from sparsefn.core.atomic import replacing_file
-from sparsefn.core.running import Seen, merged_over
-from sparsefn.core.sharding import local
+from sparsefn.base import collectives, trees
+from sparsefn.base.outputs import replacing_file
+from sparsefn.base.sharding import local_shard
+from sparsefn.base.trees import Leaves, Tree
+from sparsefn.base.validation import describe_mismatch
+from sparsefn.core.phases import Seen, merge_across_ranks
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Leaves, Tree, mismatch
 
 __all__ = ["all_reduce", "load", "save"]
 
@@ -27,13 +28,13 @@ _LATEST, _VERSION = "latest.json", 1
 
 
 def all_reduce(
-    tx: Transform, grads: Tree, seen: Seen | None = None, group: ranks.Group = None
+    tx: Transform, grads: Tree, seen: Seen | None = None, group: collectives.ProcessGroup = None
 ) -> tuple[Tree, Seen | None]:
     """For a hand-written step: the mean of the ranks' gradients, and all that they have observed."""
     leaves = trees.tensors(grads)
     device = next(iter(leaves.values())).device
-    seen = None if seen is None else merged_over(tx.links, seen, group, device)
-    return trees.replace(grads, ranks.averaged(leaves, group)), seen
+    seen = None if seen is None else merge_across_ranks(tx.links, seen, group, device)
+    return trees.replace(grads, collectives.all_reduce_mean(leaves, group)), seen
 
 
 def save(folder: str | os.PathLike[str], tree: Tree) -> None:
@@ -73,7 +74,7 @@ def load(folder: str | os.PathLike[str], *, like: Tree) -> Tree:
     latest = _latest(Path(folder))
     leaves = {key: leaf.detach().clone() for key, leaf in _tensors(like).items()}
     home, stored = Path(folder, latest["folder"]), latest["tensors"]
-    problem = mismatch({**stored, **latest["values"]}, dict.fromkeys(trees.named(like)))
+    problem = describe_mismatch({**stored, **latest["values"]}, dict.fromkeys(trees.named(like)))
     for key, kind in _outline(leaves).items():
         if not problem and stored.get(key) != kind:
             problem = f"has {key!r} as {stored.get(key, 'a value')}, not {kind}"
@@ -101,7 +102,7 @@ def _checksums(home: Path) -> dict[str, int]:
             own[path.name] = 0
             while piece := file.read(2**24):
                 own[path.name] = zlib.crc32(piece, own[path.name])
-    parts = ranks.texts(json.dumps(own), None) if size > 1 else [json.dumps(own)]
+    parts = collectives.all_gather_text(json.dumps(own), None) if size > 1 else [json.dumps(own)]
     return {name: crc for part in parts for name, crc in json.loads(part).items()}
 
 
@@ -111,7 +112,7 @@ def _apart(leaves: Leaves) -> Leaves:
     return {
         key: leaf
         if leaf.is_contiguous()
-        and owners.setdefault(local(leaf).untyped_storage().data_ptr(), key) == key
+        and owners.setdefault(local_shard(leaf).untyped_storage().data_ptr(), key) == key
         else leaf.clone(memory_format=torch.contiguous_format)
         for key, leaf in leaves.items()
     }

@@ -7,9 +7,9 @@ from sparsefn.analysis.rates import learning_rates
 from sparsefn.analysis.sensitivity import pruning_estimate, pruning_loss, quantization_error
 from sparsefn.analysis.sizes import layers, zeros
 from sparsefn.analysis.statistics import activations
-from sparsefn.core.dataflow import fusions
-from sparsefn.core.norms import all_finite, global_norm
-from sparsefn.oneshot.measures import outliers
+from sparsefn.base.norms import all_finite, global_norm
+from sparsefn.models.graph import fusions
+from sparsefn.oneshot.outliers import outliers
 from sparsefn.oneshot.thresholds import find_thresholds
 
 __all__ = [

@@ -14,14 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from sparsefn.analysis.running import Sides, Version, calls_in, relative, sites_of
-from sparsefn.core import modules, trees
-from sparsefn.core.compressed import Compressed
-from sparsefn.core.layers import product_names, weights
-from sparsefn.core.masks import zeroed
-from sparsefn.core.precision import widened
-from sparsefn.core.selectors import Selector, select
-from sparsefn.core.table import Table
-from sparsefn.core.trees import Tree
+from sparsefn.base import trees
+from sparsefn.base.dtypes import upcast
+from sparsefn.base.masks import apply_mask
+from sparsefn.base.selectors import Selector, select
+from sparsefn.base.table import Table
+from sparsefn.base.trees import Tree
+from sparsefn.formats.compressed import Compressed
+from sparsefn.models import state as model_state
+from sparsefn.models.weights import product_names, weights
 from sparsefn.oneshot.calibration import main_output
 from sparsefn.quantization.weights import require_finite
 from sparsefn.storage.files import save
@@ -75,7 +76,7 @@ def compare(model: nn.Module, small: Tree, batches: Iterable[Any]) -> Table:
     `model` holds the float weights. `added` is the output's error less the input's: where it is large,
     error enters. The summary has the error of the model's output.
     """
-    leaves = modules.by_own_name(model, small)
+    leaves = model_state.by_own_name(model, small)
     names = [name for name, leaf in leaves.items() if isinstance(leaf, Compressed)] or [
         name for name, leaf in model.named_parameters() if leaf.ndim > 1
     ]
@@ -135,7 +136,7 @@ def set_weight(small: Tree, name: str, value: Tensor, *, exactly: bool = False) 
     mask = None if exactly else leaf.mask
     new = replace(
         leaf,
-        values=value if mask is None else zeroed(value, mask),
+        values=value if mask is None else apply_mask(value, mask),
         mask=mask,
         format=None,
         grid={},
@@ -155,6 +156,6 @@ def set_weight(small: Tree, name: str, value: Tensor, *, exactly: bool = False) 
 def squares(found: Tensor, wanted: Tensor) -> Tensor:
     """The summed squares of the error, and of `wanted`, where that is finite."""
     finite = wanted.isfinite()
-    wanted = widened(wanted).where(finite, 0)
+    wanted = upcast(wanted).where(finite, 0)
     error = (found.to(wanted.device) - wanted).where(finite, 0)
     return torch.stack([error.square().sum(), wanted.square().sum()]).double()

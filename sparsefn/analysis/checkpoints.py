@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsefn.analysis.sizes import Row, row_of, summary_of, visible
-from sparsefn.core.compressed import Compressed
-from sparsefn.core.layout import Layout
-from sparsefn.core.progress import progress
-from sparsefn.core.table import Table
-from sparsefn.core.trees import named
+from sparsefn.base.layout import Layout
+from sparsefn.base.progress import progress
+from sparsefn.base.table import Table
+from sparsefn.base.trees import named
+from sparsefn.formats.compressed import Compressed
+from sparsefn.formats.packing import unpack
 from sparsefn.storage.files import is_ours, load
-from sparsefn.storage.packing import unpack
 from sparsefn.storage.shards import Checkpoint
 
 _PARTS = ("_packed", "_scale", "_zero_point", "_shape", "_global_scale", "_g_idx")

@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparsefn.analysis.running import each_of, require_pure
-from sparsefn.core import noise, trees
-from sparsefn.core.dataflow import arguments
-from sparsefn.core.running import loss_of
-from sparsefn.core.schedules import require_count
-from sparsefn.core.selectors import Selector, select_weights
-from sparsefn.core.table import Table
-from sparsefn.core.tap import Tap
-from sparsefn.core.trees import Leaves, Tree
+from sparsefn.base import random, trees
+from sparsefn.base.selectors import Selector, select_weights
+from sparsefn.base.table import Table
+from sparsefn.base.trees import Leaves, Tree
+from sparsefn.base.validation import require_count
+from sparsefn.core.phases import scalar_loss
+from sparsefn.models.graph import batch_arguments
+from sparsefn.models.tap import Tap
 
 
 def hessian_traces(
@@ -48,11 +48,11 @@ def hessian_traces(
     for count, batch in enumerate(each_of(batches, "Probing curvature")):
         if not count:
             require_pure(loss_fn, params, batch)
-        args, kwargs = arguments(batch)
+        args, kwargs = batch_arguments(batch)
 
         def loss(own: Leaves, args: Any = args, kwargs: Any = kwargs) -> Tensor:
             with torch.random.fork_rng([]):
-                return loss_of(
+                return scalar_loss(
                     loss_fn(trees.replace(params, {**leaves, **own}), *args, **kwargs), False
                 )
 
@@ -66,7 +66,7 @@ def hessian_traces(
             own = torch.zeros(probes, len(names), dtype=torch.float64)
             for probe in range(probes):
                 signs = {
-                    k: (noise.uniform(x, seed, count, probe, k) - 0.5).sign().to(x.dtype)
+                    k: (random.uniform(x, seed, count, probe, k) - 0.5).sign().to(x.dtype)
                     for k, x in origin.items()
                 }
                 for key, product in times_hessian(signs)[0].items():

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from sparsefn.analysis.running import each_of
-from sparsefn.core import schedules
-from sparsefn.core.dataflow import arguments
-from sparsefn.core.progress import progress
-from sparsefn.core.table import Table
+from sparsefn.base import schedules
+from sparsefn.base.progress import progress
+from sparsefn.base.table import Table
+from sparsefn.base.trees import Tree
+from sparsefn.base.validation import require_count
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Tree
+from sparsefn.models.graph import batch_arguments
 from sparsefn.optim.rules import adamw
 from sparsefn.training.step import make_step
 
@@ -40,7 +41,7 @@ def learning_rates(
     Args:
         optimizer: from a learning rate to a chain, such as `sf.sgd`.
     """
-    schedules.require_count("steps", steps, least=2)
+    require_count("steps", steps, least=2)
     if not 0 < low < high:
         raise ValueError(f"the rates must rise from above zero, and {low} to {high} does not")
     rate = schedules.exponential(low, high / low, steps - 1)
@@ -52,7 +53,7 @@ def learning_rates(
     taken = itertools.cycle(itertools.islice(each_of(batches, "Reading batches"), steps))
     with torch.random.fork_rng([]):
         for at, batch in zip(progress(range(steps), "Raising the rate"), taken, strict=False):
-            params, state, loss = step(params, state, arguments(batch))
+            params, state, loss = step(params, state, batch_arguments(batch))
             mean = _SMOOTHING * mean + (1 - _SMOOTHING) * float(loss)
             smoothed = mean / (1 - _SMOOTHING ** (at + 1))
             rows[str(at)] = {

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from sparsefn.core.products import product
-from sparsefn.core.tap import PRODUCTS, Hook, tensors_in
+from sparsefn.base.matmul import product
+from sparsefn.models.tap import PRODUCTS, Hook, tensors_in
 
 T = TypeVar("T")
 # Each gives one new tensor, and changes nothing that a later operation reads.

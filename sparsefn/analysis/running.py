@@ -9,18 +9,18 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import nn
 
-from sparsefn.core import trees
-from sparsefn.core.compressed import activation_hooks, dense
-from sparsefn.core.dataflow import arguments, evaluating
-from sparsefn.core.layers import weights
-from sparsefn.core.progress import progress
-from sparsefn.core.selectors import Selector, select_weights
-from sparsefn.core.sites import locate, site_at
-from sparsefn.core.tap import Hook
-from sparsefn.core.trees import Tree
-from sparsefn.oneshot.batches import Call, calls_of, require_several
+from sparsefn.base import trees
+from sparsefn.base.progress import progress
+from sparsefn.base.selectors import Selector, select_weights
+from sparsefn.base.trees import Tree
+from sparsefn.formats.compressed import dense
+from sparsefn.models.batches import Call, calls_of, require_several
+from sparsefn.models.graph import batch_arguments, eval_mode
+from sparsefn.models.lockstep import Source, copied, run
+from sparsefn.models.sites import activation_hooks, site_name, split_site
+from sparsefn.models.tap import Hook
+from sparsefn.models.weights import weights
 from sparsefn.oneshot.calibration import with_buffers
-from sparsefn.oneshot.streams import Source, copied, run
 from sparsefn.training.gradients import guarded
 
 Sides: TypeAlias = Literal["inputs", "outputs", "both"]
@@ -42,7 +42,7 @@ class Version:
             site: marked(hook) if version is other else hook
             for version in (self, other)
             for site, hook in version.hooks.items()
-            if (locate(site, leaves)[0] == name) == (version is other)
+            if (split_site(site, leaves)[0] == name) == (version is other)
         }
         return mixed
 
@@ -55,7 +55,7 @@ class Version:
             own = hooks.get(site, _unchanged)
             hooks[site] = _composed(watch, own) if site in ahead else _composed(own, watch)
         source = Source(self.model, lambda name: self.load(name).to(self.device))
-        with evaluating(self.model):
+        with eval_mode(self.model):
             return run(self.model, copied(call, self.device), source, hooks, None)
 
 
@@ -82,7 +82,7 @@ def sites_of(model: nn.Module, where: Selector | None, at: Sides) -> dict[str, s
     )
     places = ("input", "output") if at == "both" else (at[:-1],)
     return {
-        f"{n}:{p}": site_at(n, p)
+        f"{n}:{p}": site_name(n, p)
         for n, layout in layouts.items()
         if not layout.lookup
         for p in places
@@ -97,7 +97,7 @@ def relative(squares: Any) -> float:
 
 def require_pure(loss_fn: Callable[..., Any], params: Tree, batch: Any) -> None:
     """Refuse, before it does so, a loss that would change the model's buffers."""
-    args, kwargs = arguments(batch)
+    args, kwargs = batch_arguments(batch)
     with torch.no_grad(), torch.random.fork_rng([]), guarded():
         args, kwargs = trees.map_tensors(torch.clone, (args, kwargs))
         loss_fn(params, *args, **kwargs)

@@ -12,18 +12,19 @@ from torch import Tensor, nn
 from sparsefn.analysis.capturing import squares
 from sparsefn.analysis.replaying import Replay
 from sparsefn.analysis.running import Version, calls_in, each_of, relative, require_pure
-from sparsefn.core import modules, trees
-from sparsefn.core.compressed import Compressed
-from sparsefn.core.dataflow import arguments
-from sparsefn.core.precision import widened
-from sparsefn.core.progress import progress
-from sparsefn.core.running import loss_of
-from sparsefn.core.schedules import require_within
-from sparsefn.core.selectors import Selector, select_weights
-from sparsefn.core.table import Table
-from sparsefn.core.trees import Tree
+from sparsefn.base import trees
+from sparsefn.base.dtypes import upcast
+from sparsefn.base.progress import progress
+from sparsefn.base.selectors import Selector, select_weights
+from sparsefn.base.table import Table
+from sparsefn.base.trees import Tree
+from sparsefn.base.validation import require_within
+from sparsefn.core.phases import scalar_loss
+from sparsefn.formats.compressed import Compressed
+from sparsefn.models import state as model_state
+from sparsefn.models.graph import batch_arguments
 from sparsefn.oneshot.calibration import main_output
-from sparsefn.oneshot.solved import solved_alone
+from sparsefn.oneshot.solve_layers import solved_alone
 from sparsefn.pruning.patterns import Pattern
 from sparsefn.solving.problem import Goal
 
@@ -45,7 +46,7 @@ def pruning_estimate(params: Tree, where: Selector, levels: Sequence[float] = LE
     for level in levels:
         require_within("each level", level, 0, 1)
     for name in progress(select_weights(where, leaves), "Ranking weights"):
-        sizes = widened(leaves[name].detach()).abs().flatten().cpu().numpy()
+        sizes = upcast(leaves[name].detach()).abs().flatten().cpu().numpy()
         sizes.sort()  # numpy's is vectorised, and many times faster than torch's
         ends = np.array([round(level * len(sizes)) for level in (*levels, *np.linspace(0, 1, 101))])
         cuts = np.unique(ends)
@@ -83,11 +84,11 @@ def pruning_loss(
         replay = Replay()
 
         def loss(changed: dict[str, Tensor], replay: Replay = replay, batch: Any = batch) -> float:
-            args, kwargs = arguments(trees.map_tensors(Tensor.clone, batch))
+            args, kwargs = batch_arguments(trees.map_tensors(Tensor.clone, batch))
             run = functools.partial(
                 loss_fn, trees.replace(params, leaves | changed), *args, **kwargs
             )
-            return float(loss_of(replay.run(run, *changed.values()), False))
+            return float(scalar_loss(replay.run(run, *changed.values()), False))
 
         baselines.append(loss({}))
         for name, layout in layouts.items():
@@ -112,7 +113,7 @@ def quantization_error(model: nn.Module, small: Tree, batches: Iterable[Any]) ->
     `model` holds the float weights. A layer's activations go with it, so it serves for pruning too. Make
     `small` with `solver=sf.solvers.nearest()`: a solved layer also makes up for those before it.
     """
-    leaves = modules.by_own_name(model, small)
+    leaves = model_state.by_own_name(model, small)
     names = [name for name, leaf in leaves.items() if isinstance(leaf, Compressed)]
     if not names:
         raise ValueError("small has no compressed layer. Pass what sf.finalize returned.")

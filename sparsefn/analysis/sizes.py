@@ -11,16 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sparsefn.core import modules, trees
-from sparsefn.core.compressed import Compressed, dense, stand_ins
-from sparsefn.core.dataflow import arguments, evaluating
-from sparsefn.core.layers import embedding_names, product_names, weights
-from sparsefn.core.layout import WITHIN_BLOCK, Layout
-from sparsefn.core.selectors import Selector, select_weights
-from sparsefn.core.table import Table
-from sparsefn.core.tap import Tap
-from sparsefn.core.trees import Tree
-from sparsefn.storage.packing import stored_bytes
+from sparsefn.base import trees
+from sparsefn.base.layout import WITHIN_BLOCK, Layout
+from sparsefn.base.selectors import Selector, select_weights
+from sparsefn.base.table import Table
+from sparsefn.base.trees import Tree
+from sparsefn.formats.compressed import Compressed, dense, meta_leaves
+from sparsefn.formats.packing import stored_bytes
+from sparsefn.models import state as model_state
+from sparsefn.models.graph import batch_arguments, eval_mode
+from sparsefn.models.tap import Tap
+from sparsefn.models.weights import embedding_names, product_names, weights
 
 Row = dict[str, Any]
 
@@ -39,7 +40,9 @@ def layers(
     >>> sf.analysis.layers(torch.nn.Linear(8, 4), example=torch.randn(2, 8))["weight"]["flops"]
     128
     """
-    leaves = modules.by_own_name(model, dict(model.named_parameters()) if tree is None else tree)
+    leaves = model_state.by_own_name(
+        model, dict(model.named_parameters()) if tree is None else tree
+    )
     layouts, buffers = weights(model, include="*"), dict(model.named_buffers())
     flops = {} if example is None else _flops(model, layouts, example)
     rows = {name: row_of(leaf, layouts.layout_of(name), block) for name, leaf in leaves.items()}
@@ -76,7 +79,7 @@ def zeros(
     """
     leaves = {n: x for n, x in trees.named(tree).items() if isinstance(x, Tensor | Compressed)}
     rows = {}
-    for name, layout in select_weights(where, stand_ins(leaves)).items():
+    for name, layout in select_weights(where, meta_leaves(leaves)).items():
         kept = _nonzero(leaves[name])
         row: Row = {"sparsity": 1 - int(kept.count_nonzero()) / kept.numel()}
         rows[name] = row
@@ -162,10 +165,10 @@ def _flops(model: nn.Module, layouts: Mapping[str, Layout], example: Any) -> dic
 
     hooks = {name: functools.partial(read, name, -1) for name in layouts}
     hooks |= {f"{name}:output": functools.partial(read, name, 1) for name in layouts}
-    args, kwargs = arguments(trees.map_tensors(Tensor.clone, example))
+    args, kwargs = batch_arguments(trees.map_tensors(Tensor.clone, example))
     # The counter knows no fused attention for the CPU, and no fused RNN.
     with (
-        evaluating(model),
+        eval_mode(model),
         sdpa_kernel(SDPBackend.MATH),
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
         torch.backends.cudnn.flags(enabled=False),

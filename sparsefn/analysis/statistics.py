@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sparsefn.analysis.running import Sides, Version, calls_in, sites_of
-from sparsefn.core.pieces import PIECE
-from sparsefn.core.places import require_seen
-from sparsefn.core.precision import widened
-from sparsefn.core.schedules import require_count
-from sparsefn.core.selectors import Selector
-from sparsefn.core.table import Table
-from sparsefn.core.trees import Tree, listing
+from sparsefn.base.chunking import CHUNK
+from sparsefn.base.dtypes import upcast
+from sparsefn.base.selectors import Selector
+from sparsefn.base.table import Table
+from sparsefn.base.trees import Tree
+from sparsefn.base.validation import format_names, require_count
+from sparsefn.models.site_selection import require_seen
 
 STATISTICS = ("sparsity", "min", "max", "mean", "deviation", "histogram")
 
@@ -53,7 +53,7 @@ def activations(
     require_count("bins", bins, least=4)
     if bins % 4 or not set(statistics) <= set(STATISTICS):
         raise ValueError(
-            f"bins must be a multiple of 4, and statistics among {listing(STATISTICS, 9)}"
+            f"bins must be a multiple of 4, and statistics among {format_names(STATISTICS, 9)}"
         )
     sites, version = sites_of(model, where, at), Version(model, tree)
     tallies = {name: _Tally(name, axis, set(statistics), bins, samples) for name in sites}
@@ -87,8 +87,8 @@ class _Tally:
     def add(self, values: Tensor) -> Tensor:
         if not values.numel():
             return values
-        rows = self._rows(widened(values.detach()))
-        step = max(1, 2 * PIECE // rows[0].numel()) if rows.is_cpu else len(rows)
+        rows = self._rows(upcast(values.detach()))
+        step = max(1, 2 * CHUNK // rows[0].numel()) if rows.is_cpu else len(rows)
         for piece in rows.split(step):  # each is read once from memory, and then from the cache
             self._take(piece)
         return values
@@ -114,7 +114,7 @@ class _Tally:
         """As `[before, axis, after]`."""
         if self.axis is None:
             flat = values.permute(values.dim_order()).flatten()
-            return flat.view(-1, 1, math.gcd(len(flat), 2**14) if len(flat) > PIECE else len(flat))
+            return flat.view(-1, 1, math.gcd(len(flat), 2**14) if len(flat) > CHUNK else len(flat))
         if not -values.ndim <= self.axis < values.ndim:
             raise ValueError(
                 f"{self.name!r} has no axis {self.axis}. Leave it out of the selector."

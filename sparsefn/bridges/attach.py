@@ -13,25 +13,27 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sparsefn.bridges import groups
-from sparsefn.bridges.in_place import reshard
-from sparsefn.bridges.scopes import Scopes
-from sparsefn.bridges.stepping import Stepper, hosted_by
-from sparsefn.bridges.terms import Terms
-from sparsefn.core import learning, modules, ranks, trees
+from sparsefn.base import collectives, trees
+from sparsefn.base.schedules import Number
+from sparsefn.base.sharding import is_sharded, shard_like
+from sparsefn.base.trees import State, Tree
+from sparsefn.bridges import param_groups
+from sparsefn.bridges.forward import Scopes
+from sparsefn.bridges.fsdp import reshard
+from sparsefn.bridges.loss_terms import Terms
+from sparsefn.bridges.optimizer import Stepper, hosted_by
+from sparsefn.core import learned_tensors
 from sparsefn.core.finalize import finalize
-from sparsefn.core.modules import OwnHook
-from sparsefn.core.running import (
+from sparsefn.core.phases import (
     check_state,
-    contexts,
-    merged_over,
+    compute_view,
+    enter_contexts,
+    merge_across_ranks,
     penalties,
-    view_of,
 )
-from sparsefn.core.schedules import Number
-from sparsefn.core.sharding import is_sharded, placed_like
-from sparsefn.core.transform import Transform, of_links
-from sparsefn.core.trees import State, Tree
+from sparsefn.core.transform import Transform, from_links
+from sparsefn.models import state as model_state
+from sparsefn.models.state import OwnHook
 from sparsefn.optim.metrics import metrics
 
 _WRAPPERS = re.compile(r"\b(_checkpoint_wrapped_module|_orig_mod)\.")
@@ -46,7 +48,7 @@ def attach(
     state: State | None = None,
     example: Any = None,
     seed: int = 0,
-    group: ranks.Group = None,
+    group: collectives.ProcessGroup = None,
 ) -> Handle:
     """Drive `tx` from `optimizer.step()`, until the handle is detached.
 
@@ -84,7 +86,7 @@ class Handle:
         state: State | None = None,
         example: Any = None,
         seed: int = 0,
-        group: ranks.Group = None,
+        group: collectives.ProcessGroup = None,
         constant_scheduler: bool = False,
         loss_in_output: bool = True,
     ) -> None:
@@ -104,20 +106,23 @@ class Handle:
         reshard(self.model)
         self._clock, hosted = hosted_by(tx.links)
         replaced = hosted.optimizer if hosted else None
-        self.tx = of_links({key: link for key, link in tx.links.items() if key != replaced})
+        self.tx = from_links({key: link for key, link in tx.links.items() if key != replaced})
         _require_hostable(self.tx, self.model, self.optimizer)
         params, links = dict(self.model.named_parameters()), self.tx.links
         if state is None:
             given = {} if example is None else {"model": self.model, "example": example}
             state = self.tx.init(params, seed, **given)
         elif any(map(is_sharded, params.values())):
-            on_weights = of_links({key: link for key, link in links.items() if not link.probes})
+            on_weights = from_links({key: link for key, link in links.items() if not link.probes})
             state = _placed(state, on_weights.init(params))
         self.state = _copied({key: own for key, own in state.items() if key != replaced})
         check_state(links, dict(params), self.state)
-        self._scheduled = groups.Scheduled(hosted, self.model, self.optimizer, constant_scheduler)
+        self._scheduled = param_groups.Scheduled(
+            hosted, self.model, self.optimizer, constant_scheduler
+        )
         self._learned = {
-            n: x.clone().requires_grad_() for n, x in learning.learned(links, self.state).items()
+            n: x.clone().requires_grad_()
+            for n, x in learned_tensors.learned(links, self.state).items()
         }
         self._stepper = Stepper(
             links, self.state, list(tx.links).index(replaced) if replaced else None
@@ -154,7 +159,7 @@ class Handle:
     def finalize(self, *, partial: bool = False) -> Tree:
         """`sf.finalize` of the model's parameters and buffers, as they are now."""
         self._scopes.in_place.restore()
-        params, buffers = self._scopes.params(), modules.buffers(self.model)
+        params, buffers = self._scopes.params(), model_state.buffers(self.model)
         small = finalize(self.tx, params, self.state, buffers=buffers, partial=partial)
         return {_WRAPPERS.sub("", name): leaf for name, leaf in small.items()}
 
@@ -171,7 +176,7 @@ class Handle:
         self._scheduled.own = {
             key: saved["own"].get(key, own) for key, own in self._scheduled.own.items()
         }
-        for name, value in learning.learned(self.tx.links, self.state).items():
+        for name, value in learned_tensors.learned(self.tx.links, self.state).items():
             leaf = self._learned[name]
             leaf.detach().copy_(value)
             self.optimizer.state[leaf] = trees.map_tensors(
@@ -189,7 +194,7 @@ class Handle:
         undo.enter_context(self.optimizer.register_step_pre_hook(self._on_step))
         undo.enter_context(self.optimizer.register_step_post_hook(self._after_step))
         if self._learned:
-            undo.enter_context(groups.also_training(self.optimizer, self._learned))
+            undo.enter_context(param_groups.also_training(self.optimizer, self._learned))
             undo.enter_context(
                 self.model.register_forward_pre_hook(OwnHook(self._follow_zero_grad))
             )
@@ -198,7 +203,9 @@ class Handle:
         if self._group is not None:
             for leaf in self._learned.values():  # DDP knows only the model's own
                 undo.enter_context(
-                    leaf.register_hook(lambda grad: ranks.averaged({"": grad}, self._group)[""])
+                    leaf.register_hook(
+                        lambda grad: collectives.all_reduce_mean({"": grad}, self._group)[""]
+                    )
                 )
         undo.callback(self._scopes.remove)
         undo.callback(self._scheduled.write, None)
@@ -220,7 +227,7 @@ class Handle:
             self._scheduled.write(self.state[self._clock]["step"])
         if terms.needed or any(link.context for link in self.tx.links.values()):
             self._contexts.close()
-            self._contexts.enter_context(contexts(self.tx.links, self.state, terms.watched))
+            self._contexts.enter_context(enter_contexts(self.tx.links, self.state, terms.watched))
             if terms.needed:  # after the contexts' own hooks
                 hook = OwnHook(terms.after_forward)
                 self._contexts.enter_context(
@@ -245,7 +252,7 @@ class Handle:
     @torch.no_grad()
     def _before_step(self) -> None:
         self._scopes.in_place.restore()
-        if groups.is_idle(self.optimizer):
+        if param_groups.is_idle(self.optimizer):
             return
         if not self._scopes.shards and any(map(is_sharded, self._scopes.params().values())):
             raise ValueError("the model was sharded after sf.attach. Shard it first.")
@@ -258,11 +265,13 @@ class Handle:
                 "backward, write: loss = handle.loss(loss)"
             )
         if self._stepper.reads_gradients:
-            groups.unscale(self.optimizer)
+            param_groups.unscale(self.optimizer)
         self._add_penalties()
         if self._group is not None:
             device = next(self.model.parameters()).device
-            self._scopes.seen = merged_over(self.tx.links, self._scopes.seen, self._group, device)
+            self._scopes.seen = merge_across_ranks(
+                self.tx.links, self._scopes.seen, self._group, device
+            )
         self._stepper.before(self._scopes.params(), self._learned, self._scopes.seen)
         self._applies = True
 
@@ -271,14 +280,14 @@ class Handle:
         links = self.tx.links
         if self._terms.taken or not any(link.penalty for link in links.values()):
             return
-        groups.unscale(self.optimizer)
+        param_groups.unscale(self.optimizer)
         leaves = [
             x for x in (*self._scopes.params().values(), *self._learned.values()) if x.requires_grad
         ]
         with torch.enable_grad():
-            state = learning.with_learned(links, self.state, self._learned)
+            state = learned_tensors.with_learned(links, self.state, self._learned)
             total = sum(
-                penalties(links, view_of(links, self._scopes.params(), state), state),
+                penalties(links, compute_view(links, self._scopes.params(), state), state),
                 torch.zeros(()),
             )
         grads = torch.autograd.grad(total, leaves, allow_unused=True) if total.requires_grad else ()
@@ -308,7 +317,7 @@ def _placed(state: State, like: State) -> State:
     places = trees.tensors(like)
 
     def placed(name: str, leaf: Tensor) -> Tensor:
-        return placed_like(leaf.to(places[name].device), places[name]) if name in places else leaf
+        return shard_like(leaf.to(places[name].device), places[name]) if name in places else leaf
 
     return dict(trees.map_named(placed, dict(state)))
 

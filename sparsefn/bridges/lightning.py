@@ -11,10 +11,10 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
+from sparsefn.base.sharding import gather_full
+from sparsefn.base.trees import Tree, map_tensors
 from sparsefn.bridges.attach import Handle
-from sparsefn.core.sharding import whole
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Tree, map_tensors
 from sparsefn.recipes.recipe import Recipe
 
 
@@ -73,7 +73,9 @@ class Compression(Callback):
     def state_dict(self) -> dict[str, Any]:
         recipe = self.plan.to_yaml() if isinstance(self.plan, Recipe) else None
         return {
-            "handle": map_tensors(whole, self.handle.state_dict()) if self.handle else self._saved,
+            "handle": map_tensors(gather_full, self.handle.state_dict())
+            if self.handle
+            else self._saved,
             "recipe": recipe,
             "steps_per_epoch": self._steps_per_epoch,
         }

@@ -9,10 +9,10 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from sparsefn.base.sharding import gather_full
+from sparsefn.base.trees import Tree, map_tensors
 from sparsefn.bridges.attach import Handle
-from sparsefn.core.sharding import whole
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Tree, map_tensors
 from sparsefn.recipes.recipe import Recipe
 from sparsefn.storage.files import load, save
 
@@ -87,7 +87,9 @@ class Compression(TrainerCallback):
             self._load(Path(self._resumed) if named else _checkpoint(args, state))
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        saved = self.handle and map_tensors(whole, self.handle.state_dict())  # all ranks take part
+        saved = self.handle and map_tensors(
+            gather_full, self.handle.state_dict()
+        )  # all ranks take part
         if saved and args.should_save:
             save(_checkpoint(args, state) / _FILE, saved)
             if isinstance(self.plan, Recipe):

@@ -15,16 +15,16 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from sparsefn import analysis, export, recipes
-from sparsefn.core import modules
-from sparsefn.core.compressed import apply
-from sparsefn.core.extras import optional
+from sparsefn.base.optional_imports import import_optional
+from sparsefn.base.progress import progress
+from sparsefn.base.table import Table
+from sparsefn.base.trees import Tree
 from sparsefn.core.finalize import finalize
-from sparsefn.core.layers import weights
-from sparsefn.core.progress import progress
-from sparsefn.core.table import Table
-from sparsefn.core.trees import Tree
 from sparsefn.export.refusals import require_support
-from sparsefn.oneshot.compress import oneshot
+from sparsefn.models import runner
+from sparsefn.models.runner import apply
+from sparsefn.models.weights import weights
+from sparsefn.oneshot.run import oneshot
 from sparsefn.recipes.modifiers import call
 from sparsefn.solving.solvers import nearest
 
@@ -42,7 +42,7 @@ def require_output(model: str, out: Path) -> None:
 def pretrained(
     name: str, device: str, *, causal: bool = True, tokenizes: bool = True
 ) -> tuple[Any, Any]:
-    hf = optional("transformers", "transformers")
+    hf = import_optional("transformers", "transformers")
     if not sys.stderr.isatty():
         hf.logging.disable_progress_bar()
     if not Path(name).is_dir() and (Path(name).exists() or name.startswith((".", "/"))):
@@ -168,7 +168,7 @@ def _sizes(table: Table) -> dict[str, Any]:
 @torch.no_grad()
 def _perplexity(model: Any, tree: Tree, tests: list[Tensor]) -> float:
     def loss(params: Tree, ids: Tensor) -> float:
-        logits = modules.call(model, params, {}, ids)[0].logits
+        logits = runner.call(model, params, {}, ids)[0].logits
         return float(F.cross_entropy(logits[0, :-1].float(), ids[0, 1:]))
 
     run = apply(loss, tree)

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from sparsefn import analysis, recipes
+from sparsefn.base.table import Table
 from sparsefn.cli import language, timelines
-from sparsefn.core.table import Table
 from sparsefn.recipes.documents import parse
 from sparsefn.reporting.page import report as make_report
 from sparsefn.storage.files import load

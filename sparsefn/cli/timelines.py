@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 
-from sparsefn.core.atomic import replacing_file
-from sparsefn.core.extras import optional
-from sparsefn.core.selectors import options_of
-from sparsefn.core.table import Table
-from sparsefn.optim.hosted import OTHERS
-from sparsefn.pruning.pruner import Pruner
+from sparsefn.base.optional_imports import import_optional
+from sparsefn.base.outputs import replacing_file
+from sparsefn.base.table import Table
+from sparsefn.core.traits import OTHERS
 from sparsefn.recipes.recipe import Recipe, stages_of
 
 _POINTS = 2000
@@ -50,11 +48,10 @@ def curves(recipe: Recipe, steps_per_epoch: int) -> Table:
     found: dict[str, list[float]] = (
         {"epoch": (steps / steps_per_epoch).tolist()} if in_epochs else {"step": steps.tolist()}
     )
-    for pruner in (link.spec for link in links if isinstance(link.spec, Pruner)):
-        for target in options_of(pruner.choice.sparsity):
-            curve = pruner.timeline.level(pruner.timeline.tick(steps), target).tolist()
-            if curve not in found.values():
-                found[f"sparsity {sum(key.startswith('sparsity') for key in found) + 1}"] = curve
+    for schedule in (one for link in links for one in link.traits.sparsity_schedules):
+        curve = torch.as_tensor(schedule(steps)).tolist()
+        if curve not in found.values():
+            found[f"sparsity {sum(key.startswith('sparsity') for key in found) + 1}"] = curve
     for group, schedule in settings.get("lr", {}).items():
         found["learning rate" + ("" if group == OTHERS else f" of {group}")] = [
             float(schedule(step)) for step in steps
@@ -64,7 +61,9 @@ def curves(recipe: Recipe, steps_per_epoch: int) -> Table:
 
 def draw(curves: Table, path: Path) -> None:
     (unit, times), *rest = curves.column("values").items()
-    figure: Any = optional("matplotlib.figure", "analysis").Figure((8, 5), layout="constrained")
+    figure: Any = import_optional("matplotlib.figure", "analysis").Figure(
+        (8, 5), layout="constrained"
+    )
     for axes, kind in zip(
         figure.subplots(2, sharex=True), ("sparsity", "learning rate"), strict=True
     ):

@@ -1,1 +1,1 @@
-"""The protocol and what it stands on: trees, selectors, layouts, formats and the tap."""
+"""The protocol: links, chains, and the phases of a step."""

@@ -8,13 +8,14 @@ from collections.abc import Callable
 
 import torch
 
-from sparsefn.core import trees
-from sparsefn.core.compressed import Compressed
-from sparsefn.core.masks import zeroed
-from sparsefn.core.running import check_state, masks_of
-from sparsefn.core.sharding import whole
+from sparsefn.base import trees
+from sparsefn.base.masks import apply_mask
+from sparsefn.base.sharding import gather_full
+from sparsefn.base.trees import Leaves, State, Tree
+from sparsefn.base.validation import format_names
+from sparsefn.core.phases import chain_masks, check_state
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Leaves, State, Tree, listing
+from sparsefn.formats.compressed import Compressed
 
 
 def finalize(
@@ -31,20 +32,20 @@ def finalize(
         buffers: shipped beside the parameters, as `sf.load_into` needs them.
         partial: ship things as they stand, though a schedule has not finished.
     """
-    leaves = {name: whole(leaf.detach()) for name, leaf in trees.tensors(params).items()}
+    leaves = {name: gather_full(leaf.detach()) for name, leaf in trees.tensors(params).items()}
     check_state(tx.links, leaves, state)
     # What ships is whole on every rank. An optimizer's moments have no part in it.
     state = {
-        k: own if tx.links[k].stage == "optimizer" else trees.map_tensors(whole, own)
+        k: own if tx.links[k].stage == "optimizer" else trees.map_tensors(gather_full, own)
         for k, own in state.items()
     }
-    masks = masks_of(tx.links, state)
+    masks = chain_masks(tx.links, state)
     if broken := [name for name in masks if leaves[name].max().isnan()]:
         raise ValueError(
-            f"{listing(broken)} hold NaN. Training has diverged: go back to a checkpoint."
+            f"{format_names(broken)} hold NaN. Training has diverged: go back to a checkpoint."
         )
     shipped = {
-        name: Compressed(zeroed(leaf, masks[name]), leaf.dtype, masks[name].clone())
+        name: Compressed(apply_mask(leaf, masks[name]), leaf.dtype, masks[name].clone())
         if name in masks
         else Compressed(leaf, leaf.dtype)
         for name, leaf in leaves.items()
@@ -75,7 +76,7 @@ def finalize(
         raise ValueError("buffers= needs the parameters as a dict, as sf.params(model) gives them")
     if both := [name for name in buffers if name in leaves]:
         raise ValueError(
-            f"{listing(both)} are among both the parameters and the buffers. Keep one."
+            f"{format_names(both)} are among both the parameters and the buffers. Keep one."
         )
     return {**small, **trees.map_tensors(lambda leaf: leaf.detach().clone(), buffers)}
 

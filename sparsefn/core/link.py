@@ -5,13 +5,15 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol, get_args
 
 import torch
 from torch import Tensor
 
-from sparsefn.core.trees import Leaves, State
+from sparsefn.base.layout import Layout
+from sparsefn.base.trees import Leaves, State
+from sparsefn.core.traits import Traits
 
 Stage = Literal[
     "gate",
@@ -31,7 +33,16 @@ Stage = Literal[
 Probe = Callable[..., tuple[Tensor, Tensor | None]]
 """Takes an activation. Returns the one to use in its place, and what it observed."""
 
-QUANTIZED, SET = "quantized", "given new values"
+QUANTIZED, SET, ROUNDED_ACTIVATIONS = "quantized", "given new values", "given rounded activations"
+"""Actions for the `claims` hook."""
+
+_IMPLIED_TRAITS: dict[Stage, dict[str, Any]] = {
+    "gate": {"on_gradients": True},
+    "gradient": {"on_gradients": True},
+    "optimizer": {"on_gradients": True, "may_optimize": True, "is_optimizer": True},
+    "any": {"on_gradients": True, "may_optimize": True},
+    "penalty": {"training_only": True},
+}
 
 _EXTRAS = {
     "init": ("seed", "step", "trainable", "survey", "viewed"),
@@ -43,60 +54,29 @@ _EXTRAS = {
 }
 
 
+class Target(Protocol):
+    """What a `problem` hook asks of one weight: an `sf.MaskTarget` or an `sf.GridTarget`."""
+
+    @property
+    def layout(self) -> Layout: ...
+
+
 @dataclass(frozen=True)
 class Link:
-    """The fields of `sf.Transform(init, update, ...)`. Only the first two are needed.
-
-    Parameters, gradients and updates arrive as flat dicts by leaf name, whatever pytree the user
-    has, and `state` is this link's own. A function is given those of its extras that it names.
-
-    Attributes:
-        init: `(params) -> state`. Extras: `seed`; `step`, the updates already done; `trainable`,
-            the leaves that will have gradients; `survey()`, the model's operations on an example;
-            `viewed()`, the parameters as earlier links show them to the forward pass.
-        update: `(updates, state, params) -> (updates, state)`. Frozen leaves have no update.
-            Extras: `grads`, raw and dense; `seen`, what this link's probes observed; `masks`, those
-            of earlier links; `viewed()`, as in `init`, after this update.
-        name: the link's key in the state.
-        stage: its place in a chain, so that `chain` can refuse a wrong order.
-        check: `(params, state) -> str | None`, why the state does not fit, in words that follow "it".
-        masks: `(state) -> masks`. The chain keeps the weights at zero where they are False.
-        view: `(params, state) -> leaves` that the forward pass uses in place of some parameters.
-            Extra: `masks`, those of the whole chain.
-        probes: `(view, state) -> probes`, by site. Extra: `raw`, the parameters before any view.
-        merge: joins two observations of one probe.
-        oneshot: `(params, state) -> state` at its final form. Extras: `masks`; `observe`, which
-            takes probes and returns what they saw over the calibration batches; `compare`, which
-            takes sets of probes and returns how much each changes the output; `solved`, the masks
-            or grids that a solver has chosen for it, by leaf.
-        spec: the settings of a pruner or a quantizer, for solvers to read.
-        finalize: `(leaves, state, partial) -> leaves` to ship in place of some. It is given each
-            parameter as a `Compressed`, with the work of earlier links done.
-        observe: `(state, seen) -> state`, run before `update`, and also when a gate is shut.
-        penalty: `(view, state) -> scalar` to add to the loss. Extra: `seen`.
-        learn: `(state, updates) -> state`. The link keeps tensors in `state["learned"]`, which the
-            chain's optimizer trains beside the parameters. This applies their updates.
-        frozen: `(params, state) -> names` of the parameters that must not be trained.
-        context: `(state, seen) -> context manager` to run the forward pass in, for a link that must
-            reach the module itself. It may add to `seen`.
-        loss: `(loss, state, seen, share) -> loss` in its place. `share` weighs any term that it adds.
-        loss_scale: `(state) -> scalar` to multiply the objective by.
-        gate: `(state) -> bool tensor`, read after `update`. If False, later links stand still and
-            nothing is applied. They take this link's updates as the raw gradients.
-        metrics: `(state) -> numbers` by name, for `sf.metrics`.
-        claims: `(state) -> {leaf: what is done to it}`, where a second link must not do the same.
-    """
+    """One link's hooks, as `sf.Transform` takes and describes them."""
 
     init: Callable[..., State]
     update: Callable[..., tuple[Leaves, State]]
     name: str = "custom"
     stage: Stage = "any"
+    traits: Traits = field(default_factory=Traits)
     check: Callable[[Leaves, State], str | None] | None = None
     masks: Callable[[State], Leaves] | None = None
     view: Callable[..., Leaves] | None = None
     probes: Callable[..., dict[str, Probe]] | None = None
     merge: Callable[[Tensor, Tensor], Tensor] = torch.add
     oneshot: Callable[..., State] | None = None
+    problem: Callable[[Leaves, State | None], Mapping[str, Target]] | None = None
     finalize: Callable[[dict[str, Any], State, bool], dict[str, Any]] | None = None
     observe: Callable[[State, Leaves], State] | None = None
     penalty: Callable[..., Tensor] | None = None
@@ -122,6 +102,8 @@ class Link:
             if getattr(self, role) is not None
         }
         object.__setattr__(self, "_asks_for", asks_for)
+        implied = _IMPLIED_TRAITS.get(self.stage, {})
+        object.__setattr__(self, "traits", replace(self.traits, **implied))
 
     @property
     def needs_forward(self) -> bool:
@@ -133,7 +115,7 @@ class Link:
     @property
     def optimizes(self) -> bool:
         """Whether it is part of turning gradients into updates, and so sees learned tensors too."""
-        return self.stage in ("gate", "gradient", "optimizer", "any") and self.learn is None
+        return self.traits.on_gradients and self.learn is None
 
     def asks_for(self, role: str, extra: str) -> bool:
         return extra in self._asks_for[role]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from sparsefn.base.trees import State
 from sparsefn.core.link import Link, Links
-from sparsefn.core.trees import State
 
 _CHANGING = ("gradient", "optimizer", "weights", "prune")
 _WRONG_ORDERS = {

@@ -5,44 +5,99 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from sparsefn.core import learning, trees
-from sparsefn.core.dataflow import survey
-from sparsefn.core.guards import is_traced, no_checkpointing
-from sparsefn.core.link import Link, Links
-from sparsefn.core.masks import masked
+from sparsefn.base import trees
+from sparsefn.base.masks import mask_straight_through
+from sparsefn.base.selectors import Selector
+from sparsefn.base.trees import Leaves, State, Tree
+from sparsefn.base.validation import describe_mismatch
+from sparsefn.core import learned_tensors
+from sparsefn.core.checkpointing import no_checkpointing
+from sparsefn.core.link import Link, Links, Probe, Stage, Target
 from sparsefn.core.order import require_order, require_separate_claims
-from sparsefn.core.running import (
+from sparsefn.core.phases import (
     Seen,
+    add_observation,
     add_updates,
-    advance,
+    chain_masks,
     check_state,
+    compute_updates,
+    compute_view,
     forward,
     init_links,
-    loss_of,
-    masks_of,
     objective,
-    record,
+    scalar_loss,
     trainable_leaves,
-    view_of,
 )
-from sparsefn.core.selectors import Selector
-from sparsefn.core.trees import Leaves, State, Tree, mismatch
+from sparsefn.core.traits import Traits
+from sparsefn.models.graph import trace_operations
+from sparsefn.torch_compat.tracing import is_traced
 
 T = TypeVar("T")
+_NO_TRAITS = Traits()
 
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
 class Transform:
     """An optimizer, a pruner, a quantizer or a chain of them: pure functions and no state.
 
-    `Transform(init, update, **fields)` makes a new link. `sparsefn.core.link.Link` lists the fields.
+    Calling the class makes a new link. Only `init` and `update` are needed. Every hook gets
+    parameters, gradients and updates as flat dicts by leaf name, whatever pytree the user has, and
+    `state` is this link's own. A hook also gets those of its extras that its signature names.
+
+    Args:
+        init: `(params) -> state`. Extras: `seed`; `step`, the updates already done; `trainable`,
+            the leaves that will have gradients; `survey()`, the model's operations on an example;
+            `viewed()`, the parameters as earlier links show them to the forward pass.
+        update: `(updates, state, params) -> (updates, state)`. Frozen leaves have no update.
+            Extras: `grads`, raw and dense; `seen`, what this link's probes observed; `masks`, those
+            of earlier links; `viewed()`, as in `init`, after this update.
+        name: the link's key in the state.
+        stage: its place in a chain, so that `sf.chain` can refuse a wrong order.
+        traits: what it declares about itself, as `sf.Traits`.
+        check: `(params, state)` returns a description of the mismatch, such as "lacks 'fc.weight'",
+            if `state` was not initialised for `params`, and else None.
+        masks: `(state)` returns bool masks by leaf. The chain keeps the weights at zero where they
+            are False.
+        view: `(params, state)` returns leaves that the forward pass uses in place of some
+            parameters. Extra: `masks`, those of the whole chain.
+        probes: `(view, state)` returns, by site, functions from an activation to `(activation,
+            observation)`. Extra: `raw`, the parameters before any view.
+        merge: joins two observations of one probe.
+        oneshot: `(params, state)` returns the state with all the link's work done, for `sf.oneshot`.
+            Extras: `masks`, those of earlier links; `solved`, by leaf, the masks or grids that a
+            solver chose for its `problem`; `observe(probes, merge)`, which returns what the probes
+            see over the calibration batches; `compare(sets_of_probes)`, which returns how much each
+            set changes the model's output.
+        problem: `(params, state)` returns, by leaf, the `sf.MaskTarget` or `sf.GridTarget` that a
+            solver must meet. `state` is that of `oneshot` with no data. It is None in
+            `sf.oneshot_checkpoint`, where the parameters have only their shapes.
+        finalize: `(leaves, state, partial)` returns leaves to ship in place of some. It is given
+            each parameter as an `sf.Compressed`, with the work of earlier links done.
+        observe: `(state, seen)` returns the state with the observations taken in. It runs before
+            `update`, and also when a gate is shut.
+        penalty: `(view, state)` returns a scalar to add to the loss. Extra: `seen`.
+        learn: `(state, updates)` applies the optimizer's updates to the tensors that the link keeps
+            in `state["learned"]`, which are trained beside the parameters.
+        frozen: `(params, state)` returns the names of the parameters that must not be trained.
+        context: `(state, seen)` returns a context manager to run the forward pass in, for a link
+            that must reach the module itself. It may add to `seen`.
+        loss: `(loss, state, seen, share)` returns a loss in place of the user's. `share` weighs any
+            term that it adds.
+        loss_scale: `(state)` returns a scalar to multiply the objective by.
+        gate: `(state)` returns a bool tensor, and is read after `update`. If it is False, later
+            links stand still and nothing is applied. They take this link's updates as the raw
+            gradients.
+        metrics: `(state)` returns numbers by name, for `sf.metrics`.
+        claims: `(state)` returns `{leaf: action}`. `tx.init` raises if two links claim the same
+            action on one leaf, such as two quantizers on one weight.
 
     >>> sign = sf.Transform(
     ...     init=lambda params: {},
@@ -57,9 +112,34 @@ class Transform:
     _links: dict[str, Link]
 
     def __init__(
-        self, init: Callable[..., State], update: Callable[..., tuple[Leaves, State]], **fields: Any
+        self,
+        init: Callable[..., State],
+        update: Callable[..., tuple[Leaves, State]],
+        *,
+        name: str = "custom",
+        stage: Stage = "any",
+        traits: Traits = _NO_TRAITS,
+        check: Callable[[Leaves, State], str | None] | None = None,
+        masks: Callable[[State], Leaves] | None = None,
+        view: Callable[..., Leaves] | None = None,
+        probes: Callable[..., dict[str, Probe]] | None = None,
+        merge: Callable[[Tensor, Tensor], Tensor] = torch.add,
+        oneshot: Callable[..., State] | None = None,
+        problem: Callable[[Leaves, State | None], Mapping[str, Target]] | None = None,
+        finalize: Callable[[dict[str, Any], State, bool], dict[str, Any]] | None = None,
+        observe: Callable[[State, Leaves], State] | None = None,
+        penalty: Callable[..., Tensor] | None = None,
+        learn: Callable[..., State] | None = None,
+        frozen: Callable[[Leaves, State], Collection[str]] | None = None,
+        context: Callable[[State, Leaves], AbstractContextManager[Any]] | None = None,
+        loss: Callable[..., Tensor] | None = None,
+        loss_scale: Callable[[State], Tensor] | None = None,
+        gate: Callable[[State], Tensor] | None = None,
+        metrics: Callable[[State], dict[str, Any]] | None = None,
+        claims: Callable[[State], dict[str, str]] | None = None,
+        spec: object = None,
     ) -> None:
-        link = Link(init, update, **fields)
+        link = Link(**{key: value for key, value in locals().items() if key != "self"})
         object.__setattr__(self, "_links", {link.name: link})
 
     def __repr__(self) -> str:
@@ -90,10 +170,10 @@ class Transform:
         leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
         if not leaves:
             raise ValueError("the parameters hold no tensors. For a module, pass sf.params(model).")
-        run = None if model is None else functools.cache(lambda: survey(model, example))
+        run = None if model is None else functools.cache(lambda: trace_operations(model, example))
         state = init_links(self.links, leaves, seed, step, trainable_leaves(leaves, trainable), run)
         require_separate_claims(self.links, state)
-        return dict(trees.unshared(state, leaves))
+        return dict(trees.without_aliasing(state, leaves))
 
     def update(
         self, updates: Tree, state: State, params: Tree, seen: Seen | None = None
@@ -101,16 +181,16 @@ class Transform:
         """Turn gradients into updates for `sf.apply_updates`. A gradient of None freezes its leaf."""
         leaves = trees.tensors(params)
         check_state(self.links, leaves, state)
-        stepped, after = advance(
+        stepped, after = compute_updates(
             self.links, _by_leaf(updates, leaves, "gradients"), state, leaves, seen
         )
-        stepped, after = trees.unshared((stepped, after), state, leaves)
+        stepped, after = trees.without_aliasing((stepped, after), state, leaves)
         return trees.map_named(lambda name, _: stepped.get(name), params), after
 
     def view(self, params: Tree, state: State) -> Tree:
         """The weights that the forward pass uses, with straight-through gradients."""
         check_state(self.links, trees.tensors(params), state)
-        return trees.replace(params, trees.unshared(_viewed(self, params, state), params))
+        return trees.replace(params, trees.without_aliasing(_viewed(self, params, state), params))
 
     def wrap(
         self, fn: Callable[..., Any], state: State, has_aux: bool = False
@@ -122,10 +202,13 @@ class Transform:
                 view = _viewed(self, params, state)
                 with contextlib.nullcontext() if is_traced() else no_checkpointing():
                     out, seen = forward(self.links, fn, params, view, state, args, kwargs)
-                return objective(self.links, loss_of(out, has_aux), view, state, seen), (out, seen)
+                return objective(self.links, scalar_loss(out, has_aux), view, state, seen), (
+                    out,
+                    seen,
+                )
 
             check_state(self.links, trees.tensors(params), state)
-            return learning.differentiated(self.links, run, state)
+            return learned_tensors.differentiated(self.links, run, state)
 
         return wrapped
 
@@ -145,10 +228,10 @@ class Transform:
         """Join what two micro-batches or ranks observed."""
         merged = {key: dict(observed) for key, observed in first.items()}
         for key, observed in second.items():
-            merge = torch.add if key == learning.GRADIENTS else self._links[key].merge
+            merge = torch.add if key == learned_tensors.GRADIENTS else self._links[key].merge
             for name, observation in observed.items():
-                record(merged.setdefault(key, {}), name, observation, merge)
-        return dict(trees.unshared(merged, first, second))
+                add_observation(merged.setdefault(key, {}), name, observation, merge)
+        return dict(trees.without_aliasing(merged, first, second))
 
 
 def chain(*transforms: Transform) -> Transform:
@@ -165,10 +248,10 @@ def chain(*transforms: Transform) -> Transform:
                 kinds[link.name] = kinds.get(link.name, 0) + 1
                 key = f"{link.name}_{kinds[link.name]}"
             links[key] = link
-    return of_links(links)
+    return from_links(links)
 
 
-def of_links(links: Links) -> Transform:
+def from_links(links: Links) -> Transform:
     """A chain of these links under these keys, whose order is known to be right."""
     chained = object.__new__(Transform)
     object.__setattr__(chained, "_links", dict(links))
@@ -186,8 +269,11 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
 
 def _viewed(tx: Transform, params: Tree, state: State) -> Leaves:
     leaves = trees.tensors(params)
-    pruned = {name: masked(leaves[name], mask) for name, mask in masks_of(tx.links, state).items()}
-    return view_of(tx.links, {**leaves, **pruned}, state)
+    pruned = {
+        name: mask_straight_through(leaves[name], mask)
+        for name, mask in chain_masks(tx.links, state).items()
+    }
+    return compute_view(tx.links, {**leaves, **pruned}, state)
 
 
 def _by_leaf(tree: Tree, params: Leaves, what: str) -> Leaves:
@@ -196,7 +282,7 @@ def _by_leaf(tree: Tree, params: Leaves, what: str) -> Leaves:
         n: leaf for n, leaf in trees.named(tree).items() if isinstance(leaf, Tensor) or n in params
     }
     expected = {n: leaf for n, leaf in params.items() if n in given or trees.is_trainable(leaf)}
-    if problem := mismatch(given, expected):
+    if problem := describe_mismatch(given, expected):
         raise ValueError(
             f"the tree of {what} does not fit the parameters: it {problem}. "
             "Give it their structure, with None for a frozen leaf."

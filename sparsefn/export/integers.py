@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsefn.core.activation import Activation
-from sparsefn.core.compressed import Compressed
-from sparsefn.core.formats import Format
+from sparsefn.formats.activation import Activation
+from sparsefn.formats.compressed import Compressed
+from sparsefn.formats.format import Format
 
 
 class Integers(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from sparsefn.core.compressed import Compressed
-from sparsefn.core.table import Table
-from sparsefn.core.trees import listing
+from sparsefn.base.table import Table
+from sparsefn.base.validation import format_names
+from sparsefn.formats.compressed import Compressed
 
 
 def listed(
@@ -34,6 +34,6 @@ def require_support(target: str, plan: Table) -> None:
     if refused := plan.column("refused"):
         name, cause = next(iter(refused.items()))
         raise ValueError(
-            f"{target} cannot express {listing(refused)}. For {name!r}, {cause}. "
+            f"{target} cannot express {format_names(refused)}. For {name!r}, {cause}. "
             "sf.export.support lists every layer."
         )

@@ -6,10 +6,13 @@ from typing import Literal
 
 from torch import nn
 
-from sparsefn.core import modules
-from sparsefn.core.table import Table
-from sparsefn.core.trees import Tree, listing
-from sparsefn.export import hf_folder, onnx_file, torch_module
+from sparsefn.base.table import Table
+from sparsefn.base.trees import Tree
+from sparsefn.base.validation import format_names
+from sparsefn.export.huggingface import folder
+from sparsefn.export.onnx import file
+from sparsefn.export.torch import module
+from sparsefn.models import state as model_state
 
 _COLUMNS = ("layers", "weights", "inputs", "fusions")
 _INTEGERS = "integers, a scale for each output"
@@ -60,7 +63,7 @@ _KERNELS = {
         "dense": ("any", "floats, pruned or not", "floats", ""),
     },
 }
-_PLANS = {"module": torch_module.plan, "onnx": onnx_file.plan, "huggingface": hf_folder.plan}
+_PLANS = {"module": module.plan, "onnx": file.plan, "huggingface": folder.plan}
 
 
 def support(
@@ -76,10 +79,10 @@ def support(
     'BatchNorm, ReLU, residual add'
     """
     if target not in _KERNELS:
-        raise ValueError(f"there is no target {target!r}. Choose among {listing(_KERNELS)}.")
+        raise ValueError(f"there is no target {target!r}. Choose among {format_names(_KERNELS)}.")
     if (model is None) != (small is None):
         raise ValueError("model and small go together: pass both, or neither")
     if model is not None:
-        return _PLANS[target](model, modules.by_own_name(model, small))
+        return _PLANS[target](model, model_state.by_own_name(model, small))
     rows = {name: dict(zip(_COLUMNS, row, strict=True)) for name, row in _KERNELS[target].items()}
     return Table(rows, f"sf.export.{target}")

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsefn.core import ranks
-from sparsefn.core.dataflow import Operation, Recorder, evaluating
-from sparsefn.core.tap import Hook, Trace
-from sparsefn.core.trees import Leaves, listing, named, tensors
-from sparsefn.oneshot.batches import Call, calls_of
-from sparsefn.oneshot.streams import Load, Source, copied, run
+from sparsefn.base import collectives
+from sparsefn.base.trees import Leaves, named, tensors
+from sparsefn.base.validation import format_names
+from sparsefn.models.batches import Call, calls_of
+from sparsefn.models.graph import Operation, Recorder, eval_mode
+from sparsefn.models.lockstep import Load, Source, copied, run
+from sparsefn.models.tap import Hook, Trace
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Calibration:
     calls: Sequence[Call]
     dense: Load
     device: torch.device
-    group: ranks.Group = None
+    group: collectives.ProcessGroup = None
 
     @staticmethod
     def of(
@@ -56,7 +57,7 @@ class Calibration:
             key=lambda call: sum(x.numel() for x in named(call).values() if isinstance(x, Tensor)),
         )
         recorder = Recorder(dict(self.model.named_parameters()))
-        with evaluating(self.model):
+        with eval_mode(self.model):
             return recorder.finished(self.run(largest, self.dense, {}, recorder.trace))
 
     def run(
@@ -70,11 +71,11 @@ class Calibration:
             trace,
         )
 
-    def shared_by(self, group: ranks.Group) -> Calibration:
+    def shared_by(self, group: collectives.ProcessGroup) -> Calibration:
         if not group:
             return self
         sums = [f"{float(x.double().nansum()):.6g}" for x in tensors(list(self.calls)).values()]
-        if len(set(ranks.texts(str(zlib.crc32(repr(sums).encode())), group))) > 1:
+        if len(set(collectives.all_gather_text(str(zlib.crc32(repr(sums).encode())), group))) > 1:
             raise ValueError(
                 "the ranks have different batches. Give each all of them, and it will run its share."
             )
@@ -84,7 +85,7 @@ class Calibration:
         return calls if self.group is None else calls[self.group.rank() :: self.group.size()]
 
     def total(self, values: Tensor, how: str = "SUM") -> Tensor:
-        return values if self.group is None else ranks.reduced(values, [self.group], how)
+        return values if self.group is None else collectives.all_reduce(values, [self.group], how)
 
     def on_device(self, load: Load) -> Load:
         return lambda name: load(name).to(self.device).contiguous()
@@ -95,7 +96,7 @@ def with_buffers(model: nn.Module, params: Leaves) -> Load:
     own: Leaves = dict(model.named_parameters(remove_duplicate=False))
     own.update(model.named_buffers(remove_duplicate=False))
     if unknown := [name for name in params if name not in own]:
-        raise ValueError(f"the model has no {listing(unknown)}. Pass only its own leaves.")
+        raise ValueError(f"the model has no {format_names(unknown)}. Pass only its own leaves.")
     given = {own[name]: leaf for name, leaf in params.items()}
     copies = {leaf: leaf.clone() for leaf in model.buffers()}  # a layer may write to its own
     return {

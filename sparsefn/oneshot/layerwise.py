@@ -10,13 +10,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from sparsefn.core import ranks
-from sparsefn.core.precision import widened
+from sparsefn.base import collectives
+from sparsefn.base.dtypes import upcast
+from sparsefn.models.lockstep import LayerCall, Load, ModelVariant, run_in_lockstep
 from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.hessians import HessianAccumulator
 from sparsefn.oneshot.rows import pieces_of, rows_of
-from sparsefn.oneshot.streams import Load, Side, Use, in_step
 from sparsefn.oneshot.structure import residual_partners, running_times
-from sparsefn.oneshot.sums import Sums
 from sparsefn.solving.problem import Goal, Statistics
 
 Layer = tuple[Goal, Tensor, Statistics]
@@ -26,7 +26,7 @@ Layer = tuple[Goal, Tensor, Statistics]
 def layer_statistics(
     data: Calibration,
     goals: Mapping[str, Goal],
-    compressed: Side,
+    compressed: ModelVariant,
     *,
     done: Collection[str] = (),
     follows_dense: bool = False,
@@ -37,7 +37,7 @@ def layer_statistics(
     times = running_times(data.operations)
     # Every call runs through the same leaves from one stop to the next, so they are read once.
     mine, dense = (functools.cache(data.on_device(load)) for load in (compressed.load, data.dense))
-    sides = [compressed._replace(load=mine), Side(dense, rough=compressed.rough)][
+    sides = [compressed._replace(load=mine), ModelVariant(dense, rough=compressed.rough)][
         : 1 + follows_dense
     ]
     partners = residual_partners(data.operations) if follows_dense else {}
@@ -56,7 +56,7 @@ def layer_statistics(
             statistics if data.group is None else _over_ranks(data, name, weight, statistics),
         )
 
-    for name, uses, together in in_step(
+    for name, uses, together in run_in_lockstep(
         data.model, data.share(data.calls), sides, goals, partners, data.device
     ):
         # A leaf that runs again, in parts or on a branch stays dense until all calls have passed it.
@@ -79,7 +79,7 @@ def layer_statistics(
 
 
 def _over_ranks(data: Calibration, name: str, weight: Tensor, own: Statistics) -> Statistics:
-    notes = ranks.texts(f"{int(own.drift is not None)}{name}", data.group)
+    notes = collectives.all_gather_text(f"{int(own.drift is not None)}{name}", data.group)
     if any(note[1:] != name for note in notes):
         raise ValueError(
             f"the ranks' batches take different branches at {name!r}. Calibrate without group=."
@@ -98,18 +98,20 @@ class _OpenLayers:
 
     def __init__(self, dense: Load, evens_rows: bool, sizes: bool) -> None:
         self.dense, self.options = dense, {"evens_rows": evens_rows, "sizes": sizes}
-        self.sums: dict[str, tuple[Goal, Tensor, Sums]] = {}
-        self.last: tuple[list[Tensor], Sums] | None = None  # for a next layer with the same inputs
+        self.sums: dict[str, tuple[Goal, Tensor, HessianAccumulator]] = {}
+        self.last: tuple[list[Tensor], HessianAccumulator] | None = (
+            None  # for a next layer with the same inputs
+        )
 
-    def add(self, goal: Goal, sides: list[list[Use | None]], again: bool) -> bool:
+    def add(self, goal: Goal, sides: list[list[LayerCall | None]], again: bool) -> bool:
         """Take in the products that wait at one stop. Returns whether those were all of this leaf's."""
         uses = [use for use in sides[0] if use is not None]
         if not uses:
             return False
         if goal.name not in self.sums:
             goal = dataclasses.replace(goal, pieces=pieces_of(uses[0], goal))
-            weight = goal.matrices(widened(self.dense(goal.name)))
-            self.sums[goal.name] = goal, weight, Sums(weight, **self.options)
+            weight = goal.matrices(upcast(self.dense(goal.name)))
+            self.sums[goal.name] = goal, weight, HessianAccumulator(weight, **self.options)
         goal, weight, sums = self.sums[goal.name]
         once = not again and uses[0].weight.numel() == weight.numel()
         plain = once and len(goal.shape) == 2 and uses[0].residual is None
@@ -139,7 +141,7 @@ class _OpenLayers:
         return goal, weight, sums.statistics(weight)
 
 
-def _same(inputs: list[Tensor], uses: list[Use]) -> bool:
+def _same(inputs: list[Tensor], uses: list[LayerCall]) -> bool:
     return len(inputs) == len(uses) and all(
         x is use.input for x, use in zip(inputs, uses, strict=True)
     )

@@ -8,20 +8,20 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sparsefn.oneshot.streams import Use
+from sparsefn.models.lockstep import LayerCall
 from sparsefn.solving.problem import Goal
 
 _AT_ONCE = 2**24  # entries of a convolution's patches
 
 
-def pieces_of(use: Use, goal: Goal) -> int:
+def pieces_of(use: LayerCall, goal: Goal) -> int:
     """The number of matrices that the leaf is used as."""
     if _is_convolution(use):
         return _groups(use)
     return max(goal.layout.stack, math.prod(goal.shape) // use.weight.numel())
 
 
-def rows_of(use: Use, goal: Goal) -> Iterator[tuple[slice, Tensor]]:
+def rows_of(use: LayerCall, goal: Goal) -> Iterator[tuple[slice, Tensor]]:
     """Which matrices of the stack get rows, and those rows as `[matrices, rows, inputs]`."""
     x, weight, operation = use.input, use.weight, use.func.__name__
     size, whole = math.prod(goal.shape), weight.numel() == math.prod(goal.shape)
@@ -55,15 +55,15 @@ def rows_of(use: Use, goal: Goal) -> Iterator[tuple[slice, Tensor]]:
         yield slice(at, at + 1), x.reshape(1, -1, inputs)
 
 
-def _is_convolution(use: Use) -> bool:
+def _is_convolution(use: LayerCall) -> bool:
     return bool(use.func.__name__.startswith("conv"))
 
 
-def _groups(use: Use) -> int:
+def _groups(use: LayerCall) -> int:
     return int(use.args[6] if len(use.args) > 6 else use.kwargs.get("groups", 1))
 
 
-def _patches(use: Use) -> Iterator[Tensor]:
+def _patches(use: LayerCall) -> Iterator[Tensor]:
     """The same convolution copies out the patches, given a kernel for each position that is 1 there."""
     kernel, groups = use.weight.shape[2:], _groups(use)
     x = use.input if use.input.ndim == use.weight.ndim else use.input[None]
@@ -78,7 +78,7 @@ def _patches(use: Use) -> Iterator[Tensor]:
         yield patches.permute(1, 0, 3, 2).flatten(1, 2)
 
 
-def _require(understood: bool, use: Use) -> None:
+def _require(understood: bool, use: LayerCall) -> None:
     if not understood:
         raise ValueError(
             f"{use.name!r} goes into {use.func.__name__} in a way that does not match its layout, so "

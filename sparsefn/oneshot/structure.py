@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 
-from sparsefn.core.dataflow import Operation
+from sparsefn.models.graph import Operation
 
 UNCHANGED = frozenset("view reshape contiguous to type_as dropout clone".split())
 """Operations that leave each value, and their order, as they are."""

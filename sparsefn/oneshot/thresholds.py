@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsefn.activations.threshold import threshold_activations
-from sparsefn.core import histogram, trees
-from sparsefn.core.activation import Activation
-from sparsefn.core.dataflow import arguments
-from sparsefn.core.places import At, require_seen
-from sparsefn.core.progress import progress
-from sparsefn.core.running import loss_of, recording
-from sparsefn.core.schedules import require_within
-from sparsefn.core.selectors import Selector, select_weights
-from sparsefn.core.sites import locate
-from sparsefn.core.tap import Hook, Tap
-from sparsefn.core.trees import Leaves, Tree
+from sparsefn.base import trees
+from sparsefn.base.progress import progress
+from sparsefn.base.selectors import Selector, select_weights
+from sparsefn.base.trees import Leaves, Tree
+from sparsefn.base.validation import require_within
+from sparsefn.core.phases import recording_hook, scalar_loss
+from sparsefn.formats.activation import Activation
+from sparsefn.models.graph import batch_arguments
+from sparsefn.models.site_selection import At, require_seen
+from sparsefn.models.sites import split_site
+from sparsefn.models.tap import Hook, Tap
+from sparsefn.pruning.activations.threshold import threshold_activations
+from sparsefn.quantization import histogram
 
 _HALVINGS = 6
 
@@ -45,16 +46,18 @@ def find_thresholds(
         model, example: as for `tx.init`, where `at` needs them.
     """
     require_within("max_increase", max_increase, 0)
-    if isinstance(batches, Tensor | Mapping) or not (calls := [arguments(b) for b in batches]):
+    if isinstance(batches, Tensor | Mapping) or not (
+        calls := [batch_arguments(b) for b in batches]
+    ):
         raise ValueError("batches must be an iterable of one or more batches: pass [batch]")
     leaves = trees.tensors(params)
     state = threshold_activations(where, 0.0, at=at).init(params, model=model, example=example)
-    owners = {site: locate(site, leaves)[0] for site in state["threshold_activations"]["sites"]}
+    owners = {site: split_site(site, leaves)[0] for site in state["threshold_activations"]["sites"]}
 
     @torch.no_grad()
     def mean_loss(hooks: dict[str, Hook]) -> float:
         outs = (Tap(leaves, hooks).run(loss_fn, params, *args, **kwargs) for args, kwargs in calls)
-        return sum(float(loss_of(out, False)) for out in outs) / len(calls)
+        return sum(float(scalar_loss(out, False)) for out in outs) / len(calls)
 
     def loss_under(limits: dict[str, Tensor]) -> float:
         return mean_loss(
@@ -63,7 +66,9 @@ def find_thresholds(
 
     seen: Leaves = {}
     watch = lambda values: (values, histogram.of(values.abs()))  # noqa: E731
-    base = mean_loss({s: recording(watch, seen, w, histogram.merged) for s, w in owners.items()})
+    base = mean_loss(
+        {s: recording_hook(watch, seen, w, histogram.merged) for s, w in owners.items()}
+    )
     require_seen(
         [w for w in owners.values() if w not in seen], leaves, "Pass batches that reach them"
     )

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import torch
 
-from sparsefn.core import trees
+from sparsefn.base import trees
+from sparsefn.base.dtypes import to_device, upcast
+from sparsefn.base.masks import fast_where
+from sparsefn.base.schedules import Number, Schedule, as_float64, materialize, value_at
+from sparsefn.base.trees import Leaves, State, Tree
+from sparsefn.base.validation import describe_mismatch, require_within
 from sparsefn.core.link import counter
-from sparsefn.core.masks import either
-from sparsefn.core.precision import sent, widened
-from sparsefn.core.running import add_updates
-from sparsefn.core.schedules import Number, Schedule, as_float64, at, computed_once, require_within
+from sparsefn.core.phases import add_updates
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Leaves, State, Tree, mismatch
 
 
 def average(decay: Number | Schedule = 0.999) -> Transform:
@@ -19,23 +20,25 @@ def average(decay: Number | Schedule = 0.999) -> Transform:
     require_within("decay", decay, 0, 1)
 
     def init(params: Leaves, step: int) -> State:
-        means = {name: widened(leaf) for name, leaf in params.items() if trees.is_trainable(leaf)}
+        means = {name: upcast(leaf) for name, leaf in params.items() if trees.is_trainable(leaf)}
         return {"step": counter(step), "count": counter(0), "weights": means}
 
     def check(params: Leaves, state: State) -> str | None:
-        return mismatch(
+        return describe_mismatch(
             state["weights"], {n: p for n, p in params.items() if trees.is_trainable(p)}
         )
 
     def update(
         updates: Leaves, state: State, params: Leaves, masks: Leaves
     ) -> tuple[Leaves, State]:
-        pull = torch.where(state["count"] == 0, 1.0, 1 - as_float64(at(decay, state["step"])))
-        (pull,) = computed_once(pull)
+        pull = torch.where(state["count"] == 0, 1.0, 1 - as_float64(value_at(decay, state["step"])))
+        (pull,) = materialize(pull)
         weights, means = {**params, **add_updates(params, updates)}, {}
         for name, mean in state["weights"].items():
-            mean = mean.lerp(weights[name].to(mean.dtype), sent(pull, mean.device, mean.dtype))
-            means[name] = either(masks[name], mean, mean.new_zeros(())) if name in masks else mean
+            mean = mean.lerp(weights[name].to(mean.dtype), to_device(pull, mean.device, mean.dtype))
+            means[name] = (
+                fast_where(masks[name], mean, mean.new_zeros(())) if name in masks else mean
+            )
         return updates, {"step": state["step"] + 1, "count": state["count"] + 1, "weights": means}
 
     return Transform(init, update, name="average", stage="average", check=check)

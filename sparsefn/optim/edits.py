@@ -7,26 +7,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from sparsefn.base.dtypes import to_device
+from sparsefn.base.schedules import Number, Schedule, as_float64, in_range, value_at
+from sparsefn.base.selectors import Selector, select
+from sparsefn.base.trees import Leaves, State, is_trainable
+from sparsefn.base.validation import describe_mismatch, require_count, require_range
 from sparsefn.core.link import SET, counter
-from sparsefn.core.precision import sent
-from sparsefn.core.schedules import (
-    Number,
-    Schedule,
-    as_float64,
-    at,
-    require_count,
-    require_range,
-    within,
-)
-from sparsefn.core.selectors import Selector, select
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Leaves, State, is_trainable, mismatch
 
 
 def freeze(where: Selector, start: int = 0, end: int | None = None) -> Transform:
     """Hold the selected leaves still from `start` applied updates until `end`."""
     require_range(start, end)
-    return _edit("freeze", where, lambda step: within(step, start, end), None)
+    return _edit("freeze", where, lambda step: in_range(step, start, end), None)
 
 
 def assign(
@@ -39,12 +32,12 @@ def assign(
     require_range(start, end)
 
     def goal(weight: Tensor, step: Tensor, kept: Tensor) -> Tensor:
-        now = at(value, (step + 1 - start).clamp(min=0))
-        return sent(
+        now = value_at(value, (step + 1 - start).clamp(min=0))
+        return to_device(
             now if isinstance(now, Tensor) else as_float64(now), weight.device, weight.dtype
         )
 
-    return _edit("assign", where, lambda step: within(step, start, end), goal)
+    return _edit("assign", where, lambda step: in_range(step, start, end), goal)
 
 
 def rewind(where: Selector, *, every: int, end: int, to: int = 0) -> Transform:
@@ -87,7 +80,9 @@ def _edit(
 
     def check(params: Leaves, state: State) -> str | None:
         leaves = chosen(params, state)
-        return mismatch(state["kept"], dict.fromkeys(leaves) if keep_at is None else leaves)
+        return describe_mismatch(
+            state["kept"], dict.fromkeys(leaves) if keep_at is None else leaves
+        )
 
     def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
         step, kept, updates = state["step"], state["kept"], dict(updates)

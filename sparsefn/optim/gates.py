@@ -5,12 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from sparsefn.base.dtypes import compute_dtype, upcast
+from sparsefn.base.norms import all_finite
+from sparsefn.base.schedules import materialize
+from sparsefn.base.trees import Leaves, State
+from sparsefn.base.validation import describe_mismatch, require_count, require_within
 from sparsefn.core.link import counter
-from sparsefn.core.norms import all_finite
-from sparsefn.core.precision import wide_dtype, widened
-from sparsefn.core.schedules import computed_once, require_count, require_within
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Leaves, State, mismatch
 
 
 def accumulate(steps: int) -> Transform:
@@ -19,17 +20,20 @@ def accumulate(steps: int) -> Transform:
 
     def init(params: Leaves, trainable: Leaves) -> State:
         sums = {
-            name: torch.zeros_like(leaf, dtype=wide_dtype(leaf)) for name, leaf in trainable.items()
+            name: torch.zeros_like(leaf, dtype=compute_dtype(leaf))
+            for name, leaf in trainable.items()
         }
         return {"held": counter(0), "sum": sums}
 
     def check(params: Leaves, state: State) -> str | None:
-        return mismatch(
+        return describe_mismatch(
             state["sum"], {name: params[name] for name in state["sum"] if name in params}
         )
 
     def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
-        if problem := mismatch({n: state["sum"][n] for n in updates if n in state["sum"]}, updates):
+        if problem := describe_mismatch(
+            {n: state["sum"][n] for n in updates if n in state["sum"]}, updates
+        ):
             raise ValueError(
                 f"accumulate's state {problem}. Give tx.init and make_step one trainable=."
             )
@@ -85,8 +89,8 @@ def scale_loss(
         return {**state, "scale": scale, "streak": torch.zeros_like(state["skipped"])}
 
     def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
-        (inverse,) = computed_once(1 / state["scale"])
-        grads = {name: widened(grad) * inverse for name, grad in updates.items()}
+        (inverse,) = materialize(1 / state["scale"])
+        grads = {name: upcast(grad) * inverse for name, grad in updates.items()}
         after = _judged(state, grads)
         streak = torch.where(after["finite"], state["streak"] + 1, 0)
         factor = torch.where(after["finite"], torch.where(streak >= every, growth, 1.0), backoff)

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from sparsefn.base.trees import State
+from sparsefn.base.validation import format_names
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import State, listing
 
 
 def metrics(tx: Transform, state: State) -> dict[str, float]:
@@ -18,7 +19,9 @@ def metrics(tx: Transform, state: State) -> dict[str, float]:
     {'step': 0, 'learning_rate': 0.1, 'target_sparsity': 0.5, 'sparsity': 0.5, 'churn': 0.0}
     """
     if set(state) != set(tx.links):
-        raise ValueError(f"the state holds {listing(state)}, so it is from another chain than {tx}")
+        raise ValueError(
+            f"the state holds {format_names(state)}, so it is from another chain than {tx}"
+        )
     found = link_metrics(tx, state)
     return {
         name: value.item() if torch.is_tensor(value) else value for name, value in found.items()

@@ -8,14 +8,15 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from sparsefn.core import noise
+from sparsefn.base import random
+from sparsefn.base.dtypes import compute_dtype, to_device, upcast
+from sparsefn.base.schedules import Number, Schedule, as_float64, materialize, value_at
+from sparsefn.base.selectors import Selector, partition, setting_values
+from sparsefn.base.trees import Leaves, State
+from sparsefn.base.validation import describe_mismatch, format_names
 from sparsefn.core.link import counter
-from sparsefn.core.precision import sent, wide_dtype, widened
-from sparsefn.core.schedules import Number, Schedule, as_float64, at, computed_once
-from sparsefn.core.selectors import Selector, options_of, partition
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Leaves, State, listing, mismatch
-from sparsefn.optim.rounding import exact_weight, is_half, rounded_at_random
+from sparsefn.optim.half_precision import exact_weight, is_half, rounded_at_random
 
 Setting: TypeAlias = "Number | Schedule | Mapping[Selector, Number | Schedule]"
 Rule = Callable[..., tuple[Tensor, ...]]
@@ -50,31 +51,33 @@ def optimizer(
         state: State = {key: counter(first[key]) for key in counts}
         for moment in moments:
             state[moment] = {
-                n: torch.zeros_like(p, dtype=wide_dtype(p)) for n, p in trainable.items()
+                n: torch.zeros_like(p, dtype=compute_dtype(p)) for n, p in trainable.items()
             }
-        if master := {n: widened(p) for n, p in trainable.items() if has_master(p)}:
+        if master := {n: upcast(p) for n, p in trainable.items() if has_master(p)}:
             state["master"] = master
         return state
 
     def check(params: Leaves, state: State) -> str | None:
-        problem = mismatch(
+        problem = describe_mismatch(
             {k: None for k in state if k != "master"}, dict.fromkeys(counts + moments)
         )
         for slot in (*moments, "master"):
             kept = state.get(slot, {})
-            problem = problem or mismatch(kept, {n: params[n] for n in kept if n in params})
+            problem = problem or describe_mismatch(
+                kept, {n: params[n] for n in kept if n in params}
+            )
         return problem
 
     def require_slots(leaf: str, weight: Tensor, state: State) -> None:
         slots = (*moments, "master") if has_master(weight) else moments
         if any(
-            leaf not in state.get(s, {}) or state[s][leaf].dtype != wide_dtype(weight)
+            leaf not in state.get(s, {}) or state[s][leaf].dtype != compute_dtype(weight)
             for s in slots
         ):
             raise ValueError(
-                f"{name} has no state for {listing([leaf])} as {weight.dtype}: the state is from another "
-                "model, dtype or trainable=. Make it with tx.init(params), and give make_step the "
-                "same trainable=."
+                f"{name} has no state for {format_names([leaf])} as {weight.dtype}: the state is "
+                "from another model, dtype or trainable=. Make it with tx.init(params), and give "
+                "make_step the same trainable=."
             )
 
     def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
@@ -88,14 +91,16 @@ def optimizer(
             weight = (
                 exact_weight(stored, state["master"][leaf])
                 if has_master(stored)
-                else widened(stored)
+                else upcast(stored)
             )
             kind = weight.device, _REAL.get(weight.dtype, weight.dtype)
             chosen = entries.get(leaf, ())
             if (kind, chosen) not in scalars:
-                values = (as_float64(at(v, state["step"])) for v in _chosen(settings, chosen))
+                values = (as_float64(value_at(v, state["step"])) for v in _chosen(settings, chosen))
                 exact = scalars_for(count, *values)
-                scalars[kind, chosen] = computed_once(*(sent(as_float64(s), *kind) for s in exact))
+                scalars[kind, chosen] = materialize(
+                    *(to_device(as_float64(s), *kind) for s in exact)
+                )
             grad = grad if grad.dtype == weight.dtype else grad.to(weight.dtype)
             operands = grad, weight, *(state[moment][leaf] for moment in moments)
             step, *fresh = _on_reals(rule, operands, scalars[kind, chosen])
@@ -105,19 +110,19 @@ def optimizer(
                 after["master"][leaf] = weight + step
                 step = after["master"][leaf] - stored
             elif is_half(stored):
-                chance = noise.uniform(weight, state["seed"], state["step"], leaf)
+                chance = random.uniform(weight, state["seed"], state["step"], leaf)
                 step = rounded_at_random(weight + step, stored.dtype, chance) - weight
             stepped[leaf] = step
         return stepped, {**after, "step": state["step"] + 1, "count": count}
 
     def metrics(state: State) -> dict[str, Number]:
-        rates = options_of(settings[0])
+        rates = setting_values(settings[0])
         labels = [
             f"learning_rate_{index}" if index else "learning_rate" for index in range(len(rates))
         ]
         return {
             "step": state["step"],
-            **{k: at(r, state["step"]) for k, r in zip(labels, rates, strict=True)},
+            **{k: value_at(r, state["step"]) for k, r in zip(labels, rates, strict=True)},
         }
 
     return Transform(init, update, name=name, stage="optimizer", check=check, metrics=metrics)
@@ -135,7 +140,7 @@ def _entries(settings: tuple[Setting, ...], params: Leaves) -> dict[str, tuple[i
 
 def _chosen(settings: tuple[Setting, ...], entries: tuple[int, ...]) -> list[Any]:
     indices = iter(entries)
-    return [options_of(s)[next(indices)] if isinstance(s, Mapping) else s for s in settings]
+    return [setting_values(s)[next(indices)] if isinstance(s, Mapping) else s for s in settings]
 
 
 def _on_reals(

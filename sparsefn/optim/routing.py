@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefn.core.branching import either_tree
+from sparsefn.base.branching import where_tree
+from sparsefn.base.schedules import in_range
+from sparsefn.base.selectors import Selector, partition
+from sparsefn.base.trees import Leaves, State
+from sparsefn.base.validation import describe_mismatch, require_range
 from sparsefn.core.link import Stage, counter
-from sparsefn.core.running import init_links, penalties, run_links, state_problem
-from sparsefn.core.schedules import require_range, within
-from sparsefn.core.selectors import Selector, partition
+from sparsefn.core.phases import init_links, penalties, state_problem, update_links
 from sparsefn.core.transform import Transform, chain
-from sparsefn.core.trees import Leaves, State, mismatch
 from sparsefn.optim.metrics import link_metrics, merged_metrics
 
 
@@ -45,7 +46,7 @@ def by_leaf(chains: Mapping[Selector, Transform | None]) -> Transform:
 
     def check(params: Leaves, state: State) -> str | None:
         found = parts(params)
-        problem = mismatch(state, found)
+        problem = describe_mismatch(state, found)
         for key, (leaves, tx) in found.items():
             problem = problem or state_problem(tx.links, leaves, state[key])
         return problem
@@ -56,7 +57,7 @@ def by_leaf(chains: Mapping[Selector, Transform | None]) -> Transform:
         stepped, after = {}, {}  # type: Leaves, State
         for key, (leaves, tx) in parts(params).items():
             mine, raw, held = (_among(tree, leaves) for tree in (updates, grads, masks))
-            some, after[key] = run_links(tx.links, mine, state[key], leaves, {}, raw, held)
+            some, after[key] = update_links(tx.links, mine, state[key], leaves, {}, raw, held)
             stepped.update(some)
         return stepped, after
 
@@ -99,7 +100,7 @@ def during(
         return {"step": counter(step), **states}
 
     def check(params: Leaves, state: State) -> str | None:
-        problem = mismatch(state, {"step": None, **inner})
+        problem = describe_mismatch(state, {"step": None, **inner})
         for side, one in inner.items():
             problem = problem or state_problem(one.links, params, state[side])
         return problem
@@ -109,7 +110,7 @@ def during(
     ) -> tuple[Leaves, State]:
         sides = []
         for side, one in inner.items():
-            stepped, after = run_links(one.links, updates, state[side], params, {}, grads, masks)
+            stepped, after = update_links(one.links, updates, state[side], params, {}, grads, masks)
             if optimizes and not one.links:
                 stepped = {name: torch.zeros_like(update) for name, update in stepped.items()}
             sides.append((stepped, {**state, side: after}))
@@ -119,18 +120,18 @@ def during(
             ({n: u[n] if n in u else torch.zeros_like(names[n]) for n in names}, s)
             for u, s in sides
         ]
-        stepped, after = either_tree(within(state["step"], start, end), *sides)
+        stepped, after = where_tree(in_range(state["step"], start, end), *sides)
         return stepped, {**after, "step": state["step"] + 1}
 
     def penalty(params: Leaves, state: State) -> Tensor:
         inside, outside = (
             sum(penalties(one.links, params, state[side]), 0.0) for side, one in inner.items()
         )
-        return torch.where(within(state["step"], start, end), inside, outside)
+        return torch.where(in_range(state["step"], start, end), inside, outside)
 
     def metrics(state: State) -> dict[str, Any]:
         sides = [link_metrics(one, state[side]) for side, one in inner.items()]
-        now, idle = sides if within(state["step"], start, end) else reversed(sides)
+        now, idle = sides if in_range(state["step"], start, end) else reversed(sides)
         # The same keys at every step: an optimizer that is idle has a learning rate of zero.
         idle = {name: 0.0 if "learning_rate" in name else value for name, value in idle.items()}
         return {**idle, **now, "step": state["step"]}
@@ -157,7 +158,7 @@ def offload(tx: Transform, device: torch.device | str = "cpu") -> Transform:
     ) -> tuple[Leaves, State]:
         there = moved(updates)
         raw = there if grads is updates else moved(grads)
-        stepped, after = run_links(tx.links, there, state, moved(params), {}, raw, {})
+        stepped, after = update_links(tx.links, there, state, moved(params), {}, raw, {})
         return {name: update.to(params[name].device) for name, update in stepped.items()}, after
 
     def penalty(params: Leaves, state: State) -> Tensor:

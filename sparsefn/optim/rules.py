@@ -8,7 +8,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from sparsefn.core.schedules import Number, require_within
+from sparsefn.base.schedules import Number
+from sparsefn.base.validation import require_within
 from sparsefn.core.transform import Transform
 from sparsefn.optim.optimizer import Setting, optimizer
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsefn.core.schedules import Number, as_float64, require_within
-from sparsefn.core.trees import listing
+from sparsefn.base.schedules import Number, as_float64
+from sparsefn.base.validation import format_names, require_within
 
 __all__ = ["Budget", "Pool", "erk", "global_threshold", "owl", "uniform"]
 
@@ -102,7 +102,7 @@ def owl(outliers: Mapping[str, float], spread: float = 0.05) -> Budget:
     def pools(units: dict[str, Units], sparsity: Number) -> list[Pool]:
         if missing := [name for name in units if name not in outliers]:
             raise ValueError(
-                f"owl has no outliers for {listing(missing)}. Give sf.analysis.outliers this selector."
+                f"owl has no outliers for {format_names(missing)}. Give sf.analysis.outliers this selector."
             )
         ranks = {name: (outliers[name] - low) / (high - low or 1) for name in units}
         weights = {name: leaf.number * leaf.size for name, leaf in units.items()}
@@ -133,7 +133,7 @@ def _require_room(units: dict[str, Units], limits: dict[str, int], sparsity: flo
     size = min(leaf.size for leaf in units.values())
     if round(sparsity * (total // size)) * size > room:
         raise ValueError(
-            f"a sparsity of {sparsity} is out of reach: within the cap, {listing(units)} can lose "
+            f"a sparsity of {sparsity} is out of reach: within the cap, {format_names(units)} can lose "
             f"at most {room / total:.4g}. Lower it, or raise global_threshold(cap=...); "
             "cap=1.0 lets a layer be emptied."
         )

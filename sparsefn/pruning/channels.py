@@ -10,12 +10,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsefn.core.layout import Layout
-from sparsefn.core.masks import joined
-from sparsefn.core.precision import widened
-from sparsefn.core.selectors import Weights
-from sparsefn.core.table import Table
-from sparsefn.core.trees import Leaves
+from sparsefn.base.dtypes import upcast
+from sparsefn.base.layout import Layout
+from sparsefn.base.masks import intersect_masks
+from sparsefn.base.selectors import Weights
+from sparsefn.base.table import Table
+from sparsefn.base.trees import Leaves
 from sparsefn.pruning.budgets import Units
 from sparsefn.pruning.patterns import Pattern, Rank, filters
 
@@ -93,7 +93,7 @@ class Coupled:
         summed = rank in ("l2", "mean")
         parts, index = [], []
         for cut in self._masked:
-            rows = widened(cut.rows(scores[cut.leaf]))
+            rows = upcast(cut.rows(scores[cut.leaf]))
             if rank == "l2":  # signed squares, so that a negative score still ranks below zero
                 rows = rows * (rows if absolute else rows.abs())
             elif absolute:
@@ -117,7 +117,7 @@ class Coupled:
         masks: Leaves = {}
         for cut in self._masked:
             flags = cut.along(kept, True).view(-1, *[1] * (len(cut.shape) - cut.axis - 1))
-            masks = joined(masks, {cut.leaf: flags})
+            masks = intersect_masks(masks, {cut.leaf: flags})
         return masks
 
 

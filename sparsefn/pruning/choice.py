@@ -10,19 +10,20 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from sparsefn.core.guards import is_traced
-from sparsefn.core.layout import Layout
-from sparsefn.core.masks import either
-from sparsefn.core.schedules import Number, as_float64
-from sparsefn.core.selectors import Selector, partition
-from sparsefn.core.sharding import is_sharded
-from sparsefn.core.trees import Leaves, listing
+from sparsefn.base.layout import Layout
+from sparsefn.base.masks import fast_where
+from sparsefn.base.schedules import Number, as_float64
+from sparsefn.base.selectors import Selector, partition
+from sparsefn.base.sharding import is_sharded
+from sparsefn.base.trees import Leaves
+from sparsefn.base.validation import format_names
 from sparsefn.pruning.budgets import Budget
 from sparsefn.pruning.channels import Coupled
 from sparsefn.pruning.groups import Group, Together, grouped
 from sparsefn.pruning.patterns import Pattern, Tiling, block
 from sparsefn.pruning.selection import keep_highest, keep_n_of_m
 from sparsefn.pruning.sharded import Sharded, keep_highest_of
+from sparsefn.torch_compat.tracing import is_traced
 
 
 class Ranking(NamedTuple):
@@ -76,7 +77,7 @@ class Choice:
             for name, group in groups.items():
                 if not self.coupled and len({member in leaves for member in group.members}) > 1:
                     raise ValueError(
-                        f"{listing(group.members)} share a mask, so give them one sparsity"
+                        f"{format_names(group.members)} share a mask, so give them one sparsity"
                     )
                 if name in leaves:
                     by_keep.setdefault(group.first.pattern.keep, {})[name] = group
@@ -141,7 +142,7 @@ def _target(groups: dict[str, Group], target: Number, keep: tuple[int, int] | No
         target, 1 - n / m, abs_tol=1e-3
     ):
         raise ValueError(
-            f"keeping {n} of {m} makes {listing(groups)} {1 - n / m:.4g} sparse, not {target}. "
+            f"keeping {n} of {m} makes {format_names(groups)} {1 - n / m:.4g} sparse, not {target}. "
             "Pass that sparsity, or choose another pattern."
         )
     return 1 - n / m
@@ -157,8 +158,8 @@ def _unit_scores(group: Group, ranking: Ranking, weights: Leaves | None = None) 
         return pooled
     alive = group.pool(weights, "max", absolute=True)
     if ranking.absolute:
-        return either(alive > 0, pooled.abs().clamp(min=torch.finfo(pooled.dtype).tiny), alive)
-    return either(alive > 0, pooled, alive - math.inf)  # NaN stays NaN
+        return fast_where(alive > 0, pooled.abs().clamp(min=torch.finfo(pooled.dtype).tiny), alive)
+    return fast_where(alive > 0, pooled, alive - math.inf)  # NaN stays NaN
 
 
 def _selected(

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsefn.core.precision import widened
-from sparsefn.core.schedules import Number
+from sparsefn.base.dtypes import upcast
+from sparsefn.base.schedules import Number
 
 
 def block_outer(grad: Tensor, block: int) -> Tensor:
@@ -42,7 +42,7 @@ def block_correction(weight: Tensor, mask: Tensor, fisher: Tensor, damping: Numb
 
 def window_saliency(weight: Tensor, window: Tensor, damping: Number) -> Tensor:
     """With `F = G^T G / m + d I`, Woodbury's identity needs only an `m` by `m` solve."""
-    flat, ridge = widened(weight).flatten(), damping * _mean_square(window.square().mean())
+    flat, ridge = upcast(weight).flatten(), damping * _mean_square(window.square().mean())
     free = window * (flat != 0)
     explained = (free * (_small_inverse(free, ridge) @ free)).sum(0)
     remaining = (1 - explained).clamp(min=torch.finfo(flat.dtype).eps)
@@ -50,7 +50,7 @@ def window_saliency(weight: Tensor, window: Tensor, damping: Number) -> Tensor:
 
 
 def window_correction(weight: Tensor, mask: Tensor, window: Tensor, damping: Number) -> Tensor:
-    flat, kept = widened(weight).flatten(), mask.flatten()
+    flat, kept = upcast(weight).flatten(), mask.flatten()
     free = window * (kept & (flat != 0))
     inverse = _small_inverse(free, damping * _mean_square(window.square().mean()))
     return (inverse @ (window @ torch.where(kept, 0, flat)) @ free).view(weight.shape)
@@ -77,7 +77,7 @@ def _mean_square(value: Tensor) -> Tensor:
 
 
 def _in_blocks(leaf: Tensor, block: int) -> Tensor:
-    return F.pad(widened(leaf).flatten(), (0, -leaf.numel() % block)).view(-1, block)
+    return F.pad(upcast(leaf).flatten(), (0, -leaf.numel() % block)).view(-1, block)
 
 
 def _as_leaf(rows: Tensor, leaf: Tensor) -> Tensor:

@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from sparsefn.core.compressed import Compressed
+from sparsefn.base.schedules import in_range
+from sparsefn.base.selectors import select
+from sparsefn.base.trees import Leaves, State
+from sparsefn.base.validation import format_names, require_range
 from sparsefn.core.link import count_step, start_count
-from sparsefn.core.schedules import require_range, within
-from sparsefn.core.selectors import select
+from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Leaves, State, listing
+from sparsefn.formats.compressed import Compressed
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -63,7 +65,9 @@ def skip_layers(
 
     @contextlib.contextmanager
     def context(state: State, seen: Leaves) -> Iterator[None]:
-        skipped = [model.get_submodule(path) for path in paths if within(state["step"], start, end)]
+        skipped = [
+            model.get_submodule(path) for path in paths if in_range(state["step"], start, end)
+        ]
         own = [vars(layer).get("forward") for layer in skipped]
         for layer in skipped:
             vars(layer)["forward"] = _handed_on
@@ -79,19 +83,20 @@ def skip_layers(
     ) -> dict[str, Compressed]:
         if not partial and state["step"] < start and end is None:
             raise ValueError(
-                f"{listing(paths)} are not skipped yet. Train on, or pass partial=True."
+                f"{format_names(paths)} are not skipped yet. Train on, or pass partial=True."
             )
         gone = [n for n in leaves if n.startswith(tuple(f"{path}." for path in paths))]
         empty = {
             n: Compressed(torch.empty(0, dtype=leaves[n].dtype), leaves[n].dtype) for n in gone
         }
-        return empty if within(state["step"], start, end) else {}
+        return empty if in_range(state["step"], start, end) else {}
 
     return Transform(
         start_count,
         count_step,
         name="skip_layers",
         stage="skip",
+        traits=Traits(passes_updates=True),
         context=context,
         oneshot=lambda params, state: {"step": state["step"].clamp(min=start)},
         finalize=finalize,

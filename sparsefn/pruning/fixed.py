@@ -7,14 +7,16 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from sparsefn.core import trees
-from sparsefn.core.branching import when
+from sparsefn.base import trees
+from sparsefn.base.branching import compute_if
+from sparsefn.base.schedules import Number, in_range
+from sparsefn.base.selectors import Selector, select, select_weights
+from sparsefn.base.sharding import shard_like
+from sparsefn.base.trees import Leaves, State, Tree
+from sparsefn.base.validation import describe_mismatch, require_range, require_within
 from sparsefn.core.link import Link, counter
-from sparsefn.core.schedules import Number, require_range, require_within, within
-from sparsefn.core.selectors import Selector, select, select_weights
-from sparsefn.core.sharding import placed_like
-from sparsefn.core.transform import Transform, of_links
-from sparsefn.core.trees import Leaves, State, Tree, mismatch
+from sparsefn.core.traits import Traits
+from sparsefn.core.transform import Transform, from_links
 from sparsefn.pruning.measuring import pruned_share
 
 
@@ -47,7 +49,7 @@ def _timed(
     fixed: Link, mask_of: Callable[[str, Tensor], Tensor], start: int, end: int | None
 ) -> Transform:
     def masks_at(step: Tensor, params: Leaves, names: Collection[str]) -> Leaves:
-        return {name: mask_of(name, params[name]) | ~within(step, start, end) for name in names}
+        return {name: mask_of(name, params[name]) | ~in_range(step, start, end) for name in names}
 
     def init(params: Leaves, step: int) -> State:
         return {
@@ -60,19 +62,19 @@ def _timed(
         due = (step == start) | (step == (-1 if end is None else end))
         return updates, {
             "step": step + 1,
-            "mask": when(due, lambda: masks_at(step, params, masks), masks),
+            "mask": compute_if(due, lambda: masks_at(step, params, masks), masks),
         }
 
     def check(params: Leaves, state: State) -> str | None:
         assert fixed.check is not None
-        return mismatch(state, dict.fromkeys(["step", "mask"])) or fixed.check(
+        return describe_mismatch(state, dict.fromkeys(["step", "mask"])) or fixed.check(
             params, {"mask": state["mask"]}
         )
 
     def oneshot(params: Leaves, state: State) -> State:
         return {**state, "mask": masks_at(counter(start), params, state["mask"])}
 
-    return of_links(
+    return from_links(
         {fixed.name: replace(fixed, init=init, update=update, check=check, oneshot=oneshot)}
     )
 
@@ -83,7 +85,7 @@ def keep_mask(masks: Tree) -> Transform:
 
     def mask_of(name: str, weight: Tensor) -> Tensor:
         try:
-            return placed_like(given[name].to(weight.device).expand(weight.shape).clone(), weight)
+            return shard_like(given[name].to(weight.device).expand(weight.shape).clone(), weight)
         except RuntimeError:
             raise ValueError(
                 f"the mask of {name!r} has shape {tuple(given[name].shape)}, which does not "
@@ -102,7 +104,7 @@ def _fixed(
         return {"mask": {n: mask_of(n, params[n]).contiguous() for n in chosen(params, None)}}
 
     def check(params: Leaves, state: State) -> str | None:
-        return mismatch(state, {"mask": None}) or mismatch(
+        return describe_mismatch(state, {"mask": None}) or describe_mismatch(
             state["mask"], {n: params[n] for n in chosen(params, state["mask"])}
         )
 
@@ -111,6 +113,7 @@ def _fixed(
         lambda updates, state, params: (updates, state),
         name=name,
         stage="prune",
+        traits=Traits(passes_updates=True),
         check=check,
         masks=lambda state: state["mask"],
         oneshot=lambda params, state: init(params),

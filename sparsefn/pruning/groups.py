@@ -9,8 +9,9 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-from sparsefn.core.selectors import Selector, select
-from sparsefn.core.trees import Leaves, listing
+from sparsefn.base.selectors import Selector, select
+from sparsefn.base.trees import Leaves
+from sparsefn.base.validation import format_names
 from sparsefn.pruning.budgets import Units
 from sparsefn.pruning.patterns import Rank, Tiling
 
@@ -81,12 +82,12 @@ def grouped(tilings: dict[str, Tiling], weights: Leaves, together: Together) -> 
             names = select(where, weights)
             if len(names) == 1:
                 raise ValueError(
-                    f"the entry {where!r} of together= has only {listing(names)}. Each entry is one "
+                    f"the entry {where!r} of together= has only {format_names(names)}. Each entry is one "
                     "group of the pruned leaves: together=[['a', 'b']]."
                 )
             if twice := [name for name in names if name in keys]:
                 raise ValueError(
-                    f"{listing(twice)} are in two entries of together=. Join those entries."
+                    f"{format_names(twice)} are in two entries of together=. Join those entries."
                 )
             keys.update(dict.fromkeys(names, index))
     members: dict[Hashable, dict[str, Tiling]] = {}
@@ -106,7 +107,7 @@ def _checked(group: Group) -> Group:
             or (single and (tiling.grid, tiling.layout) != (first.grid, first.layout))
         ):
             raise ValueError(
-                f"{listing(group.members)} cannot share a mask: {name!r}, with "
+                f"{format_names(group.members)} cannot share a mask: {name!r}, with "
                 f"{math.prod(tiling.grid)} units, does not line up with the others. "
                 "Give them patterns with equal numbers of units, or take it out of together=."
             )

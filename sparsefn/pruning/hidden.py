@@ -9,15 +9,15 @@ from typing import Literal
 
 from torch import Tensor
 
-from sparsefn.core.masks import either
-from sparsefn.core.precision import widened
-from sparsefn.core.schedules import Number
+from sparsefn.base.dtypes import upcast
+from sparsefn.base.masks import fast_where
+from sparsefn.base.schedules import Number
 
 Behind = Literal["zero", "initial", "last", "trained"]
 
 
 def first(behind: Behind, weight: Tensor) -> Tensor:
-    return widened(weight).clone() if behind == "initial" else widened(weight * 0)
+    return upcast(weight).clone() if behind == "initial" else upcast(weight * 0)
 
 
 def step(
@@ -32,11 +32,11 @@ def step(
     """The leaf's update with returning weights added, and what is hidden afterwards."""
     zero = hidden.new_zeros(())
     if behind == "initial":
-        return update + either(was, zero, hidden), hidden
+        return update + fast_where(was, zero, hidden), hidden
     if behind == "last":
-        return update + hidden, either(mask, zero, hidden + weight)
+        return update + hidden, fast_where(mask, zero, hidden + weight)
     whole = trained(hidden, weight, update, decay).to(hidden.dtype)
-    return update + hidden * (1 - decay), either(mask, zero, whole)
+    return update + hidden * (1 - decay), fast_where(mask, zero, whole)
 
 
 def trained(hidden: Tensor, weight: Tensor, update: Number, decay: Number) -> Tensor:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from sparsefn.base.dtypes import upcast
+from sparsefn.base.schedules import Number, Schedule, value_at
+from sparsefn.base.selectors import Selector, select_weights
+from sparsefn.base.sharding import gather_full
+from sparsefn.base.trees import Leaves, State
+from sparsefn.base.validation import require_within
 from sparsefn.core.link import count_step, counter
-from sparsefn.core.precision import widened
-from sparsefn.core.schedules import Number, Schedule, at, require_within
-from sparsefn.core.selectors import Selector, select_weights
-from sparsefn.core.sharding import whole
+from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Leaves, State
 from sparsefn.pruning import patterns
 
 _FILTERS = patterns.filters()
@@ -35,10 +37,17 @@ def group_lasso(
     def penalty(params: Leaves, state: State) -> Tensor:
         norms = [
             torch.linalg.vector_norm(
-                tiling.tiles(widened(whole(params[name])))[..., None], dim=(*tiling.within, -1)
+                tiling.tiles(upcast(gather_full(params[name])))[..., None], dim=(*tiling.within, -1)
             ).sum()
             for name, tiling in tilings(params, state).items()
         ]
-        return at(strength, state["step"]) * torch.stack(norms).sum()
+        return value_at(strength, state["step"]) * torch.stack(norms).sum()
 
-    return Transform(init, count_step, name="group_lasso", stage="penalty", penalty=penalty)
+    return Transform(
+        init,
+        count_step,
+        name="group_lasso",
+        stage="penalty",
+        traits=Traits(passes_updates=True),
+        penalty=penalty,
+    )

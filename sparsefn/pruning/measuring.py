@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from sparsefn.core import trees
-from sparsefn.core.compressed import Compressed
-from sparsefn.core.guards import is_traced
-from sparsefn.core.selectors import Selector, select_weights
-from sparsefn.core.sharding import total
-from sparsefn.core.trees import Leaves, Tree
+from sparsefn.base import trees
+from sparsefn.base.selectors import Selector, select_weights
+from sparsefn.base.sharding import sum_over_shards
+from sparsefn.base.trees import Leaves, Tree
+from sparsefn.formats.compressed import Compressed
+from sparsefn.torch_compat.tracing import is_traced
 
 
 def sparsity(params: Tree, where: Selector = "*") -> float:
@@ -25,11 +25,11 @@ def sparsity(params: Tree, where: Selector = "*") -> float:
 
 def pruned_share(leaves: Leaves) -> float:
     size = sum(leaf.numel() for leaf in leaves.values())
-    return (size - int(total(Tensor.count_nonzero, leaves.values()))) / size
+    return (size - int(sum_over_shards(Tensor.count_nonzero, leaves.values()))) / size
 
 
 def changed_share(before: Leaves, after: Leaves) -> Tensor:
     """The share of mask entries that flipped."""
     count = torch.sum if is_traced() else torch.count_nonzero  # which is faster, but has no vmap
-    flips = total(count, (before[name] ^ mask for name, mask in after.items()))
+    flips = sum_over_shards(count, (before[name] ^ mask for name, mask in after.items()))
     return (flips / sum(mask.numel() for mask in after.values())).float()

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from sparsefn.core.schedules import Number, Schedule
-from sparsefn.core.selectors import Selector
+from sparsefn.base.schedules import Number, Schedule
+from sparsefn.base.selectors import Selector
 from sparsefn.core.transform import Transform
 from sparsefn.pruning import scores
 from sparsefn.pruning.prune import prune

@@ -10,9 +10,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from sparsefn.core.layout import Block, Layout
-from sparsefn.core.precision import widened
-from sparsefn.core.schedules import require_count
+from sparsefn.base.dtypes import upcast
+from sparsefn.base.layout import Block, Layout
+from sparsefn.base.validation import require_count
 
 __all__ = [
     "Pattern",
@@ -117,13 +117,13 @@ class Tiling:
             real, tiles = self.tiles(torch.ones_like(scores)), tiles.abs() if absolute else tiles
             tiles = tiles + (1 - real) * tiles.sum(axes, True) / real.sum(axes, True)
         if absolute and axes and rank == "l2":  # no signs to keep
-            tiles, size = widened(tiles), tiles.numel() // math.prod(self.grid)
+            tiles, size = upcast(tiles), tiles.numel() // math.prod(self.grid)
             if math.prod(self.grid[axes[0] :]) > 1:  # torch's norm is slow across rows
                 return (tiles.square().sum(axes, True) / size).sqrt()
             norms: Tensor = torch.linalg.vector_norm(tiles, dim=axes, keepdim=True)
             return norms / math.sqrt(size)
         tiles = tiles.abs() if absolute else tiles
-        return _RANKS[rank](widened(tiles), axes) if axes else tiles
+        return _RANKS[rank](upcast(tiles), axes) if axes else tiles
 
     def spread(self, units: Tensor) -> Tensor:
         """Each unit's value at each of its weights."""

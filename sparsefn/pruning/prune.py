@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import zlib
 from collections.abc import Mapping
@@ -9,10 +10,11 @@ from typing import get_args
 
 from torch import Tensor
 
-from sparsefn.core.schedules import Number, Schedule, require_within
-from sparsefn.core.selectors import Selector, options_of
+from sparsefn.base.schedules import Number, Schedule
+from sparsefn.base.selectors import Selector, setting_values
+from sparsefn.base.validation import format_names, require_within
+from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import listing
 from sparsefn.pruning import budgets, hidden, patterns, ramps, scores
 from sparsefn.pruning.channels import coupled
 from sparsefn.pruning.choice import Choice
@@ -70,16 +72,16 @@ def prune(
     {'w': tensor([[-9.,  0.],
             [ 0.,  4.]])}
     """
-    for share in options_of(sparsity):
+    for share in setting_values(sparsity):
         if callable(share):
             raise TypeError("a sparsity is a number: shape its course with start, end and ramp")
         require_within("sparsity", share, 0, 1)
     _require_kind("scores", Score, score, *([] if regrow is None else [regrow]))
-    _require_kind("patterns", patterns.Pattern, *options_of(pattern))
+    _require_kind("patterns", patterns.Pattern, *setting_values(pattern))
     _require_kind("budgets", budgets.Budget, budget)
     if not callable(ramp) or not inspect.signature(ramp).parameters:
         raise TypeError(f"ramp must be the result of calling one of sf.ramps, not {ramp!r}")
-    shares = options_of(sparsity)
+    shares = setting_values(sparsity)
     if not any(isinstance(share, Tensor) for share in [initial, *shares]) and (initial or 0) > max(
         shares
     ):
@@ -88,7 +90,7 @@ def prune(
     require_within("decay", decay, 0, 1)
     if behind not in get_args(hidden.Behind):
         raise ValueError(
-            f"behind must be one of {listing(get_args(hidden.Behind))}, not {behind!r}"
+            f"behind must be one of {format_names(get_args(hidden.Behind))}, not {behind!r}"
         )
     if isinstance(together, str):
         raise TypeError(f"together is a list with a selector for each group: [{together!r}]")
@@ -102,17 +104,29 @@ def prune(
         behind,
         decay,
     )
-    hooks = ("check", "claims", "masks", "oneshot", "finalize", "metrics")
-    fields = {hook: getattr(pruner, hook) for hook in hooks}
-    return Transform(pruner.init, pruner.update, name=name, stage="prune", spec=pruner, **fields)
+    levels = tuple(functools.partial(pruner.timeline.level_after, share) for share in shares)
+    return Transform(
+        pruner.init,
+        pruner.update,
+        name=name,
+        stage="prune",
+        traits=Traits(passes_updates=not pruner.moves_weights, sparsity_schedules=levels),
+        check=pruner.check,
+        claims=pruner.claims,
+        masks=pruner.masks,
+        oneshot=pruner.oneshot,
+        finalize=pruner.finalize,
+        metrics=pruner.metrics,
+        spec=pruner,
+    )
 
 
 def _goal(sparsity: object, pattern: object, budget: budgets.Budget) -> tuple[Number, ...]:
     """The targets and a checksum of the rest. A state with another goal has its masks chosen anew."""
     described = budget.name + repr(
-        [(each.name, each.keep, each.multiple) for each in options_of(pattern)]
+        [(each.name, each.keep, each.multiple) for each in setting_values(pattern)]
     )
-    return *options_of(sparsity), float(zlib.crc32(described.encode()) % 2**24)
+    return *setting_values(sparsity), float(zlib.crc32(described.encode()) % 2**24)
 
 
 def _require_kind(namespace: str, kind: type, *values: object) -> None:

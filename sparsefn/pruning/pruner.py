@@ -4,29 +4,30 @@ from __future__ import annotations
 
 import functools
 import math
+from array import array
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsefn.core import noise
-from sparsefn.core.branching import when
-from sparsefn.core.layout import Layout
+from sparsefn.base import random
+from sparsefn.base.branching import compute_if
+from sparsefn.base.dtypes import upcast
+from sparsefn.base.layout import Layout
+from sparsefn.base.masks import apply_mask
+from sparsefn.base.schedules import Number, Schedule, as_float64, value_at
+from sparsefn.base.selectors import Selector, partition, select_weights, setting_values
+from sparsefn.base.sharding import gather_full, require_unsharded, shard_like
+from sparsefn.base.trees import Leaves, State
+from sparsefn.base.validation import describe_mismatch, format_names
 from sparsefn.core.link import SET, counter
-from sparsefn.core.masks import zeroed
-from sparsefn.core.precision import widened
-from sparsefn.core.schedules import Number, Schedule, as_float64, at
-from sparsefn.core.selectors import Selector, options_of, partition, select_weights
-from sparsefn.core.sharding import placed_like, require_unsharded, whole
-from sparsefn.core.trees import Leaves, State, listing, mismatch
 from sparsefn.pruning import hidden, patterns
 from sparsefn.pruning.choice import Choice, Ranking, Turnover
 from sparsefn.pruning.measuring import changed_share, pruned_share
 from sparsefn.pruning.scores import Score
 from sparsefn.pruning.timeline import NEVER, Timeline
-
-_FORESIGHT = 1024
+from sparsefn.torch_compat.tracing import is_traced
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,11 @@ class Pruner:
     def by_magnitude(self) -> bool:
         """Whether it has no ranking or grouping of its own, so that a solver may choose its masks."""
         choice = self.choice
-        own = choice.together or choice.coupled or any(p.padded for p in options_of(choice.pattern))
+        own = (
+            choice.together
+            or choice.coupled
+            or any(p.padded for p in setting_values(choice.pattern))
+        )
         return self.scores["score"].name == "magnitude" and not own
 
     @property
@@ -57,13 +62,6 @@ class Pruner:
     @property
     def needs_gradients(self) -> bool:
         return any(score.needs_gradients for score in self.scores.values())
-
-    def quiet_steps(self, state: State) -> int:
-        """How many of the next updates are sure to change nothing in `state` but its count."""
-        if self._stateful() or self.moves_weights:
-            return 0
-        ticks = self.timeline.tick(state["step"] + torch.arange(1, _FORESIGHT))
-        return int((ticks <= state["tick"]).cumprod(0).sum())
 
     def init(self, params: Leaves, seed: int, step: int) -> State:
         weights, layouts = self._selected(params, None)
@@ -92,11 +90,11 @@ class Pruner:
     def check(self, params: Leaves, state: State) -> str | None:
         keys = ["step", "seed", "tick", "churn", "mask", *self._stateful()]
         keys += [] if self.behind == "zero" else ["hidden"]
-        if problem := mismatch(state, dict.fromkeys([*keys, "goal"])):
+        if problem := describe_mismatch(state, dict.fromkeys([*keys, "goal"])):
             return problem
         if len(state["goal"]) != len(self.goal):
             return "was made for another number of sparsities"
-        return mismatch(state["mask"], self._selected(params, state)[0])
+        return describe_mismatch(state["mask"], self._selected(params, state)[0])
 
     def claims(self, state: State) -> dict[str, str]:
         return dict.fromkeys(state["mask"] if self.moves_weights else (), SET)
@@ -107,9 +105,11 @@ class Pruner:
     def update(
         self, updates: Leaves, state: State, params: Leaves, grads: Leaves, masks: Leaves
     ) -> tuple[Leaves, State]:
+        if self._only_counts(state):
+            return updates, {**state, "step": state["step"] + 1}
         weights, layouts = self._selected(params, state)
         weights = {name: weight.detach() for name, weight in weights.items()}
-        decay = at(self.decay, state["step"])
+        decay = value_at(self.decay, state["step"])
         if self.behind == "trained":  # the mask is the top of the dense weights that it will cover
             weights = {
                 name: hidden.trained(
@@ -129,11 +129,9 @@ class Pruner:
 
         unchanged = {"mask": state["mask"], "churn": state["churn"]}
         if self.scores["score"].correct:
-            unchanged["change"] = {
-                name: widened(torch.zeros_like(w)) for name, w in weights.items()
-            }
+            unchanged["change"] = {name: upcast(torch.zeros_like(w)) for name, w in weights.items()}
         refresh = functools.partial(self._refreshed, state, after, weights, grads, layouts, masks)
-        fresh = when(tick > reached, refresh, unchanged)
+        fresh = compute_if(tick > reached, refresh, unchanged)
         after.update(mask=fresh["mask"], churn=fresh["churn"])
 
         updates = {
@@ -159,7 +157,7 @@ class Pruner:
         weights, layouts = self._selected(params, state)
         if self.scores["score"].needs_gradients:
             raise ValueError(
-                f"the score of {listing(weights)} needs gradients, which sf.oneshot does not take. "
+                f"the score of {format_names(weights)} needs gradients, which sf.oneshot does not take. "
                 "Run n steps with sf.sgd(0.0) and sf.prune(..., start=n), or prune by magnitude."
             )
         state = {**state, "tick": counter(self.timeline.end)}
@@ -168,14 +166,16 @@ class Pruner:
             own = self.choice.masks(weights, layouts, self._ranking("score", state, weights, {}))
         state["mask"] = {name: solved[name] if name in solved else own[name] for name in weights}
         if self.behind in ("last", "trained"):
-            state["hidden"] = {n: widened(zeroed(w, ~state["mask"][n])) for n, w in weights.items()}
+            state["hidden"] = {
+                n: upcast(apply_mask(w, ~state["mask"][n])) for n, w in weights.items()
+            }
         return state
 
     def finalize(self, leaves: dict[str, Any], state: State, partial: bool) -> dict[str, Any]:
         if not partial and not torch.equal(state["goal"], self._goal()):
             raise ValueError(
-                f"the masks of {listing(state['mask'])} were chosen for another sparsity, pattern or budget. "
-                "Train on with this chain, or finalize with the one that made them."
+                f"the masks of {format_names(state['mask'])} were chosen for another sparsity, "
+                "pattern or budget. Train on with this chain, or finalize with the one that made them."
             )
         if not partial and state["tick"] < self.timeline.end:
             done, end = int(state["step"]), self.timeline.end
@@ -183,7 +183,7 @@ class Pruner:
                 f"{done} of {end} updates are done" if done < end else "no update has chosen a mask"
             )
             raise ValueError(
-                f"pruning of {listing(state['mask'])} has not finished: {lack}. Train on, call "
+                f"pruning of {format_names(state['mask'])} has not finished: {lack}. Train on, call "
                 "sf.oneshot, or pass partial=True to ship it as it is."
             )
         return {}
@@ -203,6 +203,13 @@ class Pruner:
             "sparsity": pruned_share(state["mask"]),
             "churn": state["churn"],
         }
+
+    def _only_counts(self, state: State) -> bool:
+        """Whether the next update has nothing else to do. Most have not, and eagerly that is quick to see."""
+        if is_traced() or self.moves_weights or self.needs_gradients:
+            return False
+        due = int(state["step"]) + 1 >= self.timeline.next_tick(int(state["tick"]))
+        return not due and state["goal"].tolist() == array("f", map(float, self.goal)).tolist()
 
     def _selected(self, params: Leaves, state: State | None) -> tuple[Leaves, dict[str, Layout]]:
         layouts = select_weights(self.where, params, None if state is None else state["mask"])
@@ -225,10 +232,10 @@ class Pruner:
             return {}
         if frozen := [name for name in weights if name not in grads]:
             raise ValueError(
-                f"{listing(frozen)} are frozen, but their score needs gradients. "
+                f"{format_names(frozen)} are frozen, but their score needs gradients. "
                 "Make them trainable (under sf.lora, with also_train=), or prune them by magnitude."
             )
-        return {name: widened(grads[name].detach()) for name in weights}
+        return {name: upcast(grads[name].detach()) for name in weights}
 
     def _scored(
         self, state: State, weights: Leaves, grads: Leaves, layouts: dict[str, Layout]
@@ -242,7 +249,7 @@ class Pruner:
                 extras = {"pool": functools.partial(_unit_means, tilings[name])} if tilings else {}
                 if score.update is not None:
                     after[key][name] = score.update(
-                        state[key][name], widened(weight), grads[name], **extras
+                        state[key][name], upcast(weight), grads[name], **extras
                     )
         return after
 
@@ -256,7 +263,7 @@ class Pruner:
             if "state" in score.asks_for:
                 extras["state"] = state[self._key(role)][name]
             if "noise" in score.asks_for:
-                extras["noise"] = noise.uniform(
+                extras["noise"] = random.uniform(
                     weights[name], state["seed"], state["tick"], role, name
                 )
             values = score.value(weights[name], **extras)
@@ -280,7 +287,7 @@ class Pruner:
         if torch.compiler.is_compiling():
             # Worked out again inside the branch, so that on other steps they are updated in place.
             state = {**state, **self._scored(before, weights, grads, layouts)}
-        weights = {n: zeroed(w, earlier[n]) if n in earlier else w for n, w in weights.items()}
+        weights = {n: apply_mask(w, earlier[n]) if n in earlier else w for n, w in weights.items()}
         level = functools.partial(self.timeline.level, state["tick"])
         turnover = None
         if "regrow" in self.scores:
@@ -302,7 +309,7 @@ class Pruner:
         if correct := self.scores["score"].correct:
             kept = state.get(self._key("score"), {})
             fresh["change"] = {
-                n: widened(correct(w, masks[n], kept.get(n))) for n, w in weights.items()
+                n: upcast(correct(w, masks[n], kept.get(n))) for n, w in weights.items()
             }
         return fresh
 
@@ -316,7 +323,7 @@ def _outside(earlier: Leaves, ranking: Ranking, name: str) -> Tensor:
 
 def _unit_means(tiling: patterns.Tiling, values: Tensor) -> Tensor:
     return (
-        placed_like(tiling.spread(tiling.pool(whole(values), "mean")), values)
+        shard_like(tiling.spread(tiling.pool(gather_full(values), "mean")), values)
         if tiling.within
         else values
     )

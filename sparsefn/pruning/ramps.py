@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-from sparsefn.core.schedules import require_within
+from sparsefn.base.validation import require_within
 
 __all__ = ["Ramp", "cosine", "cubic", "exponential", "inverse_cubic", "linear", "power"]
 

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsefn.base.dtypes import compute_dtype, upcast
+from sparsefn.base.schedules import Number
+from sparsefn.base.validation import require_count, require_within
 from sparsefn.core.link import named_extras
-from sparsefn.core.precision import wide_dtype, widened
-from sparsefn.core.schedules import Number, require_count, require_within
 from sparsefn.pruning import curvature
 
 __all__ = [
@@ -30,7 +31,7 @@ __all__ = [
 
 
 def _zeros(weight: Tensor) -> Tensor:
-    return torch.zeros_like(weight, dtype=wide_dtype(weight))
+    return torch.zeros_like(weight, dtype=compute_dtype(weight))
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def fisher(decay: Number = 0.99) -> Score:
     """`w^2 * F / 2`, where `F` is a running mean of `g^2` (LeCun et al., 1990)."""
     require_within("decay", decay, 0, 1)
     return Score(
-        lambda weight, state: widened(weight).square() * state / 2,
+        lambda weight, state: upcast(weight).square() * state / 2,
         lambda state, weight, grad: state.lerp(grad * grad, 1 - decay),
         name="fisher",
     )

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefn.core.precision import widened
-from sparsefn.core.ranks import reduced
-from sparsefn.core.sharding import Part, is_sharded, placed_like, sides_of, whole
-from sparsefn.core.trees import Leaves
+from sparsefn.base.collectives import all_reduce
+from sparsefn.base.dtypes import upcast
+from sparsefn.base.sharding import Shard, gather_full, is_sharded, shard_like, sides_of
+from sparsefn.base.trees import Leaves
 from sparsefn.pruning.groups import Group
 from sparsefn.pruning.patterns import Rank, Tiling
 from sparsefn.pruning.selection import keep_highest, refuse_nan, within_limits
@@ -35,14 +35,14 @@ class Sharded:
             group.members,
             group.first,
         )
-        self.part: Part | None = None
+        self.part: Shard | None = None
         self.own: Any = group
         self.sides: Any = None
         name, *others = group.members
         if isinstance(group, Group) and not others and is_sharded(weights[name]):
             self.sides, keep = _sides(group.first), group.first.pattern.keep
             runs = keep and sides_of(group.first.shape, group.first.layout, (1, keep[1], 1))
-            self.part = Part.of(weights[name], runs or self.sides)
+            self.part = Shard.of(weights[name], runs or self.sides)
             if all(place.is_replicate() for place in self.part.placements):
                 self.sides = None
             if all(self.part.shape):
@@ -53,25 +53,25 @@ class Sharded:
 
     def pool(self, scores: Leaves, rank: Rank | None = None, absolute: bool = False) -> Tensor:
         own = {
-            n: whole(scores[n]) if self.part is None else self.part.take(scores[n])
+            n: gather_full(scores[n]) if self.part is None else self.part.take(scores[n])
             for n in self.members
         }
         return (
-            widened(next(iter(own.values()))).flatten()
+            upcast(next(iter(own.values()))).flatten()
             if self.own is None
             else self.own.pool(own, rank, absolute)
         )
 
     def require_numbers(self, name: str, scores: Tensor) -> None:
         """If one rank must refuse its scores, all do."""
-        if self.part is not None and reduced(scores.isnan().sum(), self.part.groups):
+        if self.part is not None and all_reduce(scores.isnan().sum(), self.part.groups):
             refuse_nan(name)
 
     def spread(self, kept: Tensor) -> Leaves:
         if self.part is None:
             masks = self.own.spread(kept)
             return {
-                n: placed_like(masks[n].expand(leaf.shape).contiguous(), leaf)
+                n: shard_like(masks[n].expand(leaf.shape).contiguous(), leaf)
                 for n, leaf in self.leaves.items()
             }
         (name,) = self.members
@@ -105,7 +105,7 @@ def keep_highest_of(
     limits: Sequence[int] | None,
 ) -> Leaves:
     """As `keep_highest`, with the same masks."""
-    groups, values = list(pool.values()), [widened(scores[name].detach()) for name in pool]
+    groups, values = list(pool.values()), [upcast(scores[name].detach()) for name in pool]
     meshes = {group.part.leaf.device_mesh for group in groups if group.part}
     if not meshes:  # every rank has all the scores
         return keep_highest(scores, sparsity, absolute=absolute, sizes=sizes, limits=limits)
@@ -126,7 +126,7 @@ def keep_highest_of(
         own = torch.stack(
             [x.count_nonzero() * counts[at] for x, at in zip(flags, among, strict=True)]
         )
-        return list(reduced(own, ranks).tolist())
+        return list(all_reduce(own, ranks).tolist())
 
     for name, broken in zip(
         pool, summed([x.isnan() for x in values], range(len(pool))), strict=True
@@ -174,7 +174,7 @@ def _reaching(
         for key, weight in zip(keys, weights, strict=True):
             if weight:
                 counts += weight * ((key >> bits) - lowest).bincount(minlength=2**step)
-        counts = reduced(counts, ranks).cpu()
+        counts = all_reduce(counts, ranks).cpu()
         digit = min(int((counts.cumsum(0) <= goal - below).sum()), int(counts.nonzero()[-1]))
         prefix, below, own = lowest + digit, below + int(counts[:digit].sum()), int(counts[digit])
         keys = [key[key >> bits == prefix] for key in keys]

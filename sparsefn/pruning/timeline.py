@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from sparsefn.core.schedules import Number, as_float64, require_count, require_range, require_within
+from sparsefn.base.schedules import Number, as_float64
+from sparsefn.base.validation import require_count, require_range, require_within
 from sparsefn.pruning.ramps import Ramp
 
 NEVER = -1
@@ -38,6 +40,20 @@ class Timeline:
         return (
             tick if self.release is None else torch.where(done >= self.release, self.release, tick)
         )
+
+    def next_tick(self, tick: int) -> float:
+        """The refresh that follows the one at `tick`, or infinity after the last."""
+        if tick < self.end:
+            return (
+                self.start
+                if tick < self.start
+                else min(tick + self.every - (tick - self.start) % self.every, self.end)
+            )
+        return self.release if self.release is not None and tick < self.release else math.inf
+
+    def level_after(self, target: Number, done: Tensor) -> Tensor:
+        """The sparsity once `done` updates are."""
+        return self.level(self.tick(done), target)
 
     def progress(self, tick: Tensor) -> Tensor:
         return (as_float64(tick - self.start) / max(1, self.end - self.start)).clamp(0, 1)

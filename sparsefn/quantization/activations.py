@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefn.core import histogram
-from sparsefn.core.activation import Activation
-from sparsefn.core.compressed import Compressed, stand_ins, with_activations
-from sparsefn.core.formats import Format
-from sparsefn.core.layout import Layout
-from sparsefn.core.link import Probe
-from sparsefn.core.places import Places, Survey, require_seen
-from sparsefn.core.selectors import Weights, select_weights
-from sparsefn.core.sites import locate
-from sparsefn.core.trees import Leaves, State, mismatch
-from sparsefn.quantization import ranges
+from sparsefn.base.layout import Layout
+from sparsefn.base.selectors import Weights, select_weights
+from sparsefn.base.trees import Leaves, State
+from sparsefn.base.validation import describe_mismatch
+from sparsefn.core.link import ROUNDED_ACTIVATIONS, Probe
+from sparsefn.formats.activation import Activation
+from sparsefn.formats.compressed import Compressed, meta_leaves
+from sparsefn.formats.format import Format
+from sparsefn.models.site_selection import SiteSelection, Survey, require_seen
+from sparsefn.models.sites import split_site, with_activations
+from sparsefn.quantization import histogram, ranges
 from sparsefn.quantization.scales import Scales, least_squares, min_max, percentile
 from sparsefn.quantization.timing import Timing, with_learned_scale
 from sparsefn.quantization.weights import require_finite
@@ -39,7 +39,7 @@ class ActivationQuantizer:
     convolution, until an update makes it stale.
     """
 
-    places: Places
+    places: SiteSelection
     dynamic: str | None
     scales: Scales | None
     timing: Timing
@@ -47,7 +47,7 @@ class ActivationQuantizer:
     def init(self, params: Leaves, step: int, survey: Survey) -> State:
         sites: State = {}
         for site, format in self.places.settings(params, self.places.find(params, survey)).items():
-            device = params[locate(site, params)[0]].device
+            device = params[split_site(site, params)[0]].device
             sites[site] = ranges.unseen(device) if self._is_static(format) else {}
         state = {**self.timing.first(step), "sites": sites}
         if outputs := self._convolutions(params, sites):
@@ -60,7 +60,7 @@ class ActivationQuantizer:
 
     def check(self, params: Leaves, state: State) -> str | None:
         keys = ("step", "fixed", "sites", *(["learned"] if self.timing.learns else []))
-        if problem := mismatch(
+        if problem := describe_mismatch(
             dict.fromkeys(state.keys() - {"outputs"}), dict.fromkeys(keys)
         ) or self.places.problem(params, state["sites"]):
             return problem
@@ -70,7 +70,7 @@ class ActivationQuantizer:
         return None
 
     def claims(self, state: State) -> dict[str, str]:
-        return dict.fromkeys(state["sites"], "given rounded activations")
+        return dict.fromkeys(state["sites"], ROUNDED_ACTIVATIONS)
 
     def probes(self, params: Leaves, state: State) -> dict[str, Probe]:
         started = self.timing.started(state)
@@ -150,7 +150,7 @@ class ActivationQuantizer:
         unseen = [site for site, known in state["sites"].items() if known and not known["seen"]]
         require_seen([] if partial else unseen, leaves, "Pass partial=True to ship them in float")
         roundings = {
-            s: r for s, r in self._roundings(stand_ins(leaves), state).items() if s not in unseen
+            s: r for s, r in self._roundings(meta_leaves(leaves), state).items() if s not in unseen
         }
         for site, rounding in roundings.items():
             require_finite(site, *rounding.grid.values())

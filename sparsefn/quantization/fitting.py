@@ -7,15 +7,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sparsefn.core.formats import Format, Grid
-from sparsefn.core.layout import WITHIN_BLOCK, Layout
-from sparsefn.core.pieces import spans
-from sparsefn.core.sharding import is_sharded
+from sparsefn.base.chunking import chunk_slices
+from sparsefn.base.layout import WITHIN_BLOCK, Layout
+from sparsefn.base.sharding import is_sharded
+from sparsefn.formats.format import Format, Grid
 from sparsefn.quantization import sharded
 from sparsefn.quantization.scales import Sample, Scales, Span, least_error_span
 
 
-def fit(
+def fit_grid(
     weight: Tensor,
     format: Format,
     layout: Layout,
@@ -75,7 +75,7 @@ def _searched(
             ),
             format,
         )
-        for at in ([(slice(None),)] if torch.compiler.is_compiling() else spans(tiles, 1))
+        for at in ([(slice(None),)] if torch.compiler.is_compiling() else chunk_slices(tiles, 1))
     ]
     lows, highs = zip(*found, strict=True)
     return torch.cat(lows, 1), torch.cat(highs, 1)

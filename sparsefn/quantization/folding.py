@@ -10,17 +10,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sparsefn.core import modules
-from sparsefn.core.compressed import Compressed
-from sparsefn.core.dataflow import fused_chains, survey
+from sparsefn.base.dtypes import upcast
+from sparsefn.base.layout import Layout
+from sparsefn.base.sharding import require_unsharded
+from sparsefn.base.trees import Leaves, State, child_name
+from sparsefn.base.validation import describe_mismatch, require_count
 from sparsefn.core.finalize import viewed_leaves
-from sparsefn.core.layers import weights
-from sparsefn.core.layout import Layout
 from sparsefn.core.link import Probe, counter
-from sparsefn.core.precision import widened
-from sparsefn.core.schedules import require_count
+from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Leaves, State, child_name, mismatch
+from sparsefn.formats.compressed import Compressed
+from sparsefn.models import state as model_state
+from sparsefn.models.graph import fused_chains, trace_operations
+from sparsefn.models.weights import weights
 
 _OUTPUT = (1, None, None)
 _LEAST_GAIN = 1e-6  # a gain of zero would erase the weights, and its own gradient with them
@@ -60,9 +62,10 @@ def fold_batch_norm(
             f"{type(model).__name__} has no BatchNorm to fold: one with a weight, a bias and running "
             "statistics, which alone reads a layer's output. Leave fold_batch_norm out."
         )
-    first = {**modules.buffers(model), **(buffers or {})}
+    first = {**model_state.buffers(model), **(buffers or {})}
 
     def init(params: Leaves, step: int) -> State:
+        require_unsharded(params, "fold_batch_norm")
         if missing := [name for name in pairs if name not in params]:
             raise ValueError(
                 f"the parameters lack {missing[0]!r}. Take them from the folded model."
@@ -70,7 +73,7 @@ def fold_batch_norm(
         layers = {}
         for name, pair in pairs.items():
             mean, variance = (
-                widened(first[pair.leaf(key)]).to(params[name].device, copy=True)
+                upcast(first[pair.leaf(key)]).to(params[name].device, copy=True)
                 for key in ("running_mean", "running_var")
             )
             layers[name] = {
@@ -127,7 +130,7 @@ def fold_batch_norm(
         return shipped
 
     def check(params: Leaves, state: State) -> str | None:
-        return mismatch(state, dict.fromkeys(["step", "layers"])) or mismatch(
+        return describe_mismatch(state, dict.fromkeys(["step", "layers"])) or describe_mismatch(
             {name: known["mean"] for name, known in state["layers"].items()},
             {name: params.get(pair.leaf("bias")) for name, pair in pairs.items()},
         )
@@ -137,6 +140,7 @@ def fold_batch_norm(
         update,
         name="fold_batch_norm",
         stage="fold",
+        traits=Traits(passes_updates=True, rescales=True),
         check=check,
         claims=lambda state: dict.fromkeys(pairs, "folded"),
         view=view,
@@ -148,7 +152,7 @@ def fold_batch_norm(
 
 def _pairs(model: nn.Module, example: Any) -> Iterator[tuple[str, _Pair]]:
     # In training a second reader may appear, such as an auxiliary head.
-    operations = survey(model, example, training=model.training)
+    operations = trace_operations(model, example, training=model.training)
     layouts = weights(model, include="*")
     for layer, *rest in fused_chains(operations).values():
         if not rest or rest[0].kind != "batch_norm" or layer.weight not in layouts:
@@ -168,7 +172,7 @@ def _pairs(model: nn.Module, example: Any) -> Iterator[tuple[str, _Pair]]:
 
 
 def _factor(pair: _Pair, params: Leaves, known: Leaves) -> Tensor:
-    gain = widened(params[pair.leaf("weight")])
+    gain = upcast(params[pair.leaf("weight")])
     gain = gain + torch.where(gain.abs() < _LEAST_GAIN, _LEAST_GAIN - gain.detach(), 0.0)
     return gain * (known["variance"] + pair.eps).rsqrt()
 
@@ -197,7 +201,7 @@ def _normalised(
     gain, bias = raw[pair.leaf("weight")], raw[pair.leaf("bias")]
     by_batch = F.batch_norm(unfolded, None, None, gain, bias, training=True, eps=pair.eps)
     # Sums about the running mean join over micro-batches, and lose no digits.
-    away = widened(unfolded.detach()) - known["mean"].view(factor.shape)
+    away = upcast(unfolded.detach()) - known["mean"].view(factor.shape)
     axes = (0, *range(2, values.ndim))
     count = torch.ones_like(known["mean"]) * (values.numel() // values.shape[1])
     sums = torch.stack([count, away.sum(axes), away.square().sum(axes)])

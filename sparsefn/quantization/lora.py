@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import torch
 
-from sparsefn.core import noise
-from sparsefn.core.layout import Layout
+from sparsefn.base import random
+from sparsefn.base.dtypes import compute_dtype
+from sparsefn.base.layout import Layout
+from sparsefn.base.masks import apply_mask
+from sparsefn.base.selectors import Selector, select, select_weights
+from sparsefn.base.trees import Leaves, State
+from sparsefn.base.validation import describe_mismatch, require_count
 from sparsefn.core.link import add_learned
-from sparsefn.core.masks import zeroed
-from sparsefn.core.precision import wide_dtype
-from sparsefn.core.schedules import require_count
-from sparsefn.core.selectors import Selector, select, select_weights
+from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Leaves, State, mismatch
 
 
 def lora(
@@ -37,7 +38,7 @@ def lora(
     def blanks(params: Leaves, state: State | None) -> Leaves:
         factors = {}
         for name, layout in layouts_of(params, state).items():
-            weight, dtype = params[name], wide_dtype(params[name])
+            weight, dtype = params[name], compute_dtype(params[name])
             stack, rows, columns, kernel = layout.axes(weight.shape)
             factors[f"{name}:lora_left"] = weight.new_zeros((), dtype=dtype).expand(
                 stack, rows, rank
@@ -53,7 +54,7 @@ def lora(
             # The factor that meets the input is random, as a linear layer's weight is.
             key = f"{name}:lora_{'left' if layout.transposed else 'right'}"
             bound = factors[key].shape[1 if layout.transposed else 2] ** -0.5
-            factors[key] = factors[key] + (2 * noise.uniform(factors[key], seed, key) - 1) * bound
+            factors[key] = factors[key] + (2 * random.uniform(factors[key], seed, key) - 1) * bound
         trained = [] if also_train is None else select(also_train, params)
         return {"learned": factors, "also_train": {name: {} for name in trained}}
 
@@ -64,21 +65,22 @@ def lora(
             with torch.autocast(weight.device.type, enabled=False):  # as when it is merged
                 change = (gain * factors[f"{name}:lora_left"]) @ factors[f"{name}:lora_right"]
             change = change.view(weight.shape)
-            viewed[name] = (weight + (zeroed(change, masks[name]) if name in masks else change)).to(
-                weight.dtype
-            )
+            viewed[name] = (
+                weight + (apply_mask(change, masks[name]) if name in masks else change)
+            ).to(weight.dtype)
         return viewed
 
     def check(params: Leaves, state: State) -> str | None:
-        return mismatch(state, dict.fromkeys(["learned", "also_train"])) or mismatch(
-            state["learned"], blanks(params, state)
-        )
+        return describe_mismatch(
+            state, dict.fromkeys(["learned", "also_train"])
+        ) or describe_mismatch(state["learned"], blanks(params, state))
 
     return Transform(
         init,
         lambda updates, state, params: (updates, state),
         name="lora",
         stage="adapt",
+        traits=Traits(passes_updates=True),
         check=check,
         claims=lambda state: {name.rpartition(":")[0]: "adapted" for name in state["learned"]},
         view=view,

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from sparsefn.core.formats import Format
-from sparsefn.core.places import At, places
-from sparsefn.core.schedules import require_count
-from sparsefn.core.selectors import Selector, options_of
+from sparsefn.base.selectors import Selector, setting_values
+from sparsefn.base.validation import require_count
+from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform, chain
+from sparsefn.formats.format import Format
+from sparsefn.models.site_selection import At, select_sites
 from sparsefn.quantization.activations import ActivationQuantizer
 from sparsefn.quantization.scales import Scales, require_scales
 from sparsefn.quantization.timing import Timing
@@ -45,7 +46,7 @@ def quantize(
     {'w': tensor([[ 3.,  1., -1.]])}
     """
     quantizer = WeightQuantizer(where, format, scales, _checked(format, scales, start, freeze))
-    weights = _link("quantize", quantizer, view=quantizer.view)
+    weights = _link("quantize", quantizer, view=quantizer.view, problem=quantizer.problem)
     if activations is None:
         if dynamic:
             raise ValueError("dynamic= is about activations: give them a format with activations=")
@@ -95,13 +96,15 @@ def quantize_activations(
         raise ValueError(
             "freeze=0 would fix the scales of activations before any is seen. Raise it."
         )
-    quantizer = ActivationQuantizer(places(where, at, format, fused=True), dynamic, scales, timing)
+    quantizer = ActivationQuantizer(
+        select_sites(where, at, format, fused=True), dynamic, scales, timing
+    )
     hooks = {hook: getattr(quantizer, hook) for hook in ("probes", "merge", "observe")}
     return _link("quantize_activations", quantizer, **hooks)
 
 
 def _checked(format: Formats, scales: Scales | None, start: int, freeze: int | None) -> Timing:
-    for given in options_of(format):
+    for given in setting_values(format):
         if not isinstance(given, Format) and (given is not None or format is None):
             raise TypeError(f"a format is a value such as sf.formats.integer(8), not {given!r}")
     require_scales(scales)
@@ -113,7 +116,7 @@ def _checked(format: Formats, scales: Scales | None, start: int, freeze: int | N
 def _link(
     name: str,
     quantizer: WeightQuantizer | ActivationQuantizer,
-    **fields: object,
+    **fields: Any,
 ) -> Transform:
     fields |= {
         hook: getattr(quantizer, hook) for hook in ("check", "claims", "oneshot", "finalize")
@@ -124,6 +127,7 @@ def _link(
         name=name,
         stage="quantize",
         spec=quantizer,
+        traits=Traits(passes_updates=True, straight_through=not quantizer.timing.learns),
         metrics=quantizer.timing.metrics,
         learn=quantizer.timing.learn if quantizer.timing.learns else None,
         **fields,

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefn.core import histogram
-from sparsefn.core.formats import Format
-from sparsefn.core.ranks import reduced
-from sparsefn.core.sharding import is_sharded, local, whole
-from sparsefn.core.sharding import settled as settled_sum
-from sparsefn.core.trees import Leaves
+from sparsefn.base.collectives import all_reduce
+from sparsefn.base.sharding import gather_full, is_sharded, local_shard
+from sparsefn.base.sharding import reduce_partial as settled_sum
+from sparsefn.base.trees import Leaves
+from sparsefn.formats.format import Format
+from sparsefn.quantization import histogram
 from sparsefn.quantization.scales import Sample, Scales
 
 _FORGETTING = 0.01
@@ -23,7 +23,9 @@ def extremes(values: Tensor) -> Tensor:
     """The range of the finite values."""
     if is_sharded(values):
         part: Any = settled_sum(values)
-        ends = reduced(extremes(local(part)).abs(), part.device_mesh.get_all_groups(), "MAX")
+        ends = all_reduce(
+            extremes(local_shard(part)).abs(), part.device_mesh.get_all_groups(), "MAX"
+        )
         return torch.stack([-ends[0], ends[1]])
     if values.numel() == 0:  # an expert that got no tokens
         return values.new_zeros(2, dtype=torch.float32)
@@ -44,7 +46,7 @@ def observed(values: Tensor, scales: Scales, format: Format) -> Tensor:
     if scales.span is None or values.numel() == 0:
         return span
     places = torch.arange(_SAMPLE, device=values.device) * _STRIDE % values.numel()
-    sample = whole(values.detach()).flatten()[places].nan_to_num(0.0, 0.0, 0.0).float()
+    sample = gather_full(values.detach()).flatten()[places].nan_to_num(0.0, 0.0, 0.0).float()
     return torch.cat(scales.span(Sample(sample, (0,), span[:1], span[1:]), format))
 
 

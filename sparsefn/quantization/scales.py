@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsefn.core.formats import Format
-from sparsefn.core.pieces import PIECE
-from sparsefn.core.precision import sent, widened
-from sparsefn.core.schedules import require_within
+from sparsefn.base.chunking import CHUNK
+from sparsefn.base.dtypes import to_device, upcast
+from sparsefn.base.validation import require_within
+from sparsefn.formats.format import Format
 
 __all__ = ["Scales", "learned", "least_squares", "min_max", "moving_average", "percentile"]
 
@@ -87,8 +87,8 @@ def require_scales(scales: object) -> None:
 def least_error_span(sample: Sample, format: Format) -> Span:
     if format.scale == "e4m3":  # its tensor scale would tie the candidates together
         format = dataclasses.replace(format, scale="float")
-    sample = sample._replace(values=widened(sample.values))
-    span = widened(sample.low), widened(sample.high)
+    sample = sample._replace(values=upcast(sample.values))
+    span = upcast(sample.low), upcast(sample.high)
     if format.symmetric:
         for ratios in (_COARSE, _FINE):
             span = _best(sample, format, span, ratios, ratios)
@@ -104,10 +104,10 @@ def _best(
 ) -> Span:
     """The multiple of `span` with the least error. The first wins a tie."""
     values, axes = sample.values, tuple(axis + 1 for axis in sample.axes)
-    ratios = [sent(torch.tensor(r, dtype=values.dtype), values.device) for r in (lows, highs)]
+    ratios = [to_device(torch.tensor(r, dtype=values.dtype), values.device) for r in (lows, highs)]
     low, high = (end * r.view(-1, *[1] * end.ndim) for end, r in zip(span, ratios, strict=True))
     size = sample.high.maximum(-sample.low).clamp(min=torch.finfo(values.dtype).tiny)
-    at_once = len(lows) if torch.compiler.is_compiling() else max(1, PIECE // values.numel())
+    at_once = len(lows) if torch.compiler.is_compiling() else max(1, CHUNK // values.numel())
     errors = []
     for some in zip(low.split(at_once), high.split(at_once), strict=True):
         error = ((format.round(values, format.cover(*some)) - values) / size).square()
@@ -132,7 +132,7 @@ def _percentile(share: float, sample: Sample, format: Format) -> Span:
         # The top of a sample stands for the true top. Mostly zeros must not leave an empty range.
         return torch.where((found <= 0) | (found == ranked[..., -1].view_as(found)), extreme, found)
 
-    values, low, high = widened(sample.values), widened(sample.low), widened(sample.high)
+    values, low, high = upcast(sample.values), upcast(sample.low), upcast(sample.high)
     if format.symmetric:
         size = quantile(values.abs(), high.maximum(-low))
         return -size, size

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefn.core.formats import Format, Grid
-from sparsefn.core.layout import Layout
-from sparsefn.core.precision import widened
-from sparsefn.core.ranks import reduced
-from sparsefn.core.sharding import Part, is_sharded, sides_of
+from sparsefn.base.collectives import all_reduce
+from sparsefn.base.dtypes import upcast
+from sparsefn.base.layout import Layout
+from sparsefn.base.sharding import Shard, is_sharded, sides_of
+from sparsefn.formats.format import Format, Grid
 
 Span = tuple[Tensor, Tensor]
 
@@ -42,9 +42,9 @@ def fitted(
         for g, a, b in zip(part.groups, part.placements, placements, strict=True)
         if b.is_replicate() and not a.is_replicate()
     ]
-    sizes = reduced(widened(torch.stack([-low, high]).flatten(1)), across, "MAX")
+    sizes = all_reduce(upcast(torch.stack([-low, high]).flatten(1)), across, "MAX")
     largest = torch.cat([sizes.flatten(), sizes.new_zeros(1)]).amax()
-    largest = reduced(largest, part.groups, "MAX") if couples else largest
+    largest = all_reduce(largest, part.groups, "MAX") if couples else largest
     low, high = torch.cat(
         [sizes, largest.expand(2, 1)], 1
     )  # one more block stands for other ranks'
@@ -68,7 +68,7 @@ def rounded(weight: Any, format: Format, layout: Layout, grid: Grid) -> Tensor:
     return part.give(own)
 
 
-def _part(weight: Any, format: Format, layout: Layout, searches: bool) -> tuple[Part, list[Any]]:
+def _part(weight: Any, format: Format, layout: Layout, searches: bool) -> tuple[Shard, list[Any]]:
     """This rank's part, and the grid's placements. An axis with one block is cut freely."""
     from torch.distributed.tensor import Replicate
 
@@ -77,7 +77,7 @@ def _part(weight: Any, format: Format, layout: Layout, searches: bool) -> tuple[
         side >= size and not (axis == 0 and layout.stack > 1 and not layout.stack_axis)
         for axis, (side, size) in enumerate(zip(sides, weight.shape, strict=True))
     ]
-    part = Part.of(
+    part = Shard.of(
         weight,
         [1 if one and not searches else side for one, side in zip(single, sides, strict=True)],
     )
@@ -93,8 +93,8 @@ def _on_axis(placement: Any, axis: int) -> Any:
     return type(placement)(axis, **strided)
 
 
-def _local_grid(part: Part, placements: list[Any], blocks: tuple[int, ...]) -> tuple[int, ...]:
-    return Part(_Shaped(blocks, part.leaf.device_mesh), tuple(placements)).shape
+def _local_grid(part: Shard, placements: list[Any], blocks: tuple[int, ...]) -> tuple[int, ...]:
+    return Shard(_Shaped(blocks, part.leaf.device_mesh), tuple(placements)).shape
 
 
 @dataclasses.dataclass

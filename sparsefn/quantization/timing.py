@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sparsefn.core.formats import Format, Grid
+from sparsefn.base.trees import Leaves, State
+from sparsefn.base.validation import format_names
 from sparsefn.core.link import counter
-from sparsefn.core.trees import Leaves, State, listing
+from sparsefn.formats.format import Format, Grid
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Timing:
     def ships(self, state: State, names: Collection[str], partial: bool) -> bool:
         if not partial and not self.started(state):
             raise ValueError(
-                f"quantizing {listing(names)} has not started: {int(state['step'])} of "
+                f"quantizing {format_names(names)} has not started: {int(state['step'])} of "
                 f"{self.start} updates are done. Train on, call sf.oneshot, or pass partial=True."
             )
         return bool(self.started(state))

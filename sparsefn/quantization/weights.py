@@ -9,19 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefn.core.activation import rounded_within
-from sparsefn.core.branching import anywhere, either_tree, when
-from sparsefn.core.compressed import Compressed, stand_ins
-from sparsefn.core.formats import Format, Grid
-from sparsefn.core.layout import Layout
+from sparsefn.base.branching import any_member, compute_if, where_tree
+from sparsefn.base.layout import Layout
+from sparsefn.base.norms import all_finite
+from sparsefn.base.selectors import Selector, partition, select_weights
+from sparsefn.base.sharding import is_sharded
+from sparsefn.base.straight_through import straight_through
+from sparsefn.base.trees import Leaves, State
+from sparsefn.base.validation import describe_mismatch
 from sparsefn.core.link import QUANTIZED
-from sparsefn.core.norms import all_finite
-from sparsefn.core.selectors import Selector, partition, select_weights
-from sparsefn.core.sharding import is_sharded
-from sparsefn.core.trees import Leaves, State, mismatch
+from sparsefn.formats.activation import fake_quantize
+from sparsefn.formats.compressed import Compressed, meta_leaves
+from sparsefn.formats.format import Format, Grid
 from sparsefn.quantization import sharded
-from sparsefn.quantization.fitting import fit
+from sparsefn.quantization.fitting import fit_grid
 from sparsefn.quantization.scales import Scales
+from sparsefn.quantization.target import GridTarget
 from sparsefn.quantization.timing import Timing, with_learned_scale
 
 Plan = dict[str, tuple[Format, Layout]]
@@ -68,10 +71,12 @@ class WeightQuantizer:
 
     def check(self, params: Leaves, state: State) -> str | None:
         keys = ("step", "fixed", "weights", *(["learned"] if self.timing.learns else []))
-        if problem := mismatch({key: None for key in state if key != "float"}, dict.fromkeys(keys)):
+        if problem := describe_mismatch(
+            {key: None for key in state if key != "float"}, dict.fromkeys(keys)
+        ):
             return problem
         plan = self.plan(params, state)
-        if problem := mismatch(state["weights"], plan):
+        if problem := describe_mismatch(state["weights"], plan):
             return problem
         for name, (chosen, layout) in plan.items():
             grid, shape = state["weights"][name].get(chosen.name), params[name].shape
@@ -86,16 +91,14 @@ class WeightQuantizer:
 
     def view(self, params: Leaves, state: State) -> Leaves:
         if not self.timing.learns:
-            # Exact, unlike weight + (rounded - weight).
             return {
-                n: x + (params[n] - params[n].detach())
-                for n, x in self.rounded(params, state).items()
+                n: straight_through(params[n], x) for n, x in self.rounded(params, state).items()
             }
         viewed = {}
         for name, (chosen, layout) in self.plan(params, state).items():
             weight = params[name]
             grid = self.grid(name, weight.detach(), state, chosen, layout)
-            tiles = rounded_within(layout.tile(weight, chosen.block), chosen, grid)
+            tiles = fake_quantize(layout.tile(weight, chosen.block), chosen, grid)
             viewed[name] = self._once_started(layout.untile(tiles, weight.shape), weight, state)
         return viewed
 
@@ -104,7 +107,7 @@ class WeightQuantizer:
         if (
             self.timing.start
             and not torch.compiler.is_compiling()
-            and not anywhere(self.timing.started(state))
+            and not any_member(self.timing.started(state))
         ):
             return {}
         found = {}
@@ -128,10 +131,10 @@ class WeightQuantizer:
         stored: Grid = state["weights"][name][format.name]
         if self.timing.learns or self._averages:
             return with_learned_scale(stored, format, state, f"{name}:scale")
-        if not torch.compiler.is_compiling() and not anywhere(~state["fixed"]):
+        if not torch.compiler.is_compiling() and not any_member(~state["fixed"]):
             return stored
-        chosen: Grid = either_tree(
-            state["fixed"], stored, fit(weight, format, layout, self.scales, lasting=False)
+        chosen: Grid = where_tree(
+            state["fixed"], stored, fit_grid(weight, format, layout, self.scales, lasting=False)
         )
         return chosen
 
@@ -156,18 +159,26 @@ class WeightQuantizer:
             }
 
         if self._averages:
-            after["weights"] = when(~state["fixed"], averaged, state["weights"])
+            after["weights"] = compute_if(~state["fixed"], averaged, state["weights"])
         elif self.timing.start if self.timing.learns else self.timing.freeze is not None:
             due = after["step"] == self.timing.start if self.timing.learns else after["fixed"]
-            after["weights"] = when(due & ~state["fixed"], fitted, state["weights"])
+            after["weights"] = compute_if(due & ~state["fixed"], fitted, state["weights"])
         return updates, after
+
+    def problem(self, params: Leaves, state: State | None) -> dict[str, GridTarget]:
+        # Scales that only training can choose leave their start to the solver.
+        scales = None if self.timing.learns or self._averages else self.scales
+        plan = self.plan(params, state)
+        return {name: GridTarget(format, layout, scales) for name, (format, layout) in plan.items()}
 
     def oneshot(self, params: Leaves, state: State, solved: Mapping[str, Grid]) -> State:
         grids = {}
         for name, (chosen, layout) in self.plan(params, state).items():
             require_finite(name, params[name])
             grid = (
-                solved[name] if name in solved else fit(params[name], chosen, layout, self.scales)
+                solved[name]
+                if name in solved
+                else fit_grid(params[name], chosen, layout, self.scales)
             )
             grids[name] = {chosen.name: grid}
         return {**state, "fixed": torch.tensor(True), "weights": grids}
@@ -178,7 +189,7 @@ class WeightQuantizer:
         if not self.timing.ships(state, state["weights"], partial):
             return {}
         weights, shipped = {name: leaf.values for name, leaf in leaves.items()}, {}
-        for name, (chosen, layout) in self.plan(stand_ins(leaves), state).items():
+        for name, (chosen, layout) in self.plan(meta_leaves(leaves), state).items():
             grid = {
                 k: v.clone()
                 for k, v in self.grid(name, weights[name], state, chosen, layout).items()
@@ -193,7 +204,7 @@ class WeightQuantizer:
 
     def _fitted(self, plan: Plan, params: Leaves) -> State:
         return {
-            name: {chosen.name: fit(params[name], chosen, layout, self.scales)}
+            name: {chosen.name: fit_grid(params[name], chosen, layout, self.scales)}
             for name, (chosen, layout) in plan.items()
         }
 

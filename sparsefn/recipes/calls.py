@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparsefn.core.schedules import at
-from sparsefn.core.selectors import partition, select_weights
+from sparsefn.base.schedules import value_at
+from sparsefn.base.selectors import partition, select_weights
 from sparsefn.core.transform import Transform, chain
-from sparsefn.oneshot.measures import block_of
+from sparsefn.oneshot.outliers import block_of
 from sparsefn.pruning.patterns import unstructured
 from sparsefn.recipes.documents import RecipeError, holding, line_of, located, require_keys, unknown
 from sparsefn.recipes.selecting import NothingSelected
@@ -148,7 +148,7 @@ class Builder:
             return arguments
         moments = {"start": 0, **moments} if "start" in wanted else moments
         shifted = {
-            key: lambda step, schedule=schedule: at(schedule, (step - offset).clamp(min=0))
+            key: lambda step, schedule=schedule: value_at(schedule, (step - offset).clamp(min=0))
             for key, schedule in arguments.items()
             if KIND_OF.get(key) == "schedule" and key != "value" and callable(schedule)
         }

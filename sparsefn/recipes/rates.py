@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from sparsefn.core import schedules
-from sparsefn.core.schedules import Schedule, as_float64, at
-from sparsefn.core.selectors import Selector, Weights, partition, select
-from sparsefn.core.transform import Transform, of_links
-from sparsefn.core.trees import Leaves
-from sparsefn.optim.hosted import OTHERS
+from sparsefn.base import schedules
+from sparsefn.base.schedules import Schedule, as_float64, value_at
+from sparsefn.base.selectors import Selector, Weights, partition, select
+from sparsefn.base.trees import Leaves
+from sparsefn.core.traits import OTHERS
+from sparsefn.core.transform import Transform, from_links
 
 ByGroup = dict[int | str, Schedule]
 
@@ -56,7 +56,9 @@ def optimizer_for(
                 "holds: recipe.build(..., param_groups=[selector, ...])."
             )
 
-        return of_links({key: replace(link, init=refuse) for key, link in make(0.0).links.items()})
+        return from_links(
+            {key: replace(link, init=refuse) for key, link in make(0.0).links.items()}
+        )
     decay = inspect.signature(make).parameters.get("weight_decay")
     own = {"lr": learning_rate, "weight_decay": 0.0 if decay is None else decay.default}
     found = {
@@ -81,6 +83,6 @@ def _by_leaf(by_group: ByGroup, own: Any, params: Leaves, param_groups: Sequence
 def _filled(schedule: Schedule, otherwise: Any) -> Schedule:
     def filled(step: Tensor) -> Tensor:
         value = as_float64(schedule(step))
-        return torch.where(value.isnan(), as_float64(at(otherwise, step)), value)
+        return torch.where(value.isnan(), as_float64(value_at(otherwise, step)), value)
 
     return filled

@@ -12,14 +12,15 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from torch import Tensor, nn
 
-from sparsefn.core.atomic import replacing_file
-from sparsefn.core.compressed import Compressed
+from sparsefn.base.outputs import replacing_file
+from sparsefn.base.schedules import Number, Schedule
+from sparsefn.base.selectors import Selector, setting_values
+from sparsefn.base.trees import Leaves
+from sparsefn.base.validation import require_count, require_within
 from sparsefn.core.link import Link, Stage, count_step, start_count
-from sparsefn.core.schedules import Number, Schedule, require_count, require_within
-from sparsefn.core.selectors import Selector, options_of
-from sparsefn.core.transform import Transform, chain, of_links
-from sparsefn.core.trees import Leaves
-from sparsefn.optim.hosted import Hosted
+from sparsefn.core.traits import HostSettings, Traits
+from sparsefn.core.transform import Transform, chain, from_links
+from sparsefn.formats.compressed import Compressed
 from sparsefn.optim.routing import during
 from sparsefn.optim.rules import adamw
 from sparsefn.recipes import rates
@@ -178,10 +179,10 @@ class Recipe:
         if make:
             params: Leaves = dict(model.named_parameters())
             own = rates.optimizer_for(make, learning_rate, settings, params, param_groups).links
-        clock = self._clock(Hosted(settings, next(iter(own), None)))
+        clock = self._clock(HostSettings(settings, next(iter(own), None)))
         links = sorted([*links, *own.values(), clock], key=lambda link: _ORDER.index(link.stage))
         first = Builder("epochs", steps_per_epoch).steps(start_epoch)
-        return chain(*(of_links({link.name: _starting_at(link, first)}) for link in links))
+        return chain(*(from_links({link.name: _starting_at(link, first)}) for link in links))
 
     def parts(self, model: nn.Module | None, steps_per_epoch: int | None, **supplied: Any) -> Built:
         """With no model, its links select every leaf."""
@@ -206,7 +207,7 @@ class Recipe:
             for key, name in _RATES.items():
                 with located(line_of(stage, name), name):
                     found = builder.choice("schedule", stage.get(name), line_of(stage, name))
-                    for value in () if found is None else options_of(found):
+                    for value in () if found is None else setting_values(found):
                         require_within(name, 0 if value is None else value, 0)
                 settings[key].append((offset, found))
         merged = {key: rates.across_stages(given) for key, given in settings.items()}
@@ -238,14 +239,21 @@ class Recipe:
             raise RecipeError("learning_rate belongs to a stage, beside its chain", line)
         return functools.partial(KINDS["optimizer"][name], **plain(settings))
 
-    def _clock(self, hosted: Hosted) -> Link:
+    def _clock(self, hosted: HostSettings) -> Link:
         """The link that counts updates for a host's optimizer, and signs what is shipped."""
         text = self.to_yaml()
 
         def finalize(leaves: dict[str, Compressed], state: Any, partial: bool) -> dict[str, Any]:
             return {name: replace(leaf, recipe=text) for name, leaf in leaves.items()}
 
-        return Link(start_count, count_step, "recipe", "penalty", finalize=finalize, spec=hosted)
+        return Link(
+            start_count,
+            count_step,
+            "recipe",
+            "penalty",
+            finalize=finalize,
+            traits=Traits(passes_updates=True, host=hosted),
+        )
 
 
 def join(*recipes: Recipe) -> Recipe:
@@ -288,7 +296,7 @@ def _confined(chains: list[Transform], start: int, end: int | None) -> Iterator[
         timeless = link.stage == "gradient" or (link.penalty and not link.probes)
         if timeless and (start or end is not None):
             (link,) = during(
-                of_links({link.name: _starting_at(link, start)}), start, end
+                from_links({link.name: _starting_at(link, start)}), start, end
             ).links.values()
         yield link
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sparsefn.core.layers import weights
-from sparsefn.core.layout import Layout
-from sparsefn.core.selectors import Weights, is_matrix
-from sparsefn.core.trees import listing
+from sparsefn.base.layout import Layout
+from sparsefn.base.selectors import Weights, is_matrix
+from sparsefn.base.validation import format_names
+from sparsefn.models.weights import weights
 from sparsefn.recipes.documents import unknown
 
 
@@ -94,7 +94,7 @@ def layers(
         raise NothingSelected
     if not found:
         raise ValueError(
-            f"no weight is left of {listing(include or ['the model'])}. Use the model that it is for."
+            f"no weight is left of {format_names(include or ['the model'])}. Use the model that it is for."
         )
     return Weights(found)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from sparsefn.optim.hosted import OTHERS
+from sparsefn.core.traits import OTHERS
 from sparsefn.recipes.documents import located
 from sparsefn.recipes.modifiers import Modifier, call
 

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from sparsefn.activations.penalty import activation_penalty
-from sparsefn.activations.prune import prune_activations
-from sparsefn.activations.threshold import threshold_activations
-from sparsefn.core import formats, schedules
-from sparsefn.core.layers import weights
-from sparsefn.optim import averaging, edits, gates, routing, rules, scaling
+from sparsefn import formats
+from sparsefn.base import schedules
+from sparsefn.models.weights import weights
+from sparsefn.optim import averaging, clipping, edits, gates, routing, rules
 from sparsefn.pruning import budgets, depth, fixed, lasso, methods, patterns, ramps, scores
+from sparsefn.pruning.activations.penalty import activation_penalty
+from sparsefn.pruning.activations.prune import prune_activations
+from sparsefn.pruning.activations.threshold import threshold_activations
 from sparsefn.pruning.prune import prune
 from sparsefn.quantization import scales
 from sparsefn.quantization.folding import fold_batch_norm
@@ -45,7 +46,7 @@ KINDS: dict[str, Functions] = {
         *(quantize, quantize_activations, fold_batch_norm, lora),
         *(activation_penalty, prune_activations, threshold_activations),
         *(edits.freeze, edits.assign, edits.rewind, routing.during),
-        *(scaling.clip_by_global_norm, scaling.clip_by_unit_norm, scaling.normalize_gradients),
+        *(clipping.clip_by_global_norm, clipping.clip_by_unit_norm, clipping.normalize_gradients),
         *(gates.accumulate, gates.skip_nonfinite, gates.scale_loss),
     ),
     "selector": _named(weights, layers, channels),

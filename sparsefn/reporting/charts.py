@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefn.core.extras import optional
-from sparsefn.core.table import Table
+from sparsefn.base.optional_imports import import_optional
+from sparsefn.base.table import Table
 
 INK, PALE, MAIN, ACCENT = "#4a5568", "#d5dbe5", "#2b6cb0", "#dd6b20"
 _NAMED, _SIDE = 5, 128
@@ -29,7 +29,9 @@ def by_layer(before: Sequence[float], after: Sequence[float], unit: str) -> str:
     positive = sorted(value for value in before if value > 0) or [1]
     if positive[-1] > 12 * positive[len(positive) // 2]:  # an embedding would flatten all the rest
         axes.set_yscale("log")
-    axes.yaxis.set_major_formatter(optional("matplotlib.ticker", "analysis").EngFormatter(unit))
+    axes.yaxis.set_major_formatter(
+        import_optional("matplotlib.ticker", "analysis").EngFormatter(unit)
+    )
     return _finished(figure, axes, "layer", whole=True)
 
 
@@ -50,7 +52,9 @@ def errors(rows: Sequence[Mapping[str, Any]]) -> str:
                 **style,
             )
     axes.set_ylim(bottom=0)
-    axes.yaxis.set_major_formatter(optional("matplotlib.ticker", "analysis").PercentFormatter(1))
+    axes.yaxis.set_major_formatter(
+        import_optional("matplotlib.ticker", "analysis").PercentFormatter(1)
+    )
     return _finished(figure, axes, "layer", whole=True)
 
 
@@ -68,7 +72,9 @@ def sensitivity(curves: Table, numbers: Mapping[str, int]) -> str:
         )
         axes.plot(levels, values, **style)
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(optional("matplotlib.ticker", "analysis").PercentFormatter(1, 0))
+        axis.set_major_formatter(
+            import_optional("matplotlib.ticker", "analysis").PercentFormatter(1, 0)
+        )
     return _finished(figure, axes, "sparsity", inside=True)
 
 
@@ -90,7 +96,9 @@ def search(trials: Table) -> str:
             )
     if chosen := trials.get(trials.summary.get("chosen") or ""):
         axes.scatter(chosen["bytes"], chosen["score"], 150, "none", edgecolors=INK, label="chosen")
-    axes.xaxis.set_major_formatter(optional("matplotlib.ticker", "analysis").EngFormatter("B"))
+    axes.xaxis.set_major_formatter(
+        import_optional("matplotlib.ticker", "analysis").EngFormatter("B")
+    )
     return _finished(figure, axes, "size of the file")
 
 
@@ -98,7 +106,7 @@ def mask(kept: Tensor) -> str:
     """A corner of a matrix, one pixel for each weight. Averaging would turn every mask grey."""
     corner = kept.reshape(len(kept), -1)[: _SIDE // 2, : _SIDE // 2].cpu()
     colours = torch.tensor([[240, 243, 248], [43, 108, 176]], dtype=torch.uint8)
-    optional("matplotlib.image", "analysis").imsave(
+    import_optional("matplotlib.image", "analysis").imsave(
         file := io.BytesIO(),
         colours[corner.long()].numpy(),
         format="png",
@@ -108,7 +116,9 @@ def mask(kept: Tensor) -> str:
 
 
 def _blank() -> tuple[Any, Any]:
-    figure = optional("matplotlib.figure", "analysis").Figure((5.6, 2.7), layout="constrained")
+    figure = import_optional("matplotlib.figure", "analysis").Figure(
+        (5.6, 2.7), layout="constrained"
+    )
     axes = figure.subplots()
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.spines["bottom"].set_color(PALE)
@@ -132,7 +142,7 @@ def _finished(figure: Any, axes: Any, label: str, whole: bool = False, inside: b
         frameon=False, fontsize=8, labelcolor=INK, borderpad=0, **place
     ).get_texts():
         text.set_parse_math(False)
-    with optional("matplotlib", "analysis").rc_context(
+    with import_optional("matplotlib", "analysis").rc_context(
         {"svg.hashsalt": "sparsefn", "svg.fonttype": "none"}
     ):
         figure.savefig(

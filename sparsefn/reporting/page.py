@@ -13,14 +13,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from sparsefn import analysis
-from sparsefn.core import modules
-from sparsefn.core.atomic import replacing_file
-from sparsefn.core.compressed import Compressed, recipe_of
-from sparsefn.core.extras import optional
-from sparsefn.core.layers import weights
-from sparsefn.core.table import Table
-from sparsefn.core.trees import Tree
-from sparsefn.oneshot.batches import require_several
+from sparsefn.base.optional_imports import import_optional
+from sparsefn.base.outputs import replacing_file
+from sparsefn.base.table import Table
+from sparsefn.base.trees import Tree
+from sparsefn.formats.compressed import Compressed, recipe_of
+from sparsefn.models import state as model_state
+from sparsefn.models.batches import require_several
+from sparsefn.models.weights import weights
 from sparsefn.reporting import charts
 from sparsefn.tuning.search import Tuned
 
@@ -59,10 +59,10 @@ def report(
         batches: without them there are no FLOPs and no errors of outputs.
         stored: `sf.analysis.checkpoint` of the file, if `small` holds only its floats.
     """
-    jinja = optional("jinja2", "analysis")
+    jinja = import_optional("jinja2", "analysis")
     small, trials = (small.small, small.trials) if isinstance(small, Tuned) else (small, trials)
     leaves, given = (
-        modules.by_own_name(model, small),
+        model_state.by_own_name(model, small),
         None if batches is None else list(require_several(batches)),
     )
     tables = {

@@ -8,10 +8,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from sparsefn.core import modules, trees
-from sparsefn.core.compressed import activation_hooks, dense
-from sparsefn.core.dataflow import arguments, evaluating, results_of
-from sparsefn.core.trees import Leaves, Tree, listing
+from sparsefn.base import trees
+from sparsefn.base.trees import Leaves, Tree
+from sparsefn.base.validation import describe_mismatch, format_names
+from sparsefn.formats.compressed import dense
+from sparsefn.models import runner
+from sparsefn.models import state as model_state
+from sparsefn.models.graph import batch_arguments, eval_mode, output_tensors
+from sparsefn.models.sites import activation_hooks
 from sparsefn.pruning.channels import Channels, Coupled
 from sparsefn.shrinking.sizes import resize
 
@@ -32,10 +36,10 @@ def shrink(model: M, small: Tree, groups: Channels) -> M:
     """
     if not isinstance(groups, Channels):
         raise TypeError(f"groups must come from sf.channels(model, example), not {groups!r}")
-    given = modules.by_own_name(model, small)
+    given = model_state.by_own_name(model, small)
     if rounded := activation_hooks(given):
         raise ValueError(
-            f"a plain module cannot hold the activations of {listing(rounded)}. Shrink first, and "
+            f"a plain module cannot hold the activations of {format_names(rounded)}. Shrink first, and "
             "then quantize the smaller model."
         )
     leaves = {
@@ -49,7 +53,7 @@ def shrink(model: M, small: Tree, groups: Channels) -> M:
     leaves = {**dict(model.named_buffers()), **leaves}
     cuts = [cut for group in groups.groups.values() for cut in group.cuts]
     if unfit := [c.leaf for c in cuts if c.leaf not in leaves or leaves[c.leaf].shape != c.shape]:
-        raise ValueError(f"the groups do not fit {listing(unfit)}. Take them from this model.")
+        raise ValueError(f"the groups do not fit {format_names(unfit)}. Take them from this model.")
     kept = {group: _alive(group, given) for group in groups.groups.values()}
     if all(flags.all() for flags in kept.values()):
         raise ValueError("no whole channel is zero. Prune with the groups: sf.prune(groups, 0.5).")
@@ -75,7 +79,7 @@ def narrowed(model: M, leaves: Leaves, kept: Mapping[Coupled, Tensor]) -> M:
         flags.items(), key=lambda item: item[0][1]
     ):  # rows are cheaper
         smaller[name] = _taken(smaller[name], axis, along.nonzero()[:, 0].to(leaves[name].device))
-    narrow = modules.copy_with(
+    narrow = model_state.copy_with(
         model, {n: x.clone() if x is leaves[n] else x for n, x in smaller.items()}
     )
     resize(model, narrow, kept)
@@ -86,10 +90,10 @@ def difference(model: nn.Module, leaves: Leaves, narrow: nn.Module, example: Any
     """How `narrow` fails to give the output of `model` on `leaves`, if it does."""
 
     def outputs(module: nn.Module, leaves: Leaves) -> Leaves:
-        args, kwargs = arguments(trees.map_tensors(Tensor.clone, example))
-        with evaluating(module):
-            return results_of(
-                modules.call(module, leaves, {}, *args, **kwargs)[0]
+        args, kwargs = batch_arguments(trees.map_tensors(Tensor.clone, example))
+        with eval_mode(module):
+            return output_tensors(
+                runner.call(module, leaves, {}, *args, **kwargs)[0]
                 if leaves
                 else module(*args, **kwargs)
             )
@@ -99,7 +103,7 @@ def difference(model: nn.Module, leaves: Leaves, narrow: nn.Module, example: Any
         found = outputs(narrow, {})
     except (RuntimeError, AssertionError, ValueError, IndexError) as error:
         return str(error).partition("\n")[0][:100]
-    if trees.mismatch(found, expected):
+    if describe_mismatch(found, expected):
         return "its output has another shape"
     for name, wanted in expected.items():
         if wanted.is_floating_point():

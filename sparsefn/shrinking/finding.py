@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparsefn.core import noise, trees
-from sparsefn.core.dataflow import arguments, evaluating, results_of
-from sparsefn.core.layers import weights
-from sparsefn.core.masks import joined, zeroed
-from sparsefn.core.selectors import Selector, select
-from sparsefn.core.trees import Leaves
+from sparsefn.base import random, trees
+from sparsefn.base.masks import apply_mask, intersect_masks
+from sparsefn.base.selectors import Selector, select
+from sparsefn.base.trees import Leaves
+from sparsefn.models.graph import batch_arguments, eval_mode, output_tensors
+from sparsefn.models.weights import weights
 from sparsefn.pruning.channels import Channels, Coupled, Cut
 from sparsefn.shrinking.cutting import difference, narrowed
 from sparsefn.shrinking.following import Follower
@@ -80,7 +80,7 @@ def channels(
 def _telling(given: Tensor) -> Tensor:
     """A copy. On an input of zeros, a wrong model would pass for a right one."""
     blank = given.is_floating_point() and given.ndim > 1 and not given.any()
-    return noise.normal(given, 0).to(given.dtype) if blank else given.clone()
+    return random.normal(given, 0).to(given.dtype) if blank else given.clone()
 
 
 def _followed(model: nn.Module, example: Any) -> Slices:
@@ -88,16 +88,16 @@ def _followed(model: nn.Module, example: Any) -> Slices:
     slices = follower.slices
 
     def run(training: bool) -> None:
-        args, kwargs = arguments(trees.map_tensors(Tensor.clone, example))
+        args, kwargs = batch_arguments(trees.map_tensors(Tensor.clone, example))
         # Inference mode leaves operations whole, and any function mode turns off fused attention.
         with (
-            evaluating(model, training),
+            eval_mode(model, training),
             torch.inference_mode(),
             torch.overrides.BaseTorchFunctionMode(),
             follower,
         ):
             out = model(*args, **kwargs)
-        if not (results := results_of(out)):
+        if not (results := output_tensors(out)):
             raise ValueError(
                 f"no tensor can be found in the model's output, a {type(out).__name__}. Return "
                 "tensors, in a tuple, a dict or a dataclass."
@@ -194,10 +194,10 @@ def _trial(model: nn.Module, example: Any, groups: dict[str, Coupled]) -> str | 
     kept = {group: torch.arange(group.number) > 0 for group in groups.values()}
     masks: Leaves = {}
     for group, flags in kept.items():
-        masks = joined(masks, group.spread(flags))
+        masks = intersect_masks(masks, group.spread(flags))
     leaves = {n: x.detach() for n, x in (*model.named_parameters(), *model.named_buffers())}
     leaves |= {
-        n: zeroed(leaves[n], mask.to(leaves[n].device).expand(leaves[n].shape))
+        n: apply_mask(leaves[n], mask.to(leaves[n].device).expand(leaves[n].shape))
         for n, mask in masks.items()
     }
     return difference(model, leaves, narrowed(model, leaves, kept), example)

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sparsefn.core.tap import tensors_in
-from sparsefn.core.trees import Leaves
+from sparsefn.base.trees import Leaves
+from sparsefn.models.tap import tensors_in
 from sparsefn.pruning.channels import Role
 from sparsefn.shrinking.units import FIXED, Labels, Slices, varying
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsefn.core.tap import tensors_in
+from sparsefn.models.tap import tensors_in
 from sparsefn.shrinking.following import Follower, Lost, Rule, Tagged
 from sparsefn.shrinking.units import FIXED, Labels, varying
 

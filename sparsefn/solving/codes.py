@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsefn.core.formats import Grid
-from sparsefn.core.layout import WITHIN_BLOCK
-from sparsefn.core.products import multiply
+from sparsefn.base.layout import WITHIN_BLOCK
+from sparsefn.base.matmul import multiply
+from sparsefn.formats.format import Grid
 from sparsefn.quantization.scales import least_squares
 from sparsefn.solving.problem import Goal
 from sparsefn.solving.sweeps import Settle, columns, feedback, rounding, sweep

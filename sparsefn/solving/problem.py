@@ -9,14 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsefn.core.formats import Format, Grid
-from sparsefn.core.layout import Layout
-from sparsefn.core.masks import zeroed
-from sparsefn.core.schedules import as_float64
+from sparsefn.base.layout import Layout
+from sparsefn.base.masks import apply_mask
+from sparsefn.base.schedules import as_float64
+from sparsefn.formats.format import Format, Grid
 from sparsefn.pruning import budgets
 from sparsefn.pruning.choice import Choice, Ranking
 from sparsefn.pruning.patterns import Pattern
-from sparsefn.quantization.fitting import fit
+from sparsefn.quantization.fitting import fit_grid
 from sparsefn.quantization.scales import Scales
 
 
@@ -76,7 +76,7 @@ class Goal:
 
     def holding(self, weight: Tensor) -> Tensor:
         """`weight` with the mask that is already chosen applied."""
-        return weight if self.held is None else zeroed(weight, self.matrices(self.held))
+        return weight if self.held is None else apply_mask(weight, self.matrices(self.held))
 
     def select(self, scores: Tensor, share: float = 1.0) -> Tensor:
         """The mask that drops the scores of least magnitude, at `share` of the sparsity."""
@@ -94,7 +94,7 @@ class Goal:
         """A grid by the chain's own `scales` if it has any, else by these."""
         assert self.format is not None
         counts = None if importance is None else self.leaf(importance.expand_as(weight))
-        return fit(self.leaf(weight), self.format, self.layout, self.scales or scales, counts)
+        return fit_grid(self.leaf(weight), self.format, self.layout, self.scales or scales, counts)
 
     def spread(self, grid: Grid) -> Grid:
         """Each weight's own entry of `grid`."""

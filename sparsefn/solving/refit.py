@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sparsefn.core.products import multiply
-from sparsefn.solving import codes, survivors
+from sparsefn.base.matmul import multiply
+from sparsefn.solving import admm, codes
 from sparsefn.solving.problem import Goal, Solution, Statistics, alive
 
 _DAMPING = 0.01  # to which the number of inputs over the number of rows is added
@@ -45,11 +45,11 @@ def refit(effort: Effort, weight: Tensor, statistics: Statistics, goal: Goal) ->
         def select(values: Tensor, share: float) -> Tensor:
             return goal.select(values if whole else alive(alive_weight, values), share)
 
-        mask, solved = survivors.chosen(target, gram, select, effort.choosing)
+        mask, solved = admm.chosen(target, gram, select, effort.choosing)
         kept = kept & mask
     partial = None if kept.all() else kept.to(target.dtype)
     if partial is not None:
-        solved = survivors.fitted(
+        solved = admm.fitted(
             target, gram, partial, solved, effort.fitting if goal.pattern else _FROM_SCRATCH
         )
     if goal.format is None:

@@ -9,10 +9,13 @@ from typing import Literal
 
 from torch import Tensor
 
-from sparsefn.core.schedules import require_within
-from sparsefn.solving import balance, published
+from sparsefn.base.validation import require_within
 from sparsefn.solving import refit as refitting
+from sparsefn.solving import rescaling
+from sparsefn.solving.gptq import solve_gptq
 from sparsefn.solving.problem import Goal, Solution, Statistics
+from sparsefn.solving.sparsegpt import solve_sparsegpt
+from sparsefn.solving.wanda import solve_wanda
 
 __all__ = ["Solver", "awq", "gptq", "nearest", "refit", "smoothquant", "sparsegpt", "wanda"]
 
@@ -72,21 +75,21 @@ def nearest() -> Solver:
 
 def wanda() -> Solver:
     """Prune by `|w|` times its input's norm, within each output, and move nothing (Sun et al., 2024)."""
-    return Solver("wanda", published.wanda, ("prune",), chooses_masks=True)
+    return Solver("wanda", solve_wanda, ("prune",), chooses_masks=True)
 
 
 def sparsegpt(damping: float = 0.01) -> Solver:
     """Prune, and round if asked, one input at a time (Frantar and Alistarh, 2023)."""
     require_within("damping", damping, 1e-6)
     return Solver(
-        "sparsegpt", functools.partial(published.sparsegpt, damping), ("prune",), chooses_masks=True
+        "sparsegpt", functools.partial(solve_sparsegpt, damping), ("prune",), chooses_masks=True
     )
 
 
 def gptq(damping: float = 0.01, *, by_activity: bool = True) -> Solver:
     """Round one input at a time, by default the most active first (Frantar et al., 2023)."""
     require_within("damping", damping, 1e-6)
-    return Solver("gptq", functools.partial(published.gptq, damping, by_activity), ("quantize",))
+    return Solver("gptq", functools.partial(solve_gptq, damping, by_activity), ("quantize",))
 
 
 def smoothquant(strength: float = 0.5, *, then: Solver | None = None) -> Solver:
@@ -94,7 +97,7 @@ def smoothquant(strength: float = 0.5, *, then: Solver | None = None) -> Solver:
     require_within("strength", strength, 0, 1)
     return _balanced(
         "smoothquant",
-        functools.partial(balance.smoothquant, strength),
+        functools.partial(rescaling.smoothquant, strength),
         "quantize_activations",
         then,
     )
@@ -102,7 +105,7 @@ def smoothquant(strength: float = 0.5, *, then: Solver | None = None) -> Solver:
 
 def awq(*, then: Solver | None = None) -> Solver:
     """Enlarge the weights of active inputs (Lin et al., 2024), and `then` solve or round."""
-    return _balanced("awq", balance.awq, "quantize", then)
+    return _balanced("awq", rescaling.awq, "quantize", then)
 
 
 def _balanced(

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sparsefn.core.formats import Format, Grid
-from sparsefn.core.products import multiply
+from sparsefn.base.matmul import multiply
+from sparsefn.formats.format import Format, Grid
 
 Settle = Callable[[int, Tensor], Tensor]
 """Takes the number of a column, and the values of it and the rest of its block. Returns its own."""

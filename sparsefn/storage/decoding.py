@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefn.core.activation import Activation
-from sparsefn.core.compressed import Compressed
-from sparsefn.core.formats import Format, Grid
-from sparsefn.core.layout import Layout
-from sparsefn.core.trees import Leaves, Tree
+from sparsefn.base.layout import Layout
+from sparsefn.base.trees import Leaves, Tree
+from sparsefn.formats.activation import Activation
+from sparsefn.formats.compressed import Compressed
+from sparsefn.formats.format import Format, Grid
+from sparsefn.formats.packing import unpack, unpack_codes, unpack_grid
 from sparsefn.storage.encoding import DEEPEST
-from sparsefn.storage.packing import unpack, unpack_codes, unpack_grid
 
 
 def decode(outline: Any, stored: Leaves, recipe: str | None = None) -> Tree:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefn.core.activation import Activation
-from sparsefn.core.compressed import Compressed
-from sparsefn.core.formats import Format, Grid
-from sparsefn.core.sharding import is_sharded
-from sparsefn.core.trees import Leaves, Tree, child_name, open_node
-from sparsefn.storage.packing import pack, pack_codes, pack_grid
+from sparsefn.base.sharding import is_sharded
+from sparsefn.base.trees import Leaves, Tree, child_name, open_node
+from sparsefn.formats.activation import Activation
+from sparsefn.formats.compressed import Compressed
+from sparsefn.formats.format import Format, Grid
+from sparsefn.formats.packing import pack, pack_codes, pack_grid
 
 DEEPEST = 64
 

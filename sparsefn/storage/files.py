@@ -15,11 +15,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from sparsefn.core import trees
-from sparsefn.core.atomic import replacing_file
-from sparsefn.core.compressed import Compressed, recipe_of
-from sparsefn.core.sharding import placed_like
-from sparsefn.core.trees import Leaves, Tree
+from sparsefn.base import trees
+from sparsefn.base.outputs import replacing_file
+from sparsefn.base.sharding import shard_like
+from sparsefn.base.trees import Leaves, Tree
+from sparsefn.base.validation import describe_mismatch
+from sparsefn.formats.compressed import Compressed, recipe_of
 from sparsefn.storage.decoding import decode
 from sparsefn.storage.encoding import encode
 from sparsefn.storage.shards import INDEX
@@ -159,9 +160,9 @@ def _shaped_like(like: Tree, tree: Tree, path: object) -> Tree:
             raise refuse(f"has {name!r} as {_kind(leaf)} where {_kind(wanted)} is expected")
         if not isinstance(leaf, Tensor) or wanted.is_meta:
             return leaf
-        return placed_like(leaf.to(wanted.device), wanted)
+        return shard_like(leaf.to(wanted.device), wanted)
 
-    if problem := trees.mismatch(found, trees.named(like)):
+    if problem := describe_mismatch(found, trees.named(like)):
         raise refuse(problem)
     return trees.map_named(adopt, like)
 

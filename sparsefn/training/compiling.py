@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefn.core import trees
-from sparsefn.core.trees import Tree
+from sparsefn.base import trees
+from sparsefn.base.trees import Tree
 from sparsefn.training.gradients import guard_graph
 from sparsefn.training.workspace import Workspace
 

@@ -10,14 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsefn.core.dataflow import evaluating, results_of
+from sparsefn.base.schedules import Number, in_range
+from sparsefn.base.selectors import select
+from sparsefn.base.trees import Leaves, State
+from sparsefn.base.validation import format_names, require_range, require_within
 from sparsefn.core.link import count_step, start_count
-from sparsefn.core.modules import OwnHook
-from sparsefn.core.running import record
-from sparsefn.core.schedules import Number, require_range, require_within, within
-from sparsefn.core.selectors import select
+from sparsefn.core.phases import add_observation
+from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Leaves, State, listing
+from sparsefn.models.graph import eval_mode, output_tensors
+from sparsefn.models.state import OwnHook
 from sparsefn.training import losses
 
 
@@ -61,18 +63,18 @@ def distill(
             if not torch.is_grad_enabled():
                 return
             theirs: Leaves = {}
-            with _keeping(teacher, paths, theirs), evaluating(teacher):
+            with _keeping(teacher, paths, theirs), eval_mode(teacher):
                 wanted = teacher(*args, **{k: v for k, v in kwargs.items() if k not in unneeded})
             divergence = (
                 losses.layer_distillation(ours, theirs)
                 if paths
                 else _divergence(_chosen(out, outputs), _chosen(wanted, outputs), temperature)
             )
-            record(seen, "divergence", divergence, torch.add)
-            record(seen, "calls", torch.ones(()), torch.add)
+            add_observation(seen, "divergence", divergence, torch.add)
+            add_observation(seen, "calls", torch.ones(()), torch.add)
             ours.clear()
 
-        if not within(state["step"], start, end):
+        if not in_range(state["step"], start, end):
             yield
             return
         with (
@@ -82,7 +84,7 @@ def distill(
             yield
 
     def loss(loss: Tensor, state: State, seen: Leaves, share: Number) -> Tensor:
-        if not within(state["step"], start, end) or not torch.is_grad_enabled():
+        if not in_range(state["step"], start, end) or not torch.is_grad_enabled():
             return loss
         if "divergence" not in seen:
             raise ValueError(
@@ -93,7 +95,13 @@ def distill(
         return (1 - hardness) * loss + share * (hardness if gain is None else gain) * mean
 
     return Transform(
-        start_count, count_step, name="distill", stage="penalty", context=context, loss=loss
+        start_count,
+        count_step,
+        name="distill",
+        stage="penalty",
+        traits=Traits(passes_updates=True),
+        context=context,
+        loss=loss,
     )
 
 
@@ -101,7 +109,9 @@ def _shared_paths(model: nn.Module, teacher: nn.Module, layers: str | list[str])
     names = [name for name, _ in model.named_modules() if name]
     paths = list(select(layers, dict.fromkeys(names, torch.empty(0))))
     if missing := [path for path in paths if path not in dict(teacher.named_modules())]:
-        raise ValueError(f"the teacher has no {listing(missing)}. Choose layers that both have.")
+        raise ValueError(
+            f"the teacher has no {format_names(missing)}. Choose layers that both have."
+        )
     return paths
 
 
@@ -110,7 +120,7 @@ def _keeping(model: nn.Module, paths: list[str], kept: Leaves) -> Iterator[None]
     named = {model.get_submodule(path): path for path in paths}
 
     def keep(module: nn.Module, args: Any, out: Any) -> None:
-        kept[named[module]] = next(iter(results_of(out).values())).clone()
+        kept[named[module]] = next(iter(output_tensors(out).values())).clone()
 
     with contextlib.ExitStack() as hooks:
         for layer in named:
@@ -119,11 +129,11 @@ def _keeping(model: nn.Module, paths: list[str], kept: Leaves) -> Iterator[None]
 
 
 def _chosen(out: Any, outputs: Sequence[str | int] | None) -> list[Tensor]:
-    found = results_of(out)
+    found = output_tensors(out)
     if outputs and not isinstance(out, Tensor):
         if missing := [str(key) for key in outputs if str(key) not in found]:
             raise ValueError(
-                f"the model gives no {listing(missing)} to distil. It gives {listing(found)}."
+                f"the model gives no {format_names(missing)} to distil. It gives {format_names(found)}."
             )
         return [found[str(key)] for key in outputs]
     logits = (

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from sparsefn.core import trees
-from sparsefn.core.sharding import local
-from sparsefn.core.trees import Tree
+from sparsefn.base import trees
+from sparsefn.base.sharding import local_shard
+from sparsefn.base.trees import Tree
 
 
 def written_over(old: Tree, new: Tree) -> Tree:
@@ -20,9 +20,11 @@ def written_over(old: Tree, new: Tree) -> Tree:
     if torch.compiler.is_compiling():
         aliases = moved  # it drops the copies that it does not need
     else:
-        memory = {local(leaf).untyped_storage().data_ptr() for leaf in slots.values()}
+        memory = {local_shard(leaf).untyped_storage().data_ptr() for leaf in slots.values()}
         aliases = [
-            n for n, leaf in values.items() if local(leaf).untyped_storage().data_ptr() in memory
+            n
+            for n, leaf in values.items()
+            if local_shard(leaf).untyped_storage().data_ptr() in memory
         ]
     values.update({name: values[name].clone() for name in aliases})
     values.update({name: slots[name].copy_(values[name]) for name in moved})
@@ -32,8 +34,11 @@ def written_over(old: Tree, new: Tree) -> Tree:
 def refuse_shared_memory(tree: Tree) -> None:
     owners: dict[int, str] = {}
     for name, leaf in trees.tensors(tree).items():
-        if local(leaf).numel() and owners.setdefault(local(leaf).data_ptr(), name) != name:
+        if (
+            local_shard(leaf).numel()
+            and owners.setdefault(local_shard(leaf).data_ptr(), name) != name
+        ):
             raise ValueError(
-                f"{name!r} and {owners[local(leaf).data_ptr()]!r} share memory, so they cannot both be "
+                f"{name!r} and {owners[local_shard(leaf).data_ptr()]!r} share memory, so they cannot both be "
                 "donated. sf.params(model) lists a tied weight once; otherwise clone one of them."
             )

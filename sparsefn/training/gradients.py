@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from sparsefn.core.guards import no_checkpointing
-from sparsefn.core.trees import Leaves
+from sparsefn.base.trees import Leaves
+from sparsefn.core.checkpointing import no_checkpointing
 
 _IMPURE = (
     "the loss function changes a tensor that it did not make, as BatchNorm does to its buffers in "

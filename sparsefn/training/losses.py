@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsefn.core import noise, trees
-from sparsefn.core.capture import layer_outputs
-from sparsefn.core.norms import global_norm
-from sparsefn.core.precision import widened
-from sparsefn.core.running import loss_of
-from sparsefn.core.schedules import Number, require_within
-from sparsefn.core.trees import Leaves, Tree, mismatch
+from sparsefn.base import random, trees
+from sparsefn.base.dtypes import upcast
+from sparsefn.base.norms import global_norm
+from sparsefn.base.schedules import Number
+from sparsefn.base.trees import Leaves, Tree
+from sparsefn.base.validation import describe_mismatch, require_within
+from sparsefn.core.phases import scalar_loss
+from sparsefn.models.layer_outputs import layer_outputs
 
 __all__ = ["distillation", "entropy_mcmc", "layer_distillation", "layer_outputs", "sharpness_aware"]
 
@@ -36,9 +37,7 @@ def distillation(
     if mask is not None:  # what is masked out may hold anything, and must not reach a gradient
         counted = _leading(mask, student).unsqueeze(-1)
         student, teacher = torch.where(counted, student, 0.0), torch.where(counted, teacher, 0.0)
-    ours, theirs = (
-        F.log_softmax(widened(x) / temperature, -1) for x in (student, teacher.detach())
-    )
+    ours, theirs = (F.log_softmax(upcast(x) / temperature, -1) for x in (student, teacher.detach()))
     # A class that the teacher rules out, with a logit of -inf, adds nothing.
     gaps = torch.where(theirs.isneginf(), 0.0, theirs - ours)
     return temperature**2 * _mean((theirs.exp() * gaps).sum(-1), mask)
@@ -54,7 +53,7 @@ def layer_distillation(
     """
     terms = []
     for ours, theirs in _paired(student, teacher).values():
-        theirs = widened(theirs.detach())
+        theirs = upcast(theirs.detach())
         error = _mean(_squared(ours - theirs), mask)
         terms.append(error / (_mean(_squared(theirs), mask) + 1e-12) if normalize else error)
     return torch.stack(terms).mean()
@@ -82,11 +81,11 @@ def entropy_mcmc(
     terms = []
     for name, (first, second) in _paired(params, guide).items():
         kicks = sum(
-            (x * noise.normal(x, seed, step, side, name)).sum()
+            (x * random.normal(x, seed, step, side, name)).sum()
             for side, x in enumerate((first, second))
         )
         terms.append(
-            _squared(widened(first) - second).sum() / (2 * eta * examples) - spread * kicks.real
+            _squared(upcast(first) - second).sum() / (2 * eta * examples) - spread * kicks.real
         )
     return torch.stack(terms).sum()
 
@@ -111,7 +110,7 @@ def sharpness_aware(
             out = loss_fn(
                 trees.replace(params, {n: leaves[n] + s for n, s in shift.items()}), *args, **kwargs
             )
-            return loss_of(out, has_aux), trees.tensors(out[1] if has_aux else None)
+            return scalar_loss(out, has_aux), trees.tensors(out[1] if has_aux else None)
 
         slopes, aux = torch.func.grad(shifted, has_aux=True)(
             {n: torch.zeros_like(p) for n, p in leaves.items()}
@@ -131,7 +130,7 @@ def _may_move(leaf: Tensor) -> Tensor | bool:
 
 def _paired(first: Tree, second: Tree) -> dict[str, tuple[Tensor, Tensor]]:
     ours, theirs = trees.tensors(first), trees.tensors(second)
-    if problem := mismatch(ours, theirs) if ours else "holds no tensors":
+    if problem := describe_mismatch(ours, theirs) if ours else "holds no tensors":
         raise ValueError(
             f"the first tree does not match the second: it {problem}. Pair like with like."
         )

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefn.core import trees
-from sparsefn.core.trees import Tree
+from sparsefn.base import trees
+from sparsefn.base.trees import Tree
 
 Batch = tuple[Any, ...]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
-from sparsefn.core.products import LARGE, by_onednn, onednn_is_faster
+from sparsefn.base.matmul import LARGE, by_onednn, onednn_is_faster
 
 aten = torch.ops.aten
 

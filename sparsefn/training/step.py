@@ -11,27 +11,28 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 from torch import Tensor
 
-from sparsefn.core import learning, ranks, trees
-from sparsefn.core.masks import zeroed
-from sparsefn.core.precision import widened
-from sparsefn.core.running import (
+from sparsefn.base import collectives, trees
+from sparsefn.base.dtypes import upcast
+from sparsefn.base.masks import apply_mask
+from sparsefn.base.selectors import Selector
+from sparsefn.base.sharding import is_sharded
+from sparsefn.base.trees import Leaves, State, Tree
+from sparsefn.base.validation import require_count
+from sparsefn.core import learned_tensors
+from sparsefn.core.phases import (
     Seen,
     add_updates,
-    advance,
+    chain_masks,
     check_state,
+    compute_updates,
+    compute_view,
     forward,
-    loss_of,
-    masks_of,
-    merged_over,
+    merge_across_ranks,
     objective,
+    scalar_loss,
     trainable_leaves,
-    view_of,
 )
-from sparsefn.core.schedules import require_count
-from sparsefn.core.selectors import Selector
-from sparsefn.core.sharding import is_sharded
 from sparsefn.core.transform import Transform
-from sparsefn.core.trees import Leaves, State, Tree
 from sparsefn.training import compiling, microbatches
 from sparsefn.training.compiling import CannotCompile
 from sparsefn.training.donation import refuse_shared_memory, written_over
@@ -65,7 +66,7 @@ class Step:
         autocast: torch.dtype | None,
         trainable: Selector | None,
         compile: bool,
-        group: ranks.Group,
+        group: collectives.ProcessGroup,
     ) -> None:
         self.path: Path | None = None
         self.reason: str | None = None
@@ -95,8 +96,8 @@ class Step:
             refuse_shared_memory({"params": params, "state": state})
         if self.path is None:
             self._prepare(leaves)
-        for name, mask in masks_of(self._tx.links, state).items():
-            pruned = zeroed(leaves[name], mask)
+        for name, mask in chain_masks(self._tx.links, state).items():
+            pruned = apply_mask(leaves[name], mask)
             leaves[name] = leaves[name].copy_(pruned) if self._donate else pruned
         return trees.replace(params, leaves)
 
@@ -123,7 +124,7 @@ class Step:
         """Some models set themselves up on their first call, in ways that cannot be traced."""
         devices = [] if self._device.type == "cpu" else [self._device]
         with torch.random.fork_rng(devices), guarded():
-            view = view_of(self._tx.links, trees.tensors(params), state)
+            view = compute_view(self._tx.links, trees.tensors(params), state)
             wanted = {n: p.detach().requires_grad_() for n, p in self._learning(view).items()}
             forward(self._tx.links, self._loss_fn, params, {**view, **wanted}, state, batch, {})
 
@@ -170,8 +171,8 @@ class Step:
         grads, out, seen = differentiate(params, leaves, state, batch)
         with torch.no_grad():
             if self._group is not None:
-                grads = ranks.averaged(grads, self._group)
-                seen = merged_over(self._tx.links, seen, self._group, self._device)
+                grads = collectives.all_reduce_mean(grads, self._group)
+                seen = merge_across_ranks(self._tx.links, seen, self._group, self._device)
             leaves, state = self._part(self._commit, leaves, state, grads, seen)
         return trees.replace(params, leaves), state, out
 
@@ -180,13 +181,13 @@ class Step:
     ) -> tuple[Leaves, Any, Seen]:
         links = self._tx.links
         wanted = {n: p.detach().requires_grad_() for n, p in self._wanted(leaves, state).items()}
-        state = learning.with_learned(links, state, wanted)
+        state = learned_tensors.with_learned(links, state, wanted)
         view = {name: wanted.get(name, leaf) for name, leaf in leaves.items()}
         params = trees.replace(params, view)
         view.update(self._part(self._view, view, state))
         with contextlib.nullcontext() if torch.compiler.is_compiling() else guarded():
             out, seen = forward(links, self._loss_fn, params, view, state, batch, {})
-            total = objective(links, loss_of(out, self._has_aux), view, state, seen)
+            total = objective(links, scalar_loss(out, self._has_aux), view, state, seen)
             del view  # the backward pass frees each viewed weight as it goes
             grads = gradients(total, wanted)
         # Copied, because `out` may hold a parameter that donation is about to overwrite.
@@ -200,7 +201,7 @@ class Step:
         pieces = microbatches.split(batch, self._accumulate, whole)
         rows = [size for _, size in pieces]
         total = {
-            name: widened(torch.zeros_like(p)) for name, p in self._wanted(leaves, state).items()
+            name: upcast(torch.zeros_like(p)) for name, p in self._wanted(leaves, state).items()
         }
         outs: list[Any] = []
         seen: Seen = {}
@@ -218,24 +219,26 @@ class Step:
 
     def _wanted(self, leaves: Leaves, state: State) -> Leaves:
         """All that gets a gradient: trainable parameters, and what links learn."""
-        free = learning.unfrozen(self._tx.links, self._learning(leaves), leaves, state)
-        return {**free, **learning.learned(self._tx.links, state)}
+        free = learned_tensors.unfrozen(self._tx.links, self._learning(leaves), leaves, state)
+        return {**free, **learned_tensors.learned(self._tx.links, state)}
 
     def _view(self, leaves: Leaves, state: State) -> Leaves:
-        viewed = view_of(self._tx.links, leaves, state)
+        viewed = compute_view(self._tx.links, leaves, state)
         return {name: leaf for name, leaf in viewed.items() if leaf is not leaves[name]}
 
     def _commit(
         self, leaves: Leaves, state: State, grads: Leaves, seen: Seen
     ) -> tuple[Leaves, State]:
-        seen = learning.with_gradients(seen, {n: g for n, g in grads.items() if n not in leaves})
+        seen = learned_tensors.with_gradients(
+            seen, {n: g for n, g in grads.items() if n not in leaves}
+        )
         grads = {name: grad for name, grad in grads.items() if name in leaves}
-        updates, after = advance(self._tx.links, grads, state, leaves, seen)
+        updates, after = compute_updates(self._tx.links, grads, state, leaves, seen)
         result = ({**leaves, **add_updates(leaves, updates)}, after)
         owned: tuple[Leaves, State] = (
             written_over((leaves, state), result)
             if self._donate
-            else trees.unshared(result, leaves, state)
+            else trees.without_aliasing(result, leaves, state)
         )
         return owned
 
@@ -251,7 +254,7 @@ def make_step(
     autocast: torch.dtype | None = None,
     trainable: Selector | None = None,
     compile: bool = True,
-    group: ranks.Group = None,
+    group: collectives.ProcessGroup = None,
 ) -> Step:
     """One training step: `step(params, state, *batch) -> (params, state, out)`.
 

@@ -6,12 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsefn.core.extras import optional
+from sparsefn.base.optional_imports import import_optional
 
 
 def allocate(harms: Tensor, costs: Tensor, budget: float) -> list[int]:
     """Both are `[layer, option]`. Where nothing fits, each layer gets its cheapest."""
-    solver, sparse = optional("scipy.optimize", "analysis"), optional("scipy.sparse", "analysis")
+    solver, sparse = (
+        import_optional("scipy.optimize", "analysis"),
+        import_optional("scipy.sparse", "analysis"),
+    )
     cheapest = (costs + 1e-9 * costs.abs().max() * harms / harms.max().clamp(min=1e-300)).argmin(1)
     extra = costs - costs.amin(1, keepdim=True)
     spare = budget - float(costs.amin(1).sum())

@@ -11,16 +11,16 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from sparsefn.core import modules
-from sparsefn.core.dataflow import evaluating
-from sparsefn.core.layout import Layout
-from sparsefn.core.precision import widened
-from sparsefn.core.progress import progress
-from sparsefn.core.trees import Leaves
+from sparsefn.base.dtypes import upcast
+from sparsefn.base.layout import Layout
+from sparsefn.base.progress import progress
+from sparsefn.base.trees import Leaves
+from sparsefn.models import runner
+from sparsefn.models.graph import eval_mode
+from sparsefn.models.lockstep import ModelVariant, copied
 from sparsefn.oneshot.calibration import Calibration, main_output
 from sparsefn.oneshot.layerwise import layer_statistics
-from sparsefn.oneshot.streams import Side, copied
-from sparsefn.quantization.fitting import fit
+from sparsefn.quantization.fitting import fit_grid
 from sparsefn.quantization.scales import least_squares
 from sparsefn.solving.problem import Goal
 from sparsefn.tuning.options import Option
@@ -42,7 +42,7 @@ def harms(
     rows = []
     for name, goal in progress(goals.items(), "Trying formats"):
         weight, importance = (
-            goal.matrices(widened(x).cpu()).flatten(0, 1)
+            goal.matrices(upcast(x).cpu()).flatten(0, 1)
             for x in (data.dense(name), fisher.pop(name))
         )
         rows.append(_tried(weight, importance, unexplained.get(name, torch.ones(())), options))
@@ -52,14 +52,14 @@ def harms(
 def _fisher(data: Calibration, names: list[str]) -> Leaves:
     model, calls = data.model, data.calls[:: -(-len(data.calls) // _MOST_CALLS)]
     leaves = {name: data.dense(name).detach().requires_grad_() for name in names}
-    sums = {name: widened(torch.zeros_like(leaf)) for name, leaf in leaves.items()}
-    with evaluating(model), torch.enable_grad():
+    sums = {name: upcast(torch.zeros_like(leaf)) for name, leaf in leaves.items()}
+    with eval_mode(model), torch.enable_grad():
         # A few probes of few calls would be mostly chance.
         for at, call in enumerate(
             progress(list(calls) * max(1, 8 // len(calls)), "Weighing layers")
         ):
             args, kwargs = copied(call, data.device)
-            if (out := main_output(modules.call(model, leaves, {}, *args, **kwargs)[0])) is None:
+            if (out := main_output(runner.call(model, leaves, {}, *args, **kwargs)[0])) is None:
                 raise ValueError("the model gives no floating output by which to weigh its layers")
             probe = _probe(out.detach(), getattr(model, "can_generate", bool)(), at)
             grads = torch.autograd.grad(out, list(leaves.values()), probe, allow_unused=True)
@@ -86,7 +86,9 @@ def _unexplained(data: Calibration, goals: dict[str, Goal]) -> Leaves:
     some = Calibration(
         data.model, data.calls[:: -(-len(data.calls) // _MOST_CALLS)], data.dense, data.device
     )
-    layers = layer_statistics(some, goals, Side(data.dense), evens_rows=True) if goals else ()
+    layers = (
+        layer_statistics(some, goals, ModelVariant(data.dense), evens_rows=True) if goals else ()
+    )
     for goal, _, statistics in progress(layers, "Reading inputs", len(goals)):
         norms = statistics.gram.diagonal(dim1=1, dim2=2).sqrt().clamp(min=1e-12)[:, None]
         unit = statistics.gram / norms / norms.mT
@@ -126,7 +128,7 @@ def _tried(
         harm = (fisher * unexplained ** (1 - sparsity) * (weight - kept).square()).sum()
         if format is not None:
             tiles = format.round(
-                Layout().tile(kept, format.block), fit(kept, format, Layout(), least_squares())
+                Layout().tile(kept, format.block), fit_grid(kept, format, Layout(), least_squares())
             )
             error = Layout().untile(tiles, kept.shape) - kept
             harm = harm + (fisher * unexplained ** ((1 - sparsity) / 2) * error.square()).sum()

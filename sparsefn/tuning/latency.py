@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsefn.core import modules
-from sparsefn.core.dataflow import evaluating
+from sparsefn.base.layout import Layout
+from sparsefn.base.progress import progress
+from sparsefn.base.trees import Tree
 from sparsefn.core.finalize import finalize
-from sparsefn.core.layers import embedding_names
-from sparsefn.core.layout import Layout
-from sparsefn.core.progress import progress
-from sparsefn.core.trees import Tree
-from sparsefn.export.torch_module import module
-from sparsefn.oneshot.batches import Call
-from sparsefn.oneshot.compress import oneshot
+from sparsefn.export.torch.module import module
+from sparsefn.models import state as model_state
+from sparsefn.models.batches import Call
+from sparsefn.models.graph import eval_mode
+from sparsefn.models.weights import embedding_names
+from sparsefn.oneshot.run import oneshot
 from sparsefn.tuning.options import Option, recipe_for
 
 
@@ -41,7 +41,7 @@ def layer_seconds(
     ):  # a lookup takes no time, but a head that is tied to it does
         layers[name] = heads.get(model.get_parameter(name), nn.Identity())
     inputs: dict[nn.Module, list[Tensor]] = {layer: [] for layer in layers.values()}
-    with contextlib.ExitStack() as hooks, evaluating(model):
+    with contextlib.ExitStack() as hooks, eval_mode(model):
         for layer in inputs:
             hooks.enter_context(
                 layer.register_forward_pre_hook(lambda m, args: inputs[m].extend(args[:1]))
@@ -66,7 +66,9 @@ def layer_seconds(
 def _alone(layer: nn.Module, given: Tensor, option: Option) -> float:
     recipe = recipe_for({"weight": option}, set(), "nearest")
     tx = recipe.build(layer)
-    result = oneshot(tx, modules.params(layer), model=layer, batches=[given], solver=recipe.solver)
+    result = oneshot(
+        tx, model_state.params(layer), model=layer, batches=[given], solver=recipe.solver
+    )
     return _timed(functools.partial(module(layer, finalize(tx, *result)), given), 7)
 
 

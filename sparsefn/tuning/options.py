@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sparsefn.core import formats
-from sparsefn.core.formats import Format
-from sparsefn.core.layout import Layout
+from sparsefn import formats
+from sparsefn.base.layout import Layout
+from sparsefn.formats.format import Format
+from sparsefn.formats.packing import bytes_for
 from sparsefn.recipes.modifiers import call
 from sparsefn.recipes.recipe import VERSION, Recipe
-from sparsefn.storage.packing import bytes_for
 
 integer = formats.integer
 FOR_SIZE = (

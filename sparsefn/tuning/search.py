@@ -12,18 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sparsefn.core import modules
-from sparsefn.core.extras import optional
-from sparsefn.core.formats import Format, integer
-from sparsefn.core.layers import embedding_names, product_names, weights
-from sparsefn.core.progress import say
-from sparsefn.core.schedules import require_count, require_within
-from sparsefn.core.selectors import Selector
-from sparsefn.core.table import Table
-from sparsefn.core.trees import Tree
-from sparsefn.oneshot.batches import require_several
+from sparsefn.base.optional_imports import import_optional
+from sparsefn.base.progress import print_line
+from sparsefn.base.selectors import Selector
+from sparsefn.base.table import Table
+from sparsefn.base.trees import Tree
+from sparsefn.base.validation import require_count, require_within
+from sparsefn.formats.format import Format, integer
+from sparsefn.formats.packing import stored_bytes
+from sparsefn.models import state as model_state
+from sparsefn.models.batches import require_several
+from sparsefn.models.weights import embedding_names, product_names, weights
 from sparsefn.recipes.recipe import Recipe
-from sparsefn.storage.packing import stored_bytes
 from sparsefn.tuning import options
 from sparsefn.tuning.allocating import allocate
 from sparsefn.tuning.space import Space, excess
@@ -87,7 +87,7 @@ def tune(
         checkpoint: a file in which progress is kept, and from which the same call goes on.
     """
     began = time.monotonic()
-    optional("scipy", "analysis")
+    import_optional("scipy", "analysis")
     limits = {
         "bytes": max_bytes,
         "bits": max_bits,
@@ -110,7 +110,7 @@ def tune(
     record = Record(
         None if checkpoint is None else Path(checkpoint), space.fingerprint(max_drop, limits, aim)
     )
-    baseline = record.once("baseline", lambda: score_of(model, modules.params(model), evaluate))
+    baseline = record.once("baseline", lambda: score_of(model, model_state.params(model), evaluate))
     if not math.isfinite(baseline):
         raise ValueError(f"the float model scores {baseline}. Check evaluate.")
     harm, costs = record.once("harms", space.harms), record.once("costs", lambda: space.costs(kind))
@@ -166,7 +166,7 @@ def tune(
         better = meets(trial) and (kept is None or merit(trial) > merit(kept))
         record.note(**({"small": small, "best": len(done)} if better else {}))
         scores = f"score {trial['score']:.4g} against {baseline:.4g}"
-        say(f"trial {len(done)}: {trial['bytes']:,} bytes, {scores}")
+        print_line(f"trial {len(done)}: {trial['bytes']:,} bytes, {scores}")
 
     table = _table(
         done, baseline, meets, record.get("best"), sum(map(stored_bytes, space.data_leaves()))

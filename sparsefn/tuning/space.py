@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsefn.core import modules, trees
+from sparsefn.base import trees
+from sparsefn.base.selectors import Selector, select_weights
+from sparsefn.base.trees import Tree
 from sparsefn.core.finalize import finalize
-from sparsefn.core.layers import embedding_names, weights
-from sparsefn.core.selectors import Selector, select_weights
-from sparsefn.core.trees import Tree
+from sparsefn.formats.packing import stored_bytes
+from sparsefn.models import state as model_state
+from sparsefn.models.weights import embedding_names, weights
 from sparsefn.oneshot.calibration import Calibration
-from sparsefn.oneshot.compress import oneshot
+from sparsefn.oneshot.run import oneshot
 from sparsefn.recipes.recipe import Recipe
-from sparsefn.storage.packing import stored_bytes
 from sparsefn.tuning import latency, options
 from sparsefn.tuning.harm import harms
 from sparsefn.tuning.trials import Trial, file_bytes
@@ -65,7 +66,7 @@ class Space:
         )
 
     def data_leaves(self) -> list[Tensor]:
-        return [*self.model.parameters(), *modules.buffers(self.model).values()]
+        return [*self.model.parameters(), *model_state.buffers(self.model).values()]
 
     def harms(self) -> Tensor:
         return harms(
@@ -104,7 +105,9 @@ class Space:
             spends = kind == "bytes" and len(done) < 4 and -over > 0.01 * limit
             return float(done[-1]["cost"] - 0.9 * over) if spends else None
         if kind == "seconds":
-            whole = latency.seconds_of(self.model, modules.params(self.model), self.data.calls[0])
+            whole = latency.seconds_of(
+                self.model, model_state.params(self.model), self.data.calls[0]
+            )
             plain = options.Option(0.0, None)
             floats = costs[:, self.options.index(plain)] if plain in self.options else costs.amax(1)
             return limit - max(0.0, whole - float(floats.sum()))
@@ -122,8 +125,8 @@ class Space:
         recipe = self.recipe(choice)
         tx, given = recipe.build(self.model), {"model": self.model, "batches": self.batches}
         solver = recipe.solver if recipe.data["chain"] else None
-        result = oneshot(tx, modules.params(self.model), **given, solver=solver)  # type: ignore[arg-type]
-        return finalize(tx, *result, buffers=modules.buffers(self.model))
+        result = oneshot(tx, model_state.params(self.model), **given, solver=solver)  # type: ignore[arg-type]
+        return finalize(tx, *result, buffers=model_state.buffers(self.model))
 
     def measured(self, small: Tree, choice: list[int], kind: str | None) -> dict[str, Any]:
         masks = [getattr(small[name], "mask", None) for name in self.layouts]

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import nn
 
-from sparsefn.core import modules
-from sparsefn.core.compressed import apply
-from sparsefn.core.dataflow import evaluating
-from sparsefn.core.trees import Tree
+from sparsefn.base.trees import Tree
+from sparsefn.models import runner
+from sparsefn.models.graph import eval_mode
+from sparsefn.models.runner import apply
 from sparsefn.storage.files import load, save
 
 Evaluate = Callable[[Callable[..., Any]], float]
@@ -51,9 +51,9 @@ def score_of(model: nn.Module, small: Tree, evaluate: Evaluate) -> float:
 
     def forward(params: Tree, /, *args: Any, **kwargs: Any) -> Any:
         next(calls)
-        return modules.call(model, params, {}, *args, **kwargs)[0]
+        return runner.call(model, params, {}, *args, **kwargs)[0]
 
-    with evaluating(model):
+    with eval_mode(model):
         score = evaluate(apply(forward, small))
     try:
         score = -math.inf if math.isnan(score) else float(score)

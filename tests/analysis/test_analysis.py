@@ -6,7 +6,7 @@ from safetensors import safe_open
 from torch import nn
 
 import sparsefn as sf
-from tests import models
+from tests import architectures
 from tests.export.cases import CHAINS, UINT8, cnn, compressed, error, reference
 from tests.export.test_huggingface import FORMATS, llama
 from tests.support import INT4, MODEL, WEIGHTS, assert_near, assert_same, batch, loss_fn
@@ -49,7 +49,7 @@ def test_bytes_are_those_of_the_file(name, tmp_path):
 )
 def test_a_compressed_tensors_folder_shows_its_zeros(name, tmp_path):
     model = llama()
-    small = compressed(model, FORMATS[name](sf.weights(model)), models.text())
+    small = compressed(model, FORMATS[name](sf.weights(model)), architectures.text())
     sf.export.huggingface(model, small, tmp_path)
     found = A.checkpoint(tmp_path).column("sparsity")
     assert {key: found[key] for key in sf.weights(model)} == pytest.approx(
@@ -190,9 +190,9 @@ def test_the_range_test_stops_where_descent_diverges():
     assert 1e-4 < table.summary["suggested"] < 0.02
 
 
-@pytest.mark.parametrize("name", models.MODELS)
+@pytest.mark.parametrize("name", architectures.MODELS)
 def test_real_architectures(name):
-    model, make_batch, forward = models.tiny(name)
+    model, make_batch, forward = architectures.tiny(name)
     given, where = make_batch(8), sf.weights(model)
     small = compressed(model, sf.quantize(where, INT4))
     assert all(A.layers(model, small, given)[key]["flops"] for key in where)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sparsefn as sf
-from tests import models
+from tests import architectures
 from tests.support import (
     INT4,
     INT8,
@@ -213,7 +213,7 @@ def test_distillation_is_the_formula():
 
 
 def test_a_loss_in_the_output_needs_no_line():
-    model, make_batch, _ = models.tiny("llama")
+    model, make_batch, _ = architectures.tiny("llama")
     teacher, given = copy.deepcopy(model), make_batch()
     nn.init.normal_(teacher.model.layers[1].mlp.up_proj.weight)
     plain = model(**given, labels=given["input_ids"]).loss
@@ -232,7 +232,7 @@ def test_a_loss_in_the_output_needs_no_line():
 
 
 def test_skipped_layers_train_and_ship():
-    model, make_batch, forward = models.tiny("bert")
+    model, make_batch, forward = architectures.tiny("bert")
     tx, given = sf.skip_layers(model, "bert.encoder.layer.0", start=1), make_batch()
     optimizer = torch.optim.SGD(model.parameters(), 0.0)
     whole, dropped = (
@@ -326,7 +326,11 @@ def test_distillation_is_the_mean_over_the_passes_of_one_loss():
 
 
 def test_a_loss_gets_the_terms_once_whether_or_not_it_is_the_outputs_own():
-    model, teacher, ids = models.tiny("llama")[0], models.tiny("llama")[0], models.tokens(2)
+    model, teacher, ids = (
+        architectures.tiny("llama")[0],
+        architectures.tiny("llama")[0],
+        architectures.tokens(2),
+    )
     nn.init.normal_(teacher.lm_head.weight)
     optimizer, handle = distilling(model, teacher)
     term = sf.losses.distillation(model(ids).logits, teacher(ids).logits)
@@ -342,7 +346,7 @@ def test_a_loss_gets_the_terms_once_whether_or_not_it_is_the_outputs_own():
 
 
 def test_an_encoder_decoder_does_not_diverge_from_itself():
-    model, ids = models.tiny("t5")[0].eval(), models.tokens(2)
+    model, ids = architectures.tiny("t5")[0].eval(), architectures.tokens(2)
     model.config.decoder_start_token_id = 0
     own = model(ids, labels=ids).loss
     distilling(model, model)

@@ -6,7 +6,7 @@ import transformers as hf
 import sparsefn as sf
 from sparsefn.bridges import lightning as for_lightning
 from sparsefn.bridges import trainer as for_trainer
-from tests import models
+from tests import architectures
 from tests.support import assert_same, batch, mlp
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -21,8 +21,8 @@ chain:
 
 
 def hf_trainer(folder, plan=RECIPE, **options):
-    model, logs = models.tiny("llama")[0], []
-    rows = [{"input_ids": ids, "labels": ids} for ids in models.tokens(16)]
+    model, logs = architectures.tiny("llama")[0], []
+    rows = [{"input_ids": ids, "labels": ids} for ids in architectures.tokens(16)]
 
     class Logger(hf.TrainerCallback):
         def on_log(self, args, state, control, **given):
@@ -72,7 +72,7 @@ def test_trainer_may_not_schedule_too(tmp_path):
 def test_accumulating_does_not_change_the_weight_of_distillation(smoothing, tmp_path):
     def first_loss(rows):
         torch.manual_seed(0)
-        teacher = models.tiny("llama")[0]
+        teacher = architectures.tiny("llama")[0]
         torch.nn.init.normal_(teacher.lm_head.weight)
         trainer, _, logs = hf_trainer(
             tmp_path,

@@ -9,7 +9,7 @@ from torch import nn
 from torch.func import functional_call
 
 import sparsefn as sf
-from sparsefn.core.trees import map_tensors
+from sparsefn.base.trees import map_tensors
 from tests.contract.catalogue import CHAINS, STEPS
 from tests.devices import simulated
 from tests.support import INT4, INT8, MODEL, WEIGHTS, assert_near, batch, loss_fn, train

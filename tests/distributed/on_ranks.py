@@ -20,8 +20,8 @@ from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
 import sparsefn as sf
-from sparsefn.core.sharding import whole
-from sparsefn.core.trees import map_tensors
+from sparsefn.base.sharding import gather_full
+from sparsefn.base.trees import map_tensors
 from tests.support import (
     INT4,
     INT8,
@@ -108,8 +108,8 @@ def sharded(_):
                     stepped(tx, placer(mesh, placements)),
                     stepped(tx, torch.clone),
                 )
-                assert_same(map_tensors(whole, (params, state)), alone)
-                assert_same(map_tensors(whole, tx.view(params, state)), tx.view(*alone))
+                assert_same(map_tensors(gather_full, (params, state)), alone)
+                assert_same(map_tensors(gather_full, tx.view(params, state)), tx.view(*alone))
                 assert_same(sf.dense(sf.finalize(tx, params, state)), tx.view(*alone))
                 assert sf.metrics(tx, state) == sf.metrics(tx, alone[1])
                 for own in state.values():
@@ -126,7 +126,7 @@ def empty_shards(_):
         tx = sf.chain(
             sf.prune("*", 0.5, budget=B.global_threshold(), pattern=pattern), sf.quantize("*", INT4)
         )
-        assert_same(map_tensors(whole, sf.oneshot(tx, parts)), sf.oneshot(tx, params))
+        assert_same(map_tensors(gather_full, sf.oneshot(tx, parts)), sf.oneshot(tx, params))
 
 
 def clipping(_):
@@ -137,7 +137,9 @@ def clipping(_):
         sf.adamw(0.1),
     )
     for layout in layouts():
-        assert_near(map_tensors(whole, stepped(tx, placer(*layout))), stepped(tx, torch.clone))
+        assert_near(
+            map_tensors(gather_full, stepped(tx, placer(*layout))), stepped(tx, torch.clone)
+        )
 
 
 def no_gathering(_):
@@ -224,7 +226,7 @@ def attached(_):
                     with torch.no_grad():
                         out = model(batch()[0])
                 params, state = train(tx, 4)
-                assert_alike_on_all_ranks(map_tensors(whole, handle.state))
+                assert_alike_on_all_ranks(map_tensors(gather_full, handle.state))
                 assert_near(sf.dense(handle.finalize()), tx.view(params, state))
                 assert_near(
                     out, tx.apply(lambda p: functional_call(MODEL, p, (batch()[0],)), state)(params)
@@ -262,7 +264,7 @@ def fsdp_in_practice(folder):
             optimizer.zero_grad()
             get_state_dict(model, optimizer)
         assert handle.metrics()["step"] == state["prune"]["step"] + 3
-        return map_tensors(whole, model.state_dict())
+        return map_tensors(gather_full, model.state_dict())
 
     for checkpoints in (False, True):
         assert_near(run(True, checkpoints), run(False, checkpoints))
@@ -270,7 +272,7 @@ def fsdp_in_practice(folder):
     tree = {"a": leaf, "tied": leaf, "strided": torch.arange(6.0).view(2, 3).T}
     sf.distributed.save(folder / "tied", tree)
     found = sf.distributed.load(folder / "tied", like=map_tensors(torch.zeros_like, tree))
-    assert_same(map_tensors(whole, found), map_tensors(whole, tree))
+    assert_same(map_tensors(gather_full, found), map_tensors(gather_full, tree))
     with pytest.raises(ValueError, match=r"distributed\.save"):
         sf.save(folder / "leaf", tree)
 
@@ -301,7 +303,7 @@ def tensor_parallel_step(_):
     for index in range(4):
         run = step(*run, *batch(index))[:2]
     assert isinstance(run[1]["adamw"]["mean"]["fc1.weight"], DTensor)
-    assert_near(map_tensors(whole, run), train(tx, 4), 1e-4)
+    assert_near(map_tensors(gather_full, run), train(tx, 4), 1e-4)
 
 
 def calibration(_):
@@ -343,7 +345,7 @@ def resuming(folder):
     )
     assert saved["epoch"] == 2
     run = stepped(RESUMED, place, run=(*saved["run"], 2))
-    assert_same(map_tensors(whole, run), stepped(RESUMED, torch.clone))
+    assert_same(map_tensors(gather_full, run), stepped(RESUMED, torch.clone))
 
 
 RESULTS = {}

@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 import sparsefn as sf
-from tests import models
+from tests import architectures
 from tests.export.cases import (
     INT8,
     UINT8,
@@ -44,7 +44,7 @@ FORMATS = {
 
 def llama(**options):
     config = hf.LlamaConfig(
-        **{**models.DECODER, "hidden_size": 32, "intermediate_size": 64, **options}
+        **{**architectures.DECODER, "hidden_size": 32, "intermediate_size": 64, **options}
     )
     return hf.LlamaForCausalLM(config).eval()
 
@@ -52,7 +52,7 @@ def llama(**options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", FORMATS)
 def test_transformers_loads_what_was_shipped(name, dtype, tmp_path):
-    model, batch = llama(tie_word_embeddings=True).to(dtype), models.text()
+    model, batch = llama(tie_word_embeddings=True).to(dtype), architectures.text()
     small = compressed(model, FORMATS[name](sf.weights(model)), batch)
     sf.export.huggingface(model, small, tmp_path)
     loaded, report = hf.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
@@ -71,7 +71,7 @@ def test_transformers_loads_what_was_shipped(name, dtype, tmp_path):
 
 @pytest.mark.parametrize("name", ["bert", "t5", "vit"])
 def test_other_architectures(name, tmp_path):
-    model, make_batch, _ = models.tiny(name)
+    model, make_batch, _ = architectures.tiny(name)
     where = sf.weights(model, exclude="*patch_embeddings*" if name == "vit" else None)
     small, batch = compressed(model, sf.quantize(where, integer(4, group=8))), make_batch()
     sf.export.huggingface(model, small, tmp_path)
@@ -98,7 +98,7 @@ def test_shards_replace_earlier_weights_and_nothing_else(tmp_path):
         )
         > 1
     )
-    batch, loaded = models.text(), hf.AutoModelForCausalLM.from_pretrained(folder)
+    batch, loaded = architectures.text(), hf.AutoModelForCausalLM.from_pretrained(folder)
     assert error(logits(loaded, batch).detach(), reference(model, small, batch)) < 1e-5
     assert list(tmp_path.iterdir()) == [folder]
 
@@ -126,7 +126,7 @@ def test_a_failure_leaves_the_earlier_folder(tmp_path):
     ],
 )
 def test_what_it_cannot_express_is_refused_first(name, make, message, tmp_path):
-    model, make_batch, _ = models.tiny(name)
+    model, make_batch, _ = architectures.tiny(name)
     small = compressed(model, make(sf.weights(model)), make_batch())
     assert sf.export.support("huggingface", model, small).column("refused")
     with pytest.raises(ValueError, match=message):
@@ -135,7 +135,7 @@ def test_what_it_cannot_express_is_refused_first(name, make, message, tmp_path):
 
 
 def test_a_quantized_embedding_loads(tmp_path):
-    model, batch = llama(), models.text()
+    model, batch = llama(), architectures.text()
     small = compressed(model, sf.quantize(sf.weights(model, include="*"), integer(4)))
     sf.export.huggingface(model, small, tmp_path)
     loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path)

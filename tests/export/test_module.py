@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import sparsefn as sf
-from sparsefn.core.products import has_bfloat16, has_int8, has_narrow_int8
-from sparsefn.export import weight_only
-from sparsefn.export.rounding import Rounding
-from tests import models
+from sparsefn.base.matmul import has_bfloat16, has_int8, has_narrow_int8
+from sparsefn.export.torch import weight_only
+from sparsefn.export.torch.rounding import Rounding
+from tests import architectures
 from tests.export.cases import (
     CHAINS,
     INT8,
@@ -116,9 +116,9 @@ def test_other_sites_are_rounded_when_it_matters(format):
 
 
 @pytest.mark.parametrize("chain", ["w8a8 unsigned inputs", "w4"])
-@pytest.mark.parametrize("name", models.MODELS)
+@pytest.mark.parametrize("name", architectures.MODELS)
 def test_real_architectures(name, chain):
-    model, make_batch, _ = models.tiny(name)
+    model, make_batch, _ = architectures.tiny(name)
     before, batch = copy.deepcopy(model.state_dict()), make_batch(16)
     small = compressed(model, CHAINS[chain][0](sf.weights(model)), batch)
     assert (
@@ -128,7 +128,7 @@ def test_real_architectures(name, chain):
 
 
 def test_a_language_model_with_a_packed_embedding_generates():
-    model, make_batch, _ = models.tiny("gpt2")
+    model, make_batch, _ = architectures.tiny("gpt2")
     small = compressed(model, sf.quantize(sf.weights(model, include=["*.c_*", "*.wte.*"]), INT8))
     fast, batch = sf.export.module(model, small), make_batch()
     assert chosen(fast) == {"lookup", "int8 weights"}

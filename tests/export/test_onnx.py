@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import sparsefn as sf
-from sparsefn.export import onnx_file
-from tests import models
+from sparsefn.export.onnx import file as onnx_file
+from tests import architectures
 from tests.export.cases import (
     CHAINS,
     INT8,
@@ -117,7 +117,7 @@ def test_training_makes_recorded_ranges_stale():
     ("name", "chain"), [("bert", "w8a8 unsigned inputs"), ("gpt2", "w4"), ("transformer", "w8a8")]
 )
 def test_real_architectures(name, chain, path):
-    model, make_batch, _ = models.tiny(name)
+    model, make_batch, _ = architectures.tiny(name)
     small = compressed(model, CHAINS[chain][0](sf.weights(model)), make_batch(16))
     sf.export.onnx(model, small, make_batch(2), path)
     batch = {key: x[:, :4] for key, x in make_batch(3).items()}
@@ -125,7 +125,7 @@ def test_real_architectures(name, chain, path):
 
 
 def test_decoding_with_a_cache(path):
-    model, make_batch, _ = models.tiny("llama")
+    model, make_batch, _ = architectures.tiny("llama")
     small, batch = compressed(model, CHAINS["w4"][0](sf.weights(model))), make_batch(1)
     sf.export.onnx(model, small, batch, path, cache=True, exact=True)
     opened, steps = session(path), []

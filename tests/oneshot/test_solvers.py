@@ -6,9 +6,9 @@ from torch import nn
 
 import sparsefn as sf
 from sparsefn.oneshot.calibration import Calibration
-from sparsefn.oneshot.generating import generated
+from sparsefn.oneshot.self_generation import generated
+from tests.architectures import MODELS, tiny
 from tests.contract.laws import through_a_file
-from tests.models import MODELS, tiny
 from tests.support import INT4, INT8, assert_near, assert_same, zeros
 
 S, P, F = sf.solvers, sf.patterns, sf.formats

@@ -7,8 +7,8 @@ from torch import nn
 from torch.func import grad, vmap
 
 import sparsefn as sf
+from tests.architectures import MODELS, tiny
 from tests.contract.laws import through_a_file
-from tests.models import MODELS, tiny
 from tests.support import INT8, assert_near, assert_same, hand_written
 
 UINT8 = sf.formats.integer(8, symmetric=False)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import sparsefn as sf
-from tests import models
+from tests import architectures
 from tests.support import assert_near, assert_same, batch, mlp, zeros
 
 EPOCH = 4
@@ -230,7 +230,7 @@ def test_distillation_and_activation_penalties_reach_the_loss():
 
 
 def one_shot(text, name):
-    model, make_batch, _ = models.tiny(name)
+    model, make_batch, _ = architectures.tiny(name)
     recipe = sf.recipes.load(text)
     tx = recipe.build(model, 1)
     result = sf.oneshot(

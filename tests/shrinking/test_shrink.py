@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import sparsefn as sf
-from tests import models
+from tests import architectures
 from tests.export.cases import INT8, cnn, compressed, error, logits, reference, with_statistics
 from tests.support import assert_same, train
 
@@ -201,9 +201,9 @@ def test_what_cannot_be_followed_is_left_alone_and_reported(wiring, cause):
     assert narrow.b.weight.shape == (4, 6)
 
 
-@pytest.mark.parametrize("name", [name for name in models.MODELS if name != "mixtral"])
+@pytest.mark.parametrize("name", [name for name in architectures.MODELS if name != "mixtral"])
 def test_real_architectures(name):
-    model, make_batch, _ = models.tiny(name)
+    model, make_batch, _ = architectures.tiny(name)
     narrow, groups = shrunk(model, make_batch(1), make_batch(3))
     assert size(narrow) < 0.9 * size(model)
     if name in ("gpt2", "bert", "vit"):
@@ -215,10 +215,10 @@ def test_real_architectures(name):
     [("llama", None), ("resnet", None), ("gpt2", "*mlp*"), ("bert", "*intermediate*")],
 )
 def test_transformers_reloads_the_smaller_shape(name, include, tmp_path):
-    model, make_batch, _ = models.tiny(name)
+    model, make_batch, _ = architectures.tiny(name)
     if name == "llama":
         sizes = {
-            **models.DECODER,
+            **architectures.DECODER,
             "num_attention_heads": 4,
             "num_key_value_heads": 2,
             "use_cache": True,
@@ -233,7 +233,7 @@ def test_transformers_reloads_the_smaller_shape(name, include, tmp_path):
 
 
 def test_a_shape_that_no_config_describes_is_not_exported(tmp_path):
-    model, make_batch, _ = models.tiny("bert")
+    model, make_batch, _ = architectures.tiny("bert")
     narrow, _ = shrunk(model, make_batch(1), make_batch())
     with pytest.raises(ValueError, match="config does not describe"):
         sf.export.huggingface(narrow, sf.params(narrow), tmp_path)

@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparsefn as sf
+from sparsefn.formats.packing import pack, unpack
 from sparsefn.storage import files
-from sparsefn.storage.packing import pack, unpack
 from tests.support import INT4, INT8, assert_same
 
 

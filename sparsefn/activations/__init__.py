@@ -1,1 +1,0 @@
-"""Sparsity in activations."""

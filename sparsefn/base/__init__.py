@@ -1,0 +1,1 @@
+"""Trees, selectors, schedules and other tools that know nothing of compression."""

@@ -1,0 +1,32 @@
+"""Which leaves came from the frozen part of a module.
+
+`sf.params` returns plain tensors, on which `requires_grad` would build a graph across steps. So a
+frozen one carries a mark instead. `tx.init` reads the marks into the state, which is what gets saved.
+"""
+
+from __future__ import annotations
+
+from torch import nn
+
+from sparsefn.base.trees import Leaves, is_trainable
+from sparsefn.torch_compat.tracing import is_traced
+
+_MARK = "sparsefn_frozen"
+
+
+def frozen_names(leaves: Leaves) -> list[str]:
+    """The frozen leaves. If all are, the module was frozen only to run it, and none counts."""
+    floats = {name: leaf for name, leaf in leaves.items() if is_trainable(leaf)}
+    frozen = [
+        name
+        for name, leaf in floats.items()
+        if (not leaf.requires_grad if isinstance(leaf, nn.Parameter) else hasattr(leaf, _MARK))
+    ]
+    return frozen if len(frozen) < len(floats) else []
+
+
+def marked_like(leaves: Leaves, source: Leaves) -> Leaves:
+    """Marks those of the new `leaves` whose namesakes in `source` are frozen, and returns `leaves`."""
+    for name in () if is_traced() else frozen_names(source):
+        setattr(leaves[name], _MARK, True)
+    return leaves

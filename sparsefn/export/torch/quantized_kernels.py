@@ -1,0 +1,103 @@
+"""Integer products, and lookups of codes. Each kernel holds its weight and takes `(values, bias)`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from sparsefn.export.integers import Integers, by_output
+from sparsefn.export.torch.rounding import Rounding
+from sparsefn.formats.compressed import Compressed
+
+_FEW_ROWS = 8  # below this, starting oneDNN's kernel takes longer than running it
+_reordered: Any = WeakIdKeyDictionary()
+
+
+class Int8Linear(nn.Module):
+    """Integer inputs times integer weights, summed exactly."""
+
+    codes: Tensor
+    scale: Tensor
+    sums: Tensor
+    zero: Tensor | None
+
+    def __init__(self, weight: Integers, rounding: Rounding) -> None:
+        super().__init__()
+        centred = weight.centred()
+        self.rounding = rounding
+        self.register_buffer("codes", (weight.codes if centred is None else centred).clone())
+        self.register_buffer("scale", weight.scale[:, 0].clone())
+        self.register_buffer("sums", self.codes.sum(1, dtype=torch.int32))
+        unfit = centred is None and weight.zero is not None
+        self.register_buffer("zero", weight.zero[:, 0].int() if unfit else None)  # type: ignore[index]
+
+    def forward(self, values: Tensor, bias: Tensor | None) -> Tensor:
+        codes, step, zero = self.rounding.as_bytes(values)
+        rows = codes.reshape(-1, codes.shape[-1])
+        if (
+            not torch.compiler.is_compiling()  # which fuses the arithmetic below with its neighbours
+            and rows.is_cpu
+            and len(rows) >= _FEW_ROWS
+            and step.numel() == 1
+            and self.zero is None
+        ):
+            packed, zeros = for_onednn(
+                self.codes, lambda: torch.ops.onednn.qlinear_prepack(self.codes, None)
+            )
+            inputs = rows.contiguous(), float(step), int(zero)
+            weights = packed, self.scale.float(), zeros, None if bias is None else bias.float()
+            out = torch.ops.onednn.qlinear_pointwise(
+                *inputs, *weights, 1.0, 0, torch.float32, "none", [], ""
+            )
+            return out.view(*values.shape[:-1], len(self.codes)).to(values.dtype)  # type: ignore[no-any-return]
+        sums = _integer_product((rows ^ 128).view(torch.int8), self.codes)
+        sums = sums.view(*values.shape[:-1], len(self.codes)).add_((128 - zero) * self.sums)
+        if self.zero is not None:
+            sums -= (
+                codes.sum(-1, keepdim=True, dtype=torch.int32) - zero * rows.shape[1]
+            ) * self.zero
+        out = sums.float().mul_(step * self.scale)
+        return (out if bias is None else out.add_(bias)).to(values.dtype)
+
+
+class Lookup(nn.Module):
+    """An embedding that decodes only the rows that are asked for."""
+
+    codes: Tensor
+
+    def __init__(self, leaf: Compressed) -> None:
+        super().__init__()
+        assert leaf.format is not None
+        self.format, self.dtype = leaf.format, leaf.dtype
+        self.register_buffer("codes", leaf.values.clone())
+        for key, part in leaf.grid.items():
+            self.register_buffer(key, by_output(leaf, key) if part.ndim else part.clone())
+
+    def forward(self, values: Tensor, bias: None) -> Tensor:
+        width = self.codes.shape[1]
+        groups = torch.arange(width, device=values.device) // (self.format.group or width)
+        parts = {key: getattr(self, key) for key in self.format.grid_keys}
+        grid = {k: F.embedding(values, p)[..., groups] if p.ndim else p for k, p in parts.items()}
+        levels = self.format.from_codes(F.embedding(values, self.codes))
+        return self.format.decode(levels, grid, self.dtype)
+
+
+def _integer_product(rows: Tensor, codes: Tensor) -> Tensor:
+    if rows.is_cpu:
+        return torch._int_mm(rows.contiguous(), codes.T)
+    padded = F.pad(rows, (0, 0, 0, 17))  # cuBLAS takes no fewer rows
+    return torch._int_mm(padded, codes.T)[: len(rows)]
+
+
+def for_onednn(codes: Tensor, reorder: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+    """`codes` in oneDNN's own order, and zero points. A module cannot copy or save that form."""
+    version = 0 if codes.is_inference() else codes._version
+    known = _reordered.get(codes)
+    if known is None or known[0] != version:
+        known = _reordered[codes] = version, reorder(), torch.zeros(len(codes), dtype=torch.int64)
+    return known[1], known[2]

@@ -1,0 +1,86 @@
+"""An `Activation` inside an exported module."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsefn.base.chunking import CHUNK
+from sparsefn.export.integers import byte_offset
+from sparsefn.formats.activation import Activation
+from sparsefn.formats.format import Grid
+
+_WHOLE = 1.5 * 2**23
+"""A float32 of this size has no fraction, and its lowest byte is what was added to it."""
+
+
+class Rounding(nn.Module):
+    """It holds the activation's tensors as buffers, so that they move and save with the model."""
+
+    def __init__(self, activation: Activation) -> None:
+        super().__init__()
+        self.format, self.dynamic = activation.format, activation.dynamic
+        self.keys = tuple(activation.grid)
+        parts = {"mask": activation.mask, "threshold": activation.threshold, **activation.grid}
+        for key, part in parts.items():
+            self.register_buffer(key, None if part is None else part.clone())
+
+    @property
+    def activation(self) -> Activation:
+        parts: Any = self._buffers
+        grid = {key: parts[key] for key in self.keys}
+        return Activation(parts["mask"], parts["threshold"], self.format, grid, self.dynamic)
+
+    @property
+    def is_whole_byte(self) -> bool:
+        """Whether a kernel that saturates at 0 and 255 can do all of it."""
+        return (
+            self.format is not None
+            and self.format.bits == 8
+            and self.mask is self.threshold is None
+        )
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.activation(values)
+
+    def as_bytes(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Unsigned codes, their scale, and the code of zero."""
+        format, activation = self.format, self.activation
+        assert format is not None
+        if not values.is_floating_point():
+            raise TypeError(f"this layer takes floats, as the model did, and not {values.dtype}")
+        values = activation.sparsified(values)
+        grid = activation.grid_for(values)
+        step, zero = self.byte_grid(grid)
+        low, high = (limit + byte_offset(format) for limit in format.limits)
+        simple = values.is_cpu and values.dtype == torch.float32 and self.dynamic is None
+        if simple and not torch.compiler.is_compiling():
+            return _encoded(values, step, int(zero), low, high), step, zero
+        return (format.encode(values, grid) + byte_offset(format)).short().byte(), step, zero
+
+    def byte_grid(self, grid: Grid | None = None) -> tuple[Tensor, Tensor]:
+        assert self.format is not None
+        grid = grid or self.activation.grid
+        zero = (
+            grid["zero_point"] if "zero_point" in grid else torch.full((), byte_offset(self.format))
+        )
+        return grid["scale"], zero.int()
+
+
+def _encoded(values: Tensor, step: Tensor, zero: int, low: float, high: float) -> Tensor:
+    """`Format.encode` as bytes, in four passes where that takes seven, and in the cache."""
+    codes, odd = (
+        torch.empty_like(values, dtype=torch.uint8),
+        zero % 2,
+    )  # ties must not see the odd part
+    origin = _WHOLE + zero - odd
+    pairs: Any = [(values, codes)]
+    if values.numel() > 2 * CHUNK:
+        flat = (x.permute(codes.dim_order()).flatten().split(CHUNK) for x in (values, codes))
+        pairs = zip(*flat, strict=True)
+    for piece, target in pairs:
+        whole = (piece / step).add_(origin).clamp_(_WHOLE + low - odd, _WHOLE + high - odd)
+        target.copy_(whole.view(torch.int32))
+    return codes.add_(1) if odd else codes

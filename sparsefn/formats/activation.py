@@ -1,0 +1,104 @@
+"""What is done to one activation. Training and the shipped model run the same code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsefn.base.dtypes import downcast, upcast
+from sparsefn.formats.format import Format, Grid, step_size
+from sparsefn.torch_compat.tracing import is_traced
+
+
+@dataclass(frozen=True, eq=False)
+class Activation:
+    """An activation is masked, then thresholded, then rounded.
+
+    Attributes:
+        mask: False where it is set to zero. It broadcasts against the activation.
+        threshold: values of this magnitude or less become zero.
+        format: with the static `grid`, how it is rounded.
+        dynamic: in place of a grid, the axes over which each call works out a scale. No axes is all
+            of them. If the format has groups, they run along the first of these axes.
+    """
+
+    mask: Tensor | None = None
+    threshold: Tensor | None = None
+    format: Format | None = None
+    grid: Grid = field(default_factory=dict)
+    dynamic: tuple[int, ...] | None = None
+
+    def __call__(self, values: Tensor) -> Tensor:
+        values = self.sparsified(values)
+        if self.format is None or values.numel() == 0:
+            return values
+        if self.dynamic is None:
+            return fake_quantize(values, self.format, self.grid)
+        rounded = _rounded_dynamically(values.detach(), self.format, self.dynamic)
+        finite = values.clamp(torch.finfo(values.dtype).min, torch.finfo(values.dtype).max)
+        return rounded + (finite - finite.detach())
+
+    def sparsified(self, values: Tensor) -> Tensor:
+        if self.mask is not None:
+            values = torch.where(self.mask, values, 0.0)
+        if self.threshold is not None:
+            values = torch.where(upcast(values).abs() <= self.threshold, 0.0, values)
+        return values
+
+    def grid_for(self, values: Tensor) -> Grid:
+        """The grid that rounds `values`, for a format with no groups."""
+        if self.dynamic is None or self.format is None:
+            return self.grid
+        return _covering(values, self.format, within_sample(self.dynamic, values.ndim))
+
+
+def fake_quantize(values: Tensor, format: Format, grid: Grid) -> Tensor:
+    """`values` on the grid. The gradient passes wherever they were not clipped.
+
+    A scale that wants a gradient gets that of LSQ (Esser et al., 2020).
+    """
+    fixed = {key: part.detach() for key, part in grid.items()}
+    levels = format.encode(values.detach(), fixed)
+    rounded = format.decode(levels, fixed, values.dtype)
+    if not (torch.is_grad_enabled() or is_traced()):
+        return rounded + 0.0  # as below, which turns -0.0 into 0.0
+    step, zero = step_size(fixed), fixed.get("zero_point", 0)
+    margin = 0.5 if format.levels in ("integer", "ternary") else 0.0
+    edges = [(format.limits[0] - margin - zero) * step, (format.limits[1] + margin - zero) * step]
+    low, high = (downcast(torch.as_tensor(e, device=values.device), values.dtype) for e in edges)
+    # A solver may give a weight's scale either sign.
+    clipped = values.clamp(low.minimum(high), low.maximum(high))
+    if grid and grid["scale"].requires_grad:
+        inside = clipped.detach() == values.detach()
+        slope = levels - zero - torch.where(inside, values.detach() / step, 0.0)
+        clipped = clipped + (slope * (step_size(grid) - step)).to(values.dtype)
+    return rounded + (clipped - clipped.detach())
+
+
+def within_sample(axes: tuple[int, ...], ndim: int) -> tuple[int, ...]:
+    """A convolution's axes, for an activation that may have been flattened since."""
+    return tuple(axis for axis in axes if -axis < ndim or len(axes) == 1)
+
+
+def _rounded_dynamically(values: Tensor, format: Format, axes: tuple[int, ...]) -> Tensor:
+    axes = within_sample(axes, values.ndim)
+    if format.group is None:
+        return _rounded_over(values, format, axes)
+    rows = values.movedim(axes[0], -1)
+    groups = torch.unflatten(
+        F.pad(rows, (0, -rows.shape[-1] % format.group)), -1, (-1, format.group)
+    )
+    rounded = _rounded_over(groups, format, (-1,)).flatten(-2)
+    return rounded[..., : rows.shape[-1]].movedim(-1, axes[0]).contiguous()
+
+
+def _rounded_over(values: Tensor, format: Format, axes: tuple[int, ...]) -> Tensor:
+    return format.round(values, _covering(values, format, axes))
+
+
+def _covering(values: Tensor, format: Format, axes: tuple[int, ...]) -> Grid:
+    finite, axes = values.nan_to_num(0.0, 0.0, 0.0), axes or tuple(range(values.ndim))
+    return format.cover(finite.amin(axes, True), finite.amax(axes, True))

@@ -1,0 +1,1 @@
+"""Reading and running a user's model: its leaves, its layers and its activations."""

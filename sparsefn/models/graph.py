@@ -1,0 +1,176 @@
+"""What one run of a model shows: its operations in order, which of them fuse, and its sites."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from sparsefn.base import trees
+from sparsefn.base.trees import Leaves
+from sparsefn.models import runner
+from sparsefn.models import state as model_state
+from sparsefn.models.tap import Tap, tensors_in
+
+
+@dataclass(eq=False)
+class Operation:
+    """One call. `operands` are the calls that made its tensors, or the names of leaves, or None."""
+
+    name: str
+    label: str | None
+    operands: list[Operation | str | None]
+    shapes: list[tuple[int, ...]]  # of the operands, then of the result
+    users: list[Operation | None]  # None is the model's output
+
+    @property
+    def site(self) -> str | None:
+        return None if self.label is None or ":~" in self.label else self.label
+
+    @property
+    def kind(self) -> str:
+        """For a layer "output", else "add", "matmul", "relu" or "batch_norm", or "" if it has no site."""
+        return re.sub(r"\d+$", "", (self.site or "").rpartition(":")[2])
+
+    @property
+    def weight(self) -> str:
+        return (self.site or "").rpartition(":")[0]
+
+    @property
+    def only_user(self) -> Operation | None:
+        return self.users[0] if len(self.users) == 1 else None
+
+    def fused(self) -> list[Operation]:
+        """This and what one kernel runs with it: a BatchNorm after a layer, then a ReLU."""
+        chain = [self]
+        # A BatchNorm works along the second axis, which must hold the layer's outputs.
+        normed = self.kind == "output" and (
+            self.name.startswith("conv") or len(self.shapes[-1]) == 2
+        )
+        for kind in ("batch_norm", "relu") if normed else ("relu",):
+            if (user := chain[-1].only_user) and user.kind == kind:
+                chain.append(user)
+        return chain
+
+
+class Recorder:
+    """Turns what a tap traces into operations."""
+
+    def __init__(self, leaves: Leaves) -> None:
+        self.operations: list[Operation] = []
+        self.makers: Any = WeakIdKeyDictionary()
+        for name, leaf in leaves.items():
+            self.makers[leaf] = name
+
+    def trace(self, name: str, label: str | None, operands: list[Tensor], out: Any) -> None:
+        if results := tensors_in([out]):
+            shapes = [tuple(tensor.shape) for tensor in [*operands, results[0]]]
+            operation = Operation(name, label, [self.makers.get(x) for x in operands], shapes, [])
+            if (
+                operation.site is None
+                and operands
+                and results[0] is operands[0]
+                and name[-1] != "_"
+            ):
+                return  # such as dropout in eval mode
+            _note_use(operation.operands, operation)
+            self.operations.append(operation)
+            for result in results:
+                self.makers[result] = operation
+
+    def finished(self, out: Any) -> list[Operation]:
+        _note_use([self.makers.get(result) for result in output_tensors(out).values()], None)
+        return self.operations
+
+
+def trace_operations(model: nn.Module, example: Any, *, training: bool = False) -> list[Operation]:
+    """The operations of `model` on one batch. With `training`, only its norms are in eval mode."""
+    leaves: Leaves = dict(model.named_parameters())
+    if any(hasattr(module, "unshard") for module in model.modules()):
+        raise ValueError(
+            "an example cannot be followed through FSDP. Call tx.init(params, model=model, "
+            "example=batch) before you shard the model, and pass that as state= to sf.attach."
+        )
+    recorder, (args, kwargs) = (
+        Recorder(leaves),
+        batch_arguments(trees.map_tensors(Tensor.clone, example)),
+    )
+    tap = Tap(leaves, {}, recorder.trace, opens_attention=True)
+    with eval_mode(model, training):
+        out, _ = tap.run(runner.call, model, leaves, model_state.buffers(model), *args, **kwargs)
+    return recorder.finished(out)
+
+
+def fusions(model: nn.Module, example: Any) -> dict[str, tuple[str, ...]]:
+    """For each layer and residual add, what an int8 kernel runs with it: "batch_norm", "relu".
+
+    >>> model = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 3), torch.nn.BatchNorm2d(2), torch.nn.ReLU())
+    >>> sf.analysis.fusions(model, torch.randn(1, 1, 4, 4))
+    {'0.weight': ('batch_norm', 'relu')}
+    """
+    return {
+        site.removesuffix(":output"): tuple(operation.kind for operation in chain[1:])
+        for site, chain in fused_chains(trace_operations(model, example)).items()
+    }
+
+
+def fused_chains(operations: list[Operation]) -> dict[str, list[Operation]]:
+    """By site, what fuses wherever that layer or add runs."""
+    calls = collections.defaultdict(list)
+    for operation in operations:
+        if operation.site and operation.kind in ("output", "add"):
+            calls[operation.site].append(operation.fused())
+    return {
+        site: first if all(_outline(first) == _outline(other) for other in others) else first[:1]
+        for site, (first, *others) in calls.items()
+    }
+
+
+def output_tensors(out: Any) -> Leaves:
+    """The tensors in a model's output by name, apart from its cache of keys and values."""
+    if isinstance(out, Mapping):
+        out = {key: part for key, part in out.items() if not hasattr(part, "get_seq_length")}
+    return {name: leaf for name, leaf in trees.named(out).items() if isinstance(leaf, Tensor)}
+
+
+def batch_arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A batch is a tensor, a tuple of positional arguments or a mapping of keyword arguments."""
+    if isinstance(batch, Mapping):
+        return (), dict(batch)
+    return tuple(batch) if isinstance(batch, (tuple, list)) else (batch,), {}
+
+
+@contextlib.contextmanager
+def eval_mode(model: nn.Module, training: bool = False) -> Iterator[None]:
+    """Eval mode with no gradients. Afterwards modes, buffers and the generator are as before.
+
+    With `training`, only its norms are in eval mode.
+    """
+    before = [(module, module.training, dict(module._buffers)) for module in model.modules()]
+    try:
+        with torch.no_grad(), torch.random.fork_rng([]):
+            model.eval()
+            for module in model.modules() if training else ():
+                module.training = not hasattr(module, "running_mean")
+            yield
+    finally:
+        for module, mode, buffers in before:
+            module.training = mode
+            module._buffers.update(buffers)
+
+
+def _outline(chain: list[Operation]) -> list[Any]:
+    return [(op.site, [leaf for leaf in op.operands if isinstance(leaf, str)]) for op in chain]
+
+
+def _note_use(operands: list[Operation | str | None], user: Operation | None) -> None:
+    for operand in operands:
+        if isinstance(operand, Operation):
+            operand.users.append(user)

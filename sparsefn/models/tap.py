@@ -1,0 +1,247 @@
+"""Reaching activations without touching the model.
+
+While a function runs under the tap, each activation whose site has a hook is passed through it. A
+layer is known by the identity of its weight, through casts, views and slices. An operation with no
+weight is known by the last layer that its operands came through.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from sparsefn.base.trees import Leaves
+from sparsefn.base.validation import format_names
+from sparsefn.models import attention
+from sparsefn.models.sites import split_site
+
+T = TypeVar("T")
+Hook = Callable[..., Tensor]
+Trace = Callable[[str, "str | None", list[Tensor], Any], None]
+"""Told of each operation: its name, a label, its operands and its result.
+
+The label is its site, or else one like a site with `~` before the name, or None before any layer.
+"""
+
+# For each product, the names of its arguments up to the two that it multiplies.
+PRODUCTS = {
+    **dict.fromkeys(["linear", "conv1d", "conv2d", "conv3d"], ("input", "weight")),
+    **{f"conv_transpose{n}d": ("input", "weight") for n in (1, 2, 3)},
+    **dict.fromkeys(["matmul", "__matmul__", "__rmatmul__"], ("input", "other")),
+    **dict.fromkeys(["mm", "bmm", "_grouped_mm"], ("input", "mat2")),
+    "grouped_mm_fallback": ("input", "weight"),  # what transformers' experts compile to
+    "addmm": ("input", "mat1", "mat2"),
+    "baddbmm": ("input", "batch1", "batch2"),
+    "einsum": ("equation", "left", "right"),
+}
+# What returns the same weight in another form. `__get__` is a property such as `.T`.
+SAME_WEIGHT = frozenset(
+    """to type type_as float double half bfloat16 contiguous clone detach t transpose permute view
+    reshape flatten unflatten squeeze unsqueeze expand narrow select index_select chunk split
+    split_with_sizes unbind __getitem__ __get__""".split()
+)
+_NO_WEIGHT = frozenset("abs square pow __pow__ zeros_like ones_like empty_like randn_like".split())
+_WEIGHTLESS = {
+    **dict.fromkeys(["add", "add_", "iadd", "__add__", "__radd__", "__iadd__"], "add"),
+    **dict.fromkeys(["relu", "relu_", "relu6", "hardtanh"], "relu"),
+    "batch_norm": "batch_norm",
+}
+
+
+class _Origin(NamedTuple):
+    """The last layer that an activation came through, and when."""
+
+    time: int
+    layer: str
+    attending: bool  # it is inside attention, where an add is a mask or a bias
+
+
+class Tap(TorchFunctionMode):
+    """Passes activations through `hooks[site]`. `sparsefn.models.sites` says how sites are named."""
+
+    def __init__(
+        self,
+        weights: Leaves,
+        hooks: Mapping[str, Hook],
+        trace: Trace | None = None,
+        *,
+        opens_attention: bool = False,
+    ) -> None:
+        super().__init__()
+        self.hooks, self.trace = hooks, trace
+        located = [split_site(site, weights) for site in hooks]
+        self.owners = dict.fromkeys(weight for weight, _ in located)
+        self.follows = trace is not None or any(p not in ("input", "output") for _, p in located)
+        self.opens_attention = opens_attention or any(p.startswith("matmul") for _, p in located)
+        self.names, self.origins = _by_tensor(), _by_tensor()
+        for name in weights if self.follows else self.owners:
+            self.names[weights[name]] = name
+        self.time = 0
+        self.counts: dict[str, dict[str, int]] = {}  # for each layer that ran, the operations since
+        self.hidden: dict[str, str] = {}  # weights that went into an operation that is no product
+
+    def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """`fn`, under the tap only if there is anything to do."""
+        if self.hooks or self.trace:
+            return self.watch(fn, *args, **kwargs)
+        return fn(*args, **kwargs)
+
+    def watch(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        with self:
+            out = fn(*args, **kwargs)
+        self.require_reached()
+        return out
+
+    def require_reached(self) -> None:
+        if hidden := [name for name in self.hidden if name not in self.counts]:
+            raise ValueError(
+                f"the activations of {format_names(hidden)} cannot be reached: {hidden[0]!r} goes into "
+                f"{self.hidden[hidden[0]]}, which is no linear, convolution or matrix product. "
+                "Compress only the weights of such a layer, and leave it out of the selector for "
+                "activations."
+            )
+        if self.owners and not any(name in self.counts for name in self.owners):
+            raise ValueError(
+                f"the activations of {format_names(self.owners)} were asked for, but none of these weights "
+                "reached a linear, convolution or matrix product. Run the model on the parameters "
+                "that the function is given."
+            )
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, operation = kwargs or {}, getattr(func, "__name__", "")
+        if operation == "multi_head_attention_forward" or (
+            operation == "scaled_dot_product_attention" and self.opens_attention
+        ):
+            with self:
+                return getattr(attention, operation)(*args, **kwargs)
+        operands = tensors_in([*args, *kwargs.values()])
+        if operation in PRODUCTS:
+            out, site, origin = self._product(func, PRODUCTS[operation], list(args), dict(kwargs))
+        elif (origin := self._latest(operands)) and operation in _WEIGHTLESS and args:
+            out, site = self._weightless(func, _WEIGHTLESS[operation], origin, list(args), kwargs)
+        else:
+            out, site = func(*args, **kwargs), None
+            if origin and operation == "scaled_dot_product_attention":
+                origin = self._now(origin.layer, attending=True)
+        if operation not in PRODUCTS and operands:
+            self._follow_weights(operation, operands, out)
+        for result in tensors_in([out]) if origin else ():
+            self.origins[result] = origin
+        if self.trace is not None:
+            if site is None and origin and isinstance(out, Tensor):
+                site = self._next_site(origin.layer, f"~{operation}")
+            self.trace(operation, site, operands, out)
+        return out
+
+    def _follow_weights(self, operation: str, operands: list[Tensor], out: Any) -> None:
+        first = self.names.get(operands[0])
+        perturbed = operation in ("add", "__add__") and first in self.owners
+        if operation in SAME_WEIGHT or (perturbed and out.shape == operands[0].shape):
+            for piece in tensors_in([out]) if first is not None else ():
+                self.names[piece] = first
+        elif tensors_in([out]) and (len(operands) > 1 or _reworks(operation, operands[0], out)):
+            for operand in operands:
+                if (name := self.names.get(operand)) in self.owners:
+                    self.hidden[name] = operation
+
+    def _product(
+        self, func: Any, names: tuple[str, ...], args: list[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, str | None, _Origin | None]:
+        args += [kwargs.pop(name) for name in names[len(args) :] if name in kwargs]
+        at = len(names) - 2
+        pair = args[at : at + 2]
+        if len(pair) < 2 or not all(isinstance(side, Tensor) for side in pair):
+            return func(*args, **kwargs), None, self._latest(tensors_in(args))
+        left, right = self.names.get(pair[0]), self.names.get(pair[1])
+        if (left is None and right is None) or (left in self.owners and right in self.owners):
+            origin = self._latest(pair)
+            if origin is None or not all(side in self.origins for side in pair):
+                return func(*args, **kwargs), None, origin
+            site = self._next_site(origin.layer, "matmul")
+            args[at] = self._hooked(f"{site}.left", pair[0])
+            args[at + 1] = self._hooked(f"{site}.right", pair[1])
+            return func(*args, **kwargs), site, self._now(origin.layer, attending=True)
+        layer, at = (left, at + 1) if right is None or left in self.owners else (right, at)
+        assert layer is not None
+        self.counts[layer] = {}
+        args[at] = self._hooked(layer, args[at])
+        out = self._hooked(f"{layer}:output", func(*args, **kwargs))
+        return out, f"{layer}:output", self._now(layer) if self.follows else None
+
+    def _weightless(
+        self, func: Any, kind: str, origin: _Origin, args: list[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, str | None]:
+        if kind == "add" and (origin.attending or not self._is_residual(args)):
+            return func(*args, **kwargs), None
+        site = self._next_site(origin.layer, kind)
+        if f"{site}.instead" in self.hooks:
+            training = args[5] if len(args) > 5 else kwargs.get("training", False)
+            return self._hooked(site, self.hooks[f"{site}.instead"](args[0], training)), site
+        if not any(name in self.hooks for name in (site, f"{site}.left", f"{site}.right")):
+            return func(*args, **kwargs), site
+        target = args[0]
+        in_place = func.__name__ in ("add_", "iadd", "__iadd__", "relu_") or kwargs.get("inplace")
+        args[0] = self._hooked(f"{site}.left", target.clone() if in_place else target)
+        if kind == "add":
+            args[1] = self._hooked(f"{site}.right", args[1])
+        out = self._hooked(site, func(*args, **kwargs))
+        return target.copy_(out) if in_place else out, site
+
+    def _is_residual(self, args: list[Any]) -> bool:
+        """Two activations of one shape, of which one has been through a later layer."""
+        sides = [x for x in args if isinstance(x, Tensor) and x.is_floating_point()]
+        return (
+            len(sides) == 2
+            and not any(side in self.names for side in sides)
+            and self.origins.get(sides[0]) != self.origins.get(sides[1])
+            and sides[0].shape == sides[1].shape
+        )
+
+    def _hooked(self, site: str, values: Tensor) -> Tensor:
+        return self.hooks[site](values) if site in self.hooks else values
+
+    def _latest(self, operands: list[Tensor]) -> _Origin | None:
+        latest = None
+        for operand in operands if self.follows else ():
+            origin = self.origins.get(operand)
+            if origin is not None and (latest is None or origin.time > latest.time):
+                latest = origin
+        return latest
+
+    def _now(self, layer: str, attending: bool = False) -> _Origin:
+        self.time += 1
+        return _Origin(self.time, layer, attending)
+
+    def _next_site(self, layer: str, kind: str) -> str:
+        ordinal = self.counts[layer].get(kind, 0)
+        self.counts[layer][kind] = ordinal + 1
+        return f"{layer}:{kind}{ordinal}"
+
+
+def tensors_in(values: list[Any]) -> list[Tensor]:
+    """The tensors among `values`, and in lists among them."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found
+
+
+def _reworks(operation: str, weight: Tensor, out: Any) -> bool:
+    """Whether `out` may serve as a weight in its turn, and is not on its way to a penalty."""
+    alike = isinstance(out, Tensor) and out.is_floating_point() and out.shape == weight.shape
+    return alike and operation not in _NO_WEIGHT
+
+
+def _by_tensor() -> MutableMapping[Tensor, Any]:
+    """A dict that keeps no activation alive. While tracing there are none to keep."""
+    return {} if torch.compiler.is_compiling() else WeakIdKeyDictionary()

@@ -1,0 +1,128 @@
+"""Rescaling the inputs of layers, and their weights the other way, so that the model computes the same."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsefn.base.dtypes import downcast, upcast
+from sparsefn.base.progress import progress
+from sparsefn.base.trees import Leaves
+from sparsefn.models.graph import Operation, eval_mode
+from sparsefn.models.lockstep import ModelVariant
+from sparsefn.oneshot.calibration import Calibration, main_output, with_buffers
+from sparsefn.oneshot.layerwise import layer_statistics
+from sparsefn.oneshot.structure import UNCHANGED
+from sparsefn.solving.problem import Goal, Statistics
+
+
+class _Junction(NamedTuple):
+    """Layers that alone read an activation, and the leaves that scale each feature of it."""
+
+    readers: list[str]
+    sources: list[str]
+
+
+def balanced(
+    balance: Callable[[list[Tensor], Statistics, list[Goal]], Tensor],
+    params: Leaves,
+    goals: Mapping[str, Goal],
+    data: Calibration,
+) -> Leaves:
+    junctions = {j.readers[0]: j for j in _junctions(data.operations, params, goals)}
+    if not junctions:
+        raise ValueError(
+            "no selected layers have an input that can be rescaled: one that only they read, from a "
+            "norm's weight or a gated product. Leave smoothquant or awq out."
+        )
+    result = dict(params)
+    layers = layer_statistics(
+        data, {name: goals[name] for name in junctions}, ModelVariant(data.dense), sizes=True
+    )
+    for first, _, statistics in progress(layers, "Rescaling inputs", len(junctions)):
+        readers, sources = junctions[first.name]
+        chosen = [replace(goals[name], pattern=None) for name in readers]
+        weights = [goal.matrices(upcast(result[goal.name]).to(data.device)) for goal in chosen]
+        factors = balance(weights, statistics, chosen).to(params[first.name].device)
+        for goal in chosen:
+            leaf = result[goal.name]
+            result[goal.name] = downcast(goal.leaf(goal.matrices(leaf) * factors), leaf.dtype)
+        for name in sources:
+            leaf = result[name]
+            by_row = leaf.ndim == 2 and not goals[name].layout.transposed
+            result[name] = downcast(leaf / (factors[:, None] if by_row else factors), leaf.dtype)
+    _require_same_output(data, result)
+    return result
+
+
+def _require_same_output(data: Calibration, rescaled: Leaves) -> None:
+    with eval_mode(data.model):
+        loads = data.dense, with_buffers(data.model, rescaled)
+        before, after = (main_output(data.run(data.calls[0], load, {})) for load in loads)
+    coarsest = max(
+        torch.finfo(leaf.dtype).eps for leaf in rescaled.values() if leaf.is_floating_point()
+    )
+    if before is None or after is None:
+        return
+    if upcast(after - before).norm() > max(0.01, coarsest**0.5) * upcast(before).norm():
+        raise ValueError(
+            "rescaling inputs against their weights changes this model's output, so some leaf has "
+            "a use that could not be followed. Leave smoothquant or awq out."
+        )
+
+
+def _junctions(
+    operations: list[Operation], params: Leaves, goals: Mapping[str, Goal]
+) -> Iterator[_Junction]:
+    uses = [
+        leaf for operation in operations for leaf in operation.operands if isinstance(leaf, str)
+    ]
+    for operation in operations:
+        readers = _readers(operation, goals)
+        sources = _sources(operation, goals) if readers else []
+        features = operation.shapes[-1][-1:]
+        if (
+            sources
+            and all(uses.count(name) == 1 and name in params for name in [*readers, *sources])
+            and all(name in goals or params[name].shape == features for name in sources)
+            and all(
+                goals[name].layout.features(goals[name].shape)[1:] == features for name in readers
+            )
+        ):
+            yield _Junction(readers, sources)
+
+
+def _readers(operation: Operation, goals: Mapping[str, Goal]) -> list[str]:
+    """The selected linear layers that read this result, or none if anything else does."""
+    found = []
+    for user in operation.users:
+        if user is not None and user.kind == "output" and user.name in ("linear", "addmm"):
+            more = [user.weight] if user.weight in goals else []
+        else:
+            more = _readers(user, goals) if user is not None and user.name in UNCHANGED else []
+        if not more:
+            return []
+        found += more
+    return found
+
+
+def _sources(operation: Operation, goals: Mapping[str, Goal]) -> list[str]:
+    leaves = [leaf for leaf in operation.operands if isinstance(leaf, str)]
+    if operation.name in ("layer_norm", "rms_norm"):  # unless its gain is worked out, as 1 + weight
+        return leaves if len(leaves) == len(operation.operands) - 1 else []
+    if operation.name not in ("mul", "__mul__", "__rmul__"):
+        return []
+    for side in () if leaves else operation.operands:  # a gated MLP scales with its ungated layer
+        if (
+            isinstance(side, Operation)
+            and side.name == "linear"
+            and side.weight in goals
+            and len(side.users) == 1
+            and side.shapes[-1] == operation.shapes[-1]
+        ):
+            return [leaf for leaf in side.operands if isinstance(leaf, str)]
+    return leaves[:1]

@@ -1,0 +1,101 @@
+"""Running a solver on each layer in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sparsefn.base.dtypes import downcast, upcast
+from sparsefn.base.progress import progress
+from sparsefn.base.trees import Leaves, map_tensors
+from sparsefn.formats.format import Grid
+from sparsefn.models.lockstep import ModelVariant
+from sparsefn.models.site_selection import require_seen
+from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.layerwise import layer_statistics
+from sparsefn.quantization.weights import require_finite
+from sparsefn.solving.nearest import round_to_nearest
+from sparsefn.solving.problem import Goal, Solution
+from sparsefn.solving.solvers import Solver
+
+
+class Solved(NamedTuple):
+    """A `Solution` in the shape, dtype and device of its leaf."""
+
+    weight: Tensor
+    mask: Tensor | None
+    grid: Grid | None
+
+
+def solved_layers(
+    solver: Solver,
+    goals: Mapping[str, Goal],
+    data: Calibration,
+    compressed: ModelVariant,
+    factors: Leaves,
+    done: Collection[str] = (),
+    partly: bool = False,
+) -> Iterator[tuple[str, Solved]]:
+    """Each solved leaf in running order. From then on, `compressed` must give it.
+
+    `factors` are what a folded BatchNorm multiplies some leaves by, before they are rounded. A layer that
+    never runs is an error, unless the calls are only `partly` here.
+    """
+    assert solver.solve is not None
+    # Beside the error of pruning or of four bits, that of bfloat16 is nothing.
+    coarse = all(
+        goal.sparsity >= 0.25 or (goal.format and goal.format.bits <= 4) for goal in goals.values()
+    )
+    compressed = compressed._replace(rough=coarse and solver.evens_rows)
+    layers = layer_statistics(
+        data,
+        goals,
+        compressed,
+        done=done,
+        follows_dense=solver.follows_dense,
+        evens_rows=solver.evens_rows,
+    )
+    unseen = {name: None for name in goals if name not in done}
+    for goal, weight, statistics in progress(layers, "Solving layers", len(goals) - len(done)):
+        del unseen[goal.name]
+        require_finite(goal.name, weight)
+        if goal.held is not None:
+            goal = replace(goal, held=goal.held.to(weight.device))
+        factor = (
+            goal.matrices(upcast(factors[goal.name]).to(weight)) if goal.name in factors else None
+        )
+        if factor is not None:
+            weight = weight * factor
+            statistics = statistics._replace(
+                drift=None if statistics.drift is None else statistics.drift * factor
+            )
+        solution = solver.solve(weight, statistics, goal)
+        require_finite(goal.name, solution.weight)
+        if factor is not None:
+            solution = solution._replace(weight=solution.weight / factor)
+        yield goal.name, _as_leaf(solution, goal, data.dense(goal.name))
+    fix = "Calibrate on batches that reach them, pass solver=sf.solvers.nearest()"
+    require_seen([] if partly else list(unseen), goals, fix)
+
+
+def solved_alone(leaf: Tensor, goal: Goal) -> Solved:
+    """With no data: by magnitude, and to the nearest level."""
+    require_finite(goal.name, leaf)
+    goal = replace(goal, pieces=goal.layout.stack)
+    weight = goal.matrices(upcast(leaf))
+    return _as_leaf(
+        round_to_nearest(weight, goal, goal.select(weight) if goal.pattern else None), goal, leaf
+    )
+
+
+def _as_leaf(solution: Solution, goal: Goal, dense: Tensor) -> Solved:
+    weight, mask, grid = solution
+    leaf = downcast(goal.leaf(weight), dense.dtype) + 0.0  # which turns -0.0 into 0.0
+    solved: Solved = map_tensors(
+        lambda part: part.to(dense.device),
+        Solved(leaf, None if mask is None else goal.leaf(mask), grid),
+    )
+    return solved

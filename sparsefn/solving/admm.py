@@ -1,0 +1,64 @@
+"""Choosing the weights that stay, and their best values, under a Gram matrix with a unit diagonal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from sparsefn.base.masks import apply_mask
+from sparsefn.base.matmul import multiply, multiply_roughly
+
+_PENALTIES = (
+    0.1,
+    0.22,
+    0.46,
+    1.0,
+)  # they rise, so that the mask moves freely at first and then settles
+_RAMP = 0.3  # the share of the iterations over which the sparsity rises
+
+
+def chosen(
+    target: Tensor, gram: Tensor, select: Callable[[Tensor, float], Tensor], iterations: int
+) -> tuple[Tensor, Tensor]:
+    """A mask, and values near the best for it, by ADMM (Boza, 2024; Meng et al., 2024).
+
+    `select(values, share)` gives the mask at that share of the sparsity, which rises along the way.
+    """
+    identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
+    sparse, dual, penalty = target, torch.zeros_like(target), None
+    for done in range(iterations):
+        wanted = _PENALTIES[done * len(_PENALTIES) // iterations]
+        if wanted != penalty:
+            dual *= (penalty or wanted) / wanted
+            penalty = wanted
+            pull = penalty * torch.cholesky_inverse(
+                torch.linalg.cholesky(gram + penalty * identity)
+            )
+        free = (
+            multiply_roughly((sparse - dual).sub_(target), pull).add_(target)
+            if done
+            else target.clone()
+        )
+        free += dual
+        progress = min(1, (done + 1) / (_RAMP * iterations))
+        mask = select(free, 1 - (1 - progress) ** 3)
+        sparse = apply_mask(free, mask)
+        dual = free.sub_(sparse)
+    return mask, sparse
+
+
+def fitted(target: Tensor, gram: Tensor, kept: Tensor, start: Tensor, iterations: int) -> Tensor:
+    """The best values where `kept` is 1, by conjugate gradients on every output at once."""
+    values, tiny = start * kept, torch.finfo(start.dtype).tiny
+    slope = multiply(target - values, gram).mul_(kept)
+    direction, size = slope.clone(), torch.linalg.vecdot(slope, slope)[..., None]
+    for _ in range(iterations):
+        bent = multiply(direction, gram).mul_(kept)
+        step = size / torch.linalg.vecdot(direction, bent)[..., None].clamp_min_(tiny)
+        values.addcmul_(step, direction)
+        slope.addcmul_(step, bent, value=-1)
+        size, before = torch.linalg.vecdot(slope, slope)[..., None], size
+        direction.mul_(size / before.clamp_min_(tiny)).add_(slope)
+    return values

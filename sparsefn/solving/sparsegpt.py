@@ -1,0 +1,64 @@
+"""SparseGPT, as its paper gives it (Frantar and Alistarh, 2023)."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from sparsefn.solving.gptq import damped_hessian, gptq_grid, natural_order, solve_gptq
+from sparsefn.solving.problem import Goal, Solution, Statistics, alive
+from sparsefn.solving.sweeps import columns, feedback, rounding, sweep
+
+_WINDOW = 128  # the columns for which a mask is chosen at once
+
+
+def solve_sparsegpt(damping: float, weight: Tensor, statistics: Statistics, goal: Goal) -> Solution:
+    if goal.pattern is None:
+        return solve_gptq(damping, False, weight, statistics, goal)
+    weight, order = goal.holding(weight), natural_order(goal, statistics.gram)
+    passed_on, costs = feedback(damped_hessian(statistics.gram, damping)[:, order][:, :, order])
+    back, roots, start = order.argsort(), costs.sqrt()[:, :, None], columns(weight, order)
+    grid = gptq_grid(weight, goal) if goal.format else None
+    grids = {key: columns(part, order) for key, part in goal.spread(grid).items()} if grid else {}
+    # Whole units are chosen beforehand. Single weights are chosen as the sweep reaches them.
+    kept = columns(goal.select(alive(weight, (start * roots)[:, back].mT)), order)
+    window = goal.pattern.keep[1] if goal.pattern.keep else _WINDOW
+    nonzero = (start != 0) & kept
+    settle, owed = rounding(goal.format, grids, nonzero), _owed(start, goal, window)
+
+    def choosing(at: int, values: Tensor) -> Tensor:
+        if at % window == 0:
+            within = slice(at, at + window)
+            scores = alive(start[:, within], values[:, :window] * roots[:, within])
+            kept[:, within] = _without_least(scores, goal, owed[at // window])
+            nonzero[:, within] = kept[:, within] & (scores != 0)
+        return settle(at, values)
+
+    adaptive = goal.pattern.cut is None
+    solved = sweep(
+        start.clone(),
+        passed_on,
+        choosing if adaptive else settle,
+        block=-(-_WINDOW // window) * window,
+    )
+    return Solution(solved[:, back].mT, kept[:, back].mT, grid)
+
+
+def _owed(start: Tensor, goal: Goal, window: int) -> list[int]:
+    """How many weights each window loses: its zeros, and a like share of its others."""
+    if goal.pattern and goal.pattern.keep:
+        return [window - goal.pattern.keep[0]] * (start.shape[1] // window)
+    parts = start.split(window, 1)
+    others = torch.stack([part.count_nonzero() for part in parts]).double()
+    zeros = others.new_tensor([part.numel() for part in parts]) - others
+    total = round(goal.sparsity * start.numel())
+    more = (total - zeros.sum()).clamp(min=0) / others.sum().clamp(min=1)
+    running = (zeros + more * others).cumsum(0).round().clamp(max=total)
+    return running.diff(prepend=running.new_zeros(1)).long().tolist()
+
+
+def _without_least(scores: Tensor, goal: Goal, count: int) -> Tensor:
+    by_output = goal.pattern is not None and goal.pattern.keep is not None
+    ranked, axis = (scores, 1) if by_output else (scores.flatten(), 0)
+    least = ranked.topk(count, axis, largest=False, sorted=False).indices
+    return torch.ones_like(ranked, dtype=torch.bool).scatter_(axis, least, False).view(scores.shape)

@@ -1,0 +1,18 @@
+"""Wanda, as its paper gives it (Sun et al., 2024)."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from sparsefn.solving.nearest import round_to_nearest
+from sparsefn.solving.problem import Goal, Solution, Statistics, alive
+
+
+def solve_wanda(weight: Tensor, statistics: Statistics, goal: Goal) -> Solution:
+    weight = goal.holding(weight)
+    if goal.pattern is None:
+        return round_to_nearest(weight, goal)
+    scores = alive(weight, weight * statistics.gram.diagonal(dim1=1, dim2=2).sqrt()[:, None])
+    if goal.pattern.cut is None and goal.pattern.keep is None:  # each output loses the same share
+        scores = alive(weight, 1 + scores.argsort(dim=2, stable=True).argsort(2).to(scores.dtype))
+    return round_to_nearest(weight, goal, goal.select(scores))

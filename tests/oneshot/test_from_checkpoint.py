@@ -1,0 +1,87 @@
+import dataclasses
+
+import pytest
+import torch
+
+import sparsefn as sf
+from tests.architectures import MODELS, tiny
+from tests.support import INT4, INT8, assert_same
+
+
+def prepared(name, folder):
+    model, make_batch, forward = tiny(name)
+    model.save_pretrained(folder / "dense", max_shard_size="8KB", save_original_format=False)
+    with sf.without_weights():
+        empty = MODELS[name]()[0]
+    weights = sf.weights(empty)
+    tx = sf.chain(
+        sf.prune(weights, 0.5, budget=sf.budgets.erk()),
+        sf.quantize(weights, INT4, activations=INT8, dynamic="token"),
+    )
+    return model, empty, tx, [make_batch(8), make_batch(3)], forward
+
+
+@pytest.mark.parametrize("calibrated", [True, False])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "mixtral", "t5", "resnet"])
+def test_streaming_gives_what_memory_does(name, calibrated, tmp_path):
+    model, empty, tx, batches, forward = prepared(name, tmp_path)
+    data = {"model": model, "batches": batches} if calibrated else {}
+    expected = sf.finalize(tx, *sf.oneshot(tx, sf.params(model), **data), buffers=sf.buffers(model))
+    sf.oneshot_checkpoint(
+        tx, empty, tmp_path / "dense", tmp_path / "small", batches=data.get("batches")
+    )
+    small = sf.load(tmp_path / "small")
+    assert all(leaf.is_meta for leaf in empty.parameters())
+    assert_same(sf.dense(small), sf.dense(expected))
+    assert_same(sf.apply(forward, small)(batches[0]), sf.apply(forward, expected)(batches[0]))
+
+
+def test_an_interrupted_run_goes_on_from_its_last_block(tmp_path):
+    _, empty, tx, batches, _ = prepared("llama", tmp_path)
+    solved, stop = [], 10
+
+    def solve(weight, statistics, goal):
+        if len(solved) == stop:
+            raise KeyboardInterrupt
+        solved.append(goal.name)
+        return sf.solvers.refit().solve(weight, statistics, goal)
+
+    def run(folder, batches=batches):
+        solver = dataclasses.replace(sf.solvers.refit(), solve=solve)
+        sf.oneshot_checkpoint(
+            tx, empty, tmp_path / "dense", tmp_path / folder, batches=batches, solver=solver
+        )
+        return sf.dense(sf.load(tmp_path / folder))
+
+    with pytest.raises(KeyboardInterrupt):
+        run("small")
+    with pytest.raises(IsADirectoryError, match="interrupted"):
+        sf.load(tmp_path / "small")
+    solved, stop = [], None
+    with pytest.raises(ValueError, match="another checkpoint, chain, solver or batches"):
+        run("small", batches[:1])
+    resumed = run("small")
+    assert len(solved) == 7
+    assert all(".layers.1." in name for name in solved)
+    assert_same(resumed, run("whole"))
+    (tmp_path / "small" / "shard-00002.safetensors").unlink()
+    assert_same(run("small"), resumed)
+
+
+def test_what_cannot_be_streamed_is_refused_before_anything_is_written(tmp_path):
+    _, empty, tx, batches, _ = prepared("llama", tmp_path)
+    weights, paths = sf.weights(empty), (tmp_path / "dense", tmp_path / "small")
+    for chain in (
+        sf.prune(weights, 0.5, budget=sf.budgets.global_threshold()),
+        sf.quantize(weights, INT8, activations=INT8),
+    ):
+        with pytest.raises(ValueError, match="cannot be streamed"):
+            sf.oneshot_checkpoint(chain, empty, *paths, batches=batches)
+    with pytest.raises(ValueError, match="does not fit this Linear"):
+        sf.oneshot_checkpoint(tx, torch.nn.Linear(2, 2), *paths)
+    with pytest.raises(ValueError, match="holds other files"):
+        sf.oneshot_checkpoint(tx, empty, paths[0], paths[0])
+    next(paths[0].glob("*.safetensors")).write_bytes(b"cut short")
+    with pytest.raises(ValueError, match="truncated"):
+        sf.oneshot_checkpoint(tx, empty, *paths)
+    assert not paths[1].exists()
