@@ -173,7 +173,7 @@ class ActivationQuantizer:
         }
 
     def _is_static(self, format: Format) -> bool:
-        return not self.dynamic and format.group is None and format.scale != "none"
+        return not self.dynamic and format.group is None and bool(format.grid_keys)
 
     def _roundings(self, params: Leaves, state: State) -> dict[str, Activation]:
         roundings = {}
