@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sparsefn.base import trees
-from sparsefn.base.outputs import replacing_file
+from sparsefn.base.outputs import FileKind, PathLike, check_file, head, replacing_file
 from sparsefn.base.sharding import shard_like
 from sparsefn.base.trees import Leaves, Tree
 from sparsefn.base.validation import describe_mismatch
@@ -25,33 +24,74 @@ from sparsefn.storage.decoding import decode
 from sparsefn.storage.encoding import encode
 from sparsefn.storage.shards import INDEX
 
-VERSION = 2
+VERSION = 3
+SAVED_TREE = FileKind(
+    "a file that sf.save wrote",
+    # From its first bytes alone, so that a truncated checkpoint can be saved over.
+    lambda path: head(path)[8:].startswith(b'{"__metadata__":{"sparsefn":'),
+)
+_OTHER_FORMATS = (".onnx", ".gguf", ".json", ".csv", ".yaml", ".html")
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
 
 
-def save(path: str | os.PathLike[str], tree: Tree) -> None:
-    """Write any pytree of tensors, compressed leaves, strings, numbers and None to one file.
+def save(path: PathLike, tree: Tree, *, overwrite: bool = False) -> None:
+    """Writes a pytree to one safetensors file, with a checksum and no pickle.
 
+    Compressed leaves are packed, tied tensors are stored once, and equal trees give equal bytes.
     If writing fails or the process dies, an earlier file at `path` stays whole.
+
+    Args:
+        path: the file to write. Missing folders are created.
+        tree: any pytree of tensors, compressed leaves, strings, numbers and None, such as the
+            result of `sf.finalize` or the parameters and state of a training run.
+        overwrite: replace a file that `sf.save` did not write.
+
+    Raises:
+        ValueError: if `path` holds something else, or its suffix names another format.
+        OSError: if the file cannot be written.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     sf.save(f"{folder}/run.safetensors", {"w": torch.ones(2), "epoch": 3})
+    ...     sf.load(f"{folder}/run.safetensors")
+    {'w': tensor([1., 1.]), 'epoch': 3}
     """
+    check_file(path, SAVED_TREE, overwrite=overwrite)
+    if (suffix := Path(path).suffix.lower()) in _OTHER_FORMATS:
+        raise ValueError(
+            f"{path} cannot be written as {suffix}: sf.save writes safetensors. End its name with "
+            ".safetensors, or see sf.export for other formats."
+        )
     outline, stored = encode(tree)
-    # One metadata entry: safetensors writes several in random order, and equal trees should give
-    # equal bytes.
-    header = {"version": VERSION, "crc32": _checksum(outline, stored), "tree": outline}
+    header = {"version": VERSION, "tree": outline}
     if recipe := recipe_of(tree):
         header["recipe"] = recipe
-    with replacing_file(Path(path)) as draft:
-        try:
-            save_file(stored, draft, {"sparsefn": _compact(header)})
-        except SafetensorError as error:
-            raise OSError(f"could not write {path}, which is unchanged: {error}") from error
+        header["recipe_crc32"] = _recipe_checksum(header)
+    header["crc32"] = _checksum(header, stored)
+    with replacing_file(path, SAVED_TREE, overwrite=overwrite) as draft:
+        # One metadata entry: safetensors writes several in random order.
+        save_file(stored, draft, {"sparsefn": _compact(header)})
 
 
-def load(path: str | os.PathLike[str], *, like: Tree = None) -> Tree:
-    """Read a file that `save` wrote, or a folder that `sf.oneshot_checkpoint` did, onto the CPU.
+def load(path: PathLike, *, like: Tree = None) -> Tree:
+    """Reads what `sf.save` wrote, in any version of the format, and checks its checksum.
 
-    With `like`, the names, shapes and dtypes must equal that tree's, and the result takes its
-    containers (named tuples, dataclasses) and its tensors' devices.
+    Args:
+        path: a file from `sf.save`, or a folder from `sf.oneshot_checkpoint`.
+        like: a tree built as the saved one was. Its names, shapes and dtypes must match the file's.
+            The result takes its containers (named tuples, dataclasses), devices and sharding.
+
+    Returns:
+        The tree. Without `like`, tensors are on the CPU and records come back as dicts.
+
+    Raises:
+        ValueError: if the file is damaged, foreign or of a newer version, or does not match `like`.
+
+    >>> import tempfile
+    >>> tx, params = sf.prune("w", 0.5), {"w": torch.randn(4, 4)}
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     sf.save(f"{folder}/run.safetensors", (params, tx.init(params)))
+    ...     params, state = sf.load(f"{folder}/run.safetensors", like=(params, tx.init(params)))
     """
     tree = _read_folder(Path(path)) if Path(path).is_dir() else _read(path)
     return tree if like is None else _shaped_like(like, tree, path)
@@ -69,7 +109,10 @@ def is_ours(path: Path) -> bool:
 def recipe_in(path: Path) -> str:
     """The text of the recipe that made a file, with none of its tensors read."""
     with _as_damage(path), safe_open(path, "pt") as file:
-        recipe = json.loads((file.metadata() or {}).get("sparsefn", "{}")).get("recipe")
+        header = json.loads((file.metadata() or {}).get("sparsefn", "{}"))
+        recipe = header.get("recipe")
+        if _recipe_checksum(header) != header.get("recipe_crc32"):
+            raise ValueError("the checksum of its recipe does not match")
     if not isinstance(recipe, str):
         raise ValueError(f"{path} was not made by a recipe, so it holds none")
     return recipe
@@ -88,7 +131,7 @@ def _read_folder(folder: Path) -> Tree:
         return {name: leaves[name] for name in index["order"]}
 
 
-def _read(path: str | os.PathLike[str]) -> Tree:
+def _read(path: PathLike) -> Tree:
     Path(path).open("rb").close()  # a missing file gets Python's own error
     try:
         with safe_open(path, "pt") as file:
@@ -113,7 +156,7 @@ def _read(path: str | os.PathLike[str]) -> Tree:
             f"reads (version {VERSION}). Upgrade sparsefn."
         )
     with _as_damage(path):
-        if header["version"] < 1 or _checksum(header["tree"], stored) != header["crc32"]:
+        if header["version"] < 1 or _checksum(header, stored) != header["crc32"]:
             raise ValueError("its checksum does not match")
         return decode(header["tree"], stored, header.get("recipe"))
 
@@ -133,8 +176,17 @@ def _compact(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def _checksum(outline: Any, stored: Leaves) -> str:
-    crc = zlib.crc32(_compact(outline).encode())
+def _recipe_checksum(header: dict[str, Any]) -> str | None:
+    """The recipe has one of its own as well, so that it can be checked with no tensor read."""
+    if "recipe" not in header or header["version"] < 3:
+        return None
+    return f"{zlib.crc32(_compact(header['recipe']).encode()):08x}"
+
+
+def _checksum(header: dict[str, Any], stored: Leaves) -> str:
+    # Since version 3 it covers the version too, so a file that claims an earlier one fails it.
+    whole = {key: value for key, value in header.items() if key != "crc32"}
+    crc = zlib.crc32(_compact(whole if header["version"] >= 3 else header["tree"]).encode())
     for key in sorted(stored):
         tensor = stored[key]
         sizes = ",".join(map(str, tensor.shape))

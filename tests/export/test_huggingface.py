@@ -81,7 +81,7 @@ def test_other_architectures(name, tmp_path):
 
 def test_shards_replace_earlier_weights_and_nothing_else(tmp_path):
     model, folder = llama(), tmp_path / "out"
-    model.save_pretrained(folder)
+    sf.export.huggingface(model, sf.params(model), folder)
     (folder / "notes").mkdir()
     (folder / "notes" / "model.safetensors").write_text("mine")
     small = compressed(model, sf.quantize(sf.weights(model), integer(4)))
@@ -112,7 +112,9 @@ def test_a_failure_leaves_the_earlier_folder(tmp_path):
     model.save_pretrained(folder)
     before = {file: file.read_bytes() for file in folder.iterdir()}
     with pytest.raises(OSError, match="no space"):
-        sf.export.huggingface(model, sf.params(llama()), folder, tokenizer=FullDisk())
+        sf.export.huggingface(
+            model, sf.params(llama()), folder, tokenizer=FullDisk(), overwrite=True
+        )
     assert {file: file.read_bytes() for file in tmp_path.rglob("*.*")} == before
 
 

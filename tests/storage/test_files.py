@@ -36,7 +36,7 @@ def rewrite(path, change):
         header = json.loads(file.metadata()["sparsefn"])
     stored = {key: t.clone() for key, t in safetensors.torch.load_file(path).items()}
     change(header)
-    header["crc32"] = files._checksum(header["tree"], stored)
+    header["crc32"] = files._checksum(header, stored)
     safetensors.torch.save_file(stored, path, {"sparsefn": json.dumps(header)})
 
 
@@ -139,7 +139,7 @@ def test_any_cut_or_flipped_byte_is_noticed(path):
     for at in range(len(whole)):
         for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
             path.write_bytes(damaged)
-            with pytest.raises(ValueError, match=r"damaged|did not write|version 3"):
+            with pytest.raises(ValueError, match=r"damaged|did not write"):
                 sf.load(path)
 
 
@@ -150,7 +150,7 @@ def test_foreign_and_newer_files_say_which_they_are(path):
     safetensors.torch.save_file({"w": torch.ones(2)}, path)
     with pytest.raises(ValueError, match=r"safetensors\.torch\.load_file"):
         sf.load(path)
-    sf.save(path, {})
+    sf.save(path, {}, overwrite=True)
     rewrite(path, lambda header: header.update(version=99))
     with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
         sf.load(path)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import collections
 import copy
 import json
-import os
-import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from sparsefn.base.outputs import replacing_folder
+from sparsefn.base import outputs
+from sparsefn.base.outputs import PathLike
 from sparsefn.base.table import Table
 from sparsefn.base.trees import Leaves, Tree
 from sparsefn.base.validation import describe_mismatch
@@ -23,28 +23,80 @@ from sparsefn.formats.compressed import Compressed, dense, recipe_of
 from sparsefn.models import state as model_state
 from sparsefn.storage.shards import RECIPE
 
-_WEIGHT_FILE = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+# What `from_pretrained` reads. One of these from another model would be mixed into ours.
+_ENTRY_POINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_MODEL_FILES = (
+    *_ENTRY_POINTS,
+    "model-*-of-*.safetensors",
+    "pytorch_model-*-of-*.bin",
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+)
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
 
 
 def huggingface(
     model: nn.Module,
     small: Tree,
-    folder: str | os.PathLike[str],
+    folder: PathLike,
     *,
     tokenizer: Any = None,
     max_shard_size: int | str = "5GB",
+    overwrite: bool = False,
 ) -> None:
-    """Write a folder that `from_pretrained` loads, with compressed-tensors and without sparsefn.
+    """Writes a folder that `from_pretrained` loads, with compressed-tensors and without sparsefn.
 
-    Zeros travel in the codes. Other files in an earlier folder stay, and its weights go.
+    Quantized weights are packed. Pruned weights are stored as zeros, so pruning alone saves no
+    space. The files of an earlier export in the folder are replaced or removed, and all other files
+    are left alone.
 
     Args:
+        model: a transformers model, which gives the architecture and the config.
+        small: its compressed weights, from `sf.finalize`.
+        folder: where to write. It is created if it does not exist.
         tokenizer: a tokenizer or a processor to save beside the model.
+        max_shard_size: the most bytes in one weight file, as `save_pretrained` takes it.
+        overwrite: replace a model that sparsefn did not write, or the one that `model` was loaded
+            from.
+
+    Raises:
+        ValueError: if compressed-tensors cannot express a layer (`sf.export.support` lists them),
+            or if the export would replace something of the user's.
+        OSError: if the folder cannot be written.
+
+    >>> import tempfile, transformers
+    >>> config = transformers.LlamaConfig(
+    ...     vocab_size=32, hidden_size=32, intermediate_size=32, num_hidden_layers=1,
+    ...     num_attention_heads=2,
+    ... )
+    >>> model = transformers.LlamaForCausalLM(config)
+    >>> tx = sf.quantize(sf.weights(model), sf.formats.integer(4, group=32))
+    >>> small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     sf.export.huggingface(model, small, folder)
+    ...     transformers.AutoConfig.from_pretrained(folder).quantization_config["format"]
+    'pack-quantized'
     """
     leaves = model_state.by_own_name(model, small)
     planned = plan(model, leaves)
     require_support("compressed-tensors", planned)
     _require_config_fits(model)
+    inputs = [model.config.name_or_path]  # type: ignore[union-attr]
+    check_destination(folder, tokenizer, overwrite=overwrite, inputs=inputs)
     kinds = planned.column("kernel")
     tensors: Leaves = {}
     schemes: dict[str, list[str]] = collections.defaultdict(list)
@@ -59,9 +111,8 @@ def huggingface(
     writer.config = copy.deepcopy(model.config)
     if schemes:
         writer.config.quantization_config = _config(model, schemes)
-    with replacing_folder(
-        Path(folder), lambda name: name == RECIPE or bool(_WEIGHT_FILE.fullmatch(name))
-    ) as draft:
+    output = _folder_kind(Path(folder), tokenizer)
+    with outputs.updating_folder(folder, output, overwrite=overwrite, inputs=inputs) as draft:
         writer.save_pretrained(draft, state_dict=tensors, max_shard_size=max_shard_size)
         if any("fp4" in json.loads(scheme)["format"] for scheme in schemes):
             writer.config.dtype = "bfloat16"  # the only dtype that the loader decodes FP4 to
@@ -70,6 +121,41 @@ def huggingface(
             (draft / RECIPE).write_text(recipe, "utf-8")
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
+
+
+def check_destination(
+    folder: PathLike, tokenizer: Any, *, overwrite: bool, inputs: Iterable[PathLike]
+) -> None:
+    """Raises what exporting into `folder` would, so that callers can ask before their long work."""
+    new = {}
+    with outputs.write_errors(folder):
+        if tokenizer is not None and Path(folder).is_dir():
+            with outputs.scratch_folder(Path(folder)) as rehearsal:
+                tokenizer.save_pretrained(rehearsal)
+                new = outputs.checksums(rehearsal)
+    kind = _folder_kind(Path(folder), tokenizer)
+    outputs.check_folder(folder, kind, overwrite=overwrite, inputs=inputs, new=new)
+
+
+def _folder_kind(folder: Path, tokenizer: Any) -> outputs.FolderKind:
+    patterns = _MODEL_FILES if tokenizer is None else (*_MODEL_FILES, *_TOKENIZER_FILES)
+    if _is_export_without_manifest(folder):
+        return outputs.FolderKind((*patterns, RECIPE), _ENTRY_POINTS, lambda _: True)
+    return outputs.FolderKind(patterns, _ENTRY_POINTS, lambda _: False)
+
+
+def _is_export_without_manifest(folder: Path) -> bool:
+    """The first release wrote no manifest. Other tools write more keys than `_config` does."""
+    try:
+        found = json.loads((folder / "config.json").read_bytes())["quantization_config"]
+        ours = _config(nn.Module(), {})
+        return (
+            set(found) == set(ours)
+            and found["quant_method"] == ours["quant_method"]
+            and not (folder / outputs.MANIFEST).exists()
+        )
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return False
 
 
 def plan(model: nn.Module, leaves: dict[str, Any]) -> Table:
