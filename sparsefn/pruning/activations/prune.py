@@ -1,32 +1,38 @@
-"""Pruning activations by their running mean magnitude, with the pruner that weights use."""
+"""Pruning activations by their running mean magnitude, which `sf.prune` ranks as it does weights."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparsefn.base.schedules import Number
+from sparsefn.base.schedules import Number, as_float64
 from sparsefn.base.selectors import Selector, setting_values
 from sparsefn.base.trees import Leaves, State
 from sparsefn.base.validation import require_within
-from sparsefn.core.link import Probe
+from sparsefn.core.link import Link, Probe
 from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform
 from sparsefn.formats.activation import Activation, within_sample
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models.site_selection import At, Survey, require_seen, select_sites, shapes_of
 from sparsefn.models.sites import split_site, with_activations
-from sparsefn.pruning import budgets, patterns, ramps, scores
-from sparsefn.pruning.choice import Choice
-from sparsefn.pruning.pruner import Pruner
-from sparsefn.pruning.timeline import timeline
+from sparsefn.pruning import ramps
+from sparsefn.pruning.prune import prune
 
-_CUBIC, _UNIFORM = ramps.cubic(), budgets.uniform()
-_SINGLE, _MAGNITUDE = patterns.unstructured(), scores.magnitude()
+_CUBIC = ramps.cubic()
+# The importance of a unit that has only been zero. Zero itself is for one that was never seen.
+_FLOOR = 1e-30
+
+
+class _WeightPruner(NamedTuple):
+    """The link of `sf.prune` for one sparsity, and the `goal` that it expects in its state."""
+
+    link: Link
+    goal: Tensor
 
 
 def prune_activations(
@@ -41,29 +47,77 @@ def prune_activations(
     ramp: ramps.Ramp = _CUBIC,
     decay: float = 0.99,
 ) -> Transform:
-    """Hold at zero the share `sparsity` of each activation that is smallest on average.
+    """Sets the least active units of each selected activation to zero, and keeps them there.
 
-    It needs `tx.init(params, model=model, example=batch)`. The schedule is that of `sf.prune`.
+    A unit's importance is a moving average of its magnitude:
+    `importance = decay * importance + (1 - decay) * mean(|x|)`. Masks follow the schedule of
+    `sf.prune`. An activation that has shown only zeros when masks are chosen cannot be ranked, and
+    stays whole. The masks' shapes come from `tx.init(params, model=model, example=batch)`.
 
     Args:
+        where: the layers whose activations are pruned, usually `sf.weights(model)`.
+        sparsity: the share of units to remove, or a mapping from selector to a share or to None,
+            which leaves a layer alone.
+        at: which activations, as in `sf.quantize_activations`.
         unit: a "feature" is a channel of a convolution or an entry of the last axis. A "position"
             is any entry of one sample, so all samples must then have the example's shape.
-        decay: of the running mean, at each update.
+        start: the number of updates before pruning begins. With no `end` it all happens then.
+        end: the number of updates after which the target holds.
+        every: the number of updates between new masks, as in `sf.prune`.
+        ramp: how the sparsity rises from `start` to `end`, one of `sf.ramps`.
+        decay: the decay of the moving average, at each update in which the layer ran.
+
+    Returns:
+        A `Transform`, to chain before any quantizer.
+
+    >>> model, tx = torch.nn.Linear(4, 1), sf.prune_activations("weight", 0.5)
+    >>> x = torch.tensor([[3.0, 0.1, -2.0, 0.2]])
+    >>> small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model), model=model, batches=[x]))
+    >>> small["weight"].activations["input"].mask
+    tensor([ True, False,  True, False])
     """
     shares = tuple(share for share in setting_values(sparsity) if share is not None)
-    for share in shares:
-        require_within("sparsity", share, 0, 1)
     require_within("decay", decay, 0, 1 - 1e-9)
     if unit not in ("feature", "position"):
         raise ValueError(f"unit must be 'feature' or 'position', not {unit!r}")
-    chosen, times = (
-        select_sites(where, at, sparsity),
-        timeline(start, end, every, ramp, 0.0, False, None),
-    )
 
-    def pruner(targets: Mapping[Any, Number]) -> Pruner:
-        choice = Choice(targets, _SINGLE, _UNIFORM, ())
-        return Pruner(_every_leaf, times, choice, {"score": _MAGNITUDE}, shares, 0.0, "zero", 0.0)
+    pruners = []
+    for share in shares:
+        (link,) = prune(
+            _every_leaf, share, start=start, end=end, every=every, ramp=ramp
+        ).links.values()
+        example = {"unit": torch.zeros(1, device="cpu")}
+        pruners.append(_WeightPruner(link, link.call("init", example, seed=0, step=0)["goal"]))
+    # Each site's setting is the index of its pruner.
+    indices: Any = 0
+    if isinstance(sparsity, Mapping):
+        pruned = [selector for selector, share in sparsity.items() if share is not None]
+        indices = dict.fromkeys(sparsity) | {selector: i for i, selector in enumerate(pruned)}
+    chosen = select_sites(where, at, indices)
+
+    def goal() -> Tensor:
+        return torch.stack([as_float64(share).detach() for share in shares]).float()
+
+    def state_for(pruner: _WeightPruner, shared: State, masks: Leaves) -> State:
+        """A pruner's own state. Its goal is off if the masks were chosen for other sparsities."""
+        stale = len(shared["goal"]) != len(shares) or (shared["goal"] != goal()).any()
+        return {**shared, "goal": pruner.goal + stale, "mask": masks}
+
+    def run_pruners(
+        params: Leaves,
+        importance: Leaves,
+        shared: State | None,
+        hook: Callable[[Link, Leaves, State], State],
+    ) -> State:
+        """Runs `hook` of each pruner on its sites' importance, and joins the states into one."""
+        index_of = chosen.settings(params, importance)
+        masks, after = {}, {}
+        for index, pruner in enumerate(pruners):
+            if leaves := {site: importance[site] for site in importance if index_of[site] == index}:
+                own = shared and state_for(pruner, shared, {s: shared["mask"][s] for s in leaves})
+                after = hook(pruner.link, leaves, own or {})
+                masks |= after["mask"]
+        return {**after, "goal": goal(), "mask": {site: masks[site] for site in importance}}
 
     def init(params: Leaves, step: int, survey: Survey) -> State:
         sites, shapes = chosen.find(params, survey), shapes_of(survey())
@@ -82,7 +136,12 @@ def prune_activations(
         return {
             "importance": importance,
             "pending": {site: torch.stack([blank, blank]) for site, blank in importance.items()},
-            "pruner": pruner(chosen.settings(params, sites)).init(importance, 0, step),
+            "pruner": run_pruners(
+                params,
+                importance,
+                None,
+                lambda link, leaves, _: link.call("init", leaves, seed=0, step=step),
+            ),
         }
 
     def probes(params: Leaves, state: State) -> dict[str, Probe]:
@@ -95,40 +154,33 @@ def prune_activations(
         return {**state, "pending": pending}
 
     def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
-        importance = {
-            site: state["importance"][site].lerp(_mean(sums), 1 - decay)
-            for site, sums in state["pending"].items()
-        }
-        inner = pruner(chosen.settings(params, importance))
+        importance = {}
+        for site, sums in state["pending"].items():
+            old = state["importance"][site]
+            importance[site] = torch.where(sums[1] > 0, old.lerp(_mean(sums), 1 - decay), old)
         return updates, {
             "importance": importance,
             "pending": {site: torch.zeros_like(sums) for site, sums in state["pending"].items()},
-            "pruner": inner.update({}, state["pruner"], importance, {}, {})[1],
+            "pruner": run_pruners(params, importance, state["pruner"], _update_masks),
         }
 
     def oneshot(params: Leaves, state: State, observe: Callable[..., Leaves]) -> State:
         seen = observe(probes(params, state), torch.add)
-        require_seen(
-            [s for s in state["pending"] if s not in seen],
-            params,
-            "Calibrate on batches that reach them",
-        )
+        unseen = [site for site in state["pending"] if site not in seen or not seen[site][1].any()]
+        require_seen(unseen, params, "Calibrate on batches that reach them")
         importance = {site: _mean(seen[site]) for site in state["pending"]}
-        inner = pruner(chosen.settings(params, importance))
-        return {
-            **state,
-            "importance": importance,
-            "pruner": inner.oneshot(importance, state["pruner"], {}),
-        }
+        pruner = run_pruners(params, importance, state["pruner"], _final_masks)
+        return {**state, "importance": importance, "pruner": pruner}
 
     def finalize(leaves: dict[str, Compressed], state: State, partial: bool) -> dict[str, Any]:
-        pruner({}).finalize({}, state["pruner"], partial)
+        masks = state["pruner"]["mask"]
+        if finished := pruners[0].link.finalize:  # they all have one schedule
+            finished({}, state_for(pruners[0], state["pruner"], masks), partial)
         unseen = [site for site, mean in state["importance"].items() if not mean.any()]
         require_seen(
             [] if partial else unseen, leaves, "Pass partial=True to ship them as they are"
         )
-        masks = {site: Activation(mask.clone()) for site, mask in state["pruner"]["mask"].items()}
-        return with_activations(leaves, masks)
+        return with_activations(leaves, {s: Activation(mask.clone()) for s, mask in masks.items()})
 
     return Transform(
         init,
@@ -149,8 +201,23 @@ def _every_leaf(name: str, leaf: Tensor) -> bool:
     return True
 
 
+def _update_masks(link: Link, importance: Leaves, state: State) -> State:
+    _, state = link.call("update", {}, state, importance, grads={}, masks={})
+    return _spare_unranked(state, importance)
+
+
+def _final_masks(link: Link, importance: Leaves, state: State) -> State:
+    return _spare_unranked(link.call("oneshot", importance, state, solved={}, masks={}), importance)
+
+
+def _spare_unranked(state: State, importance: Leaves) -> State:
+    """Keeps every unit of an activation that has shown nothing to rank them by."""
+    masks = {s: mask | (importance[s].amax() < 2 * _FLOOR) for s, mask in state["mask"].items()}
+    return {**state, "mask": masks}
+
+
 def _probe(site: str, mask: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """The masked activation, and each unit's sum of magnitudes and their number."""
+    """The masked activation, and each unit's sum and count of finite magnitudes."""
     sizes = values.shape[-mask.ndim :]
     if len(sizes) < mask.ndim or any(
         n not in (1, size) for n, size in zip(mask.shape, sizes, strict=True)
@@ -159,10 +226,11 @@ def _probe(site: str, mask: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             f"the activation at {site!r} has shape {tuple(values.shape)}, which its mask of "
             f"{tuple(mask.shape)} does not fit. Keep the example's shape, or prune by 'feature'."
         )
-    total = values.detach().abs().nan_to_num(0.0, 0.0).float().sum_to_size(mask.shape)
-    count = torch.ones_like(total) * (values.numel() // mask.numel())
+    magnitudes = values.detach().abs().float()
+    total = magnitudes.nan_to_num(0.0, 0.0).sum_to_size(mask.shape)
+    count = (magnitudes < torch.inf).float().sum_to_size(mask.shape)
     return Activation(mask)(values), torch.stack([total, count])
 
 
 def _mean(sums: Tensor) -> Tensor:
-    return sums[0] / sums[1].clamp(min=1)
+    return (sums[0] / sums[1].clamp(min=1)).clamp(min=_FLOOR)
