@@ -56,7 +56,13 @@ def can_saturate(codes: Any) -> bool:
 
 
 def is_integer(format: Format | None) -> bool:
-    return format is not None and format.levels in ("integer", "ternary")
+    """Whether a runtime's own rounding to integers of at most 8 bits gives this format's levels."""
+    return format is not None and format.has_zero and byte_integer_bits(format) is not None
+
+
+def byte_integer_bits(format: Format) -> int | None:
+    """The width of the format's levels, if they are integers that fit a byte."""
+    return format.integer_bits if format.integer_bits and format.integer_bits <= 8 else None
 
 
 def is_static_integer(activation: Activation | None) -> bool:
@@ -64,18 +70,20 @@ def is_static_integer(activation: Activation | None) -> bool:
 
 
 def integers(leaf: Tensor | Compressed) -> Integers | None:
-    """None unless the leaf is one matrix or convolution of integer codes."""
-    if isinstance(leaf, Tensor) or leaf.format is None or not is_integer(leaf.format):
+    """None unless the leaf is one matrix or convolution of integer codes that fit a byte."""
+    if isinstance(leaf, Tensor) or leaf.format is None:
         return None
-    if leaf.layout.stack > 1 or leaf.layout.stack_axis:
+    bits = byte_integer_bits(leaf.format)
+    if bits is None or leaf.layout.stack > 1 or leaf.layout.stack_axis:
         return None
-    codes = leaf.values.transpose(0, 1) if leaf.layout.transposed else leaf.values
+    codes = leaf.values * leaf.mask if leaf.mask is not None and leaf.needs_mask else leaf.values
+    codes = codes.transpose(0, 1) if leaf.layout.transposed else codes
     scale, zero = by_output(leaf, "scale").float(), None
     if not leaf.format.symmetric:
-        half = 2 ** (leaf.format.bits - 1)
+        half = 2 ** (bits - 1)
         codes, zero = codes.short() - half, (by_output(leaf, "zero_point") - half).to(torch.int8)
     group = leaf.format.group if scale.shape[1] > 1 else None
-    return Integers(codes.to(torch.int8).contiguous(), scale, zero, leaf.format.bits, group)
+    return Integers(codes.to(torch.int8).contiguous(), scale, zero, bits, group)
 
 
 def by_output(leaf: Compressed, key: str) -> Tensor:

@@ -1,15 +1,20 @@
-"""Number formats."""
+"""Number formats, for `sf.quantize` and `sf.quantize_activations`."""
 
-from sparsefn.formats.format import (
-    Format,
-    bfloat16,
-    float16,
-    fp8,
-    integer,
-    mxfp4,
-    nf4,
-    nvfp4,
-    ternary,
-)
+from sparsefn.formats.codebook import Codebook, codebook, nf4
+from sparsefn.formats.floating import bfloat16, float16, fp8, mxfp4, nvfp4
+from sparsefn.formats.format import Format
+from sparsefn.formats.integer import integer, ternary
 
-__all__ = ["Format", "bfloat16", "float16", "fp8", "integer", "mxfp4", "nf4", "nvfp4", "ternary"]
+__all__ = [
+    "Codebook",
+    "Format",
+    "bfloat16",
+    "codebook",
+    "float16",
+    "fp8",
+    "integer",
+    "mxfp4",
+    "nf4",
+    "nvfp4",
+    "ternary",
+]

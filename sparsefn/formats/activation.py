@@ -9,20 +9,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsefn.base.dtypes import downcast, upcast
-from sparsefn.formats.format import Format, Grid, step_size
+from sparsefn.formats.format import Format, Grid, in_steps, step_size
 from sparsefn.torch_compat.tracing import is_traced
 
 
 @dataclass(frozen=True, eq=False)
 class Activation:
-    """An activation is masked, then thresholded, then rounded.
+    """What a compressed model does to one activation: it masks, then thresholds, then rounds it.
+
+    `sf.finalize` puts these in `Compressed.activations`. Call one on a tensor to apply it.
 
     Attributes:
-        mask: False where it is set to zero. It broadcasts against the activation.
+        mask: False where the activation is set to zero. It broadcasts against the activation.
         threshold: values of this magnitude or less become zero.
-        format: with the static `grid`, how it is rounded.
-        dynamic: in place of a grid, the axes over which each call works out a scale. No axes is all
-            of them. If the format has groups, they run along the first of these axes.
+        format: the number format to round to.
+        grid: the static scale, and the zero point if the format has one.
+        dynamic: in place of a grid, the axes over which each call works out a scale. An empty tuple
+            is all of them. If the format has groups, they run along the first of these axes.
+
+    >>> rounding = sf.Activation(format=sf.formats.integer(8), grid={"scale": torch.tensor(0.5)})
+    >>> rounding(torch.tensor([0.2, 1.4, 100.0]))
+    tensor([ 0.0000,  1.5000, 63.5000])
     """
 
     mask: Tensor | None = None
@@ -42,6 +49,7 @@ class Activation:
         return rounded + (finite - finite.detach())
 
     def sparsified(self, values: Tensor) -> Tensor:
+        """Returns `values` after the mask and the threshold."""
         if self.mask is not None:
             values = torch.where(self.mask, values, 0.0)
         if self.threshold is not None:
@@ -49,7 +57,7 @@ class Activation:
         return values
 
     def grid_for(self, values: Tensor) -> Grid:
-        """The grid that rounds `values`, for a format with no groups."""
+        """Returns the grid that rounds `values`, for a format with no groups."""
         if self.dynamic is None or self.format is None:
             return self.grid
         return _covering(values, self.format, within_sample(self.dynamic, values.ndim))
@@ -63,17 +71,25 @@ def fake_quantize(values: Tensor, format: Format, grid: Grid) -> Tensor:
     fixed = {key: part.detach() for key, part in grid.items()}
     levels = format.encode(values.detach(), fixed)
     rounded = format.decode(levels, fixed, values.dtype)
+    if not format.has_zero:
+        rounded = rounded.where(values != 0, 0.0)
     if not (torch.is_grad_enabled() or is_traced()):
         return rounded + 0.0  # as below, which turns -0.0 into 0.0
     step, zero = step_size(fixed), fixed.get("zero_point", 0)
-    margin = 0.5 if format.levels in ("integer", "ternary") else 0.0
-    edges = [(format.limits[0] - margin - zero) * step, (format.limits[1] + margin - zero) * step]
+    (bottom, top), margin = format.limits, format.clip_margin
+    edges = [(bottom - margin - zero) * step, (top + margin - zero) * step]
+    if "offset" in fixed:
+        edges = [edge + fixed["offset"] for edge in edges]
     low, high = (downcast(torch.as_tensor(e, device=values.device), values.dtype) for e in edges)
     # A solver may give a weight's scale either sign.
     clipped = values.clamp(low.minimum(high), low.maximum(high))
+    if not format.has_zero:  # a zero is kept, not clipped, wherever the levels lie
+        clipped = clipped.where(values != 0, values)
     if grid and grid["scale"].requires_grad:
         inside = clipped.detach() == values.detach()
-        slope = levels - zero - torch.where(inside, values.detach() / step, 0.0)
+        slope = levels - zero - torch.where(inside, in_steps(values.detach(), fixed), 0.0)
+        if not format.has_zero:
+            slope = slope.where(values != 0, 0.0)
         clipped = clipped + (slope * (step_size(grid) - step)).to(values.dtype)
     return rounded + (clipped - clipped.detach())
 
@@ -101,4 +117,4 @@ def _rounded_over(values: Tensor, format: Format, axes: tuple[int, ...]) -> Tens
 
 def _covering(values: Tensor, format: Format, axes: tuple[int, ...]) -> Grid:
     finite, axes = values.nan_to_num(0.0, 0.0, 0.0), axes or tuple(range(values.ndim))
-    return format.cover(finite.amin(axes, True), finite.amax(axes, True))
+    return format.cover(*format.span(finite, axes))

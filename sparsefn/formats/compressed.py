@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparsefn.base.chunking import map_chunks
 from sparsefn.base.layout import Layout
+from sparsefn.base.masks import apply_mask
 from sparsefn.base.trees import Leaves, Opaque, Tree, map_named, named
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.format import Format, Grid
@@ -23,12 +24,19 @@ class Compressed(Opaque):
     Attributes:
         values: shaped like the weight: its codes if there is a `format`, else its floats.
         dtype: the weight's own dtype.
-        mask: True where kept. Elsewhere `values` stands for zero, and files store nothing.
-        grid: the `scale` (and `zero_point`) of each block, shaped as `layout.block_grid`.
+        mask: True where a weight is kept. The others are zero, and files store nothing for them.
+        format: the number format, if the weight is quantized.
+        layout: which axes of the weight are its outputs and inputs.
+        grid: the `scale` of each block and the format's other parts, shaped as `layout.block_grid`.
         activations: what is done to its layer's "input", "output" and other sites.
         output_range: the least and the greatest value of each output of a convolution during
             calibration, as two rows. Nothing is rounded to it, except in an exported int8 kernel.
         recipe: the text of the recipe that made it, if one did. A file stores it once.
+
+    >>> tx, w = sf.quantize("*", sf.formats.integer(3)), torch.tensor([[6.0, 2.2, -1.8]])
+    >>> leaf = sf.finalize(tx, *sf.oneshot(tx, w))
+    >>> leaf.values, leaf.dense()
+    (tensor([[ 3,  1, -1]], dtype=torch.int8), tensor([[ 6.,  2., -2.]]))
     """
 
     values: Tensor
@@ -43,9 +51,16 @@ class Compressed(Opaque):
 
     @property
     def shape(self) -> torch.Size:
+        """The shape of the weight."""
         return self.values.shape
 
+    @property
+    def needs_mask(self) -> bool:
+        """Whether only the mask tells the zeros, because the format has no code for zero."""
+        return self.mask is not None and self.format is not None and not self.format.has_zero
+
     def dense(self) -> Tensor:
+        """Returns the weight as a new, ordinary tensor."""
         if (format := self.format) is None:
             return self.values.clone(memory_format=torch.contiguous_format)
         tiles = map_chunks(
@@ -54,20 +69,25 @@ class Compressed(Opaque):
             self.grid,
             self.dtype,
         )
-        return self.layout.untile(tiles, self.shape)
+        weight = self.layout.untile(tiles, self.shape)
+        return weight if self.mask is None or format.has_zero else apply_mask(weight, self.mask)
 
     def encoded(self, format: Format, layout: Layout, grid: Grid) -> Compressed:
-        """This leaf, which holds floats, as the nearest codes on `grid`."""
+        """Returns this leaf, which holds floats, as the nearest codes of `format` on `grid`."""
         tiles = map_chunks(
             lambda values, grid: format.to_codes(format.encode(values, grid)),
             layout.tile(self.values, format.block),
             grid,
             format.code_dtype,
         )
-        codes = layout.untile(tiles, self.shape)
-        return replace(self, values=codes, format=format, layout=layout, grid=grid)
+        codes, mask = layout.untile(tiles, self.shape), self.mask
+        if not format.has_zero and not self.values.all():
+            mask = self.values != 0
+        return replace(self, values=codes, mask=mask, format=format, layout=layout, grid=grid)
 
     def moved(self, device: torch.device | str) -> Compressed:
+        """Returns this leaf with all its tensors on `device`."""
+
         def move(part: Any) -> Any:
             if isinstance(part, Compressed | Activation):
                 return replace(part, **{key: move(value) for key, value in vars(part).items()})
@@ -93,7 +113,18 @@ def meta_leaves(leaves: Mapping[str, Compressed | Tensor]) -> Leaves:
 
 
 def dense(tree: Tree) -> Tree:
-    """`tree` as new, ordinary tensors."""
+    """Decodes every compressed leaf of a tree. What the leaves say of activations is left behind.
+
+    Args:
+        tree: tensors and `sf.Compressed` leaves, as `sf.finalize` or `sf.load` gives them.
+
+    Returns:
+        A tree of the same structure, of new and contiguous tensors.
+
+    >>> tx = sf.prune("w", 0.5)
+    >>> sf.dense(sf.finalize(tx, *sf.oneshot(tx, {"w": torch.tensor([[1.0, 2.0]])})))
+    {'w': tensor([[0., 2.]])}
+    """
 
     def expand(_: str, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):

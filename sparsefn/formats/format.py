@@ -1,9 +1,11 @@
-"""Number formats. Training, calibration and files all go through one `encode` and `decode`."""
+"""What every number format declares, and the one `encode` and `decode` that all of them share."""
 
 from __future__ import annotations
 
+import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,40 +13,46 @@ from torch import Tensor
 from sparsefn.base.dtypes import downcast, upcast
 from sparsefn.base.layout import Block
 from sparsefn.base.trees import Leaves
-from sparsefn.formats.levels import LEVELS, Levels, codes_of, floor_power_of_two
+from sparsefn.formats.packing import pack, unpack
 
 Grid = Leaves
-"""What places levels on the number line: `scale`, `zero_point` and `tensor_scale`, as needed."""
+"""The quantization parameters: `scale`, `tensor_scale`, `zero_point` and `offset`, as needed."""
+Span = tuple[Tensor, Tensor]
+"""The low and the high end of a range, for each block."""
 Shared: TypeAlias = "tuple[int | None, int | None] | Literal['tensor'] | None"
 
-_SCALES = ("float", "power_of_two", "e8m0", "e4m3", "none")
 
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Format(ABC):
+    """A number format: a set of levels, and the way that they are scaled and stored.
 
-@dataclass(frozen=True)
-class Format:
-    """A set of levels that holds zero, and how they are scaled. The functions below make one.
+    A quantized value is `(level - zero_point) * scale * tensor_scale + offset`, with whichever of
+    those parts the format has. Together the parts are called a grid. The functions of `sf.formats`
+    make formats, and `sf.formats.Codebook` is the class to extend for one of your own.
+
+    Formats compare and hash by value.
 
     Attributes:
-        group, outputs: how many inputs and outputs share a scale. None is all of them.
-        levels: "integer", or a key of `sparsefn.formats.levels.LEVELS`.
-        scale: the numbers that a scale may be. An "e4m3" scale multiplies one for the whole tensor.
+        bits: the width of one stored code.
+        symmetric: whether the levels are only scaled. If not, they are shifted too.
+        group: how many inputs share a scale. None is all of them.
+        outputs: how many outputs share a scale. None is all of them.
+        levels: the name of the set of levels, such as "integer" or "e4m3".
+        scale: the name of the numbers that a scale may be, such as "float" or "e8m0".
+
+    >>> format, values = sf.formats.integer(3), torch.tensor([3.0, 1.2, -0.8])
+    >>> format.round(values, format.cover(values.min(), values.max()))
+    tensor([ 3.,  1., -1.])
     """
 
     bits: int
     symmetric: bool = True
     group: int | None = None
     outputs: int | None = 1
-    levels: str = "integer"
+    levels: str
     scale: str = "float"
 
     def __post_init__(self) -> None:
-        if self.levels == "integer":
-            if type(self.bits) is not int or not 2 <= self.bits <= 8:
-                raise ValueError(f"bits must be a whole number from 2 to 8, not {self.bits!r}")
-        elif self.levels not in LEVELS or (self.bits, self.symmetric) != (self._levels.bits, True):
-            raise ValueError(f"there are no {self.levels!r} levels of {self.bits} bits")
-        if self.scale not in _SCALES:
-            raise ValueError(f"scale must be one of {', '.join(_SCALES)}, not {self.scale!r}")
         for size in (self.group, self.outputs):
             if size is not None and (type(size) is not int or size < 1):
                 raise ValueError(f"a group or block has positive whole sizes or None, not {size!r}")
@@ -54,8 +62,8 @@ class Format:
 
     @property
     def name(self) -> str:
-        whole = f"{'int' if self.symmetric else 'uint'}{self.bits}"
-        parts = [whole if self.levels == "integer" else self.levels]
+        """A short name, such as "int4_group64". Training states keep each grid under it."""
+        parts = [self._stem]
         if self.outputs != 1:
             parts.append(f"block{self.outputs or 'all'}x{self.group or 'all'}")
         elif self.group:
@@ -63,181 +71,234 @@ class Format:
         return "_".join(parts if self.scale in ("float", "none") else [*parts, self.scale])
 
     @property
+    def _stem(self) -> str:
+        return self.levels
+
+    @property
     def block(self) -> Block:
-        """The weights that share a scale."""
+        """The outputs, inputs and kernel positions that share a scale."""
         return self.outputs, self.group, None
 
-    @property
-    def limits(self) -> tuple[float, float]:
-        """The lowest and the highest level."""
-        if not self.symmetric:
-            return 0, 2**self.bits - 1
-        top = self._levels.top
-        return -top - (self.levels == "integer"), top
+    @abstractmethod
+    def recipe_call(self) -> tuple[str, dict[str, Any]]:
+        """Returns the name of the function of `sf.formats` that makes this format, and its arguments."""
+
+    def _block_arguments(self) -> dict[str, Any]:
+        return {"group": self.group} if self.outputs == 1 else {"block": [self.outputs, self.group]}
+
+    # The levels.
 
     @property
-    def code_dtype(self) -> torch.dtype:
-        return self._levels.dtype if self.symmetric else torch.uint8
+    @abstractmethod
+    def limits(self) -> tuple[float, float]:
+        """The lowest and the highest level."""
+
+    @abstractmethod
+    def nearest(self, scaled: Tensor) -> Tensor:
+        """Rounds values that have been divided by their scale.
+
+        Args:
+            scaled: values within `limits`. They may be overwritten.
+
+        Returns:
+            A level for each value, in the same dtype.
+        """
+
+    @property
+    def has_zero(self) -> bool:
+        """Whether every grid holds zero. If not, `round` and a leaf's mask keep the zeros."""
+        return True
+
+    @property
+    def clip_margin(self) -> float:
+        """How far a value may pass the outer levels and still count as rounded, not as clipped."""
+        return 0.0
+
+    @property
+    def integer_bits(self) -> int | None:
+        """If the levels are integers that a runtime can take as they are, their width. Else None."""
+        return None
+
+    @property
+    def has_extra_negative_level(self) -> bool:
+        """Whether the levels reach one further below zero than above, as in two's complement."""
+        return False
+
+    # Fitting a grid.
 
     @property
     def grid_keys(self) -> tuple[str, ...]:
-        if self.scale == "none":
-            return ()
-        extra = ("tensor_scale",) if self.scale == "e4m3" else ()
-        return ("scale", *extra) if self.symmetric else ("scale", "zero_point")
+        """The parts of a grid."""
+        return ("scale",)
 
     @property
-    def _levels(self) -> Levels:
-        if self.levels != "integer":
-            return LEVELS[self.levels]
-        return Levels(self.bits, 2 ** (self.bits - 1) - 1, Tensor.round_, None, torch.int8)
+    def needs_search(self) -> bool:
+        """Whether `span` is so poor a range that weights take a least-squares search by default."""
+        return False
+
+    @property
+    def has_free_scale(self) -> bool:
+        """Whether a scale may be any float, so that a solver may refit it."""
+        return not self.overrides("round_scale", "cover")
+
+    @property
+    def uncoupled(self) -> Format:
+        """This format, or if its blocks share a second scale, a like one whose blocks do not."""
+        return self
+
+    def span(self, values: Tensor, axes: tuple[int, ...]) -> Span:
+        """Chooses the range that the levels should cover. By default it is the extremes.
+
+        Args:
+            values: a weight cut into blocks, or an activation. Short blocks are padded with zeros.
+            axes: the axes that run within one block.
+
+        Returns:
+            `(low, high)`, each reduced over `axes` with `keepdim=True`.
+        """
+        return values.amin(axes, True), values.amax(axes, True)
 
     def cover(self, low: Tensor, high: Tensor) -> Grid:
-        """The grid for values between `low` and `high`, and zero."""
-        if self.scale == "none":
-            return {}
-        low, high, top = upcast(low), upcast(high), self.limits[1]
-        if not self.symmetric:
+        """Computes the grid whose levels cover a range.
+
+        Args:
+            low: the low end of each block's range.
+            high: the high end of each block's range.
+
+        Returns:
+            A tensor shaped like `low` for each of `grid_keys`. A `tensor_scale` is a scalar.
+        """
+        low, high, (bottom, top) = upcast(low), upcast(high), self.limits
+        if self.symmetric:
+            return {"scale": self.round_scale(nonzero_scale(self._least_scale(low, high)))}
+        if "zero_point" in self.grid_keys:
             low, high = low.clamp(max=0), high.clamp(min=0)
-            # Halved first, so that the widest finite range does not overflow.
-            scale = self._allowed(_positive((high / 2 - low / 2) / (top / 2)))
+        # Halved first, so that the widest finite range does not overflow.
+        scale = (high / 2 - low / 2) / ((top - bottom) / 2)
+        if "zero_point" in self.grid_keys:
+            scale = self.round_scale(nonzero_scale(scale))
             return {"scale": scale, "zero_point": (low / scale).abs().round().clamp(max=top)}
-        size = high.maximum(-low)
-        if self.scale == "e8m0":  # the MX specification lines up exponents, and may clip a little
-            return {"scale": self._allowed(size / 2.0 ** (int(top).bit_length() - 1))}
-        if self.scale == "e4m3":
-            whole = _positive(size.amax() / (top * LEVELS["e4m3"].top))
-            return {"scale": self._allowed(size / top / whole), "tensor_scale": whole}
-        return {"scale": self._allowed(_positive(size / top))}
+        # A constant block takes a scale of its own size, so that the offset does not swamp it.
+        scale = self.round_scale(nonzero_scale(scale.where(scale != 0, low.abs() / (top - bottom))))
+        return {"scale": scale, "offset": low - bottom * scale}
+
+    def _least_scale(self, low: Tensor, high: Tensor) -> Tensor:
+        return high.maximum(-low) / self.limits[1]
+
+    def round_scale(self, scale: Tensor) -> Tensor:
+        """Rounds scales to the numbers that the format allows. By default it allows all.
+
+        Args:
+            scale: positive scales.
+
+        Returns:
+            Positive scales of the same shape and dtype.
+        """
+        return scale
+
+    def _nearest_scale(self, scale: Tensor) -> Tensor:
+        return self.round_scale(scale)
 
     def snap(self, grid: Grid) -> Grid:
-        """A grid that was averaged or learned, as one that this format can hold."""
-        if self.scale not in ("float", "none"):
-            scale = grid["scale"]
-            nudge = {"power_of_two": 0.5**0.5, "e8m0": 2**0.5, "e4m3": 1}[
-                self.scale
-            ]  # to the nearest
-            grid = {
-                **grid,
-                "scale": self._allowed(scale.detach() * nudge) + (scale - scale.detach()),
-            }
-        return grid if self.symmetric else {**grid, "zero_point": grid["zero_point"].round()}
+        """Returns a grid that was averaged or learned as one that the format can hold."""
+        grid = dict(grid)
+        if "scale" in grid:
+            free = grid["scale"].detach()
+            if (allowed := self._nearest_scale(free)) is not free:
+                grid["scale"] = allowed + (grid["scale"] - free)
+        if "zero_point" in grid:
+            grid["zero_point"] = grid["zero_point"].round()
+        return grid
+
+    # Rounding.
 
     def encode(self, values: Tensor, grid: Grid) -> Tensor:
-        """The nearest levels. An integer halfway between two goes to the even multiple."""
-        low, high = self.limits
-        scaled = upcast(values) / step_size(grid)
-        if self.symmetric:
-            return self._levels.nearest(scaled.clamp_min_(low).clamp_max_(high))
+        """Returns the nearest level to each of `values`. The `grid` broadcasts against them."""
+        (low, high), scaled = self.limits, in_steps(values, grid)
+        if "zero_point" not in grid:
+            return self.nearest(scaled.clamp_min_(low).clamp_max_(high))
         return scaled.round_().add_(grid["zero_point"]).clamp_min_(low).clamp_max_(high)
 
     def decode(self, levels: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
-        centred = levels if self.symmetric else levels - grid["zero_point"]
-        return downcast(centred * step_size(grid), dtype)
+        """Returns the values that `levels` stand for on `grid`, as `dtype`."""
+        centred = levels - grid["zero_point"] if "zero_point" in grid else levels
+        values = centred * step_size(grid)
+        return downcast(values + grid["offset"] if "offset" in grid else values, dtype)
 
     def round(self, values: Tensor, grid: Grid) -> Tensor:
-        """`values` moved onto the grid."""
-        return self.decode(self.encode(values, grid), grid, values.dtype)
+        """Returns `values` rounded onto `grid`. An exact zero stays zero in every format."""
+        rounded = self.decode(self.encode(values, grid), grid, values.dtype)
+        return rounded if self.has_zero else rounded.where(values != 0, 0.0)
+
+    # Storage.
+
+    @property
+    def code_dtype(self) -> torch.dtype:
+        """The dtype of the codes in memory."""
+        return torch.uint8 if self.bits <= 8 else torch.int32
 
     def to_codes(self, levels: Tensor) -> Tensor:
-        """What is stored for each level: an integer itself, or the bits of a float."""
-        table = self._levels.table
-        return levels.to(self.code_dtype) if table is None else codes_of(levels, table)
+        """Returns the code of each level. By default a level is its own code."""
+        return levels.to(self.code_dtype)
 
     def from_codes(self, codes: Tensor) -> Tensor:
-        if self._levels.table is None:
-            return codes.float() if codes.is_floating_point() else codes
-        table = torch.tensor(self._levels.table, dtype=torch.float32, device=codes.device)
-        return table.index_select(0, codes.flatten().int()).view(codes.shape)
+        """Returns the level of each code."""
+        return codes
 
-    def _allowed(self, scale: Tensor) -> Tensor:
-        if self.scale == "power_of_two":
-            below = floor_power_of_two(scale).clamp(min=torch.finfo(scale.dtype).tiny)
-            return torch.where(below < scale, 2 * below, below)
-        if self.scale == "e8m0":
-            return floor_power_of_two(scale).clamp(2.0**-126, 2.0**127)
-        if self.scale == "e4m3":
-            return LEVELS["e4m3"].nearest(scale.clamp(2.0**-6, LEVELS["e4m3"].top))
-        return scale
+    def pack_codes(self, codes: Tensor) -> Tensor:
+        """Returns flat `codes` as a file holds them."""
+        return pack(codes, self.bits)
+
+    def unpack_codes(self, packed: Tensor, count: int) -> Tensor:
+        """Returns the `count` codes in `packed`, or raises a `ValueError` if it has another number."""
+        return unpack(packed, self.bits, count)
+
+    def pack_grid(self, grid: Grid) -> Grid:
+        """Returns `grid` as a file holds it."""
+        return grid
+
+    def unpack_grid(self, packed: Grid, blocks: tuple[int, ...], dtype: torch.dtype) -> Grid:
+        """Returns a copy of the flat `packed` grid as `dtype`, with the shape `blocks`."""
+        return {
+            key: part.view(() if key == "tensor_scale" else blocks).to(dtype, copy=True)
+            for key, part in packed.items()
+        }
+
+    def grid_bytes(self, blocks: tuple[int, ...], float_bytes: int) -> int:
+        """Returns the size in a file of a grid of the shape `blocks`."""
+        return math.prod(blocks) * float_bytes * len(self.grid_keys)
+
+    def overrides(self, *methods: str, of: type[Format] | None = None) -> list[str]:
+        """Returns those of `methods` that this format defines otherwise than `of`, or `Format`."""
+        return [m for m in methods if getattr(type(self), m) is not getattr(of or Format, m)]
 
 
 def step_size(grid: Grid) -> Tensor | float:
-    """The value of the level 1."""
-    return (
-        grid["scale"] * grid["tensor_scale"] if "tensor_scale" in grid else grid.get("scale", 1.0)
-    )
+    """The distance from the level 0 to the level 1."""
+    if "tensor_scale" in grid:
+        return grid["scale"] * grid["tensor_scale"]
+    return grid.get("scale", 1.0)
 
 
-def integer(
-    bits: int,
-    *,
-    symmetric: bool = True,
-    group: int | None = None,
-    block: Shared = None,
-    power_of_two: bool = False,
-) -> Format:
-    """Integers of 2 to 8 bits: signed, or if not `symmetric`, unsigned around a zero point.
-
-    Args:
-        group: a scale for this many inputs of each output, in place of one for the whole output.
-        block: a scale for each `(outputs, inputs)`, where None is a whole axis, or for the "tensor".
-        power_of_two: fixed point: each scale is a power of two.
-    """
-    scale = "power_of_two" if power_of_two else "float"
-    return Format(bits, bool(symmetric), *_shared(group, block), "integer", scale)
+def in_steps(values: Tensor, grid: Grid) -> Tensor:
+    """`values` in units of the grid's step, as a new tensor."""
+    shifted = upcast(values) - grid["offset"] if "offset" in grid else upcast(values)
+    return shifted / step_size(grid)
 
 
-def ternary(*, group: int | None = None, block: Shared = None) -> Format:
-    """The levels -1, 0 and 1, in two bits."""
-    return Format(2, True, *_shared(group, block), "ternary")
+def nonzero_scale(scale: Tensor) -> Tensor:
+    """Gives a block of zeros the scale 1, in place."""
+    return scale.masked_fill_(scale == 0, 1)
 
 
-def fp8(
-    kind: Literal["e4m3", "e5m2"] = "e4m3", *, group: int | None = None, block: Shared = None
-) -> Format:
-    """The Open Compute Project's 8-bit floats. Values past the largest saturate."""
-    if kind not in ("e4m3", "e5m2"):
-        raise ValueError(f"kind must be 'e4m3' or 'e5m2', not {kind!r}")
-    return Format(8, True, *_shared(group, block), kind)
-
-
-def nf4(*, group: int | None = 64) -> Format:
-    """Sixteen quantiles of the normal distribution (Dettmers et al., 2023)."""
-    return Format(4, group=group, levels="nf4")
-
-
-def mxfp4() -> Format:
-    """The Open Compute Project's MXFP4: 4-bit floats, with a power of two for each 32."""
-    return Format(4, group=32, levels="e2m1", scale="e8m0")
-
-
-def nvfp4() -> Format:
-    """NVIDIA's NVFP4: 4-bit floats, with an 8-bit scale for each 16 and a float for the tensor."""
-    return Format(4, group=16, levels="e2m1", scale="e4m3")
-
-
-def bfloat16() -> Format:
-    """Plain bfloat16, with no scale."""
-    return Format(16, levels="bfloat16", scale="none")
-
-
-def float16() -> Format:
-    """Plain float16, with no scale. Values past the largest saturate."""
-    return Format(16, levels="float16", scale="none")
-
-
-def _shared(group: int | None, block: Shared) -> tuple[int | None, int | None]:
+def block_fields(group: int | None, block: Shared) -> dict[str, Any]:
+    """A format's `group` and `outputs`, from the arguments `group=` and `block=`."""
     if block is None:
-        return group, 1
+        return {"group": group, "outputs": 1}
     if group is not None:
         raise ValueError(f"pass group= or block=, not both: group={group} is block=(1, {group})")
     if block == "tensor":
-        return None, None
+        return {"group": None, "outputs": None}
     if not isinstance(block, (tuple, list)) or len(block) != 2:
         raise ValueError(f"block is (outputs, inputs) or 'tensor', not {block!r}")
-    return block[1], block[0]
-
-
-def _positive(scale: Tensor) -> Tensor:
-    """A block of zeros takes the scale 1."""
-    return scale.masked_fill_(scale == 0, 1)
+    return {"group": block[1], "outputs": block[0]}

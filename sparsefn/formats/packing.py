@@ -1,55 +1,20 @@
-"""Codes packed end to end, lowest bit first, and scales in the fewest bytes that hold them."""
+"""Numbers packed end to end, lowest bit first, and the bytes that a leaf takes in a file."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sparsefn.base.layout import Layout
-from sparsefn.formats.compressed import Compressed
-from sparsefn.formats.format import Format, Grid
 
-_SCALE_DTYPES = {"e4m3": torch.float8_e4m3fn, "e8m0": torch.float8_e8m0fnu}
-
-
-def pack_codes(codes: Tensor, format: Format) -> Tensor:
-    if format.bits == 16:
-        return codes
-    return pack(
-        codes.view(torch.uint8).add(_offset(format)).bitwise_and_(2**format.bits - 1), format.bits
-    )
-
-
-def unpack_codes(packed: Tensor, format: Format, count: int) -> Tensor:
-    if format.bits == 16:
-        if packed.shape != (count,) or packed.dtype != format.code_dtype:
-            raise ValueError(
-                f"{count} values of {format.name} are claimed for {packed.nbytes} bytes"
-            )
-        return packed.clone()
-    codes, spare = unpack(packed, format.bits, count).sub_(_offset(format)), 8 - format.bits
-    if format.code_dtype == torch.uint8:
-        return codes
-    return codes.bitwise_left_shift_(spare).view(torch.int8).bitwise_right_shift_(spare)  # signs
-
-
-def pack_grid(grid: Grid, format: Format) -> Grid:
-    packed = dict(grid)
-    if "zero_point" in grid:
-        packed["zero_point"] = grid["zero_point"].to(torch.uint8)
-    if "scale" in grid and format.scale in _SCALE_DTYPES:
-        packed["scale"] = grid["scale"].to(_SCALE_DTYPES[format.scale]).view(torch.uint8)
-    return packed
-
-
-def unpack_grid(packed: Grid, format: Format, dtype: torch.dtype) -> Grid:
-    if "scale" in packed and format.scale in _SCALE_DTYPES:
-        packed = {**packed, "scale": packed["scale"].view(_SCALE_DTYPES[format.scale])}
-    return {key: part.to(dtype, copy=True) for key, part in packed.items()}
+if TYPE_CHECKING:
+    from sparsefn.formats.compressed import Compressed
+    from sparsefn.formats.format import Format
 
 
 def stored_bytes(leaf: Tensor | Compressed) -> int:
@@ -67,25 +32,28 @@ def bytes_for(
     format: Format | None,
     layout: Layout,
 ) -> int:
-    """The same, before there is a leaf. `kept` is None where there is no mask."""
+    """`stored_bytes`, before there is a leaf. `kept` is None where there is no mask."""
     count = math.prod(shape)
     size = _length(count if kept is None else kept, format.bits if format else 8 * dtype.itemsize)
-    if format is not None and format.grid_keys:
-        wide = max(4, dtype.itemsize)
-        each = (1 if format.scale in _SCALE_DTYPES else wide) + (not format.symmetric)
-        size += each * math.prod(layout.block_grid(shape, format.block)) + wide * (
-            format.scale == "e4m3"
-        )
-    return size if kept is None else size + _length(count, 1)
+    if format is not None:
+        size += format.grid_bytes(layout.block_grid(shape, format.block), max(4, dtype.itemsize))
+    if kept is None:
+        return size
+    return size + (8 * (count - kept) if lists_zeros(format, count, kept) else _length(count, 1))
 
 
-def _offset(format: Format) -> int:
-    """What a signed code is stored above. Bytes wrap around, and so does the lowest code."""
-    return 2 ** (format.bits - 1) - 1 if format.code_dtype == torch.int8 else 0
+def lists_zeros(format: Format | None, count: int, kept: int) -> bool:
+    """Whether a file lists a leaf's zeros by index. A mask for a few would double a 1-bit weight."""
+    return format is not None and not format.has_zero and 64 * (count - kept) < count
 
 
 def pack(numbers: Tensor, bits: int) -> Tensor:
-    """Bytes that hold `bits` bits of each of `numbers`, which are bool or uint8."""
+    """Bytes that hold `bits` bits of each of `numbers`, which are bool, uint8, or past 8 bits int32."""
+    if bits > 8:
+        pairs = numbers.reshape(-1, 1).numpy().astype("<u2").view(np.uint8)
+        if bits < 16:
+            pairs = np.packbits(np.unpackbits(pairs, 1, bits, "little"), bitorder="little")
+        return torch.from_numpy(pairs.reshape(-1))
     flat = numbers.reshape(-1).numpy().view(np.uint8)
     if bits == 1:
         return torch.from_numpy(np.packbits(flat, bitorder="little"))
@@ -101,10 +69,15 @@ def pack(numbers: Tensor, bits: int) -> Tensor:
 
 
 def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
-    """The `count` numbers in `packed`, as uint8. The count is checked before anything is allocated."""
+    """The `count` numbers in `packed`, as `pack` takes them. The count is checked first."""
     if packed.dtype != torch.uint8 or packed.shape != (_length(count, bits),):
         raise ValueError(f"{count} values of {bits} bits are claimed for {packed.nbytes} bytes")
     flat = packed.numpy()
+    if bits > 8:
+        if bits < 16:
+            digits = np.unpackbits(flat, count=count * bits, bitorder="little")
+            flat = np.packbits(digits.reshape(count, bits), 1, "little").reshape(-1)
+        return torch.from_numpy(flat.view("<u2").astype(np.int32))
     if bits == 1:
         return torch.from_numpy(np.unpackbits(flat, count=count, bitorder="little"))
     if bits == 8:

@@ -1,4 +1,4 @@
-"""A grid for each block of one weight."""
+"""Fitting a scale and a zero point to each block of one weight."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from torch import Tensor
 from sparsefn.base.chunking import chunk_slices
 from sparsefn.base.layout import WITHIN_BLOCK, Layout
 from sparsefn.base.sharding import is_sharded
-from sparsefn.formats.format import Format, Grid
+from sparsefn.formats.format import Format, Grid, Span
 from sparsefn.quantization import sharded
-from sparsefn.quantization.scales import Sample, Scales, Span, least_error_span
+from sparsefn.quantization.scales import Sample, Scales, least_error_span
 
 
 def fit_grid(
@@ -24,21 +24,22 @@ def fit_grid(
     *,
     lasting: bool = True,
 ) -> Grid:
-    """It broadcasts against the weight's tiles.
+    """Computes the grid of each block of `weight`. It broadcasts against the weight's tiles.
 
     Args:
-        importance: of each weight, in a search.
+        scales: how to choose each block's range. None is the format's own default.
+        importance: how much each weight's error counts, in a search.
         lasting: the grid will outlive these values, so a block of zeros needs room to grow.
     """
-    default = least_error_span if format.levels == "ternary" else None
+    default = least_error_span if format.needs_search else None
     span = (scales.span if scales else default) if format.grid_keys else None
 
-    def extremes(values: Tensor, layout: Layout) -> Span:
+    def block_ranges(values: Tensor, layout: Layout) -> Span:
         tiles = layout.tile(values, format.block)
-        low, high = tiles.amin(WITHIN_BLOCK, True), tiles.amax(WITHIN_BLOCK, True)
+        low, high = format.span(tiles, WITHIN_BLOCK)
         if span is None:
             return low, high
-        return _searched(
+        return _search_in_chunks(
             span, Sample(tiles, WITHIN_BLOCK, low, high), values, format, layout, importance
         )
 
@@ -51,12 +52,19 @@ def fit_grid(
         return format.cover(low, high)
 
     if not is_sharded(weight):
-        return cover(*extremes(weight.detach(), layout))
-    needs = {"searches": span is not None, "couples": lasting or format.scale == "e4m3"}
-    return sharded.fitted(weight.detach(), format, layout, extremes, cover, **needs)
+        return cover(*block_ranges(weight.detach(), layout))
+    return sharded.fit_grid(
+        weight.detach(),
+        format,
+        layout,
+        block_ranges,
+        cover,
+        whole_blocks=span is not None or bool(format.overrides("span")),
+        couples=lasting or format.uncoupled is not format,
+    )
 
 
-def _searched(
+def _search_in_chunks(
     span: Callable[[Sample, Format], Span],
     whole: Sample,
     weight: Tensor,
@@ -68,14 +76,10 @@ def _searched(
     if importance is None and tiles.numel() > weight.numel():
         importance = torch.ones_like(weight)  # the padding of a short block counts for nothing
     counts = None if importance is None else layout.tile(importance, format.block)
-    found = [
-        span(
-            Sample(
-                tiles[at], WITHIN_BLOCK, low[at], high[at], counts if counts is None else counts[at]
-            ),
-            format,
-        )
-        for at in ([(slice(None),)] if torch.compiler.is_compiling() else chunk_slices(tiles, 1))
-    ]
-    lows, highs = zip(*found, strict=True)
+    chunks = [(slice(None),)] if torch.compiler.is_compiling() else chunk_slices(tiles, 1)
+    samples = (
+        Sample(tiles[at], WITHIN_BLOCK, low[at], high[at], None if counts is None else counts[at])
+        for at in chunks
+    )
+    lows, highs = zip(*[span(sample, format) for sample in samples], strict=True)
     return torch.cat(lows, 1), torch.cat(highs, 1)

@@ -19,14 +19,24 @@ from sparsefn.core.transform import Transform
 def lora(
     where: Selector, rank: int, *, alpha: float | None = None, also_train: Selector | None = None
 ) -> Transform:
-    """Train `weight + alpha / rank * left @ right` with the weight frozen (Hu et al., 2022).
+    """Trains low-rank adapters with the weights frozen (Hu et al., 2022, arXiv:2106.09685).
 
-    The sum is masked by the chain's pruners and rounded by its quantizers, so `sf.finalize` merges
-    the adapters and keeps both. They live in the state, and the chain's optimizer trains them.
+    A layer uses `weight + alpha / rank * left @ right`. That sum is masked by the chain's pruners
+    and rounded by its quantizers, so `sf.finalize` merges the adapters and keeps the compression.
+    The adapters live in the state, and the chain's optimizer trains them.
 
     Args:
-        alpha: by default the rank.
+        where: the weights to adapt, usually `sf.weights(model)`.
+        rank: the inner size of `left @ right`.
+        alpha: the change is scaled by `alpha / rank`. By default it is the rank.
         also_train: parameters to train as they are, such as a new head. All others are frozen.
+
+    Returns:
+        A transform, to chain after any pruners and before any quantizers.
+
+    >>> state = sf.lora("w", 2).init({"w": torch.ones(8, 4)})
+    >>> state["lora"]["learned"]["w:lora_left"].shape
+    torch.Size([1, 8, 2])
     """
     require_count("rank", rank, least=1)
     gain = 1.0 if alpha is None else alpha / rank
@@ -35,7 +45,7 @@ def lora(
         earlier = state and [name.rpartition(":")[0] for name in state["learned"]]
         return select_weights(where, params, earlier)
 
-    def blanks(params: Leaves, state: State | None) -> Leaves:
+    def zero_factors(params: Leaves, state: State | None) -> Leaves:
         factors = {}
         for name, layout in layouts_of(params, state).items():
             weight, dtype = params[name], compute_dtype(params[name])
@@ -49,7 +59,7 @@ def lora(
         return factors
 
     def init(params: Leaves, seed: int) -> State:
-        factors = {name: blank.contiguous() for name, blank in blanks(params, None).items()}
+        factors = {name: blank.contiguous() for name, blank in zero_factors(params, None).items()}
         for name, layout in layouts_of(params, None).items():
             # The factor that meets the input is random, as a linear layer's weight is.
             key = f"{name}:lora_{'left' if layout.transposed else 'right'}"
@@ -73,7 +83,7 @@ def lora(
     def check(params: Leaves, state: State) -> str | None:
         return describe_mismatch(
             state, dict.fromkeys(["learned", "also_train"])
-        ) or describe_mismatch(state["learned"], blanks(params, state))
+        ) or describe_mismatch(state["learned"], zero_factors(params, state))
 
     return Transform(
         init,

@@ -30,16 +30,24 @@ def quantize(
     start: int = 0,
     freeze: int | None = None,
 ) -> Transform:
-    """Train through rounded weights, with straight-through gradients (Bengio et al., 2013).
+    """Rounds weights in the forward pass, for quantization-aware training or for `sf.oneshot`.
+
+    This is fake quantization: the parameters stay floats, and their gradients pass the rounding by
+    the straight-through estimator (Bengio et al., 2013, arXiv:1308.3432). Zeros stay zero.
 
     Args:
         where: the leaves to quantize, usually `sf.weights(model)`.
         format: such as `sf.formats.integer(8)`, or a mapping from selector to format or to None.
-        activations: a format for each selected layer's input. It chains `sf.quantize_activations`,
-            with `dynamic` and the options below.
+        activations: a format for each selected layer's input, or such a mapping. It chains
+            `sf.quantize_activations`, with the options below.
+        dynamic: work out the scale of an input at each call, for the whole "tensor" or for each
+            "token". By default inputs have static scales.
         scales: one of `sf.scales`. By default min-max, or least squares for ternary weights.
         start: the applied updates before rounding begins.
         freeze: the applied updates after which scales no longer change.
+
+    Returns:
+        A transform, to chain after the optimizer and any pruners.
 
     >>> tx, params = sf.quantize("w", sf.formats.integer(3)), {"w": torch.tensor([[3.0, 1.2, -0.8]])}
     >>> tx.view(params, tx.init(params))
@@ -75,9 +83,13 @@ def quantize_activations(
     start: int = 0,
     freeze: int | None = None,
 ) -> Transform:
-    """Round activations of the selected layers, each with one static scale unless `dynamic`.
+    """Rounds activations of the selected layers, each with one static scale unless `dynamic`.
+
+    Gradients pass straight through the rounding, except where a static range clipped the value.
 
     Args:
+        where: the weights whose layers to act on, usually `sf.weights(model)`.
+        format: such as `sf.formats.integer(8)`, or a mapping from selector to format or to None.
         at: one or more of "inputs", "outputs", "adds", "attention" and "relus". All but the first
             need `tx.init(params, model=model, example=batch)`.
         dynamic: work out a scale at each call, for the whole "tensor" or for each "token". A format
@@ -86,6 +98,15 @@ def quantize_activations(
             below; calibration tries three, and keeps the one that changes the model's output least.
         start: the applied updates before rounding begins. Ranges are observed from the first.
         freeze: the applied updates after which scales no longer change.
+
+    Returns:
+        A transform.
+
+    >>> model, x = torch.nn.Linear(4, 2), torch.randn(8, 4)
+    >>> tx = sf.quantize_activations(sf.weights(model), sf.formats.integer(8))
+    >>> small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model), model=model, batches=[x]))
+    >>> small["weight"].activations["input"].format
+    Format(int8)
     """
     timing = _checked(format, scales, start, freeze)
     if dynamic not in (None, "tensor", "token"):

@@ -1,8 +1,7 @@
-"""Scales: how the range that a grid covers is chosen."""
+"""Ways to choose the range that a format's levels cover, for `scales=`."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,20 +13,36 @@ from torch import Tensor
 from sparsefn.base.chunking import CHUNK
 from sparsefn.base.dtypes import to_device, upcast
 from sparsefn.base.validation import require_within
-from sparsefn.formats.format import Format
+from sparsefn.formats.format import Format, Span
 
-__all__ = ["Scales", "learned", "least_squares", "min_max", "moving_average", "percentile"]
-
-Span = tuple[Tensor, Tensor]
+__all__ = [
+    "Sample",
+    "Scales",
+    "learned",
+    "least_squares",
+    "min_max",
+    "moving_average",
+    "percentile",
+]
 
 _COARSE = tuple(0.7**power for power in range(12))
 _FINE = tuple(1.045**power for power in (0, -1, 1, -2, 2, -3, 3, -4, 4, -5, -6))
 
 
 class Sample(NamedTuple):
-    """Values that run along `axes` within each block, and each block's true extremes.
+    """What the `span` function of a `Scales` chooses a range from.
 
-    `counts` says how much each value weighs, and None is all alike.
+    Attributes:
+        values: a weight cut into blocks, or a sample or the histogram bins of an activation.
+        axes: the axes of `values` that run within one block.
+        low: the low end of each block's range, before any search.
+        high: the high end of that range.
+        counts: how much each value weighs. None is all alike.
+
+    >>> values = torch.tensor([-1.0, 0.5, 8.0])
+    >>> sample = sf.scales.Sample(values, (0,), values[:1], values[2:])
+    >>> sf.scales.percentile(60).span(sample, sf.formats.integer(8))
+    (tensor([-1.]), tensor([1.]))
     """
 
     values: Tensor
@@ -39,12 +54,16 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Scales:
-    """A way to choose ranges. The functions below make one.
+    """A way to choose ranges, which some libraries call an observer. `sf.scales` makes the usual ones.
 
     Attributes:
-        span: `(sample, format) -> (low, high)` for each block. None takes the extremes.
+        span: `(sample, format) -> (low, high)` for each block. None takes the format's own range,
+            which is the extremes unless the format says otherwise.
         rate: each update moves a range this share of the way to what the step saw.
         learned: the span is only a start, from which the chain's optimizer trains the scale.
+
+    >>> clipped = sf.scales.Scales(lambda sample, format: (0.9 * sample.low, 0.9 * sample.high))
+    >>> tx = sf.quantize("*", sf.formats.integer(4), scales=clipped)
     """
 
     span: Callable[[Sample, Format], Span] | None = None
@@ -53,29 +72,79 @@ class Scales:
 
 
 def min_max() -> Scales:
-    """Cover the extremes, so that nothing is clipped."""
+    """Covers the least and the greatest value of each block, so that nothing is clipped.
+
+    A format that defines its own `span`, as `integer(1)` does, uses that in place of the extremes.
+
+    Returns:
+        A value for `scales=`.
+
+    >>> tx = sf.quantize("*", sf.formats.ternary(), scales=sf.scales.min_max())
+    """
     return Scales()
 
 
 def moving_average(rate: float = 0.01) -> Scales:
-    """An exponential moving average of each step's extremes (Jacob et al., 2018)."""
+    """Follows each step's extremes by an exponential moving average.
+
+    After each update, `range += rate * (observed - range)` (Jacob et al., 2018, arXiv:1712.05877).
+
+    Args:
+        rate: the weight of the newest step, from 0 to 1.
+
+    Returns:
+        A value for `scales=`.
+
+    >>> tx = sf.quantize("*", sf.formats.integer(8), scales=sf.scales.moving_average(0.05))
+    """
     require_within("rate", rate, 0, 1)
     return Scales(rate=rate)
 
 
 def percentile(percent: float = 99.99) -> Scales:
-    """Cover this percentile of the magnitudes, or if asymmetric, clip as much at either end."""
+    """Covers a percentile of the magnitudes, and clips the outliers beyond it.
+
+    An asymmetric format clips that share at each end.
+
+    Args:
+        percent: the share of each block to cover, from 50 to 100.
+
+    Returns:
+        A value for `scales=`.
+
+    >>> tx = sf.quantize("*", sf.formats.integer(2), scales=sf.scales.percentile(75))
+    >>> w = torch.tensor([[1.0, -1.0, 2.0, 50.0]])
+    >>> tx.view(w, tx.init(w)).max()
+    tensor(2.)
+    """
     require_within("percent", percent, 50, 100)
     return Scales(functools.partial(_percentile, percent / 100))
 
 
 def least_squares() -> Scales:
-    """Search for the range whose rounding and clipping leave the least squared error."""
+    """Searches for the range that minimises `sum((round(x) - x)^2)`, as an MSE observer does.
+
+    The search tries a coarse and then a fine series of multiples of each block's extremes.
+
+    Returns:
+        A value for `scales=`.
+
+    >>> tx = sf.quantize("*", sf.formats.integer(3), scales=sf.scales.least_squares())
+    """
     return Scales(least_error_span)
 
 
 def learned() -> Scales:
-    """LSQ (Esser et al., 2020): start from least squares, then train each scale's logarithm."""
+    """Learned step size quantization, or LSQ (Esser et al., 2020, arXiv:1902.08153).
+
+    Each scale starts from `least_squares`, and the chain's optimizer then trains its logarithm.
+
+    Returns:
+        A value for `scales=`.
+
+    >>> quantizer = sf.quantize("*", sf.formats.integer(4), scales=sf.scales.learned())
+    >>> tx = sf.chain(sf.adamw(1e-3), quantizer)
+    """
     return Scales(least_error_span, learned=True)
 
 
@@ -85,8 +154,8 @@ def require_scales(scales: object) -> None:
 
 
 def least_error_span(sample: Sample, format: Format) -> Span:
-    if format.scale == "e4m3":  # its tensor scale would tie the candidates together
-        format = dataclasses.replace(format, scale="float")
+    """The search behind `least_squares`."""
+    format = format.uncoupled  # a scale for the whole tensor would tie the candidates together
     sample = sample._replace(values=upcast(sample.values))
     span = upcast(sample.low), upcast(sample.high)
     if format.symmetric:

@@ -13,30 +13,31 @@ from sparsefn.base.collectives import all_reduce
 from sparsefn.base.dtypes import upcast
 from sparsefn.base.layout import Layout
 from sparsefn.base.sharding import Shard, is_sharded, sides_of
-from sparsefn.formats.format import Format, Grid
-
-Span = tuple[Tensor, Tensor]
+from sparsefn.formats.format import Format, Grid, Span
 
 
-def fitted(
+def fit_grid(
     weight: Any,
     format: Format,
     layout: Layout,
-    extremes: Callable[[Tensor, Layout], Span],
+    block_ranges: Callable[[Tensor, Layout], Span],
     cover: Callable[[Tensor, Tensor], Grid],
     *,
-    searches: bool,
+    whole_blocks: bool,
     couples: bool,
 ) -> Grid:
-    """`cover(*extremes(weight, layout))`. Only a search needs whole blocks on one rank.
+    """Returns `cover(*block_ranges(weight, layout))`, computed from each rank's own part.
 
     Args:
+        whole_blocks: `block_ranges` needs each block on one rank. Extremes alone do not.
         couples: `cover` reads the largest of all blocks.
     """
-    part, placements = _part(weight, format, layout, searches)
+    part, placements = _part(weight, format, layout, whole_blocks)
     own, blocks = part.take(weight), layout.block_grid(weight.shape, format.block)
     shape = _local_grid(part, placements, blocks)
-    low, high = extremes(own, part.layout(layout)) if own.numel() else (own.new_zeros(shape),) * 2
+    low, high = (
+        block_ranges(own, part.layout(layout)) if own.numel() else (own.new_zeros(shape),) * 2
+    )
     across = [
         g
         for g, a, b in zip(part.groups, part.placements, placements, strict=True)
@@ -45,9 +46,8 @@ def fitted(
     sizes = all_reduce(upcast(torch.stack([-low, high]).flatten(1)), across, "MAX")
     largest = torch.cat([sizes.flatten(), sizes.new_zeros(1)]).amax()
     largest = all_reduce(largest, part.groups, "MAX") if couples else largest
-    low, high = torch.cat(
-        [sizes, largest.expand(2, 1)], 1
-    )  # one more block stands for other ranks'
+    # One more block stands for those of the other ranks.
+    low, high = torch.cat([sizes, largest.expand(2, 1)], 1)
     grid = cover(-low, high)
     return {
         k: part.wrapped(x[:-1].view(shape), placements, blocks) if x.ndim else x
@@ -56,6 +56,7 @@ def fitted(
 
 
 def rounded(weight: Any, format: Format, layout: Layout, grid: Grid) -> Tensor:
+    """Returns `weight` rounded onto `grid`, with each rank rounding its own part."""
     part, placements = _part(weight, format, layout, False)
     own, layout = part.take(weight), part.layout(layout)
     parts: Any = grid
@@ -68,7 +69,9 @@ def rounded(weight: Any, format: Format, layout: Layout, grid: Grid) -> Tensor:
     return part.give(own)
 
 
-def _part(weight: Any, format: Format, layout: Layout, searches: bool) -> tuple[Shard, list[Any]]:
+def _part(
+    weight: Any, format: Format, layout: Layout, whole_blocks: bool
+) -> tuple[Shard, list[Any]]:
     """This rank's part, and the grid's placements. An axis with one block is cut freely."""
     from torch.distributed.tensor import Replicate
 
@@ -79,7 +82,7 @@ def _part(weight: Any, format: Format, layout: Layout, searches: bool) -> tuple[
     ]
     part = Shard.of(
         weight,
-        [1 if one and not searches else side for one, side in zip(single, sides, strict=True)],
+        [1 if one and not whole_blocks else side for one, side in zip(single, sides, strict=True)],
     )
     axes = (0, 1, 3) if layout.stack_axis else (1, 3)
     return part, [

@@ -16,7 +16,10 @@ from sparsefn.formats.format import Format, Grid
 
 @dataclass(frozen=True)
 class Timing:
-    """Its part of the state is `step`, and `fixed`, which `freeze` or `sf.oneshot` sets."""
+    """A quantizer's `start` and `freeze`, and whether it `learns` its scales.
+
+    It owns two keys of the state: `step`, and `fixed`, which `freeze` or `sf.oneshot` sets.
+    """
 
     start: int
     freeze: int | None
@@ -46,6 +49,7 @@ class Timing:
         return {"step": state["step"], "active": self.started(state)}
 
     def ships(self, state: State, names: Collection[str], partial: bool) -> bool:
+        """Whether to ship `names` quantized. Before `start` that is an error, unless `partial`."""
         if not partial and not self.started(state):
             raise ValueError(
                 f"quantizing {format_names(names)} has not started: {int(state['step'])} of "

@@ -32,7 +32,7 @@ Plan = dict[str, tuple[Format, Layout]]
 
 @dataclass(frozen=True)
 class WeightQuantizer:
-    """The functions of one `sf.quantize`, over its settings.
+    """The hooks of one `sf.quantize`, as methods over its settings.
 
     The state keeps each grid under its format's name, so that it never serves another format.
     """
@@ -43,6 +43,7 @@ class WeightQuantizer:
     timing: Timing
 
     def plan(self, params: Leaves, state: State | None) -> Plan:
+        """The format and the layout of each leaf to quantize."""
         earlier = None if state is None else [*state["weights"], *state.get("float", ())]
         layouts = select_weights(self.where, params, earlier)
         parts = partition(self.format, {name: params[name] for name in layouts})
@@ -147,22 +148,21 @@ class WeightQuantizer:
             return self._fitted(self.plan(params, state), viewed())
 
         def averaged() -> State:
-            rate = self.scales and self.scales.rate
-            return {
-                name: {
-                    kind: {
-                        k: state["weights"][name][kind][k].lerp(v, rate) for k, v in grid.items()
-                    }
-                    for kind, grid in grids.items()
-                }
-                for name, grids in fitted().items()
-            }
+            rate, grids = self.scales and self.scales.rate, fitted()
+            for name, by_format in grids.items():
+                for format_name, new in by_format.items():
+                    old = state["weights"][name][format_name]
+                    new.update({key: old[key].lerp(part, rate) for key, part in new.items()})
+            return grids
 
         if self._averages:
             after["weights"] = compute_if(~state["fixed"], averaged, state["weights"])
-        elif self.timing.start if self.timing.learns else self.timing.freeze is not None:
-            due = after["step"] == self.timing.start if self.timing.learns else after["fixed"]
-            after["weights"] = compute_if(due & ~state["fixed"], fitted, state["weights"])
+        elif self.timing.learns and self.timing.start:  # learning begins from a fresh fit
+            due = (after["step"] == self.timing.start) & ~state["fixed"]
+            after["weights"] = compute_if(due, fitted, state["weights"])
+        elif not self.timing.learns and self.timing.freeze is not None:
+            due = after["fixed"] & ~state["fixed"]
+            after["weights"] = compute_if(due, fitted, state["weights"])
         return updates, after
 
     def problem(self, params: Leaves, state: State | None) -> dict[str, GridTarget]:

@@ -1,4 +1,4 @@
-"""Choosing the weights that stay, and their best values, under a Gram matrix with a unit diagonal."""
+"""Choosing a mask, and the best values of the kept weights, under a Hessian with a unit diagonal."""
 
 from __future__ import annotations
 
@@ -10,23 +10,19 @@ from torch import Tensor
 from sparsefn.base.masks import apply_mask
 from sparsefn.base.matmul import multiply, multiply_roughly
 
-_PENALTIES = (
-    0.1,
-    0.22,
-    0.46,
-    1.0,
-)  # they rise, so that the mask moves freely at first and then settles
+# They rise, so that the mask moves freely at first and then settles.
+_PENALTIES = (0.1, 0.22, 0.46, 1.0)
 _RAMP = 0.3  # the share of the iterations over which the sparsity rises
 
 
-def chosen(
-    target: Tensor, gram: Tensor, select: Callable[[Tensor, float], Tensor], iterations: int
+def choose_mask(
+    target: Tensor, hessian: Tensor, select: Callable[[Tensor, float], Tensor], iterations: int
 ) -> tuple[Tensor, Tensor]:
     """A mask, and values near the best for it, by ADMM (Boza, 2024; Meng et al., 2024).
 
     `select(values, share)` gives the mask at that share of the sparsity, which rises along the way.
     """
-    identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
+    identity = torch.eye(hessian.shape[1], dtype=hessian.dtype, device=hessian.device)
     sparse, dual, penalty = target, torch.zeros_like(target), None
     for done in range(iterations):
         wanted = _PENALTIES[done * len(_PENALTIES) // iterations]
@@ -34,7 +30,7 @@ def chosen(
             dual *= (penalty or wanted) / wanted
             penalty = wanted
             pull = penalty * torch.cholesky_inverse(
-                torch.linalg.cholesky(gram + penalty * identity)
+                torch.linalg.cholesky(hessian + penalty * identity)
             )
         free = (
             multiply_roughly((sparse - dual).sub_(target), pull).add_(target)
@@ -49,16 +45,18 @@ def chosen(
     return mask, sparse
 
 
-def fitted(target: Tensor, gram: Tensor, kept: Tensor, start: Tensor, iterations: int) -> Tensor:
+def fit_kept(
+    target: Tensor, hessian: Tensor, kept: Tensor, start: Tensor, iterations: int
+) -> Tensor:
     """The best values where `kept` is 1, by conjugate gradients on every output at once."""
     values, tiny = start * kept, torch.finfo(start.dtype).tiny
-    slope = multiply(target - values, gram).mul_(kept)
-    direction, size = slope.clone(), torch.linalg.vecdot(slope, slope)[..., None]
+    residual = multiply(target - values, hessian).mul_(kept)
+    direction, size = residual.clone(), torch.linalg.vecdot(residual, residual)[..., None]
     for _ in range(iterations):
-        bent = multiply(direction, gram).mul_(kept)
-        step = size / torch.linalg.vecdot(direction, bent)[..., None].clamp_min_(tiny)
+        curvature = multiply(direction, hessian).mul_(kept)
+        step = size / torch.linalg.vecdot(direction, curvature)[..., None].clamp_min_(tiny)
         values.addcmul_(step, direction)
-        slope.addcmul_(step, bent, value=-1)
-        size, before = torch.linalg.vecdot(slope, slope)[..., None], size
-        direction.mul_(size / before.clamp_min_(tiny)).add_(slope)
+        residual.addcmul_(step, curvature, value=-1)
+        size, before = torch.linalg.vecdot(residual, residual)[..., None], size
+        direction.mul_(size / before.clamp_min_(tiny)).add_(residual)
     return values

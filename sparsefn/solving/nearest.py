@@ -8,6 +8,7 @@ from sparsefn.solving.problem import Goal, Solution
 
 
 def round_to_nearest(weight: Tensor, goal: Goal, mask: Tensor | None = None) -> Solution:
+    """Applies `mask`, then rounds each weight on its own."""
     weight = weight if mask is None else weight * mask
     if goal.format is None:
         return Solution(weight, mask)

@@ -1,6 +1,6 @@
 """The default solver: refit the weight to the dense model's output, then prune and round it.
 
-With `H` the damped Gram matrix and `T` the refitted weight, all of it lowers `(W - T) H (W - T)^T`.
+With `H` the damped Hessian and `T` the refitted weight, all of it lowers `(W - T) H (W - T)^T`.
 """
 
 from __future__ import annotations
@@ -31,11 +31,12 @@ class Effort:
 
 
 def refit(effort: Effort, weight: Tensor, statistics: Statistics, goal: Goal) -> Solution:
-    gram, norms = _unit_gram(statistics)
+    """Refits by least squares, chooses the mask by ADMM, and rounds with error feedback."""
+    hessian, norms = _unit_hessian(statistics)
     target, alive_weight = weight * norms, goal.holding(weight)
     if statistics.drift is not None:
         pull = _PULL if goal.pattern is None and goal.held is None else 1.0
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(hessian))
         target.add_(multiply(statistics.drift / norms, inverse), alpha=pull)
 
     mask, solved, kept = None, target, alive_weight != 0
@@ -45,28 +46,28 @@ def refit(effort: Effort, weight: Tensor, statistics: Statistics, goal: Goal) ->
         def select(values: Tensor, share: float) -> Tensor:
             return goal.select(values if whole else alive(alive_weight, values), share)
 
-        mask, solved = admm.chosen(target, gram, select, effort.choosing)
+        mask, solved = admm.choose_mask(target, hessian, select, effort.choosing)
         kept = kept & mask
     partial = None if kept.all() else kept.to(target.dtype)
     if partial is not None:
-        solved = admm.fitted(
-            target, gram, partial, solved, effort.fitting if goal.pattern else _FROM_SCRATCH
+        solved = admm.fit_kept(
+            target, hessian, partial, solved, effort.fitting if goal.pattern else _FROM_SCRATCH
         )
     if goal.format is None:
         return Solution(solved / norms, mask)
-    rounded, grid = codes.rounded(
-        solved / norms, gram * norms * norms.mT, partial, goal, effort.polishing
+    rounded, grid = codes.quantize(
+        solved / norms, hessian * norms * norms.mT, partial, goal, effort.polishing
     )
     return Solution(rounded, mask, grid)
 
 
-def _unit_gram(statistics: Statistics) -> tuple[Tensor, Tensor]:
-    """The damped Gram matrix of inputs that are scaled to unit norm, and their norms."""
-    gram, rows = statistics.gram, statistics.rows
-    diagonal = gram.diagonal(dim1=1, dim2=2)
+def _unit_hessian(statistics: Statistics) -> tuple[Tensor, Tensor]:
+    """The damped Hessian of inputs that are scaled to unit norm, and their norms."""
+    hessian, rows = statistics.gram, statistics.rows
+    diagonal = hessian.diagonal(dim1=1, dim2=2)
     typical = diagonal.where(diagonal > 0, torch.nan).nanmedian(1, True).values.nan_to_num(1.0)
     norms = (diagonal + _FLOOR * typical).sqrt()[:, None]
-    unit = gram / norms / norms.mT
-    scarce = (gram.shape[1] / rows.clamp(min=1)).clamp(max=_MOST_DAMPING)[:, None]
+    unit = hessian / norms / norms.mT
+    scarce = (hessian.shape[1] / rows.clamp(min=1)).clamp(max=_MOST_DAMPING)[:, None]
     unit.diagonal(dim1=1, dim2=2).fill_(1).add_(_DAMPING + scarce)
     return unit, norms

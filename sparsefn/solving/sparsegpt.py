@@ -7,16 +7,19 @@ from torch import Tensor
 
 from sparsefn.solving.gptq import damped_hessian, gptq_grid, natural_order, solve_gptq
 from sparsefn.solving.problem import Goal, Solution, Statistics, alive
-from sparsefn.solving.sweeps import columns, feedback, rounding, sweep
+from sparsefn.solving.sweeps import column_rounder, columns, error_feedback, sweep
 
 _WINDOW = 128  # the columns for which a mask is chosen at once
 
 
 def solve_sparsegpt(damping: float, weight: Tensor, statistics: Statistics, goal: Goal) -> Solution:
+    """Prunes by `w^2 / [H^-1]_ii` as the sweep goes, with the error feedback of GPTQ."""
     if goal.pattern is None:
         return solve_gptq(damping, False, weight, statistics, goal)
     weight, order = goal.holding(weight), natural_order(goal, statistics.gram)
-    passed_on, costs = feedback(damped_hessian(statistics.gram, damping)[:, order][:, :, order])
+    feedback, costs = error_feedback(
+        damped_hessian(statistics.gram, damping)[:, order][:, :, order]
+    )
     back, roots, start = order.argsort(), costs.sqrt()[:, :, None], columns(weight, order)
     grid = gptq_grid(weight, goal) if goal.format else None
     grids = {key: columns(part, order) for key, part in goal.spread(grid).items()} if grid else {}
@@ -24,27 +27,30 @@ def solve_sparsegpt(damping: float, weight: Tensor, statistics: Statistics, goal
     kept = columns(goal.select(alive(weight, (start * roots)[:, back].mT)), order)
     window = goal.pattern.keep[1] if goal.pattern.keep else _WINDOW
     nonzero = (start != 0) & kept
-    settle, owed = rounding(goal.format, grids, nonzero), _owed(start, goal, window)
+    round_column, counts = (
+        column_rounder(goal.format, grids, nonzero),
+        _prune_counts(start, goal, window),
+    )
 
-    def choosing(at: int, values: Tensor) -> Tensor:
+    def prune_and_round(at: int, values: Tensor) -> Tensor:
         if at % window == 0:
             within = slice(at, at + window)
             scores = alive(start[:, within], values[:, :window] * roots[:, within])
-            kept[:, within] = _without_least(scores, goal, owed[at // window])
+            kept[:, within] = _drop_lowest(scores, goal, counts[at // window])
             nonzero[:, within] = kept[:, within] & (scores != 0)
-        return settle(at, values)
+        return round_column(at, values)
 
     adaptive = goal.pattern.cut is None
     solved = sweep(
         start.clone(),
-        passed_on,
-        choosing if adaptive else settle,
+        feedback,
+        prune_and_round if adaptive else round_column,
         block=-(-_WINDOW // window) * window,
     )
     return Solution(solved[:, back].mT, kept[:, back].mT, grid)
 
 
-def _owed(start: Tensor, goal: Goal, window: int) -> list[int]:
+def _prune_counts(start: Tensor, goal: Goal, window: int) -> list[int]:
     """How many weights each window loses: its zeros, and a like share of its others."""
     if goal.pattern and goal.pattern.keep:
         return [window - goal.pattern.keep[0]] * (start.shape[1] // window)
@@ -57,7 +63,7 @@ def _owed(start: Tensor, goal: Goal, window: int) -> list[int]:
     return running.diff(prepend=running.new_zeros(1)).long().tolist()
 
 
-def _without_least(scores: Tensor, goal: Goal, count: int) -> Tensor:
+def _drop_lowest(scores: Tensor, goal: Goal, count: int) -> Tensor:
     by_output = goal.pattern is not None and goal.pattern.keep is not None
     ranked, axis = (scores, 1) if by_output else (scores.flatten(), 0)
     least = ranked.topk(count, axis, largest=False, sorted=False).indices

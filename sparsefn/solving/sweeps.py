@@ -1,4 +1,4 @@
-"""Settling a weight one input at a time, while the others make up for it."""
+"""Error feedback: rounding or pruning one input at a time, while the later ones make up for it."""
 
 from __future__ import annotations
 
@@ -10,62 +10,67 @@ from torch import Tensor
 from sparsefn.base.matmul import multiply
 from sparsefn.formats.format import Format, Grid
 
-Settle = Callable[[int, Tensor], Tensor]
-"""Takes the number of a column, and the values of it and the rest of its block. Returns its own."""
+RoundColumn = Callable[[int, Tensor], Tensor]
+"""Takes a column's index, and its values with the rest of its block. Returns its final values."""
 
 
 def columns(matrices: Tensor, order: Tensor | None = None) -> Tensor:
-    """A copy with each input's weights together in memory: `[stack, inputs, outputs]`."""
+    """A copy as `[stack, inputs, outputs]`, so that each input's weights are together in memory."""
     if order is None:
         return matrices.mT.clone(memory_format=torch.contiguous_format)
     return matrices.mT.index_select(1, order)
 
 
-def feedback(gram: Tensor) -> tuple[Tensor, Tensor]:
-    """What a change to each input asks of the later ones, and the cost of a unit of that change.
+def error_feedback(hessian: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns how each input's error moves the later inputs, and the loss for a unit of that error.
 
-    These are the rows and the diagonal of the inverse's Cholesky factor (Frantar et al., 2023).
+    With `U` the upper Cholesky factor of the inverse Hessian, these are `-U[i, j] / U[i, i]` and
+    `1 / U[i, i]^2` (Frantar et al., 2023).
     """
-    upper = torch.linalg.cholesky(gram.flip(1, 2)).flip(1, 2)
-    identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
+    upper = torch.linalg.cholesky(hessian.flip(1, 2)).flip(1, 2)
+    identity = torch.eye(hessian.shape[1], dtype=hessian.dtype, device=hessian.device)
     diagonal = upper.diagonal(dim1=1, dim2=2)
     inverse = torch.linalg.solve_triangular(upper, identity, upper=True)
     return (-inverse * diagonal[:, :, None]).contiguous(), diagonal.square()
 
 
 def sweep(
-    values: Tensor, passed_on: Tensor, settle: Settle, before: Tensor | None = None, block: int = 32
+    values: Tensor,
+    feedback: Tensor,
+    round_column: RoundColumn,
+    before: Tensor | None = None,
+    block: int = 32,
 ) -> Tensor:
-    """Settle the columns of `values` in turn. It overwrites them.
+    """Rounds the columns of `values` in turn, in place.
 
-    What column `i` loses against `before`, or against its own value, moves each later column `j` by
-    `passed_on[i, j]` times as much.
+    The error of column `i` is measured against `before`, or else against its own value. It moves
+    each later column `j` by `feedback[i, j]` times as much. Later blocks are updated lazily.
     """
-    lost = torch.empty_like(values)
+    errors = torch.empty_like(values)
     for start in range(0, values.shape[1], block):
         within = slice(start, start + block)
-        some, links = values[:, within], passed_on[:, within, within, None]
+        current, local_feedback = values[:, within], feedback[:, within, within, None]
         if start:
-            some += multiply(passed_on[:, :start, within].mT, lost[:, :start])
-        losses = lost[:, within].split(1, 1)
-        befores = (some if before is None else before[:, within]).split(1, 1)
-        for at, column in enumerate(some.split(1, 1)):
-            settled = settle(start + at, some[:, at:])
-            torch.sub(befores[at], settled, out=losses[at])
-            column.copy_(settled)
-            some[:, at + 1 :].addcmul_(links[:, at, at + 1 :], losses[at])
+            current += multiply(feedback[:, :start, within].mT, errors[:, :start])
+        column_errors = errors[:, within].split(1, 1)
+        references = (current if before is None else before[:, within]).split(1, 1)
+        for at, column in enumerate(current.split(1, 1)):
+            rounded = round_column(start + at, current[:, at:])
+            torch.sub(references[at], rounded, out=column_errors[at])
+            column.copy_(rounded)
+            current[:, at + 1 :].addcmul_(local_feedback[:, at, at + 1 :], column_errors[at])
     return values
 
 
-def rounding(format: Format | None, grids: Grid, kept: Tensor | None) -> Settle:
-    """The `Settle` that zeroes what is not `kept` and rounds the rest. All are laid out as columns."""
-    parts = {key: part.split(1, 1) for key, part in grids.items()}
+def column_rounder(format: Format | None, grid: Grid, kept: Tensor | None) -> RoundColumn:
+    """Zeroes what is not `kept` and rounds the rest. `grid` and `kept` are laid out as `columns`."""
+    parts = {key: part.split(1, 1) for key, part in grid.items()}
     masks = None if kept is None else kept.split(1, 1)
 
-    def settle(at: int, values: Tensor) -> Tensor:
+    def round_column(at: int, values: Tensor) -> Tensor:
         column = values[:, :1] if masks is None else values[:, :1] * masks[at]
-        return (
-            column if format is None else format.round(column, {k: p[at] for k, p in parts.items()})
-        )
+        if format is None:
+            return column
+        return format.round(column, {key: part[at] for key, part in parts.items()})
 
-    return settle
+    return round_column

@@ -9,6 +9,7 @@ from sparsefn.solving.problem import Goal, Solution, Statistics, alive
 
 
 def solve_wanda(weight: Tensor, statistics: Statistics, goal: Goal) -> Solution:
+    """Keeps each output's weights of highest `|w| * ||x||`, and updates none of them."""
     weight = goal.holding(weight)
     if goal.pattern is None:
         return round_to_nearest(weight, goal)

@@ -14,8 +14,9 @@ from sparsefn.base.layout import Layout
 from sparsefn.base.trees import Leaves, Tree
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed
+from sparsefn.formats.entries import from_entry
 from sparsefn.formats.format import Format, Grid
-from sparsefn.formats.packing import unpack, unpack_codes, unpack_grid
+from sparsefn.formats.packing import unpack
 from sparsefn.storage.encoding import DEEPEST
 
 
@@ -82,16 +83,22 @@ def _compressed(parts: dict[str, Any], stored: Leaves) -> Compressed:
             values.view(shape), dtype, mask, activations=activations, output_range=span
         )
 
-    format, layout = Format(**parts["format"]), Layout(**parts["layout"])
-    codes = unpack_codes(kept, format, count)
+    format, layout = from_entry(parts["format"]), Layout(**parts["layout"])
+    if "zeros" in parts:
+        zeros = stored.pop(parts["zeros"])
+        codes = format.unpack_codes(kept, count - zeros.numel())  # before the mask is allocated
+        mask = _mask_without(zeros, shape)
+    else:
+        codes = format.unpack_codes(kept, count)
     wide = torch.promote_types(dtype, torch.float32)
-    grid = _grid(parts["grid"], stored, format, layout.block_grid(shape, format.block), wide)
+    blocks = layout.block_grid(shape, format.block)
+    grid = _grid(parts["grid"], stored, format, blocks, wide)
     if math.prod(layout.axes(shape)) != math.prod(shape):
         raise ValueError(f"{layout} does not fit the shape {shape}")
     if mask is not None:
-        zero = format.to_codes(grid.get("zero_point", torch.zeros(())))
-        zeros = layout.untile(zero.expand(layout.tiled_shape(shape, format.block)), shape)
-        codes = zeros.clone(memory_format=torch.contiguous_format).masked_scatter_(mask, codes)
+        zero = format.to_codes(format.encode(torch.zeros(blocks if grid else ()), grid))
+        filled = layout.untile(zero.expand(layout.tiled_shape(shape, format.block)), shape)
+        codes = filled.clone(memory_format=torch.contiguous_format).masked_scatter_(mask, codes)
     return Compressed(codes.view(shape), dtype, mask, format, layout, grid, activations, span)
 
 
@@ -100,7 +107,7 @@ def _activation(parts: dict[str, Any], stored: Leaves) -> Activation:
     threshold = _own(stored.pop(parts["threshold"])).view(()) if "threshold" in parts else None
     if "format" not in parts:
         return Activation(mask, threshold)
-    format = Format(**parts["format"])
+    format = from_entry(parts["format"])
     if "dynamic" in parts:
         return Activation(
             mask, threshold, format, dynamic=tuple(map(operator.index, parts["dynamic"]))
@@ -117,10 +124,16 @@ def _grid(
     blocks: tuple[int, ...],
     dtype: torch.dtype,
 ) -> Grid:
-    packed = {
-        k: stored.pop(keys[k]).view(() if k == "tensor_scale" else blocks) for k in format.grid_keys
-    }
-    return unpack_grid(packed, format, dtype)
+    packed = {part: stored.pop(keys[part]) for part in format.grid_keys}
+    return format.unpack_grid(packed, blocks, dtype)
+
+
+def _mask_without(zeros: Tensor, shape: tuple[int, ...]) -> Tensor:
+    mask = torch.ones(math.prod(shape), dtype=torch.bool)
+    fenced = torch.cat([zeros.new_tensor([-1]), zeros, zeros.new_tensor([len(mask)])])
+    if zeros.dtype != torch.int64 or not (fenced[1:] > fenced[:-1]).all():
+        raise ValueError(f"its list of zeros does not rise within the shape {shape}")
+    return mask.index_fill_(0, zeros, False).view(shape)
 
 
 def _bits(packed: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from sparsefn.base.sharding import is_sharded
 from sparsefn.base.trees import Leaves, Tree, child_name, open_node
+from sparsefn.formats import entries
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed
 from sparsefn.formats.format import Format, Grid
-from sparsefn.formats.packing import pack, pack_codes, pack_grid
+from sparsefn.formats.packing import lists_zeros, pack
 
 DEEPEST = 64
 
@@ -68,12 +69,16 @@ class _Encoder:
         parts: dict[str, Any] = {}
         values = leaf.values.reshape(-1)
         if leaf.mask is not None:
-            parts["mask"] = self.store(f"{name}:mask", pack(leaf.mask.cpu(), 1))
-            values = values.masked_select(leaf.mask.reshape(-1))
+            kept = leaf.mask.reshape(-1)
+            values = values.masked_select(kept)
+            if lists_zeros(leaf.format, len(kept), len(values)):
+                parts["zeros"] = self.store(f"{name}:zeros", (~kept).nonzero().flatten())
+            else:
+                parts["mask"] = self.store(f"{name}:mask", pack(kept.cpu(), 1))
         if leaf.format:
-            values = pack_codes(values.cpu(), leaf.format)
+            values = leaf.format.pack_codes(values.cpu())
             parts["layout"] = dataclasses.asdict(leaf.layout)
-            parts.update(self.scaled(leaf.format, leaf.grid, name))
+            parts |= self.quantization(leaf.format, leaf.grid, name, entries.FOR_WEIGHTS)
         if leaf.activations:
             parts["activations"] = {
                 place: self.activation(activation, f"{name}:{place}")
@@ -84,7 +89,11 @@ class _Encoder:
         return {**entry, **parts, "values": self.store(f"{name}:values", values)}
 
     def activation(self, activation: Activation, name: str) -> dict[str, Any]:
-        parts = self.scaled(activation.format, activation.grid, name) if activation.format else {}
+        parts: dict[str, Any] = {}
+        if activation.format:
+            static = activation.dynamic is None
+            needed = entries.FOR_STATIC_ACTIVATIONS if static else entries.FOR_DYNAMIC_ACTIVATIONS
+            parts = self.quantization(activation.format, activation.grid, name, needed)
         if activation.dynamic is not None:
             parts["dynamic"] = list(activation.dynamic)
         if activation.threshold is not None:
@@ -94,10 +103,12 @@ class _Encoder:
             parts["shape"] = list(activation.mask.shape)
         return parts
 
-    def scaled(self, format: Format, grid: Grid, name: str) -> dict[str, Any]:
-        packed = pack_grid(grid, format)
+    def quantization(
+        self, format: Format, grid: Grid, name: str, needed: tuple[str, ...]
+    ) -> dict[str, Any]:
+        packed = format.pack_grid(grid) if grid else {}
         keys = {key: self.store(f"{name}:{key}", part.flatten()) for key, part in packed.items()}
-        return {"format": dataclasses.asdict(format), "grid": keys}
+        return {"format": entries.to_entry(format, name, needed), "grid": keys}
 
     def store(self, key: str, tensor: Tensor) -> str:
         while key in self.stored or key == "__metadata__":

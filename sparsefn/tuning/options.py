@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparsefn import formats
 from sparsefn.base.layout import Layout
+from sparsefn.export.integers import is_integer
 from sparsefn.formats.format import Format
 from sparsefn.formats.packing import bytes_for
 from sparsefn.recipes.modifiers import call
@@ -56,9 +57,7 @@ def options_of(
     """Inputs are rounded where an int8 kernel could then run the layer."""
 
     def inputs(format: Format | None) -> Format | None:
-        return (
-            activations if format and format.levels == "integer" and format.group is None else None
-        )
+        return activations if format and is_integer(format) and format.group is None else None
 
     return [Option(float(s), f, inputs(f)) for s, f in itertools.product(sparsities, choices)]
 
@@ -91,22 +90,5 @@ def recipe_for(chosen: Mapping[str, Option], tables: set[str], solver: Any) -> R
 
 
 def _named(format: Format) -> Any:
-    for name in ("mxfp4", "nvfp4", "bfloat16", "float16"):
-        if getattr(formats, name)() == format:
-            return name
-    shared = (
-        {"group": format.group}
-        if format.outputs == 1
-        else {"block": [format.outputs, format.group]}
-    )
-    if format.levels == "integer":
-        own = {
-            "symmetric": None if format.symmetric else False,
-            "power_of_two": format.scale == "power_of_two" or None,
-        }
-        return call("integer", bits=format.bits, **own, **shared)
-    return (
-        call(format.levels, **shared)
-        if format.levels in ("ternary", "nf4")
-        else call("fp8", kind=format.levels, **shared)
-    )
+    function, arguments = format.recipe_call()
+    return call(function, **arguments) if arguments else function

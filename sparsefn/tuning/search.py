@@ -18,7 +18,7 @@ from sparsefn.base.selectors import Selector
 from sparsefn.base.table import Table
 from sparsefn.base.trees import Tree
 from sparsefn.base.validation import require_count, require_within
-from sparsefn.formats.format import Format, integer
+from sparsefn.formats import Format, integer
 from sparsefn.formats.packing import stored_bytes
 from sparsefn.models import state as model_state
 from sparsefn.models.batches import require_several

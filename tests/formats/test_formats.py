@@ -12,7 +12,11 @@ from tests.support import assert_near, assert_same
 
 F = sf.formats
 FORMATS = [
-    *(getattr(F, name)() for name in sf.available("formats") if name != "integer"),
+    *(
+        getattr(F, name)()
+        for name in sf.available("formats")
+        if name not in ("integer", "codebook")
+    ),
     F.fp8("e5m2", block="tensor"),
     F.fp8(block=(3, 16)),
     F.integer(3, block=(None, 5)),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,22 +11,38 @@ from torch import Tensor
 
 from sparsefn import formats
 from sparsefn.base.trees import Leaves
-from sparsefn.export.integers import by_output, integers, is_integer
+from sparsefn.export.integers import by_output, byte_integer_bits, integers, is_integer
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed
 from sparsefn.formats.format import Format
-from sparsefn.formats.packing import pack, pack_grid
+from sparsefn.formats.packing import pack
 
-_FP4 = {formats.nvfp4(): "nvfp4-pack-quantized", formats.mxfp4(): "mxfp4-pack-quantized"}
+
+class _Fp4(NamedTuple):
+    """What compressed-tensors calls an FP4 format."""
+
+    container: str
+    strategy: str
+    scale_dtype: torch.dtype
+
+
+_FP4 = {
+    formats.nvfp4(): _Fp4("nvfp4-pack-quantized", "tensor_group", torch.float8_e4m3fn),
+    formats.mxfp4(): _Fp4("mxfp4-pack-quantized", "group", torch.uint8),
+}
+
+
+def _is_fp8(format: Format) -> bool:
+    return replace(format, group=None, outputs=1) == formats.fp8()
 
 
 def container(leaf: Compressed, packs: bool = True) -> str:
     """The name of the layout on disk. Unless it `packs`, an integer takes a byte."""
     format, inputs = leaf.format, leaf.activations.get("input", Activation()).format
-    if format is None or format.scale == "none":
+    if format is None or not format.grid_keys:
         return "dense"
-    if not is_integer(format):
-        return _FP4.get(format, "float-quantized")
+    if not format.integer_bits:
+        return _FP4[format].container if format in _FP4 else "float-quantized"
     whole_bytes = inputs is not None and inputs.bits == format.bits == 8
     return "int-quantized" if whole_bytes else "pack-quantized" if packs else "naive-quantized"
 
@@ -36,12 +53,14 @@ def refusal(leaf: Compressed) -> str | None:
         return f"its {others[0]} is changed, and only inputs can be. Use at='inputs'"
     if inputs.mask is not None or inputs.threshold is not None:
         return "its input is made sparse. Leave that link out"
-    if format is None or format.scale == "none":
+    if format is None or not format.grid_keys:
         return (
             "its input is rounded and its weight is not. Quantize both" if inputs.format else None
         )
-    if not (is_integer(format) or format.levels == "e4m3" or format in _FP4):
-        nearest = "fp8('e4m3')" if format.bits == 8 else "integer(4, group=64)"
+    if not (byte_integer_bits(format) or _is_fp8(format) or format in _FP4):
+        nearest = "integer(4, group=64)"
+        if format.bits >= 8:
+            nearest = "integer(8)" if format.integer_bits else "fp8('e4m3')"
         return f"there is no {format.name}. Use sf.formats.{nearest}"
     width = leaf.shape[1]
     if format.group and width % format.group and (format.group < width or format in _FP4):
@@ -51,10 +70,11 @@ def refusal(leaf: Compressed) -> str | None:
         return "blocks cannot have zero points. Use symmetric=True"
     if inputs.format is None:
         return None
-    if format in _FP4 or inputs.format.group or inputs.format.scale != "float":
+    if format in _FP4 or inputs.format.group or not inputs.format.has_free_scale:
         return f"{format.name} weights take no {inputs.format.name} inputs. Leave activations= out"
-    if inputs.format.levels != format.levels:
-        like = "integer(8)" if is_integer(format) else "fp8()"
+    same_kind = inputs.format.levels == format.levels
+    if not same_kind or not (is_integer(inputs.format) or _is_fp8(inputs.format)):
+        like = "integer(8)" if format.integer_bits else "fp8()"
         return f"its weight and its input differ in kind. Use activations=sf.formats.{like}"
     return None
 
@@ -63,6 +83,7 @@ def scheme(leaf: Compressed, kind: str) -> dict[str, Any]:
     assert leaf.format is not None
     format, inputs = leaf.format, leaf.activations.get("input", Activation())
     weights = {**_numbers(format), **_sharing(format, leaf.shape), "dynamic": False}
+    weights["num_bits"] = format.integer_bits or format.bits  # one bit is shipped in two
     found = {"weights": weights, "input_activations": None, "format": kind}
     if inputs.format is not None:
         scope = {
@@ -87,11 +108,9 @@ def stored(leaf: Compressed, kind: str) -> Leaves:
     scale = by_output(leaf, "scale")
     found = {"weight_scale": shaped(scale), **_input_grid(leaf.activations.get("input"))}
     if format in _FP4:
-        packed = pack_grid({"scale": scale}, format)["scale"]
+        packed = format.pack_grid({"scale": scale})["scale"]
         found["weight_packed"] = pack(leaf.values, 4).view(len(scale), -1)
-        found["weight_scale"] = (
-            packed.view(torch.float8_e4m3fn) if format.scale == "e4m3" else packed
-        )
+        found["weight_scale"] = packed.view(_FP4[format].scale_dtype)
         if "tensor_scale" in leaf.grid:
             found["weight_global_scale"] = 1 / leaf.grid["tensor_scale"].float().view(1)
     elif (weight := integers(leaf)) is None:
@@ -100,7 +119,7 @@ def stored(leaf: Compressed, kind: str) -> Leaves:
         packs = kind == "pack-quantized"
         found |= (
             {
-                "weight_packed": _words(weight.codes, format.bits),
+                "weight_packed": _words(weight.codes, weight.bits),
                 "weight_shape": torch.tensor(leaf.shape),
             }
             if packs
@@ -108,21 +127,20 @@ def stored(leaf: Compressed, kind: str) -> Leaves:
         )
         if weight.zero is not None:
             down = packs and strategy != "tensor"
-            zero = _words(weight.zero.T, format.bits).T if down else shaped(weight.zero)
+            zero = _words(weight.zero.T, weight.bits).T if down else shaped(weight.zero)
             found["weight_zero_point"] = zero
     return {key: part.clone(memory_format=torch.contiguous_format) for key, part in found.items()}
 
 
 def _numbers(format: Format) -> dict[str, Any]:
-    kind = "int" if is_integer(format) else "float"
+    kind = "int" if format.integer_bits else "float"
     return {"num_bits": format.bits, "type": kind, "symmetric": format.symmetric}
 
 
 def _sharing(format: Format, shape: torch.Size) -> dict[str, Any]:
-    if format.scale == "e4m3":
-        return {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
-    if format.scale == "e8m0":
-        return {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+    if fp4 := _FP4.get(format):
+        dtype = str(fp4.scale_dtype)
+        return {"strategy": fp4.strategy, "group_size": format.group, "scale_dtype": dtype}
     group = format.group if format.group and format.group < shape[1] else None
     if format.outputs is None and group is None:
         return {"strategy": "tensor"}

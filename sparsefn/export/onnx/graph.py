@@ -63,11 +63,15 @@ class Graph(nn.Module):
             return self._store(name, leaf.values)
         codes = self._store(f"{name}:tiles", leaf.layout.tile(leaf.values, format.block))
         grid = {key: self._store(f"{name}:{key}s", part) for key, part in leaf.grid.items()}
+        mask = None
+        if leaf.mask is not None and leaf.needs_mask:
+            mask = self._store(f"{name}:mask", leaf.mask)
 
         def decoded() -> Tensor:
             parts = {key: part() for key, part in grid.items()}
             tiles = format.decode(format.from_codes(codes()).float(), parts, leaf.dtype)
-            return leaf.layout.untile(tiles, leaf.shape)
+            weight = leaf.layout.untile(tiles, leaf.shape)
+            return weight if mask is None else weight * mask()
 
         return decoded
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsefn import formats
-from sparsefn.export.integers import Integers, integers, is_integer, is_static_integer
+from sparsefn.export.integers import Integers, integers, is_static_integer
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models.graph import Operation, fused_chains
@@ -60,11 +60,8 @@ def refusal(leaf: Compressed) -> str | None:
         format = activation.format
         if format is None:
             continue
-        if (
-            not is_integer(format)
-            or format.group
-            or (activation.dynamic is not None and format.scale != "float")
-        ):
+        fixed_point = activation.dynamic is not None and not format.has_free_scale
+        if not format.integer_bits or format.group or fixed_point:
             return (
                 f"its {place} is {format.name}, which ONNX Runtime cannot round to. "
                 "Use activations=sf.formats.integer(8, symmetric=False)"

@@ -29,7 +29,12 @@ def candidates(layer: nn.Module, leaf: Compressed) -> dict[str, Build | None]:
         return dict(_for_convolution(layer, leaf))
     if type(layer) is nn.Linear or type(layer).__name__ == "Conv1D":
         return dict(_for_matrix(leaf, transposed=type(layer) is not nn.Linear))
-    if type(layer) is nn.Embedding and layer.max_norm is None and leaf.format:
+    if (
+        type(layer) is nn.Embedding
+        and layer.max_norm is None
+        and leaf.format
+        and not leaf.needs_mask
+    ):
         return {"lookup": lambda: quantized.Lookup(leaf), DENSE: None}
     return {DENSE: None}
 
@@ -62,13 +67,9 @@ def _for_matrix(leaf: Compressed, transposed: bool) -> Iterator[tuple[str, Build
     rivals = list(_integer_kernels(leaf)) if leaf.layout.transposed == transposed else []
     matrix = leaf.dense().T if transposed else leaf.dense()
     skipping = list(_sparse_kernels(matrix.contiguous()))
-    limit = (
-        _BEATS_FLOAT
-        if not rivals
-        else _BEATS_INT8
-        if rivals[0][0] == "int8"
-        else _BEATS_WEIGHT_ONLY
-    )
+    limit = _BEATS_FLOAT
+    if rivals:
+        limit = _BEATS_INT8 if rivals[0][0] == "int8" else _BEATS_WEIGHT_ONLY
     if int(matrix.count_nonzero()) <= limit * matrix.numel() * (1 + 1e-2) and matrix.is_cpu:
         yield from skipping
     yield from rivals

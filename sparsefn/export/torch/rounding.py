@@ -71,10 +71,8 @@ class Rounding(nn.Module):
 
 def _encoded(values: Tensor, step: Tensor, zero: int, low: float, high: float) -> Tensor:
     """`Format.encode` as bytes, in four passes where that takes seven, and in the cache."""
-    codes, odd = (
-        torch.empty_like(values, dtype=torch.uint8),
-        zero % 2,
-    )  # ties must not see the odd part
+    codes = torch.empty_like(values, dtype=torch.uint8)
+    odd = zero % 2  # it is added last, so that ties still round to even
     origin = _WHOLE + zero - odd
     pairs: Any = [(values, codes)]
     if values.numel() > 2 * CHUNK:
