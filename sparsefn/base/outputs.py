@@ -79,7 +79,7 @@ def check_file(
         if path.exists() and not path.is_file():
             raise ValueError(f"{path} is a device or a pipe. Name an ordinary file.")
         if not overwrite:
-            _refuse_inputs([path], inputs)
+            refuse_inputs([path], inputs)
             if holds_data(path) and not kind.recognises(path):
                 raise refusal(path, f"is not {kind.description}")
         if kind.suffixes is not None and path.suffix.lower() not in ("", *kind.suffixes):
@@ -107,9 +107,7 @@ def replacing_file(
     target = _resolved(path)
     with write_errors(path), scratch_folder(target) as scratch:
         yield (draft := scratch / "draft")
-        flush(draft, target)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft.replace(target)
+        move_into_place(draft, target)
 
 
 def check_folder(
@@ -156,7 +154,7 @@ def check_folder(
                     raise IsADirectoryError(f"{file} is a folder, where a file must go. Move it.")
                 outgoing[name] = None
         if not overwrite:
-            _refuse_inputs([folder, *(folder / name for name in outgoing)], inputs)
+            refuse_inputs([folder, *(folder / name for name in outgoing)], inputs)
             if foreign := [name for name, crc in outgoing.items() if crc is None]:
                 raise refusal(folder / foreign[0], "was written or changed by something else")
     return outgoing
@@ -178,7 +176,7 @@ def updating_folder(
         new = checksums(draft)
         outgoing = check_folder(folder, kind, overwrite=overwrite, inputs=inputs, new=new)
         for name in new:
-            flush(draft / name, target / name)
+            _flush(draft / name, target / name)
         _write_manifest(target, [*outgoing.items(), *new.items()])
         for name in sorted(outgoing, key=lambda name: name not in kind.entry_points):
             (target / name).unlink()
@@ -193,6 +191,14 @@ def refusal(path: PathLike, cause: str) -> ValueError:
     return ValueError(
         f"{path} exists and {cause}. Write somewhere else, or pass overwrite=True to replace it."
     )
+
+
+def refuse_inputs(outputs: Sequence[Path], inputs: Iterable[PathLike]) -> None:
+    """Raises if an output is one of `inputs`, under any spelling of its path or through a link."""
+    for source in filter(os.path.exists, inputs):
+        for output in outputs:
+            if output.exists() and output.samefile(source):
+                raise refusal(output, "is one of the inputs")
 
 
 def check_writable(path: PathLike) -> None:
@@ -228,7 +234,14 @@ def scratch_folder(target: Path) -> Iterator[Path]:
         yield Path(scratch)
 
 
-def flush(draft: Path, target: Path) -> None:
+def move_into_place(draft: Path, target: Path) -> None:
+    """Flushes `draft` and renames it to `target`, whose folders are created."""
+    _flush(draft, target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft.replace(target)
+
+
+def _flush(draft: Path, target: Path) -> None:
     """Puts `draft` on the disk, with the permissions of `target` or else of an ordinary file."""
     with draft.open("rb+") as file:
         os.fsync(file.fileno())
@@ -264,13 +277,6 @@ def checksums(folder: Path) -> dict[str, int]:
 
 def _resolved(path: PathLike) -> Path:
     return Path(os.path.realpath(path))
-
-
-def _refuse_inputs(outputs: Sequence[Path], inputs: Iterable[PathLike]) -> None:
-    for source in filter(os.path.exists, inputs):
-        for output in outputs:
-            if output.exists() and output.samefile(source):
-                raise refusal(output, "is one of the inputs")
 
 
 def _read_manifest(folder: Path) -> set[tuple[str, int]] | None:

@@ -20,7 +20,9 @@ from sparsefn.base.progress import progress
 from sparsefn.base.table import Table
 from sparsefn.base.trees import Tree
 from sparsefn.core.finalize import finalize
+from sparsefn.export.huggingface.folder import check_destination
 from sparsefn.export.refusals import require_support
+from sparsefn.formats.compressed import recipe_of
 from sparsefn.models import runner
 from sparsefn.models.runner import apply
 from sparsefn.models.weights import weights
@@ -32,14 +34,7 @@ _MOST_CHARACTERS = 2**24  # more than any calibration reads
 _MOST_TESTS = 32
 
 
-def require_output(model: str, out: Path) -> None:
-    if out.is_file():
-        raise ValueError(f"--out {out} is a file. Name a folder.")
-    if Path(model).exists() and out.exists() and out.samefile(model):
-        raise ValueError("--out would overwrite the model itself. Name another folder.")
-
-
-def pretrained(
+def load_model(
     name: str, device: str, *, causal: bool = True, tokenizes: bool = True
 ) -> tuple[Any, Any]:
     hf = import_optional("transformers", "transformers")
@@ -68,12 +63,12 @@ def pretrained(
     return model.eval(), hf.AutoTokenizer.from_pretrained(name) if tokenizes else None
 
 
-def windows(
+def token_windows(
     model: Any, tokenizer: Any, path: Path, samples: int, length: int
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Windows to calibrate on, and others to test on, spread over the text."""
     length = min(length, getattr(model.config, "max_position_embeddings", None) or length)
-    tokens = tokenizer(_text_of(path), return_tensors="pt", verbose=False).input_ids.to(
+    tokens = tokenizer(read_text(path), return_tensors="pt", verbose=False).input_ids.to(
         model.device
     )
     whole = list(tokens[:, : tokens.shape[1] // length * length].split(length, 1))
@@ -84,25 +79,23 @@ def windows(
     tests = min(_MOST_TESTS, samples, len(whole) // 2)
     count = min(len(whole), samples + tests)
     spread = [whole[at * len(whole) // count] for at in range(count)]
-    held = {at * count // tests for at in range(tests)}
-    return [x for at, x in enumerate(spread) if at not in held], [spread[at] for at in sorted(held)]
+    test_indices = {at * count // tests for at in range(tests)}
+    calibration = [window for at, window in enumerate(spread) if at not in test_indices]
+    return calibration, [spread[at] for at in sorted(test_indices)]
 
 
-def pruning(sparsity: str | None) -> list[Any]:
+def pruning_links(sparsity: str | None) -> list[Any]:
     if sparsity is None:
         return []
     if found := re.fullmatch(r"([1-9]\d?):([1-9]\d?)", sparsity):
         n, m = map(int, found.groups())
-        return (
-            [call("prune", sparsity=1 - n / m, pattern=call("n_of_m", n=n, m=m))]
-            if n < m
-            else pruning("")
-        )
-    if not re.fullmatch(r"0?\.\d+|0|\d\d?(\.\d+)?%", sparsity):
-        raise ValueError("--sparsity must be below 1 and like 0.5, 50% or 2:4")
-    return [
-        call("prune", sparsity=float(sparsity[:-1]) / 100 if "%" in sparsity else float(sparsity))
-    ]
+        if n < m:
+            return [call("prune", sparsity=1 - n / m, pattern=call("n_of_m", n=n, m=m))]
+    elif re.fullmatch(r"0?\.\d+|0", sparsity):
+        return [call("prune", sparsity=float(sparsity))]
+    elif re.fullmatch(r"\d\d?(\.\d+)?%", sparsity):
+        return [call("prune", sparsity=float(sparsity[:-1]) / 100)]
+    raise ValueError("--sparsity must be below 1 and like 0.5, 50% or 2:4")
 
 
 def recipe_for(model: Any, links: list[Any], bits: int | None, group: int | None) -> recipes.Recipe:
@@ -123,21 +116,25 @@ def compress(
     calibration: list[Tensor],
     tests: list[Tensor],
     out: Path,
+    *,
+    overwrite: bool,
+    inputs: list[Path],
 ) -> Table:
+    """Compresses the model, exports it to `out`, and returns perplexity and size before and after."""
     tx = recipe.build(model, 1, optimizer=False, teacher=False, example=calibration[0])
     params = dict(model.named_parameters())
 
-    def shipped(batches: list[Tensor], solver: Any) -> Tree:
+    def compressed(batches: list[Tensor], solver: Any) -> Tree:
         return finalize(tx, *oneshot(tx, params, model=model, batches=batches, solver=solver))
 
     # A rehearsal finds what the folder cannot hold before the long work, and not after it.
-    require_support(
-        "compressed-tensors",
-        export.support("huggingface", model, shipped([calibration[0][:, :16]], nearest())),
-    )
+    rehearsal = compressed([calibration[0][:, :16]], nearest())
+    require_support("compressed-tensors", export.support("huggingface", model, rehearsal))
+    check_destination(out, tokenizer, recipe_of(rehearsal), overwrite=overwrite, inputs=inputs)
+    del rehearsal
     before = _perplexity(model, params, tests)
-    small = shipped(calibration, recipe.solver)
-    export.huggingface(model, small, out, tokenizer=tokenizer)
+    small = compressed(calibration, recipe.solver)
+    export.huggingface(model, small, out, tokenizer=tokenizer, overwrite=overwrite)
     rows = {
         "before": {"perplexity": before, **_sizes(analysis.layers(model))},
         "after": {
@@ -150,7 +147,7 @@ def compress(
     )
 
 
-def shipped(model: Any, folder: Path) -> Tree:
+def exported_weights(model: Any, folder: Path) -> Tree:
     """The weights of a folder that transformers loads, in floats."""
     loaded = type(model).from_pretrained(folder)
     with torch.no_grad():
@@ -177,18 +174,26 @@ def _perplexity(model: Any, tree: Tree, tests: list[Tensor]) -> float:
     )
 
 
-def _text_of(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """The start of a text file, or the "text" of each line of a JSON Lines file."""
     try:
         with path.open(encoding="utf-8-sig") as file:
-            if path.suffix.lower() != ".jsonl":
-                return file.read(_MOST_CHARACTERS)
-            lines = file.readlines(_MOST_CHARACTERS)
+            text = file.read(_MOST_CHARACTERS)
+            is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+            text += file.readline() if is_json else ""  # the rest of the last line
+        is_text = "\0" not in text  # UTF-16 and binary files may decode without an error
     except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as that.") from None
+        is_text = False
+    if not is_text:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as that.")
+    if not is_json:
+        return text
     texts = []
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(text.split("\n"), 1):
         try:
             texts += [json.loads(line)["text"] + "\n\n"] if line.strip() else []
         except (ValueError, LookupError, TypeError, RecursionError):
-            raise ValueError(f'{path}, line {number}: it must be JSON with a "text"') from None
+            raise ValueError(
+                f'{path}, line {number}: each line must be one JSON object with a "text"'
+            ) from None
     return "".join(texts)

@@ -8,11 +8,15 @@ from typing import Annotated
 import typer
 
 from sparsefn import analysis, recipes
+from sparsefn.base import outputs
 from sparsefn.base.table import Table
 from sparsefn.cli import language, timelines
+from sparsefn.export.huggingface.folder import check_destination
 from sparsefn.recipes.documents import parse
+from sparsefn.reporting.page import REPORT
 from sparsefn.reporting.page import report as make_report
 from sparsefn.storage.files import load
+from sparsefn.storage.shards import RECIPE
 
 app = typer.Typer(
     help="Prune and quantize PyTorch models.", no_args_is_help=True, add_completion=False
@@ -21,6 +25,9 @@ recipe_app = typer.Typer(help="Check, convert and plot recipes.", no_args_is_hel
 app.add_typer(recipe_app, name="recipe")
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace an input, or what sparsefn did not write.")
+]
 Model = Annotated[str, typer.Argument(help="A Hugging Face name or folder.")]
 Source = Annotated[
     Path, typer.Argument(help="A recipe of ours, of SparseML or of Neural Compressor.")
@@ -49,7 +56,8 @@ def compress(
     overrides: Overrides = None,
     samples: Samples = 32,
     length: Length = 512,
-    device: str = "cpu",
+    device: Annotated[str, typer.Option(help="Where the model runs.")] = "cpu",
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Compress a causal language model in one shot, and give its perplexity before and after."""
@@ -59,13 +67,17 @@ def compress(
         raise ValueError("--set changes a recipe. Pass --recipe, or leave it out.")
     if group is not None and bits is None:
         raise ValueError("--group goes with --bits. Pass that, or leave it out.")
-    language.require_output(model, out)
+    inputs = [path for path in (Path(model), data, recipe) if path is not None]
+    check_destination(out, overwrite=overwrite, inputs=inputs)
     plan = None if recipe is None else _recipe(recipe, overrides)
-    pruning = language.pruning(sparsity)
-    loaded, tokenizer = language.pretrained(model, device)
-    calibration, tests = language.windows(loaded, tokenizer, data, samples, length)
+    pruning = language.pruning_links(sparsity)
+    loaded, tokenizer = language.load_model(model, device)
+    calibration, tests = language.token_windows(loaded, tokenizer, data, samples, length)
     plan = plan or language.recipe_for(loaded, pruning, bits, group)
-    _show(language.compress(loaded, tokenizer, plan, calibration, tests, out), as_json)
+    table = language.compress(
+        loaded, tokenizer, plan, calibration, tests, out, overwrite=overwrite, inputs=inputs
+    )
+    _show(table, as_json)
 
 
 @app.command()
@@ -87,17 +99,21 @@ def report(
     data: Annotated[Path | None, typer.Option(help=f"For FLOPs and errors. {_DATA}")] = None,
     samples: Samples = 4,
     length: Length = 128,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Write one page that compares a compressed model with the float one."""
-    loaded, tokenizer = language.pretrained(model, "cpu", causal=False, tokenizes=data is not None)
+    outputs.check_file(out, REPORT, overwrite=overwrite, inputs=filter(None, [small, data]))
+    loaded, tokenizer = language.load_model(model, "cpu", causal=False, tokenizes=data is not None)
     stored = analysis.checkpoint(small) if (small / "config.json").exists() else None
-    tree = load(small) if stored is None else language.shipped(loaded, small)
+    tree = load(small) if stored is None else language.exported_weights(loaded, small)
     batches = (
-        None if data is None else language.windows(loaded, tokenizer, data, samples, length)[0]
+        None
+        if data is None
+        else language.token_windows(loaded, tokenizer, data, samples, length)[0]
     )
     page = make_report(loaded, tree, batches=batches, stored=stored, title=model)
-    page.save(out)
+    page.save(out, overwrite=overwrite)
     _show(Table({}, f"Wrote {out}", page.tables["layers"].summary), as_json)
 
 
@@ -112,6 +128,7 @@ def convert(
     source: Source,
     out: Annotated[Path | None, typer.Option(help="By default it is printed.")] = None,
     overrides: Overrides = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Write a recipe in our format."""
@@ -119,8 +136,8 @@ def convert(
     if out is None:
         typer.echo(json.dumps(recipe.data, indent=1) if as_json else recipe.to_yaml().rstrip())
         return
-    if out.exists() and out.samefile(source):
-        raise ValueError("--out would overwrite the recipe itself. Name another file.")
+    if not overwrite:  # either may be a folder that holds the recipe
+        outputs.refuse_inputs([out, out / RECIPE], [source, source / RECIPE])
     recipe.save(out)
     _show(Table({}, f"Wrote {out}"), as_json)
 
@@ -131,6 +148,7 @@ def plot(
     out: Annotated[Path, typer.Option(help="A .png, .svg or .pdf file.")] = Path("recipe.png"),
     steps_per_epoch: Annotated[int, typer.Option(min=1)] = 100,
     overrides: Overrides = None,
+    overwrite: Overwrite = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the curves, and draw nothing.")
     ] = False,
@@ -138,7 +156,7 @@ def plot(
     """Draw sparsity and learning rate over time."""
     curves = timelines.curves(_recipe(source, overrides), steps_per_epoch)
     if not as_json:
-        timelines.draw(curves, out)
+        timelines.draw(curves, out, overwrite=overwrite)
     _show(curves if as_json else Table({}, f"Wrote {out}"), as_json)
 
 
@@ -158,6 +176,7 @@ def main(arguments: list[str] | None = None) -> int:
         if not usage and not isinstance(error, ValueError | OSError | ImportError | MemoryError):
             raise
         if message := " ".join((error.format_message() if usage else str(error)).split()):  # type: ignore[attr-defined]
+            message = message.replace("overwrite=True", "--overwrite")
             print(f"sparsefn: {message}", file=sys.stderr)
         return 2 if usage else 1
 

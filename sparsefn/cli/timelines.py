@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import io
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from sparsefn.base.optional_imports import import_optional
-from sparsefn.base.outputs import replacing_file
+from sparsefn.base.outputs import FileKind, head, replacing_file
 from sparsefn.base.table import Table
 from sparsefn.core.traits import OTHERS
 from sparsefn.recipes.recipe import Recipe, stages_of
 
 _POINTS = 2000
+_CREATOR = "sparsefn recipe plot"
+_SIGNATURES = (b"\x89PNG", b"<?xml", b"%PDF-1.4\n%\xac\xdc")  # as matplotlib starts its files
 
 
 def outline(recipe: Recipe, name: str) -> Table:
@@ -59,15 +62,16 @@ def curves(recipe: Recipe, steps_per_epoch: int) -> Table:
     return Table({name: {"values": values} for name, values in found.items()}, "Over time")
 
 
-def draw(curves: Table, path: Path) -> None:
+def draw(curves: Table, path: Path, *, overwrite: bool = False) -> None:
+    """Plots sparsity above learning rate, in the format that the suffix names."""
     (unit, times), *rest = curves.column("values").items()
     figure: Any = import_optional("matplotlib.figure", "analysis").Figure(
         (8, 5), layout="constrained"
     )
-    for axes, kind in zip(
+    for axes, quantity in zip(
         figure.subplots(2, sharex=True), ("sparsity", "learning rate"), strict=True
     ):
-        own = [(name, values) for name, values in rest if name.startswith(kind)]
+        own = [(name, values) for name, values in rest if name.startswith(quantity)]
         for name, values in own:
             axes.plot(times, values, label=name, drawstyle="steps-post")
         if not own:
@@ -79,10 +83,20 @@ def draw(curves: Table, path: Path) -> None:
                 color="grey",
                 transform=axes.transAxes,
             )
-        elif kind != "sparsity" and len(own) > 1:
+        elif quantity != "sparsity" and len(own) > 1:
             axes.legend(frameon=False)
-        axes.set(ylabel=kind, ylim=(0, 1 if kind == "sparsity" else None))
+        axes.set(ylabel=quantity, ylim=(0, 1 if quantity == "sparsity" else None))
         axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel(unit)
-    with replacing_file(path) as draft:
-        figure.savefig(draft, format=path.suffix[1:].lower() or "png", dpi=120)
+
+    def is_plot(earlier: Path) -> bool:
+        content = head(earlier, 2**20)
+        if content.startswith(_SIGNATURES) and _CREATOR.encode() in content:
+            return True
+        figure.savefig(unmarked := io.BytesIO(), format="png", dpi=120)
+        return content == unmarked.getvalue()  # the same picture, from the first release
+
+    kind = FileKind("a plot that sparsefn drew", is_plot, (".png", ".svg", ".pdf"))
+    with replacing_file(path, kind, overwrite=overwrite) as draft:
+        format = path.suffix[1:].lower() or "png"
+        figure.savefig(draft, format=format, dpi=120, metadata={"Creator": _CREATOR})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.resources import files
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from sparsefn import analysis
 from sparsefn.base.optional_imports import import_optional
-from sparsefn.base.outputs import replacing_file
+from sparsefn.base.outputs import FileKind, PathLike, head, replacing_file
 from sparsefn.base.table import Table
 from sparsefn.base.trees import Tree
 from sparsefn.formats.compressed import Compressed, recipe_of
@@ -25,17 +24,41 @@ from sparsefn.reporting import charts
 from sparsefn.tuning.search import Tuned
 
 _MASKS = 16
+_MARKS = (
+    b'<meta name="generator" content="sparsefn report">',
+    # The first release wrote no such tag, but this style.
+    b".figures b { display: block; font-size: 26px; font-weight: 600; color: #2b6cb0; }",
+)
+
+
+def _is_report(path: Path) -> bool:
+    start = head(path).lstrip()
+    return start.startswith(b"<!doctype html>") and any(mark in start for mark in _MARKS)
+
+
+REPORT = FileKind("a report that sparsefn wrote", _is_report, (".html", ".htm"))
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The page as `html`, and the `tables` behind it by name."""
+    """What `sf.report` returns. A notebook shows it in place.
+
+    Attributes:
+        html: the page, which needs no other file and no network.
+        tables: the tables behind the page, by name.
+    """
 
     html: str
     tables: dict[str, Table]
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        with replacing_file(Path(path)) as draft:
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Writes the page.
+
+        Args:
+            path: an `.html` file.
+            overwrite: replace a file that is not a report.
+        """
+        with replacing_file(path, REPORT, overwrite=overwrite) as draft:
             draft.write_text(self.html, "utf-8")
 
     def _repr_html_(self) -> str:
@@ -51,20 +74,32 @@ def report(
     stored: Table | None = None,
     title: str | None = None,
 ) -> Report:
-    """Size, FLOPs and error by layer, sensitivity to pruning, masks, and a search's trials.
+    """Makes one HTML page that shows what compression did to a model.
+
+    It has size, FLOPs and error by layer, sensitivity to pruning, the masks, and a search's trials.
 
     Args:
-        model: it holds the float weights.
+        model: the module, which holds the float weights.
         small: a finalized tree, or what `sf.tune` returned.
-        batches: without them there are no FLOPs and no errors of outputs.
-        stored: `sf.analysis.checkpoint` of the file, if `small` holds only its floats.
+        batches: inputs to run. Without them the page has no FLOPs and no errors of outputs.
+        trials: a search's table of trials. By default those of `small`, if `sf.tune` returned it.
+        stored: `sf.analysis.checkpoint` of the exported files, to take sizes and formats from if
+            `small` holds only their decoded floats.
+        title: the page's heading. By default the model's name.
+
+    Returns:
+        A `Report`, with the page as `html`, its `tables`, and a `save` method.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8))
+    >>> tx = sf.prune(sf.weights(model), 0.5)
+    >>> page = sf.report(model, sf.finalize(tx, *sf.oneshot(tx, sf.params(model))))
+    >>> page.tables["layers"]["0.weight"]["sparsity"]
+    0.5
     """
     jinja = import_optional("jinja2", "analysis")
     small, trials = (small.small, small.trials) if isinstance(small, Tuned) else (small, trials)
-    leaves, given = (
-        model_state.by_own_name(model, small),
-        None if batches is None else list(require_several(batches)),
-    )
+    leaves = model_state.by_own_name(model, small)
+    given = None if batches is None else list(require_several(batches))
     tables = {
         "dense": analysis.layers(model),
         "layers": analysis.layers(model, leaves, given[0] if given else None),

@@ -21,7 +21,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def __init__(self, path: Path) -> None:
         self.files = _files(path)
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._homes: dict[str, Path] = {}
+        self._file_of: dict[str, Path] = {}
         for file in self.files:
             try:
                 with safe_open(file, "pt") as opened:
@@ -31,44 +31,53 @@ class Checkpoint(Mapping[str, Tensor]):
                 raise ValueError(
                     f"{file} is truncated, damaged or not a safetensors file ({error}). Copy it again."
                 ) from error
-            if twice := [key for key in shapes if key in self._homes]:
+            if twice := [key for key in shapes if key in self._file_of]:
                 raise ValueError(
-                    f"{twice[0]!r} is in both {self._homes[twice[0]]} and {file}. Keep one checkpoint there."
+                    f"{twice[0]!r} is in both {self._file_of[twice[0]]} and {file}. "
+                    "Keep one checkpoint there."
                 )
             self.shapes |= shapes
-            self._homes |= dict.fromkeys(shapes, file)
+            self._file_of |= dict.fromkeys(shapes, file)
 
     def __getitem__(self, name: str) -> Tensor:
-        with safe_open(self._homes[name], "pt") as opened:
+        with safe_open(self._file_of[name], "pt") as opened:
             leaf: Tensor = opened.get_tensor(name).clone()  # so that the file is unmapped again
         return leaf
 
     def __contains__(self, name: object) -> bool:
-        return name in self._homes
+        return name in self._file_of
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._homes)
+        return iter(self._file_of)
 
     def __len__(self) -> int:
-        return len(self._homes)
+        return len(self._file_of)
 
 
 def _files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
-    if (index := path / "model.safetensors.index.json").is_file():
-        try:
-            return [
-                path / name
-                for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            ]
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise ValueError(
-                f"{index} is damaged: it needs a weight_map. Copy it again."
-            ) from error
+    single, index = path / "model.safetensors", path / "model.safetensors.index.json"
+    if single.is_file() and (index.is_file() or (path / "config.json").is_file()):
+        return [single]  # as transformers does, whatever else the folder holds
+    if index.is_file():
+        return _indexed_files(index)
     # macOS leaves files that begin with a dot beside those that it copies.
     if files := sorted(
         file for file in path.glob("*.safetensors") if not file.name.startswith(".")
     ):
         return files
     raise FileNotFoundError(f"{path} is no safetensors file, nor a folder that holds any")
+
+
+def _indexed_files(index: Path) -> list[Path]:
+    try:
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        files = [index.parent / name for name in sorted(names)]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        files = []
+    if not files:
+        raise ValueError(f"{index} is damaged: it needs a weight_map. Copy it again.")
+    if missing := [file for file in files if not file.is_file()]:
+        raise FileNotFoundError(f"{index} lists {missing[0]}, which is missing. Copy it again.")
+    return files

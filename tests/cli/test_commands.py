@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import torch
 import transformers as hf
 
 import sparsefn as sf
+from sparsefn.cli import language
 from sparsefn.cli.main import main
 from tests.export.test_huggingface import llama
 from tests.recipes.test_importers import GRADUAL, tagged
@@ -79,11 +81,17 @@ def test_recipes(run, tmp_path):
     ("line", "message"),
     [
         (f"{COMPRESS} small", "--recipe"),
-        (f"{COMPRESS} model --bits 4", "overwrite the model"),
+        (f"{COMPRESS} model --bits 4", "model exists and is one of the inputs"),
         (f"{COMPRESS} small --sparsity 50", "like 0.5"),
         (f"{COMPRESS} small --bits 4 --group 24", "do not divide"),
         (f"{COMPRESS} small --bits 4 --length 400", "more text"),
         (f"{COMPRESS} small --bits 9", "--bits"),
+        (f"{COMPRESS} text.txt/small --bits 4", "could not write text.txt/small"),
+        (f"{COMPRESS} small.gguf --bits 4", "cannot be written as .gguf"),
+        ("report model small --out text.txt", "--overwrite"),
+        ("report model small --out page.pdf", ".html"),
+        ("recipe plot recipe.yaml --out recipe.yaml", "--overwrite"),
+        ("recipe plot recipe.yaml --out plot.html", ".png or .svg or .pdf"),
         ("inspect text.txt", "damaged"),
         ("inspect nothing", "No such file"),
         ("recipe check text.txt", "holds no recipe"),
@@ -97,6 +105,7 @@ def test_an_error_is_one_line(line, message, run, tmp_path):
     assert not (tmp_path / "small").exists()
 
 
+@pytest.mark.slow
 def test_it_runs_as_a_module():
     assert "compress" in subprocess.check_output(
         [sys.executable, "-m", "sparsefn", "--help"], text=True
@@ -109,3 +118,48 @@ def test_options_that_would_do_nothing_and_damaged_models_are_refused(run, tmp_p
     assert "no folder" in run("compress ./nope --data text.txt --bits 4 --out out")[2]
     (tmp_path / "model/model.safetensors").write_bytes(b"cut")
     assert "damaged" in run(f"{COMPRESS} out --bits 4")[2]
+
+
+@pytest.mark.parametrize("mine", ["model.safetensors", "tokenizer.json", "sparsefn.yaml"])
+def test_compress_refuses_the_users_files_before_it_solves(mine, run, tmp_path, monkeypatch):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other" / mine).write_text("mine")
+    monkeypatch.setattr(language, "_perplexity", lambda *_: pytest.fail("the long work began"))
+    code, _, err = run(f"{COMPRESS} other --bits 4")
+    assert (code, mine in err, "--overwrite" in err) == (1, True, True)
+    assert [file.read_text() for file in (tmp_path / "other").iterdir()] == ["mine"]
+
+
+def test_compress_replaces_its_earlier_output_and_another_model_only_on_request(run, tmp_path):
+    shutil.copytree("model", "other")
+    line = f"{COMPRESS} other --samples 1"
+    assert run(f"{line} --bits 8 --overwrite")[0] == 0
+    assert run(f"{line} --bits 4")[0] == 0
+    assert "int4" in run("inspect other")[1]
+    assert "one of the inputs" in run(f"{line} --recipe other/sparsefn.yaml")[2]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "start"), [("png", b"\x89PNG"), ("svg", b"<?xml"), ("pdf", b"%PDF")]
+)
+def test_a_plot_replaces_a_plot_but_not_the_users_picture(suffix, start, run, tmp_path):
+    line, picture = f"recipe plot recipe.yaml --out plot.{suffix}", tmp_path / f"plot.{suffix}"
+    picture.write_bytes(start + b" mine")
+    assert (run(line)[0], picture.read_bytes()) == (1, start + b" mine")
+    assert run(f"{line} --overwrite")[0] == 0
+    assert run(f"{line} --set final_sparsity=0.5")[0] == 0
+    assert picture.read_bytes().startswith(start)
+
+
+@pytest.mark.parametrize("name", ["data.jsonl", "data.ndjson", "DATA.JSON"])
+def test_json_lines_give_their_text(name, tmp_path):
+    lines = '\ufeff{"text": "a\u2028b"}\r\n\r\n{"id": 1, "text": "é"}'
+    (tmp_path / name).write_bytes(lines.encode())
+    assert language.read_text(tmp_path / name) == "a\u2028b\n\né\n\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32-be"])
+def test_text_in_another_encoding_is_refused(encoding, tmp_path):
+    (tmp_path / "text.txt").write_text("plain words", encoding)
+    with pytest.raises(ValueError, match="not UTF-8"):
+        language.read_text(tmp_path / "text.txt")

@@ -1,6 +1,10 @@
+import itertools
 import json
+import os
+from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers as hf
 
@@ -144,3 +148,125 @@ def test_a_quantized_embedding_loads(tmp_path):
     assert error(logits(loaded, batch).detach(), reference(model, small, batch)) < 1e-5
     with pytest.raises(TypeError, match=r"sf\.export\.huggingface"):
         sf.export.module(model, small).save_pretrained(tmp_path)
+
+
+def quantized(model, bits=4):
+    return compressed(model, sf.quantize(sf.weights(model), integer(bits)))
+
+
+def tokenizer(**options):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+    return hf.PreTrainedTokenizerFast(tokenizer_object=words, **options)
+
+
+def contents(folder):
+    files = (file for file in folder.rglob("*") if file.is_file())
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+def test_the_users_files_are_not_copied_or_moved(tmp_path, monkeypatch):
+    model = llama()
+    monkeypatch.chdir(tmp_path)
+    with Path("train.log").open("w") as log:
+        for bits in (4, 8):
+            sf.export.huggingface(model, quantized(model, bits), ".")
+            log.write(f"{bits} ")
+    assert Path("train.log").read_text() == "4 8 "
+
+
+def test_a_second_export_leaves_nothing_of_the_first(tmp_path):
+    model, templates = llama(), {"default": "old", "tools": "older"}
+    first = {"tokenizer": tokenizer(chat_template=templates), "max_shard_size": "8KB"}
+    sf.export.huggingface(model, quantized(model, 8), tmp_path / "used", **first)
+    assert "chat_template.jinja" in contents(tmp_path / "used")
+    for name in ("used", "fresh"):
+        sf.export.huggingface(model, quantized(model), tmp_path / name, tokenizer=tokenizer())
+    assert contents(tmp_path / "used") == contents(tmp_path / "fresh")
+
+
+def test_another_model_is_replaced_only_on_request_and_then_wholly(tmp_path):
+    model, folder = llama(), tmp_path / "other"
+    sf.export.huggingface(model, sf.params(model), folder)
+    llama().save_pretrained(folder)  # the same names and sizes as ours
+    tokenizer(chat_template="theirs").save_pretrained(folder)
+    before = contents(folder)
+    with pytest.raises(ValueError, match=r"model\.safetensors exists.*overwrite=True"):
+        sf.export.huggingface(model, quantized(model), folder)
+    assert contents(folder) == before
+    for place in (folder, tmp_path / "fresh"):
+        sf.export.huggingface(model, quantized(model), place, tokenizer=tokenizer(), overwrite=True)
+    assert contents(folder) == contents(tmp_path / "fresh")
+
+
+def test_the_folder_that_the_model_came_from_is_refused_even_if_we_wrote_it(tmp_path):
+    model, folder = llama(), tmp_path / "pruned"
+    sf.export.huggingface(model, sf.params(model), folder)
+    (tmp_path / "link").symlink_to(folder)
+    loaded, before = hf.AutoModelForCausalLM.from_pretrained(folder), contents(folder)
+    with pytest.raises(ValueError, match="link exists and is one of the inputs"):
+        sf.export.huggingface(loaded, quantized(loaded), tmp_path / "link")
+    assert contents(folder) == before
+
+
+def test_a_tokenizer_that_the_user_saved_there_stays(tmp_path):
+    model = llama()
+    tokenizer(chat_template="mine").save_pretrained(tmp_path)
+    for bits in (4, 8):
+        sf.export.huggingface(model, quantized(model, bits), tmp_path)
+    with pytest.raises(ValueError, match=r"chat_template\.jinja exists"):
+        sf.export.huggingface(model, quantized(model), tmp_path, tokenizer=tokenizer())
+    assert hf.AutoTokenizer.from_pretrained(tmp_path).chat_template == "mine"
+
+
+def test_an_export_without_a_manifest_is_told_from_another_tools(tmp_path):
+    model, manifest = llama(), tmp_path / "sparsefn-files.json"
+    sf.export.huggingface(model, quantized(model, 8), tmp_path, max_shard_size="8KB")
+    manifest.unlink()
+    sf.export.huggingface(model, quantized(model), tmp_path)
+    assert [file.name for file in tmp_path.glob("model*")] == ["model.safetensors"]
+    manifest.unlink()
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"]["version"] = "0.12"
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="overwrite=True"):
+        sf.export.huggingface(model, quantized(model, 8), tmp_path)
+
+
+def test_a_kill_at_any_point_leaves_one_whole_export_or_none_and_can_be_redone(
+    tmp_path, monkeypatch
+):
+    model, folder = llama(), tmp_path / "out"
+    old, new = quantized(model, 8), quantized(model)
+
+    def visible(place):
+        found = contents(place).items()
+        return {name: data for name, data in found if not name.startswith((".", "sparsefn-"))}
+
+    sf.export.huggingface(model, old, folder, tokenizer=tokenizer(chat_template="old"))
+    (folder / "notes.txt").write_text("mine")
+    snapshots = [contents(folder)]
+
+    def then_snapshot(operation):
+        def run(*args, **kwargs):
+            operation(*args, **kwargs)
+            snapshots.append(contents(folder))
+
+        return run
+
+    before = visible(folder)
+    with monkeypatch.context() as patch:
+        for name in ("replace", "rename", "unlink"):
+            patch.setattr(os, name, then_snapshot(getattr(os, name)))
+        sf.export.huggingface(model, new, folder, tokenizer=tokenizer())
+    after = visible(folder)
+    states = [{n: data for n, data in files.items() if n[0] != "."} for files in snapshots]
+    distinct = [state for state, _ in itertools.groupby(states)]
+    assert len(distinct) > 8
+    for number, state in enumerate(distinct):
+        (killed := tmp_path / str(number)).mkdir()
+        for name, data in state.items():
+            (killed / name).write_bytes(data)
+        assert state["notes.txt"] == b"mine"
+        assert "model.safetensors" not in state or visible(killed) in (before, after)
+        sf.export.huggingface(model, new, killed, tokenizer=tokenizer())
+        assert visible(killed) == after

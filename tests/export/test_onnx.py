@@ -160,7 +160,7 @@ def test_a_refusal_or_a_failure_leaves_the_earlier_file(path, tmp_path):
     with pytest.raises(ValueError, match=r"'0.weight', its input is e4m3.*integer\(8"):
         sf.export.onnx(model, small, x, path)
     with pytest.raises(RuntimeError):
-        sf.export.onnx(model, sf.params(model), x[..., :5], path)
+        sf.export.onnx(model, sf.params(model), x[..., :5], path, overwrite=True)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
 
 

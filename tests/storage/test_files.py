@@ -132,6 +132,51 @@ def test_a_version_1_file_opens():
     assert tree["tied"] is tree["mask"]
 
 
+def test_a_version_2_file_opens_with_its_recipe_and_its_run_resumes():
+    path = Path(__file__).with_name("version-2.safetensors")
+    tree, recipe = sf.load(path), sf.recipes.load(path)
+    assert_same(sf.dense(tree["small"]), tree["dense"])
+    assert recipe.data["chain"][0] == {"prune": {"sparsity": 0.5}}
+    tx = recipe.build(torch.nn.Sequential(torch.nn.Linear(4, 2)), learning_rate=0.1)
+    step = sf.make_step(
+        lambda p, x: (x @ p["0.weight"].T + p["0.bias"]).square().mean(), tx, compile=False
+    )
+    params, state = tree["run"]
+    for _ in range(2):
+        params, state, _ = step(params, state, torch.arange(8.0).view(2, 4) / 8)
+    torch.testing.assert_close(params, tree["two steps later"])
+
+
+@pytest.mark.parametrize("version", [b"3", b"2", b"1"])
+def test_the_checksum_covers_the_recipe_whatever_version_the_file_claims(path, version):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 2))
+    tx = sf.recipes.load("chain: [prune: {sparsity: 0.25}]").build(model, optimizer=False)
+    sf.save(path, sf.finalize(tx, *sf.oneshot(tx, sf.params(model))))
+    assert sf.recipes.load(path).data["chain"] == [{"prune": {"sparsity": 0.25}}]
+    claimed = path.read_bytes().replace(b'version\\":3', b'version\\":' + version)
+    assert b'version\\":' + version in claimed
+    path.write_bytes(claimed.replace(b"0.25", b"0.75"))
+    for read in (sf.load, sf.recipes.load):
+        with pytest.raises(ValueError, match=r"damaged.*checksum"):
+            read(path)
+
+
+def test_a_model_folder_is_read_as_transformers_reads_it(tmp_path):
+    safetensors.torch.save_file({"w": torch.ones(2, 2)}, tmp_path / "model.safetensors")
+    safetensors.torch.save_file({"mine": torch.ones(2, 2)}, tmp_path / "extra.safetensors")
+    assert set(sf.analysis.checkpoint(tmp_path)) == {"w", "mine"}
+    (tmp_path / "config.json").write_text("{}")
+    assert set(sf.analysis.checkpoint(tmp_path)) == {"w"}
+    (tmp_path / "model.safetensors").unlink()
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text('{"weight_map": {"w": "gone.safetensors"}}')
+    with pytest.raises(FileNotFoundError, match=r"lists .*gone\.safetensors"):
+        sf.analysis.checkpoint(tmp_path)
+    index.write_text('{"weight_map": {}}')
+    with pytest.raises(ValueError, match="damaged"):
+        sf.analysis.checkpoint(tmp_path)
+
+
 def test_any_cut_or_flipped_byte_is_noticed(path):
     small = compressed(torch.randn(4, 4), sf.prune("*", 0.5), sf.quantize("*", INT8))
     sf.save(path, small)
@@ -185,6 +230,7 @@ def test_an_object_is_refused_by_name_and_the_earlier_file_stays(path):
     assert sf.load(path) == {"w": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs a limit on file size")
 @pytest.mark.parametrize("fate", ["SIG_IGN", "SIG_DFL"], ids=["full disk", "killed"])
 def test_a_failed_write_leaves_the_earlier_file_whole(path, fate):

@@ -96,7 +96,8 @@ def huggingface(
     require_support("compressed-tensors", planned)
     _require_config_fits(model)
     inputs = [model.config.name_or_path]  # type: ignore[union-attr]
-    check_destination(folder, tokenizer, overwrite=overwrite, inputs=inputs)
+    recipe = recipe_of(leaves)
+    check_destination(folder, tokenizer, recipe, overwrite=overwrite, inputs=inputs)
     kinds = planned.column("kernel")
     tensors: Leaves = {}
     schemes: dict[str, list[str]] = collections.defaultdict(list)
@@ -117,30 +118,45 @@ def huggingface(
         if any("fp4" in json.loads(scheme)["format"] for scheme in schemes):
             writer.config.dtype = "bfloat16"  # the only dtype that the loader decodes FP4 to
             writer.config.save_pretrained(draft)
-        if recipe := recipe_of(leaves):
-            (draft / RECIPE).write_text(recipe, "utf-8")
-        if tokenizer is not None:
-            tokenizer.save_pretrained(draft)
+        _write_companions(draft, tokenizer, recipe)
 
 
 def check_destination(
-    folder: PathLike, tokenizer: Any, *, overwrite: bool, inputs: Iterable[PathLike]
+    folder: PathLike,
+    tokenizer: Any = None,
+    recipe: str | None = None,
+    *,
+    overwrite: bool,
+    inputs: Iterable[PathLike],
 ) -> None:
     """Raises what exporting into `folder` would, so that callers can ask before their long work."""
+    if (suffix := Path(folder).suffix.lower()) in (".gguf", ".onnx", ".safetensors"):
+        raise ValueError(
+            f"{folder} cannot be written as {suffix}: this export is a folder. Name one."
+        )
     new = {}
     with outputs.write_errors(folder):
-        if tokenizer is not None and Path(folder).is_dir():
+        if Path(folder).is_dir():  # only writing them shows which files a tokenizer has
             with outputs.scratch_folder(Path(folder)) as rehearsal:
-                tokenizer.save_pretrained(rehearsal)
+                _write_companions(rehearsal, tokenizer, recipe)
                 new = outputs.checksums(rehearsal)
     kind = _folder_kind(Path(folder), tokenizer)
     outputs.check_folder(folder, kind, overwrite=overwrite, inputs=inputs, new=new)
 
 
+def _write_companions(draft: Path, tokenizer: Any, recipe: str | None) -> None:
+    if recipe:
+        (draft / RECIPE).write_text(recipe, "utf-8")
+    if tokenizer is not None:
+        tokenizer.save_pretrained(draft)
+
+
 def _folder_kind(folder: Path, tokenizer: Any) -> outputs.FolderKind:
     patterns = _MODEL_FILES if tokenizer is None else (*_MODEL_FILES, *_TOKENIZER_FILES)
     if _is_export_without_manifest(folder):
-        return outputs.FolderKind((*patterns, RECIPE), _ENTRY_POINTS, lambda _: True)
+        return outputs.FolderKind(
+            (*patterns, RECIPE), _ENTRY_POINTS, lambda file: not file.name.startswith("adapter")
+        )
     return outputs.FolderKind(patterns, _ENTRY_POINTS, lambda _: False)
 
 

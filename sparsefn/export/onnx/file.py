@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import logging
-import os
+import re
 import uuid
 import warnings
 from collections.abc import Iterator
@@ -15,8 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparsefn.base import outputs
 from sparsefn.base.optional_imports import import_optional
-from sparsefn.base.outputs import replacing_file
+from sparsefn.base.outputs import PathLike
 from sparsefn.base.progress import spinner
 from sparsefn.base.table import Table
 from sparsefn.base.trees import Tree, map_tensors
@@ -32,50 +32,63 @@ from sparsefn.models.graph import eval_mode, trace_operations
 
 _OPSET = 21
 _LARGEST = 2**31 - 2**26  # protobuf holds 2 GB
+_PRODUCER = "sparsefn"
 
 
 def onnx(
     model: nn.Module,
     small: Tree,
     example: Any,
-    path: str | os.PathLike[str],
+    path: PathLike,
     *,
     cache: bool = False,
     exact: bool = False,
+    overwrite: bool = False,
 ) -> None:
-    """Write `model`, with the codes and scales of `small`, for ONNX Runtime. It computes in float32.
+    """Writes `model` as an ONNX file for ONNX Runtime, with the codes and scales of `small`.
+
+    The graph computes in float32. Weights of over 2 GB go in a second file beside `path`.
 
     Args:
+        model: the module, which gives the computation.
+        small: its compressed weights, from `sf.finalize`.
         example: one batch. The batch and sequence axes stay free wherever the model allows.
-        cache: for a causal language model: take and return keys and values, to decode token by token.
+        path: the file to write.
+        cache: for a causal language model, take and return the KV cache, to decode token by token.
         exact: round just as `sf.apply` does, at a cost in speed. By default convolutions and their
             residual adds give 8-bit results, and weight-only products round their inputs to 8 bits.
+        overwrite: replace a file that this function did not write.
+
+    Raises:
+        ValueError: if ONNX cannot express a layer (`sf.export.support` lists them), or if `path`
+            holds something else.
+        OSError: if the file cannot be written.
+
+    >>> import tempfile
+    >>> model = torch.nn.Sequential(torch.nn.Linear(32, 4))
+    >>> tx = sf.quantize(sf.weights(model), sf.formats.integer(4, group=32))
+    >>> small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     sf.export.onnx(model, small, torch.randn(2, 32), f"{folder}/model.onnx")
     """
-    checker = import_optional("onnx.checker", "onnx")
+    import_optional("onnx.checker", "onnx")
     import_optional("onnxscript", "onnx")
     leaves = {n: in_float32(x) for n, x in model_state.by_own_name(model, small).items()}
     require_support("ONNX", plan(model, leaves))
-    with replacing_file(Path(path)) as draft, spinner("Exporting to ONNX"):
+    outputs.check_file(path, _EXPORT, overwrite=overwrite)
+    with spinner("Exporting to ONNX"):
         model = model_state.copy_with(model, dense(leaves)).to("cpu", torch.float32).eval()
         example = map_tensors(in_float32, example)
         signature = (with_cache if cache else plain)(model, example)
         with eval_mode(model):
-            outputs = list(signature.call(model, *signature.inputs.values()))
+            output_names = list(signature.call(model, *signature.inputs.values()))
         planned = plan_layers(model, leaves, trace_operations(model, example), exact)
         graph = Graph(model, planned, lambda *args: tuple(signature.call(*args).values()), exact)
-        program = _traced(graph.eval(), signature, outputs)
+        program = _traced(graph.eval(), signature, output_names)
         saturation.guard(program.model.graph)
         if recipe := recipe_of(leaves):
             program.model.metadata_props["sparsefn.recipe"] = recipe
-        data = _write(program.model, draft, Path(path).resolve())
-        checker.check_model(draft)
-        if data is not None:
-            data.replace(Path(path).resolve().with_name(data.name))
-    for stale in (
-        Path(path).resolve().parent.glob(f"{glob.escape(Path(path).name)}.{'?' * 8}.weights")
-    ):
-        if data is None or stale.name != data.name:
-            stale.unlink()
+        _write(program.model, path, overwrite)
 
 
 def plan(model: nn.Module, leaves: dict[str, Any]) -> Table:
@@ -86,14 +99,14 @@ def plan(model: nn.Module, leaves: dict[str, Any]) -> Table:
     )
 
 
-def _traced(graph: Graph, signature: Signature, outputs: list[str]) -> Any:
+def _traced(graph: Graph, signature: Signature, output_names: list[str]) -> Any:
     free = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in signature.axes.values())
     with torch.no_grad(), _quiet():
         program: Any = torch.onnx.export(
             graph,
             tuple(leaf.clone() for leaf in signature.inputs.values()),
             input_names=list(signature.inputs),
-            output_names=outputs,
+            output_names=output_names,
             dynamic_shapes=(free,),
             opset_version=_OPSET,
             verbose=False,
@@ -127,13 +140,53 @@ def _name_axes(model: Any, signature: Signature) -> None:
             value.shape = ir.Shape([n if isinstance(n, int) else names.get(n) for n in value.shape])
 
 
-def _write(model: Any, draft: Path, target: Path) -> Path | None:
-    """Past protobuf's limit the weights go in a file of their own, under a name that is new."""
-    ir = import_optional("onnx_ir", "onnx")
+def _write(model: Any, path: PathLike, overwrite: bool) -> None:
+    """Past protobuf's limit the weights go in a file of their own.
+
+    Its name is new each time, so the earlier model stays whole until the one rename that replaces it.
+    """
+    model.producer_name, model.producer_version = _PRODUCER, None
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values())
-    name = f"{target.name}.{uuid.uuid4().hex[:8]}.weights" if size > _LARGEST else None
-    ir.save(model, draft, "protobuf", name)
-    return None if name is None else draft.with_name(name)
+    target = Path(path).resolve()
+    weights = f"{target.name}.{uuid.uuid4().hex[:8]}.weights" if size > _LARGEST else None
+    with outputs.replacing_file(path, _EXPORT, overwrite=overwrite) as draft:
+        stale = _weight_files(target)
+        import_optional("onnx_ir", "onnx").save(model, draft, "protobuf", weights)
+        import_optional("onnx.checker", "onnx").check_model(draft)
+        if weights is not None:
+            outputs.move_into_place(draft.with_name(weights), target.with_name(weights))
+    for file in stale:
+        file.unlink(missing_ok=True)
+
+
+def _weight_files(path: Path) -> list[Path]:
+    """The files that an earlier export at `path` keeps its weights in."""
+    pattern = re.escape(path.name) + r"\.[0-9a-f]{8}\.weights"
+    files = [file for file in path.parent.glob("*.weights") if re.fullmatch(pattern, file.name)]
+    if not files or not path.exists() or not _is_export(path):
+        return []
+    graph = path.read_bytes()
+    return [file for file in files if file.name.encode() in graph]
+
+
+def _is_export(path: Path) -> bool:
+    # The producer's name is protobuf's field 2, after the two bytes of the IR version.
+    producer = outputs.head(path)[2:]
+    if producer.startswith(b"\x12\x08" + _PRODUCER.encode()):
+        return True
+    if not producer.startswith(b"\x12\x07pytorch"):
+        return False
+    # The first release left torch as the producer, but named tensors such as "fc/weight:codes".
+    model = import_optional("onnx", "onnx").ModelProto()
+    try:
+        model.ParseFromString(path.read_bytes())
+    except import_optional("google.protobuf.message", "onnx").DecodeError:
+        return False
+    own_name = re.compile(r"\w[\w/]*/(weight|bias)|\w[\w/]*:(codes|tiles|step)")
+    return any(own_name.fullmatch(tensor.name) for tensor in model.graph.initializer)
+
+
+_EXPORT = outputs.FileKind("an ONNX file that sparsefn wrote", _is_export)
 
 
 @contextlib.contextmanager
