@@ -39,6 +39,7 @@ from sparsefn.pruning.lasso import group_lasso
 from sparsefn.pruning.measuring import sparsity
 from sparsefn.pruning.methods import acdc, rigl, sparse_evolution, straight_through
 from sparsefn.pruning.prune import prune
+from sparsefn.pruning.target import MaskTarget
 from sparsefn.quantization import scales
 from sparsefn.quantization.folding import fold_batch_norm
 from sparsefn.quantization.lora import lora
@@ -75,6 +76,7 @@ __all__ = [
     "Compressed",
     "GridTarget",
     "Layout",
+    "MaskTarget",
     "Step",
     "Table",
     "Traits",

@@ -17,7 +17,7 @@ __all__ = ["Budget", "Pool", "erk", "global_threshold", "owl", "uniform"]
 
 
 class Units(NamedTuple):
-    """What a budget knows of a leaf."""
+    """What a budget knows of a leaf: its number of units, the weights in each, and its shape."""
 
     number: int
     size: int
@@ -25,7 +25,14 @@ class Units(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """Leaves that are ranked together: the share they lose, and the most units each may lose."""
+    """Leaves whose units are ranked against each other.
+
+    Attributes:
+        limits: by leaf, the most units that it may lose.
+        sparsity: the share that these leaves lose between them.
+
+    >>> pool = sf.budgets.Pool({"a.weight": 63, "b.weight": 31}, 0.5)
+    """
 
     limits: dict[str, int]
     sparsity: Number
@@ -33,21 +40,48 @@ class Pool(NamedTuple):
 
 @dataclass(frozen=True)
 class Budget:
-    """`pools(units by leaf, sparsity) -> pools`, which between them hold each leaf once."""
+    """How one sparsity is shared out among the leaves. The functions of this module make one.
+
+    Attributes:
+        pools: `(units, sparsity) -> pools`, which between them must hold each leaf once. `units`
+            gives each leaf's `number` of units, their `size` in weights, and the leaf's `shape`.
+        name: tells one budget from another, so that a state knows when its budget has changed.
+
+    >>> Pool = sf.budgets.Pool
+    >>> shared = sf.budgets.Budget(lambda units, s: [Pool({n: u.number for n, u in units.items()}, s)])
+    """
 
     pools: Callable[[dict[str, Units], Number], list[Pool]]
-    name: str = ""  # so that a state knows when its budget has changed
+    name: str = ""
 
 
 def uniform() -> Budget:
-    """The same sparsity in every leaf."""
+    """Gives every leaf the same sparsity. This is the default.
+
+    Returns:
+        A budget for `sf.prune`.
+
+    >>> params = {"a": torch.ones(10, 10), "b": 2 * torch.ones(10, 10)}
+    >>> params, _ = sf.oneshot(sf.prune("*", 0.5, budget=sf.budgets.uniform()), params)
+    >>> sf.sparsity(params, "a"), sf.sparsity(params, "b")
+    (0.5, 0.5)
+    """
     return Budget(lambda units, level: [Pool({n: u.number}, level) for n, u in units.items()])
 
 
 def global_threshold(cap: float | None = None) -> Budget:
-    """One ranking over all selected leaves.
+    """Ranks the units of all selected leaves together, and prunes the lowest.
 
-    No leaf loses more than the share `cap` of its units. By default each keeps its best unit.
+    Args:
+        cap: the largest share of its units that a leaf may lose. By default each keeps its best unit.
+
+    Returns:
+        A budget for `sf.prune`.
+
+    >>> params = {"a": torch.ones(10, 10), "b": 2 * torch.ones(10, 10)}
+    >>> params, _ = sf.oneshot(sf.prune("*", 0.5, budget=sf.budgets.global_threshold(0.8)), params)
+    >>> sf.sparsity(params, "a"), sf.sparsity(params, "b")
+    (0.8, 0.2)
     """
     if cap is not None:
         require_within("cap", cap, 0, 1)
@@ -65,9 +99,20 @@ def global_threshold(cap: float | None = None) -> Budget:
 
 
 def erk(power: float = 1.0) -> Budget:
-    """Erdos-Renyi-Kernel (Evci et al., 2020): small leaves stay denser.
+    """Keeps small leaves denser, by the Erdos-Renyi-Kernel rule (Evci et al., 2020).
 
     A leaf's density is proportional to `(sum of its sizes / their product) ** power`, up to 1.
+
+    Args:
+        power: how strongly small leaves are favoured. With 0 all get the same sparsity.
+
+    Returns:
+        A budget for `sf.prune`.
+
+    >>> params = {"a": torch.ones(2, 2), "b": 2 * torch.ones(10, 10)}
+    >>> params, _ = sf.oneshot(sf.prune("*", 0.5, budget=sf.budgets.erk()), params)
+    >>> sf.sparsity(params, "a"), sf.sparsity(params, "b")
+    (0.0, 0.52)
     """
     require_within("power", power, 0)
 
@@ -92,9 +137,19 @@ def erk(power: float = 1.0) -> Budget:
 
 
 def owl(outliers: Mapping[str, float], spread: float = 0.05) -> Budget:
-    """Layers with more outliers stay denser (Yin et al., 2024). `sf.analysis.outliers` counts them.
+    """Keeps layers with more outliers denser (OWL; Yin et al., 2024).
 
-    The sparsities of the two extremes are `2 * spread` apart, or less where that would not fit.
+    Args:
+        outliers: by leaf, its share of outliers, as `sf.analysis.outliers` measures it.
+        spread: half the gap between the sparsest leaf and the densest. It shrinks if it does not fit.
+
+    Returns:
+        A budget for `sf.prune`.
+
+    >>> params = {"a": torch.ones(10, 10), "b": 2 * torch.ones(10, 10)}
+    >>> params, _ = sf.oneshot(sf.prune("*", 0.5, budget=sf.budgets.owl({"a": 3, "b": 1})), params)
+    >>> sf.sparsity(params, "a"), sf.sparsity(params, "b")
+    (0.45, 0.55)
     """
     require_within("spread", spread, 0, 0.5)
     low, high = min(outliers.values()), max(outliers.values())

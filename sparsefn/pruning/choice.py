@@ -14,7 +14,7 @@ from sparsefn.base.layout import Layout
 from sparsefn.base.masks import fast_where
 from sparsefn.base.schedules import Number, as_float64
 from sparsefn.base.selectors import Selector, partition
-from sparsefn.base.sharding import is_sharded
+from sparsefn.base.sharding import is_sharded, require_unsharded
 from sparsefn.base.trees import Leaves
 from sparsefn.base.validation import format_names
 from sparsefn.pruning.budgets import Budget
@@ -23,6 +23,7 @@ from sparsefn.pruning.groups import Group, Together, grouped
 from sparsefn.pruning.patterns import Pattern, Tiling, block
 from sparsefn.pruning.selection import keep_highest, keep_n_of_m
 from sparsefn.pruning.sharded import Sharded, keep_highest_of
+from sparsefn.pruning.timeline import Sparsity
 from sparsefn.torch_compat.tracing import is_traced
 
 
@@ -44,7 +45,7 @@ class Part(NamedTuple):
     """Groups that share a target and a budget."""
 
     groups: dict[str, Group]
-    target: Number
+    target: Sparsity
     keep: tuple[int, int] | None
 
 
@@ -52,7 +53,7 @@ class Part(NamedTuple):
 class Choice:
     """How masks are chosen, apart from by what and when."""
 
-    sparsity: Number | Mapping[Selector, Number]
+    sparsity: Number | Sparsity | Mapping[Selector, Number | Sparsity]
     pattern: Pattern | Mapping[Selector, Pattern]
     budget: Budget
     together: Together
@@ -79,14 +80,17 @@ class Choice:
                     raise ValueError(
                         f"{format_names(group.members)} share a mask, so give them one sparsity"
                     )
+                if group.first.pattern.function:
+                    require_unsharded({name: weights[name]}, "a pattern from a mask function")
                 if name in leaves:
                     by_keep.setdefault(group.first.pattern.keep, {})[name] = group
             parts += [
-                Part(some, _target(some, target, keep), keep) for keep, some in by_keep.items()
+                Part(some, _target(some, Sparsity.of(target), keep), keep)
+                for keep, some in by_keep.items()
             ]
         for part in parts:
             self.budget.pools(
-                {name: group.units for name, group in part.groups.items()}, part.target
+                {name: group.units for name, group in part.groups.items()}, part.target.final
             )
         return parts
 
@@ -95,10 +99,10 @@ class Choice:
         weights: Leaves,
         layouts: dict[str, Layout],
         ranking: Ranking,
-        on_the_way: Callable[[Number], Tensor] | None = None,
+        level_of: Callable[[Sparsity], Tensor] | None = None,
         turnover: Turnover | None = None,
     ) -> Leaves:
-        """Masks at their targets, or at `on_the_way(target)`."""
+        """Masks at their final sparsities, or at the current ones that `level_of(target)` gives."""
         masks: Leaves = {}
         sharded = any(map(is_sharded, weights.values()))
         for groups, target, keep in self.parts(weights, layouts):
@@ -106,26 +110,32 @@ class Choice:
                 groups = cast(
                     "Any", {name: Sharded(group, weights) for name, group in groups.items()}
                 )
-            level = as_float64(target) if on_the_way is None else on_the_way(target)
+            final = as_float64(target.final)
+            level = final if level_of is None else level_of(target)
             units = {name: group.units for name, group in groups.items()}
             for limits, share in self.budget.pools(units, level):
                 pool = {name: groups[name] for name in limits}
                 sparsity, absolute = as_float64(share), ranking.absolute
                 if keep:  # every leaf ends at the pattern's own sparsity, whatever the budget
-                    sparsity = torch.where(level < target, sparsity.clamp(max=target), level)
+                    sparsity = torch.where(level < final, sparsity.minimum(final), final)
                 scores = {
                     name: _unit_scores(group, ranking, weights) for name, group in pool.items()
                 }
                 if turnover:
                     scores = _turned_over(pool, scores, absolute, sparsity, turnover)
                     absolute = turnover.ranking.absolute
-                if keep and on_the_way is None:
+                if keep and level_of is None:
                     kept = {
                         name: _n_of_m(name, pool[name], scores[name], absolute) for name in pool
                     }
                 else:
                     kept = _selected(pool, scores, absolute, sparsity, limits)
                 for name, group in pool.items():
+                    if group.first.pattern.function:
+                        # In a shared budget, the ranking has only settled how much this leaf loses.
+                        own = sparsity if len(pool) == 1 else 1 - kept[name].double().mean()
+                        ranked = scores[name].abs() if absolute else scores[name]
+                        kept[name] = _by_function(name, group.first, ranked, own)
                     spread = group.spread(kept[name])
                     masks.update({n: masks[n] & m if n in masks else m for n, m in spread.items()})
         return {
@@ -134,18 +144,36 @@ class Choice:
         }
 
 
-def _target(groups: dict[str, Group], target: Number, keep: tuple[int, int] | None) -> Number:
+def _target(groups: dict[str, Group], target: Sparsity, keep: tuple[int, int] | None) -> Sparsity:
+    """`target`, which under N:M must be the pattern's own sparsity, and is made exactly that."""
     if keep is None:
         return target
-    n, m = keep
-    if not (isinstance(target, Tensor) and is_traced()) and not math.isclose(
-        target, 1 - n / m, abs_tol=1e-3
-    ):
+    (n, m), final = keep, target.final
+    swept = isinstance(final, Tensor) and is_traced()
+    if not swept and not math.isclose(final, 1 - n / m, abs_tol=1e-3):
         raise ValueError(
-            f"keeping {n} of {m} makes {format_names(groups)} {1 - n / m:.4g} sparse, not {target}. "
+            f"keeping {n} of {m} makes {format_names(groups)} {1 - n / m:.4g} sparse, not {final}. "
             "Pass that sparsity, or choose another pattern."
         )
-    return 1 - n / m
+    return Sparsity(1 - n / m, target.schedule)
+
+
+def _by_function(name: str, tiling: Tiling, scores: Tensor, sparsity: Tensor) -> Tensor:
+    """The flat mask that the pattern's function gives, called on each matrix of the leaf."""
+    assert tiling.pattern.function is not None
+    layout, masks = tiling.layout, []
+    stored = scores.reshape(layout.axes(tiling.shape))
+    upright = stored.transpose(1, 2) if layout.transposed else stored
+    for matrix in upright.flatten(2).contiguous().unbind():
+        mask = tiling.pattern.function(matrix, sparsity)
+        if not isinstance(mask, Tensor) or (mask.dtype, mask.shape) != (torch.bool, matrix.shape):
+            raise ValueError(
+                f"the pattern's {tiling.pattern.name} must return a bool tensor of shape "
+                f"{tuple(matrix.shape)} for {name!r}, which is True where a weight is kept."
+            )
+        masks.append(mask)
+    kept = torch.stack(masks).reshape(upright.shape)
+    return (kept.transpose(1, 2) if layout.transposed else kept).flatten() | (sparsity <= 0)
 
 
 def _unit_scores(group: Group, ranking: Ranking, weights: Leaves | None = None) -> Tensor:

@@ -23,11 +23,23 @@ from sparsefn.pruning.measuring import pruned_share
 def keep_zeros(
     where: Selector, threshold: Number = 0.0, *, start: int = 0, end: int | None = None
 ) -> Transform:
-    """Hold at zero the weights that are zero, or no larger than `threshold`.
+    """Keeps the weights that are zero at zero, so that training does not refill a pruned checkpoint.
+
+    In `sf.oneshot` it gives a solver nothing to refit. Solvers respect its zeros for other links.
 
     Args:
-        start: they are found at `init`, or once this many updates are done.
+        where: the leaves to watch, usually `sf.weights(model)`.
+        threshold: weights no larger than this in magnitude count as zero.
+        start: the zeros are found at `init`, or once this many updates are done.
         end: after this many updates they may move again.
+
+    Returns:
+        An `sf.Transform`.
+
+    >>> tx, params = sf.chain(sf.sgd(1.0), sf.keep_zeros("w")), {"w": torch.tensor([[0.0, 3.0]])}
+    >>> updates, _ = tx.update({"w": torch.ones(1, 2)}, tx.init(params), params)
+    >>> sf.apply_updates(params, updates)
+    {'w': tensor([[0., 2.]])}
     """
     require_within("threshold", threshold, 0)
     require_range(start, end)
@@ -38,16 +50,17 @@ def keep_zeros(
     fixed = _fixed(
         "keep_zeros", lambda params, earlier: select_weights(where, params, earlier), mask_of
     )
-    return (
-        fixed
-        if (start, end) == (0, None)
-        else _timed(fixed.links["keep_zeros"], mask_of, start, end)
-    )
+    link = replace(
+        fixed, problem=lambda params, state: {}
+    )  # nothing is lost, so nothing is refitted
+    if (start, end) != (0, None):
+        link = _timed(link, mask_of, start, end)
+    return from_links({link.name: link})
 
 
 def _timed(
     fixed: Link, mask_of: Callable[[str, Tensor], Tensor], start: int, end: int | None
-) -> Transform:
+) -> Link:
     def masks_at(step: Tensor, params: Leaves, names: Collection[str]) -> Leaves:
         return {name: mask_of(name, params[name]) | ~in_range(step, start, end) for name in names}
 
@@ -74,13 +87,22 @@ def _timed(
     def oneshot(params: Leaves, state: State) -> State:
         return {**state, "mask": masks_at(counter(start), params, state["mask"])}
 
-    return from_links(
-        {fixed.name: replace(fixed, init=init, update=update, check=check, oneshot=oneshot)}
-    )
+    return replace(fixed, init=init, update=update, check=check, oneshot=oneshot)
 
 
 def keep_mask(masks: Tree) -> Transform:
-    """Hold weights at zero where the given masks are False. A mask may broadcast over its leaf."""
+    """Prunes by masks that you supply, and never changes them.
+
+    Args:
+        masks: a tree with the names of the leaves to prune. Each mask is False or 0 where a weight
+            is pruned, and may broadcast over its leaf.
+
+    Returns:
+        An `sf.Transform`.
+
+    >>> sf.oneshot(sf.keep_mask({"w": torch.tensor([True, False])}), {"w": torch.ones(1, 2)})[0]
+    {'w': tensor([[1., 0.]])}
+    """
     given = {name: mask != 0 for name, mask in trees.tensors(masks).items()}
 
     def mask_of(name: str, weight: Tensor) -> Tensor:
@@ -92,14 +114,15 @@ def keep_mask(masks: Tree) -> Transform:
                 f"broadcast to the leaf's {tuple(weight.shape)}. Use a mask from this model."
             ) from None
 
-    return _fixed("keep_mask", lambda params, earlier: select(list(given), params), mask_of)
+    link = _fixed("keep_mask", lambda params, earlier: select(list(given), params), mask_of)
+    return from_links({link.name: link})
 
 
 def _fixed(
     name: str,
     chosen: Callable[[Leaves, Collection[str] | None], Collection[str]],
     mask_of: Callable[[str, Tensor], Tensor],
-) -> Transform:
+) -> Link:
     def init(params: Leaves) -> State:
         return {"mask": {n: mask_of(n, params[n]).contiguous() for n in chosen(params, None)}}
 
@@ -108,7 +131,7 @@ def _fixed(
             state["mask"], {n: params[n] for n in chosen(params, state["mask"])}
         )
 
-    return Transform(
+    return Link(
         init,
         lambda updates, state, params: (updates, state),
         name=name,

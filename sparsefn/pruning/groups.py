@@ -99,11 +99,11 @@ def grouped(tilings: dict[str, Tiling], weights: Leaves, together: Together) -> 
 def _checked(group: Group) -> Group:
     first = group.first
     for name, tiling in group.members.items():
-        single = tiling.pattern.cut is None or first.pattern.cut is None
+        single = any(p.cut is None or p.function for p in (tiling.pattern, first.pattern))
         if (
             math.prod(tiling.grid) % group.number
-            or (tiling.pattern.keep, tiling.pattern.multiple)
-            != (first.pattern.keep, first.pattern.multiple)
+            or (tiling.pattern.keep, tiling.pattern.multiple, tiling.pattern.function)
+            != (first.pattern.keep, first.pattern.multiple, first.pattern.function)
             or (single and (tiling.grid, tiling.layout) != (first.grid, first.layout))
         ):
             raise ValueError(

@@ -22,8 +22,26 @@ _FILTERS = patterns.filters()
 def group_lasso(
     where: Selector, strength: Number | Schedule, pattern: patterns.Pattern = _FILTERS
 ) -> Transform:
-    """Add `strength` times the sum of the units' L2 norms to the objective (Wen et al., 2016)."""
+    """Drives whole units toward zero, by adding their L2 norms to the loss (Wen et al., 2016).
+
+    The term is `strength * sum(norm(unit) for unit in units)`. It prunes nothing by itself, so chain
+    an `sf.prune` with the same pattern.
+
+    Args:
+        where: the leaves to penalise, usually `sf.weights(model)`.
+        strength: the weight of the term, as a number or a schedule.
+        pattern: the units, one of `sf.patterns`. By default, each output's weights.
+
+    Returns:
+        An `sf.Transform`.
+
+    >>> tx, params = sf.group_lasso("w", 0.1), {"w": torch.tensor([[3.0, 4.0]])}
+    >>> tx.wrap(lambda params: torch.tensor(0.0), tx.init(params))(params)[0]
+    tensor(0.5000)
+    """
     require_within("strength", strength, 0)
+    if patterns.require_pattern(pattern).function:
+        raise ValueError("a mask function has no units to penalise. Pass one of sf.patterns.")
 
     def tilings(params: Leaves, state: State | None) -> dict[str, patterns.Tiling]:
         layouts = select_weights(where, params, state and state["leaves"])

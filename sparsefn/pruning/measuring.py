@@ -14,7 +14,18 @@ from sparsefn.torch_compat.tracing import is_traced
 
 
 def sparsity(params: Tree, where: Selector = "*") -> float:
-    """The share of zeros among the selected leaves, which may be compressed."""
+    """Measures the share of zeros among the selected leaves.
+
+    Args:
+        params: any tree of parameters. Its leaves may be `sf.Compressed`.
+        where: the leaves to count. By default, all floating leaves of two or more dimensions.
+
+    Returns:
+        The number of zeros over the number of weights.
+
+    >>> sf.sparsity({"w": torch.eye(4)})
+    0.75
+    """
     leaves = {
         name: leaf.dense() if isinstance(leaf, Compressed) else leaf
         for name, leaf in trees.named(params).items()

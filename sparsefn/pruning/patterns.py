@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ __all__ = [
 
 Rank = Literal["mean", "l2", "max", "min"]
 Shape = tuple[int, ...]
+MaskFunction = Callable[[Tensor, Tensor], Tensor]
+"""`(scores, sparsity) -> mask`, on one matrix of `[outputs, inputs]`."""
 
 
 def _root_mean_square(tiles: Tensor, axes: Shape) -> Tensor:
@@ -48,18 +51,26 @@ _RANKS: dict[str, Callable[[Tensor, Shape], Tensor]] = {
 
 @dataclass(frozen=True)
 class Pattern:
-    """The unit of pruning, and limits on which units may go.
+    """Which weights are removed together, as one unit, and limits on which units may go.
+
+    The functions of this module make one. For a pattern of your own, pass `sf.prune` a plain
+    function `(scores, sparsity) -> mask` instead.
 
     Attributes:
         cut: `(shape, layout) -> (tiled, grid)`. Reshaped to `tiled`, a leaf has one unit for each
-            entry of `grid`, which broadcasts against it. A string says why the leaf does not fit,
-            in words that follow its name. None makes each weight a unit.
-        rank: how a unit's scores become one.
+            entry of `grid`, which broadcasts against it. It may return a string such as "has 5 rows"
+            to say why the leaf does not fit. None makes each weight a unit.
+        rank: how the scores of a unit's weights become one: "mean", "l2", "max" or "min".
         multiple: the number of units that stay is a multiple of this.
         keep: `(n, m)`: the `n` best of each `m` consecutive inputs always stay.
         name: tells one `cut` from another, so that a state knows when its pattern has changed.
         padded: the block that `cut` makes, if the last along an axis may be short.
-        by_run: with `keep`, under a ramp the others of a run go together.
+        by_run: with `keep`, a ramp prunes all the other weights of a run of `m` at once.
+        function: the mask function that the pattern was made from, if any.
+
+    >>> halves = sf.patterns.Pattern(lambda shape, layout: ((2, shape[0] * shape[1] // 2), (2, 1)))
+    >>> sf.oneshot(sf.prune("w", 0.5, pattern=halves), {"w": torch.tensor([[1.0, 4, 3, 3]])})[0]
+    {'w': tensor([[0., 0., 3., 3.]])}
     """
 
     cut: Callable[[Shape, Layout], tuple[Shape, Shape] | str] | None = None
@@ -69,6 +80,7 @@ class Pattern:
     name: str = ""
     padded: Block | None = None
     by_run: bool = False
+    function: MaskFunction | None = None
 
     def __post_init__(self) -> None:
         if self.rank not in _RANKS:
@@ -137,15 +149,35 @@ class Tiling:
 
 
 def unstructured() -> Pattern:
-    """Single weights."""
+    """Prunes single weights, wherever they are. This is the default.
+
+    Returns:
+        A pattern for `sf.prune`.
+
+    >>> w = torch.tensor([[1.0, 5.0], [2.0, 3.0]])
+    >>> sf.oneshot(sf.prune("w", 0.5, pattern=sf.patterns.unstructured()), {"w": w})[0]["w"].tolist()
+    [[0.0, 5.0], [0.0, 3.0]]
+    """
     return Pattern()
 
 
 def n_of_m(n: int, m: int, *, by_run: bool = False) -> Pattern:
-    """Keep `n` of each `m` consecutive inputs. The sparsity must be `1 - n / m`.
+    """Keeps the `n` best of each run of `m` consecutive inputs (Mishra et al., 2021).
 
-    Under a ramp the weights outside the pattern go one by one, lowest first, or `by_run` all of one
-    run of `m` together.
+    The sparsity must be `1 - n / m`. In a convolution, runs follow the input channels.
+
+    Args:
+        n: the weights that stay in each run.
+        m: the length of a run, which must divide the number of inputs.
+        by_run: under a ramp, prune one whole run at a time. By default the weights outside the
+            pattern go one by one, lowest first.
+
+    Returns:
+        A pattern for `sf.prune`.
+
+    >>> w = torch.tensor([[1.0, 2, 4, 3]])
+    >>> sf.oneshot(sf.prune("w", 0.5, pattern=sf.patterns.n_of_m(1, 2)), {"w": w})[0]["w"].tolist()
+    [[0.0, 2.0, 4.0, 0.0]]
     """
     require_count("n", n, least=1)
     require_count("m", m, least=n + 1)
@@ -155,9 +187,22 @@ def n_of_m(n: int, m: int, *, by_run: bool = False) -> Pattern:
 def block(
     outputs: int, inputs: int, *, rank: Rank = "mean", multiple: int = 1, pad: bool = False
 ) -> Pattern:
-    """Blocks of `outputs` by `inputs`, at each position of a convolution's kernel.
+    """Prunes blocks of `outputs` by `inputs` weights, at each position of a convolution's kernel.
 
-    With `pad`, an axis that they do not divide ends in a shorter block, which counts as a whole one.
+    Args:
+        outputs: the height of a block.
+        inputs: the width of a block.
+        rank: how the scores of a unit's weights become one: "mean", "l2", "max" or "min".
+        multiple: keep a multiple of this many units in each leaf.
+        pad: let an axis that the block does not divide end in a shorter block, which counts as a
+            whole one. By default such a leaf is an error.
+
+    Returns:
+        A pattern for `sf.prune`.
+
+    >>> w = torch.tensor([[1.0, 4, 3, 3]])
+    >>> sf.oneshot(sf.prune("w", 0.5, pattern=sf.patterns.block(1, 2)), {"w": w})[0]["w"].tolist()
+    [[0.0, 0.0, 3.0, 3.0]]
     """
     require_count("outputs", outputs, least=1)
     require_count("inputs", inputs, least=1)
@@ -165,25 +210,75 @@ def block(
 
 
 def filters(*, rank: Rank = "l2", multiple: int = 1) -> Pattern:
-    """Whole outputs: the rows of a linear layer, the filters of a convolution."""
+    """Prunes whole outputs: the rows of a linear layer, the filters of a convolution.
+
+    Args:
+        rank: how the scores of a unit's weights become one: "mean", "l2", "max" or "min".
+        multiple: keep a multiple of this many units in each leaf.
+
+    Returns:
+        A pattern for `sf.prune`.
+
+    >>> w = torch.tensor([[1.0, 5.0], [2.0, 3.0]])
+    >>> sf.oneshot(sf.prune("w", 0.5, pattern=sf.patterns.filters()), {"w": w})[0]["w"].tolist()
+    [[1.0, 5.0], [0.0, 0.0]]
+    """
     return _blocks((1, None, None), rank, multiple)
 
 
 def channels(*, rank: Rank = "l2", multiple: int = 1) -> Pattern:
-    """Whole inputs: the columns of a linear layer, the input channels of a convolution."""
+    """Prunes whole inputs: the columns of a linear layer, the input channels of a convolution.
+
+    Args:
+        rank: how the scores of a unit's weights become one: "mean", "l2", "max" or "min".
+        multiple: keep a multiple of this many units in each leaf.
+
+    Returns:
+        A pattern for `sf.prune`.
+
+    >>> w = torch.tensor([[1.0, 5.0], [2.0, 3.0]])
+    >>> sf.oneshot(sf.prune("w", 0.5, pattern=sf.patterns.channels()), {"w": w})[0]["w"].tolist()
+    [[0.0, 5.0], [0.0, 3.0]]
+    """
     return _blocks((None, 1, None), rank, multiple)
 
 
 def heads(size: int, *, inputs: bool = False, rank: Rank = "l2", multiple: int = 1) -> Pattern:
-    """Attention heads of `size` outputs each, or with `inputs` of the output projection's inputs."""
+    """Prunes attention heads. Pass `together=` to remove the same heads from each projection.
+
+    Args:
+        size: the number of features in one head.
+        inputs: heads lie along the inputs, as in the output projection, and not along the outputs.
+        rank: how the scores of a unit's weights become one: "mean", "l2", "max" or "min".
+        multiple: keep a multiple of this many units in each leaf.
+
+    Returns:
+        A pattern for `sf.prune`.
+
+    >>> w = torch.tensor([[1.0], [2.0], [3.0], [4.0]])
+    >>> sf.oneshot(sf.prune("w", 0.5, pattern=sf.patterns.heads(2)), {"w": w})[0]["w"].tolist()
+    [[0.0], [0.0], [3.0], [4.0]]
+    """
     require_count("size", size, least=1)
     return _blocks((None, size, None) if inputs else (size, None, None), rank, multiple)
 
 
 def broadcast(*shape: int, rank: Rank = "mean", multiple: int = 1) -> Pattern:
-    """A mask of `shape`, broadcast over the leaf as it is stored. -1 keeps an axis whole.
+    """Prunes by a mask of `shape`, which is broadcast over the leaf as it is stored.
 
-    `broadcast(-1, -1, 1, 1)` removes whole kernels of a convolution.
+    For example, `broadcast(-1, -1, 1, 1)` removes whole kernels of a convolution.
+
+    Args:
+        *shape: for each axis, 1 to share the mask along it, or -1 to let it vary.
+        rank: how the scores of a unit's weights become one: "mean", "l2", "max" or "min".
+        multiple: keep a multiple of this many units in each leaf.
+
+    Returns:
+        A pattern for `sf.prune`.
+
+    >>> w = torch.tensor([[1.0, 5.0], [2.0, 3.0]])
+    >>> sf.oneshot(sf.prune("w", 0.5, pattern=sf.patterns.broadcast(1, -1)), {"w": w})[0]["w"].tolist()
+    [[0.0, 5.0], [0.0, 3.0]]
     """
 
     def cut(leaf: Shape, layout: Layout) -> tuple[Shape, Shape] | str:
@@ -193,6 +288,20 @@ def broadcast(*shape: int, rank: Rank = "mean", multiple: int = 1) -> Pattern:
         return leaf, tuple(1 if n == 1 else leaf[i] for i, n in enumerate(sizes))
 
     return Pattern(cut, rank, multiple, name=f"broadcast {shape}")
+
+
+def require_pattern(given: Pattern | MaskFunction) -> Pattern:
+    """Returns `given` as a `Pattern`, or raises if it is neither one nor a mask function."""
+    if isinstance(given, Pattern):
+        return given
+    # One of this module's own functions is a pattern whose call was forgotten.
+    if not callable(given) or inspect.getmodule(given) is inspect.getmodule(Pattern):
+        raise TypeError(
+            "expected the result of calling one of sf.patterns, or a function "
+            f"(scores, sparsity) -> mask, not {given!r}"
+        )
+    name = f"function {getattr(given, '__name__', type(given).__name__)}"
+    return Pattern(lambda shape, layout: (shape, shape), name=name, function=given)
 
 
 def _blocks(unit: Block, rank: Rank, multiple: int, pad: bool = False) -> Pattern:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import zlib
-from collections.abc import Mapping
-from typing import get_args
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, get_args
 
 from torch import Tensor
 
@@ -21,7 +21,10 @@ from sparsefn.pruning.choice import Choice
 from sparsefn.pruning.groups import Together
 from sparsefn.pruning.pruner import Pruner
 from sparsefn.pruning.scores import Score
-from sparsefn.pruning.timeline import timeline
+from sparsefn.pruning.timeline import Sparsity, timeline
+
+Sparsities: TypeAlias = "Number | Schedule | Mapping[Selector, Number | Schedule]"
+_AnyPattern: TypeAlias = "patterns.Pattern | patterns.MaskFunction"
 
 _MAGNITUDE, _UNSTRUCTURED = scores.magnitude(), patterns.unstructured()
 _UNIFORM, _CUBIC = budgets.uniform(), ramps.cubic()
@@ -29,7 +32,7 @@ _UNIFORM, _CUBIC = budgets.uniform(), ramps.cubic()
 
 def prune(
     where: Selector,
-    sparsity: Number | Mapping[Selector, Number],
+    sparsity: Sparsities,
     *,
     start: int = 0,
     end: int | None = None,
@@ -39,7 +42,7 @@ def prune(
     phased: bool = False,
     release: int | None = None,
     score: Score = _MAGNITUDE,
-    pattern: patterns.Pattern | Mapping[Selector, patterns.Pattern] = _UNSTRUCTURED,
+    pattern: _AnyPattern | Mapping[Selector, _AnyPattern] = _UNSTRUCTURED,
     together: Together = (),
     budget: budgets.Budget = _UNIFORM,
     regrow: Score | None = None,
@@ -48,44 +51,52 @@ def prune(
     decay: Number | Schedule = 0.0,
     name: str = "prune",
 ) -> Transform:
-    """Set the least important weights to zero, and keep them there.
+    """Sets the least important weights to zero, and keeps them there.
+
+    Masks are chosen at refreshes, from `start` to `end`. At each, `score` ranks the units that
+    `pattern` defines, and each leaf loses the share that `budget` gives it. A sparsity `s` over `n`
+    units prunes exactly `round(s * n)`. The link goes after the optimizer and before any quantizer.
 
     Args:
         where: the leaves to prune, usually `sf.weights(model)`, or the groups of `sf.channels`.
-        sparsity: the share to remove, or a mapping from selector to share.
+        sparsity: the share to remove, or a mapping from selector to share. A share may be a
+            schedule, which is read at each refresh with the number of updates done. Its value at
+            `end` is final.
         start: the applied updates before pruning begins. With no `end` it all happens then.
-        end: once this many updates are done, the target holds.
-        every: updates between new masks. By default a twentieth of the ramp, and at most 100.
-        initial: the sparsity at `start`. None is the target itself.
-        phased: before `end`, every second period is dense.
+        end: once this many updates are done, the final sparsity holds and the masks are fixed.
+        every: updates between refreshes. By default a twentieth of the ramp, and at most 100.
+        ramp: how the sparsity rises from `initial` to its final value, one of `sf.ramps`.
+        initial: the sparsity at `start`. With None it is the final sparsity throughout.
+        phased: before `end`, every second period between refreshes is dense.
         release: once this many updates are done, the mask lets every weight back.
+        score: how important a weight is, one of `sf.scores`. By default its magnitude.
+        pattern: which weights go together, one of `sf.patterns`, or a mapping from selector to
+            pattern. A plain function `(scores, sparsity) -> mask` is a pattern too.
         together: leaves that share one mask: a list with a selector for each group, or a function
             from a leaf's name to its group's, or to None.
-        regrow: at each refresh, drop a further `turnover` of what stays and bring back as many by
-            this score. The turnover falls to zero along a cosine at `end`.
+        budget: how much each leaf loses, one of `sf.budgets`. By default all lose the same share.
+        regrow: a score by which pruned weights come back at each refresh, in exchange for others.
+        turnover: with `regrow`, the share of the kept units that is exchanged. It falls to zero at
+            `end` along a cosine.
         behind: what a pruned weight comes back as: "zero", its "initial" or its "last" value, or
-            "trained": it goes on taking updates out of sight, shrinks by `decay` of itself at each,
-            and competes for a place at each refresh.
+            "trained", where it goes on taking updates and competes for a place at each refresh.
+        decay: with `behind="trained"`, the share of itself that a pruned weight loses at each step.
+        name: the link's key in the state.
+
+    Returns:
+        An `sf.Transform`.
 
     >>> params = {"w": torch.tensor([[-9.0, 1.0], [0.5, 4.0]])}
     >>> sf.oneshot(sf.prune("w", 0.5), params)[0]
     {'w': tensor([[-9.,  0.],
             [ 0.,  4.]])}
     """
-    for share in setting_values(sparsity):
-        if callable(share):
-            raise TypeError("a sparsity is a number: shape its course with start, end and ramp")
-        require_within("sparsity", share, 0, 1)
+    require_within("sparsity", sparsity, 0, 1)
     _require_kind("scores", Score, score, *([] if regrow is None else [regrow]))
-    _require_kind("patterns", patterns.Pattern, *setting_values(pattern))
     _require_kind("budgets", budgets.Budget, budget)
     if not callable(ramp) or not inspect.signature(ramp).parameters:
         raise TypeError(f"ramp must be the result of calling one of sf.ramps, not {ramp!r}")
-    shares = setting_values(sparsity)
-    if not any(isinstance(share, Tensor) for share in [initial, *shares]) and (initial or 0) > max(
-        shares
-    ):
-        raise ValueError(f"initial={initial} must be at most the sparsity, {max(shares)}")
+    _require_course(setting_values(sparsity), end, ramp, initial)
     require_within("turnover", turnover, 0, 1)
     require_within("decay", decay, 0, 1)
     if behind not in get_args(hidden.Behind):
@@ -94,17 +105,20 @@ def prune(
         )
     if isinstance(together, str):
         raise TypeError(f"together is a list with a selector for each group: [{together!r}]")
+    times = timeline(start, end, every, ramp, initial, phased, release)
+    targets = _map_setting(lambda s: times.scheduled(s) if callable(s) else Sparsity(s), sparsity)
+    checked = _map_setting(patterns.require_pattern, pattern)
     pruner = Pruner(
         where,
-        timeline(start, end, every, ramp, initial, phased, release),
-        Choice(sparsity, pattern, budget, together, coupled(where, pattern, together)),
+        times,
+        Choice(targets, checked, budget, together, coupled(where, checked, together)),
         {"score": score} if regrow is None else {"score": score, "regrow": regrow},
-        _goal(sparsity, pattern, budget),
+        _fingerprint(targets, checked, budget),
         turnover,
         behind,
         decay,
     )
-    levels = tuple(functools.partial(pruner.timeline.level_after, share) for share in shares)
+    levels = tuple(functools.partial(times.level_after, one) for one in setting_values(targets))
     return Transform(
         pruner.init,
         pruner.update,
@@ -115,18 +129,45 @@ def prune(
         claims=pruner.claims,
         masks=pruner.masks,
         oneshot=pruner.oneshot,
+        problem=pruner.problem,
         finalize=pruner.finalize,
         metrics=pruner.metrics,
         spec=pruner,
     )
 
 
-def _goal(sparsity: object, pattern: object, budget: budgets.Budget) -> tuple[Number, ...]:
-    """The targets and a checksum of the rest. A state with another goal has its masks chosen anew."""
+def _require_course(
+    sparsities: list[Number | Schedule], end: int | None, ramp: ramps.Ramp, initial: Number | None
+) -> None:
+    """Raises if the options that lead to the final sparsity contradict each other."""
+    ramped = [share for share in sparsities if not callable(share)]
+    if len(ramped) < len(sparsities) and end is None:
+        raise ValueError(
+            "a sparsity that is a schedule needs end=, the number of updates after which it is final"
+        )
+    if not ramped and (ramp is not _CUBIC or isinstance(initial, Tensor) or initial):
+        raise ValueError(
+            "a schedule gives the sparsity at every step: leave ramp= and initial= out"
+        )
+    swept = any(isinstance(share, Tensor) for share in [initial, *ramped])
+    if ramped and not swept and (initial or 0) > max(ramped):
+        raise ValueError(f"initial={initial} must be at most the sparsity, {max(ramped)}")
+
+
+def _map_setting(fn: Callable[[Any], Any], setting: object) -> Any:
+    """`fn` of the one value, or of each value in a mapping from selectors."""
+    if isinstance(setting, Mapping):
+        return {where: fn(value) for where, value in setting.items()}
+    return fn(setting)
+
+
+def _fingerprint(targets: object, pattern: object, budget: budgets.Budget) -> tuple[Number, ...]:
+    """The final sparsities and a checksum of the rest. If a state's differs, masks are chosen anew."""
     described = budget.name + repr(
         [(each.name, each.keep, each.multiple) for each in setting_values(pattern)]
     )
-    return *setting_values(sparsity), float(zlib.crc32(described.encode()) % 2**24)
+    finals = (target.final for target in setting_values(targets))
+    return *finals, float(zlib.crc32(described.encode()) % 2**24)
 
 
 def _require_kind(namespace: str, kind: type, *values: object) -> None:

@@ -26,7 +26,8 @@ from sparsefn.pruning import hidden, patterns
 from sparsefn.pruning.choice import Choice, Ranking, Turnover
 from sparsefn.pruning.measuring import changed_share, pruned_share
 from sparsefn.pruning.scores import Score
-from sparsefn.pruning.timeline import NEVER, Timeline
+from sparsefn.pruning.target import MaskTarget
+from sparsefn.pruning.timeline import NEVER, Sparsity, Timeline
 from sparsefn.torch_compat.tracing import is_traced
 
 
@@ -38,7 +39,7 @@ class Pruner:
     timeline: Timeline
     choice: Choice
     scores: dict[str, Score]  # by role: "score", and perhaps "regrow"
-    goal: tuple[Number, ...]
+    fingerprint: tuple[Number, ...]  # the final sparsities, and a checksum of pattern and budget
     turnover: Number
     behind: hidden.Behind
     decay: Number | Schedule
@@ -72,7 +73,7 @@ class Pruner:
             "step": counter(step),
             "seed": counter(seed),
             "tick": counter(NEVER),
-            "goal": self._goal(),
+            "goal": self._fingerprint(),
             "churn": torch.zeros(
                 (), dtype=torch.float32, device=next(iter(weights.values())).device
             ),
@@ -92,7 +93,7 @@ class Pruner:
         keys += [] if self.behind == "zero" else ["hidden"]
         if problem := describe_mismatch(state, dict.fromkeys([*keys, "goal"])):
             return problem
-        if len(state["goal"]) != len(self.goal):
+        if len(state["goal"]) != len(self.fingerprint):
             return "was made for another number of sparsities"
         return describe_mismatch(state["mask"], self._selected(params, state)[0])
 
@@ -121,11 +122,11 @@ class Pruner:
         done = state["step"] + 1
         # Comparing with what the mask has reached, not with the clock, also serves a run that
         # starts late and one that `oneshot` has already taken to the end.
-        goal = self._goal()
-        reached = torch.where((goal == state["goal"]).all(), state["tick"], NEVER)
+        fingerprint = self._fingerprint()
+        reached = torch.where((fingerprint == state["goal"]).all(), state["tick"], NEVER)
         tick = self.timeline.tick(done).maximum(reached)
         after = {**state, **self._scored(state, weights, grads, layouts)}
-        after.update(step=done, tick=tick, goal=goal)
+        after.update(step=done, tick=tick, goal=fingerprint)
 
         unchanged = {"mask": state["mask"], "churn": state["churn"]}
         if self.scores["score"].correct:
@@ -153,6 +154,23 @@ class Pruner:
                 )
         return updates, after
 
+    def problem(self, params: Leaves, state: State | None) -> dict[str, MaskTarget]:
+        weights, layouts = self._selected(params, state)
+        if not self.by_magnitude:
+            cuts = [cut for group in (self.choice.coupled or {}).values() for cut in group.cuts]
+            no_layers = {cut.leaf for cut in cuts if cut.role == "follows"}  # biases and norms
+            return {n: MaskTarget(layout=layouts[n]) for n in weights if n not in no_layers}
+        targets = {}
+        for groups, target, keep in self.choice.parts(weights, layouts):
+            units = {name: group.units for name, group in groups.items()}
+            for pool, share in self.choice.budget.pools(units, target.final):
+                for name in pool:
+                    sparsity: float | None = float(target.final if keep else share)
+                    if len(pool) > 1 and not keep:  # only ranking the pool tells each leaf's share
+                        sparsity = pruned_share({name: state["mask"][name]}) if state else None
+                    targets[name] = MaskTarget(sparsity, groups[name].first.pattern, layouts[name])
+        return targets
+
     def oneshot(self, params: Leaves, state: State, solved: Leaves) -> State:
         weights, layouts = self._selected(params, state)
         if self.scores["score"].needs_gradients:
@@ -172,7 +190,7 @@ class Pruner:
         return state
 
     def finalize(self, leaves: dict[str, Any], state: State, partial: bool) -> dict[str, Any]:
-        if not partial and not torch.equal(state["goal"], self._goal()):
+        if not partial and not torch.equal(state["goal"], self._fingerprint()):
             raise ValueError(
                 f"the masks of {format_names(state['mask'])} were chosen for another sparsity, "
                 "pattern or budget. Train on with this chain, or finalize with the one that made them."
@@ -195,7 +213,7 @@ class Pruner:
             self.choice.sparsity, {n: stand_ins[n] for n in self.choice.coupled or stand_ins}
         )
         sizes = [sum(leaf.numel() for leaf in leaves.values()) for leaves, _ in parts]
-        levels = [self.timeline.level(state["tick"], target) for _, target in parts]
+        levels = [self.timeline.level(state["tick"], Sparsity.of(target)) for _, target in parts]
         return {
             "step": state["step"],
             "target_sparsity": sum(n * level for n, level in zip(sizes, levels, strict=True))
@@ -209,7 +227,9 @@ class Pruner:
         if is_traced() or self.moves_weights or self.needs_gradients:
             return False
         due = int(state["step"]) + 1 >= self.timeline.next_tick(int(state["tick"]))
-        return not due and state["goal"].tolist() == array("f", map(float, self.goal)).tolist()
+        return (
+            not due and state["goal"].tolist() == array("f", map(float, self.fingerprint)).tolist()
+        )
 
     def _selected(self, params: Leaves, state: State | None) -> tuple[Leaves, dict[str, Layout]]:
         layouts = select_weights(self.where, params, None if state is None else state["mask"])
@@ -217,8 +237,8 @@ class Pruner:
         order = layouts if state is None or set(state["mask"]) != set(layouts) else state["mask"]
         return {name: params[name] for name in order}, layouts
 
-    def _goal(self) -> Tensor:
-        return torch.stack([as_float64(part).detach() for part in self.goal]).float()
+    def _fingerprint(self) -> Tensor:
+        return torch.stack([as_float64(part).detach() for part in self.fingerprint]).float()
 
     def _key(self, role: str) -> str:
         """Where the state of the score in this role is kept."""
@@ -244,9 +264,12 @@ class Pruner:
         after: State = {}
         for key, score in self._stateful().items():
             after[key] = {}
-            tilings = self.choice.tilings(weights, layouts) if "pool" in score.asks_for else {}
+            pools = "pool" in score.update_extras
+            tilings = self.choice.tilings(weights, layouts) if pools else {}
             for name, weight in weights.items():
-                extras = {"pool": functools.partial(_unit_means, tilings[name])} if tilings else {}
+                extras: dict[str, Any] = {"name": name} if "name" in score.update_extras else {}
+                if pools:
+                    extras["pool"] = functools.partial(_unit_means, tilings[name])
                 if score.update is not None:
                     after[key][name] = score.update(
                         state[key][name], upcast(weight), grads[name], **extras
@@ -257,12 +280,12 @@ class Pruner:
         score = self.scores[role]
 
         def of(name: str) -> Tensor:
-            extras = {}
-            if "grad" in score.asks_for:
+            extras: dict[str, Any] = {"name": name} if "name" in score.value_extras else {}
+            if "grad" in score.value_extras:
                 extras["grad"] = grads[name]
-            if "state" in score.asks_for:
+            if "state" in score.value_extras:
                 extras["state"] = state[self._key(role)][name]
-            if "noise" in score.asks_for:
+            if "noise" in score.value_extras:
                 extras["noise"] = random.uniform(
                     weights[name], state["seed"], state["tick"], role, name
                 )

@@ -36,20 +36,25 @@ def _zeros(weight: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Score:
-    """Pure functions of one leaf. Each is given the extras that it names.
+    """How important each weight of a leaf is, as pure functions. The lowest scores are pruned first.
+
+    A function is also given those of its extras that its signature names.
 
     Attributes:
-        value: `(weight) -> scores`, shaped like the weight. Extras: `grad`, raw and dense; `state`;
-            `noise`, uniform between 0 and 1.
-        update: `(state, weight, grad) -> state`, run at every step. Extra: `pool`, which replaces
-            each entry of a tensor by the mean of its unit.
+        value: `(weight) -> scores`, shaped like the weight. Extras: `name`, the leaf's; `grad`, the
+            raw and dense gradient; `state`; `noise`, uniform between 0 and 1.
+        update: `(state, weight, grad) -> state`, run at every step. Extras: `name`; `pool`, which
+            replaces each entry of a tensor by the mean of its unit.
         init: `(weight) -> state`, a tensor or a dict of them. By default, zeros like the weight.
-        correct: `(weight, mask, state) -> change` that makes up, in the survivors, for the rest.
-        absolute: rank by the absolute value, which must be zero just where the weight is. The sign
-            is then dropped piece by piece, with no copy of the leaf.
+        correct: `(weight, mask, state) -> change` to add to the kept weights, to make up for the rest.
+        absolute: rank by the absolute value, which saves a copy of the leaf. The score must then be
+            zero exactly where the weight is.
         name: the key of its state, so that one score never reads another's.
 
-    >>> travel = sf.scores.Score(lambda weight, state: state, lambda state, w, g: state + g.abs())
+    >>> importance = {"w": torch.tensor([10.0, 1.0])}
+    >>> weighted = sf.scores.Score(lambda weight, name: weight.abs() * importance[name])
+    >>> sf.oneshot(sf.prune("w", 0.5, score=weighted), {"w": torch.tensor([[1.0, 2.0]])})[0]
+    {'w': tensor([[1., 0.]])}
     """
 
     value: Callable[..., Tensor]
@@ -58,45 +63,79 @@ class Score:
     correct: Callable[[Tensor, Tensor, Any], Tensor] | None = None
     absolute: bool = False
     name: str = "score"
-    asks_for: tuple[str, ...] = field(init=False, repr=False)
+    value_extras: tuple[str, ...] = field(init=False, repr=False)
+    update_extras: tuple[str, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        extras = named_extras(self.value, ("grad", "state", "noise"))
-        if self.update is not None:
-            extras += named_extras(self.update, ("pool",))
-        elif "state" in extras:
+        of_value = named_extras(self.value, ("name", "grad", "state", "noise"))
+        of_update = named_extras(self.update, ("name", "pool")) if self.update else ()
+        if self.update is None and "state" in of_value:
             raise ValueError(
                 "a score that reads a state needs update=(state, weight, grad) -> state"
             )
-        object.__setattr__(self, "asks_for", extras)
+        object.__setattr__(self, "value_extras", of_value)
+        object.__setattr__(self, "update_extras", of_update)
 
     @property
     def needs_gradients(self) -> bool:
-        return self.update is not None or "grad" in self.asks_for
+        return self.update is not None or "grad" in self.value_extras
 
 
 def magnitude() -> Score:
-    """`|w|` (Han et al., 2015)."""
+    """Ranks weights by their size, `|w|` (Han et al., 2015). This is the default.
+
+    Returns:
+        A score for `sf.prune`.
+
+    >>> tx = sf.prune("*", 0.5, score=sf.scores.magnitude())
+    """
     return Score(lambda weight: weight, absolute=True, name="magnitude")
 
 
 def random() -> Score:
-    """New uniform noise at each refresh, from the seed given to `tx.init`."""
+    """Ranks weights by uniform noise, drawn anew at each refresh from the seed of `tx.init`.
+
+    Returns:
+        A score for `sf.prune`.
+
+    >>> tx = sf.prune("*", 0.5, score=sf.scores.random())
+    """
     return Score(lambda weight, noise: noise)
 
 
 def gradient() -> Score:
-    """`|g|` on the batch of the refresh. RigL regrows by it."""
+    """Ranks weights by `|g|` on the batch of the refresh. RigL regrows weights by it.
+
+    Returns:
+        A score for `sf.prune`.
+
+    >>> tx = sf.prune("*", 0.5, start=100, score=sf.scores.gradient())
+    """
     return Score(lambda weight, grad: grad.abs())
 
 
 def snip() -> Score:
-    """`|w * g|` on the batch of the refresh (Lee et al., 2019)."""
+    """Ranks weights by `|w * g|` on the batch of the refresh (SNIP; Lee et al., 2019).
+
+    Returns:
+        A score for `sf.prune`.
+
+    >>> tx = sf.prune("*", 0.5, start=100, score=sf.scores.snip())
+    """
     return Score(lambda weight, grad: (weight * grad).abs())
 
 
 def snip_momentum(decay: Number = 0.9) -> Score:
-    """`S = decay * S + |w * g|`."""
+    """Ranks weights by a decaying sum of SNIP's score: `S = decay * S + |w * g|` at each step.
+
+    Args:
+        decay: the share of the sum that is kept at each step.
+
+    Returns:
+        A score for `sf.prune`.
+
+    >>> tx = sf.prune("*", 0.5, start=100, score=sf.scores.snip_momentum())
+    """
     require_within("decay", decay, 0, 1)
     return Score(
         _stored,
@@ -106,14 +145,27 @@ def snip_momentum(decay: Number = 0.9) -> Score:
 
 
 def movement() -> Score:
-    """The running sum of `-w * g`: how far a weight has moved away from zero (Sanh et al., 2020)."""
+    """Ranks weights by how far they have moved away from zero (Sanh et al., 2020).
+
+    The score is the sum of `-w * g` over all steps.
+
+    Returns:
+        A score for `sf.prune`.
+
+    >>> tx = sf.prune("*", 0.5, start=100, score=sf.scores.movement())
+    """
     return Score(_stored, lambda state, weight, grad: state - weight * grad, name="movement")
 
 
 def gradient_sensitivity() -> Score:
-    """The running sum of `|mean of w * g over the unit|` (Michel et al., 2019).
+    """Ranks units by the loss's slope in a gate on the whole unit (Michel et al., 2019).
 
-    That is the loss's slope in a gate on the whole unit, such as an attention head.
+    The score is the sum over all steps of `|mean of w * g over the unit|`. It suits attention heads.
+
+    Returns:
+        A score for `sf.prune`.
+
+    >>> tx = sf.prune("*", 0.5, start=100, score=sf.scores.gradient_sensitivity())
     """
     return Score(
         _stored,
@@ -123,7 +175,18 @@ def gradient_sensitivity() -> Score:
 
 
 def fisher(decay: Number = 0.99) -> Score:
-    """`w^2 * F / 2`, where `F` is a running mean of `g^2` (LeCun et al., 1990)."""
+    """Ranks weights by the loss that removing them would add (LeCun et al., 1990).
+
+    The score is `w^2 * F / 2`, where the diagonal Fisher matrix `F` is a running mean of `g^2`.
+
+    Args:
+        decay: the share of the running mean that is kept at each step.
+
+    Returns:
+        A score for `sf.prune`.
+
+    >>> tx = sf.prune("*", 0.5, start=100, score=sf.scores.fisher())
+    """
     require_within("decay", decay, 0, 1)
     return Score(
         lambda weight, state: upcast(weight).square() * state / 2,
@@ -135,9 +198,18 @@ def fisher(decay: Number = 0.99) -> Score:
 def obs(block: int = 16, *, decay: Number = 0.99, damping: Number = 0.1) -> Score:
     """Optimal Brain Surgeon on a block-diagonal Fisher matrix (Kurtic et al., 2022).
 
-    The score is `w^2 / (2 * inverse(F)_ii)`, and survivors are corrected for what is removed.
-    `F` is a running mean of `g g^T` over each `block` consecutive weights, plus `damping` times the
-    leaf's mean `g^2` on the diagonal. It costs `block` floats for each weight.
+    The score is `w^2 / (2 * inverse(F)_ii)`, where `F` is a running mean of `g g^T`. The kept weights
+    are corrected for those that are removed.
+
+    Args:
+        block: the consecutive weights in one block of `F`. The state has so many floats per weight.
+        decay: the share of the running mean that is kept at each step.
+        damping: added to the diagonal of `F`, as a share of the leaf's mean `g^2`.
+
+    Returns:
+        A score for `sf.prune`.
+
+    >>> tx = sf.prune("*", 0.5, start=100, score=sf.scores.obs(block=8))
     """
     require_count("block", block, least=1)
     require_within("decay", decay, 0, 1)
@@ -152,9 +224,18 @@ def obs(block: int = 16, *, decay: Number = 0.99, damping: Number = 0.1) -> Scor
 
 
 def mfac(gradients: int = 32, *, damping: Number = 0.1) -> Score:
-    """As `obs`, with each leaf's whole Fisher matrix held as its last `gradients` gradients.
+    """Optimal Brain Surgeon on each leaf's whole Fisher matrix (M-FAC; Frantar et al., 2021).
 
-    M-FAC (Frantar et al., 2021). It costs `gradients` floats for each weight.
+    The score and the correction are those of `obs`. `F` is the mean of `g g^T` over the last steps.
+
+    Args:
+        gradients: the steps that are remembered. The state has so many floats per weight.
+        damping: added to the diagonal of `F`, as a share of the leaf's mean `g^2`.
+
+    Returns:
+        A score for `sf.prune`.
+
+    >>> tx = sf.prune("*", 0.5, start=100, score=sf.scores.mfac(gradients=8))
     """
     require_count("gradients", gradients, least=1)
     require_within("damping", damping, 1e-5)
