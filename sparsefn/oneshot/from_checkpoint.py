@@ -8,27 +8,42 @@ import os
 import re
 import zlib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from sparsefn.base import trees
+from sparsefn.base.outputs import check_writable
 from sparsefn.base.progress import progress
+from sparsefn.base.trees import Leaves
 from sparsefn.base.validation import describe_mismatch, format_names
+from sparsefn.core.link import Link, Links
+from sparsefn.core.phases import init_links
 from sparsefn.core.transform import Transform
+from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed, dense
 from sparsefn.models.batches import Call, calls_of
 from sparsefn.models.lockstep import Load, ModelVariant
 from sparsefn.models.sites import site_name
+from sparsefn.models.weights import embedding_names
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.outliers import block_of
-from sparsefn.oneshot.problems import dynamic_activations, require_fit, separate_goals
-from sparsefn.oneshot.solve_layers import Solved, solved_alone, solved_layers
+from sparsefn.oneshot.problems import (
+    make_plan,
+    require_solver,
+    require_work,
+    rounds_activations,
+    solvable,
+    targets_of,
+)
+from sparsefn.oneshot.solve_layers import SolvedLeaf, solved_alone, solved_layers
+from sparsefn.pruning.target import MaskTarget
 from sparsefn.solving.problem import Goal
-from sparsefn.solving.solvers import Solver, nearest, refit
-from sparsefn.storage.files import load, save
+from sparsefn.solving.solvers import Rescaling, Solver, nearest, refit
+from sparsefn.storage.files import is_ours, load, save
 from sparsefn.storage.shards import INDEX, Checkpoint
 
 _RUN = "run.safetensors"
@@ -41,21 +56,37 @@ def oneshot_checkpoint(
     destination: str | os.PathLike[str],
     *,
     batches: Iterable[Any] | None = None,
-    solver: Solver | None = None,
+    solver: Solver | Rescaling | None = None,
     device: torch.device | str = "cpu",
 ) -> None:
-    """`sf.oneshot` and `sf.finalize`, from safetensors files to a folder that `sf.load` reads.
+    """Compresses a checkpoint that does not fit in memory, from files to files.
 
-    One block of weights is in memory at a time, and is written as it is finished. After an
-    interruption, the same call goes on from there.
+    It does what `sf.oneshot` and `sf.finalize` do, with one block of weights in memory at a time. Each
+    block is written as it is finished, and after an interruption the same call goes on from there.
 
     Args:
+        tx: a chain of quantizers, dynamic activations, and at most one pruner by magnitude for each
+            leaf. What needs all leaves at once, such as a global threshold, is refused.
         model: it gives only the code, so build it under `sf.without_weights()`.
         source: a safetensors file, or a folder of them, with the names of the model's `state_dict`.
+            It is only read.
+        destination: a new or empty folder, for `sf.load` to read. One that holds anything but the
+            work of this same call is refused.
+        batches: calibration data, as in `sf.oneshot`.
+        solver: one of `sf.solvers`. By default `refit()`, or with no batches `nearest()`.
+        device: where to run the model and solve.
+
+    >>> import safetensors.torch, tempfile
+    >>> model = torch.nn.Linear(8, 4)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     safetensors.torch.save_model(model, dense := f"{folder}/dense.safetensors")
+    ...     sf.oneshot_checkpoint(sf.prune("weight", 0.5), model, dense, f"{folder}/small")
+    ...     sf.sparsity(sf.load(f"{folder}/small"))
+    0.5
     """
-    solver = solver or (nearest() if batches is None else refit())
-    require_fit(solver, tx.links)
-    if solver.balance or solver.generates:
+    named, solver = solver, solver or (nearest() if batches is None else refit())
+    require_solver(solver)
+    if isinstance(solver, Rescaling) or solver.generates:
         raise ValueError(
             f"the solver {solver.name} needs the whole model in memory. Choose another."
         )
@@ -64,16 +95,19 @@ def oneshot_checkpoint(
     checkpoint, folder = Checkpoint(Path(source)), Path(destination)
     read, stored = _reader(model, checkpoint)
     params = {name: leaf.detach().to("meta") for name, leaf in model.named_parameters()}
-    goals, activations = separate_goals(tx.links, params), dynamic_activations(tx.links, params)
+    activations = _require_streamable(tx.links, params)
+    # No link has the values to choose a mask from, so all masks are chosen here.
+    plan = make_plan(tx.links, params, None, chooses_masks=True, layers={})
+    goals = plan.goals
+    layers = solvable(goals, embedding_names(model)) if solver.solve else {}
+    if named and solver.solve:
+        require_work(solver, replace(plan, goals=layers), bool(activations))
+    check_writable(folder)
     calls = [] if batches is None else calls_of(model, batches)
-    shards = _Shards(
-        folder,
-        _fingerprint(
-            checkpoint, goals, [activations, solver, params, getattr(model, "config", None)], calls
-        ),
-    )
+    settings = [activations, solver, params, getattr(model, "config", None)]
+    shards = _Shards(folder, _fingerprint(checkpoint, goals, settings, calls))
 
-    def shipped(name: str, solved: Solved | None) -> Tensor | Compressed:
+    def shipped(name: str, solved: SolvedLeaf | None) -> Tensor | Compressed:
         weight, mask, grid = solved or (read(name), None, None)
         leaf = Compressed(weight, weight.dtype, mask, activations=activations.get(name, {}))
         if grid is not None and (format := goals[name].format):
@@ -83,7 +117,6 @@ def oneshot_checkpoint(
     def compressed(name: str) -> Tensor:
         return shards.dense(name) if name in shards.homes else read(name)
 
-    layers = {name: goal for name, goal in goals.items() if solver.solve and not goal.layout.lookup}
     for name in progress(
         [n for n in stored if n not in layers and n not in shards.homes], "Copying"
     ):
@@ -106,20 +139,76 @@ def oneshot_checkpoint(
     shards.finish(stored)
 
 
+def _require_streamable(links: Links, params: Leaves) -> dict[str, dict[str, Activation]]:
+    """Raises unless each leaf can be compressed without the values of the others.
+
+    Returns:
+        By leaf, how the chain rounds its layer's activations.
+    """
+    leaves = {name: Compressed(leaf, leaf.dtype) for name, leaf in params.items()}
+    pruned: set[str] = set()
+    for key, link in links.items():
+        targets = targets_of(key, link, params, None)
+        for name, target in targets.items():
+            if isinstance(target, MaskTarget):
+                if target.sparsity is None:
+                    _refuse(f"{key} ranks {name!r} with other leaves, or by a score of its own")
+                if name in pruned:
+                    _refuse(f"{key} prunes {name!r} again")
+                pruned.add(name)
+        acts = link.masks or link.view or link.probes or link.context or link.finalize
+        if acts and not targets and not link.traits.training_only:
+            leaves |= _round_activations(key, link, params, leaves)
+        elif link.masks and not any(isinstance(one, MaskTarget) for one in targets.values()):
+            _refuse(f"{key} chooses its own masks")
+    return {name: leaf.activations for name, leaf in leaves.items() if leaf.activations}
+
+
+def _round_activations(
+    key: str, link: Link, params: Leaves, leaves: dict[str, Compressed]
+) -> dict[str, Compressed]:
+    """What `link` ships, if it is a quantizer of activations that needs no data."""
+
+    def no_data(*_: object) -> NoReturn:
+        _refuse(f"{key} has static scales, where dynamic='token' would need no data")
+
+    def no_survey() -> NoReturn:
+        _refuse(f"{key} works on activations that only a run of the whole model can show")
+
+    state = init_links({key: link}, params, 0, 0, {}, no_survey)[key] if link.probes else None
+    if state is None or link.masks or link.view or not rounds_activations(link, state):
+        _refuse(f"{key} is no pruner by magnitude and no quantizer")
+    if link.oneshot:
+        extras = {"masks": {}, "observe": no_data, "compare": no_data, "solved": {}}
+        state = link.call("oneshot", params, state, **extras)
+    if link.finalize is None:
+        _refuse(f"{key} has no finalize hook")
+    return link.finalize(leaves, state, False)
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise ValueError(
+        f"this chain cannot be streamed: {cause}. Change that, or use sf.oneshot in memory."
+    )
+
+
 class _Shards:
     """The destination: a file for each block, written whole or not at all."""
 
     def __init__(self, folder: Path, fingerprint: int) -> None:
-        if not (folder / _RUN).exists() and not any(folder.glob("[!.]*")):
+        if folder.exists() and not folder.is_dir():
+            raise ValueError(f"{folder} is a file. Name a folder for the compressed checkpoint.")
+        if not any(folder.glob("[!.]*")):
             save(folder / _RUN, fingerprint)
-        if not (folder / _RUN).exists() or load(folder / _RUN) != fingerprint:
+        run = load(folder / _RUN) if (folder / _RUN).is_file() and is_ours(folder / _RUN) else None
+        if not isinstance(run, int) or run != fingerprint:
             raise ValueError(
                 f"{folder} holds other files, or the work of another checkpoint, chain, solver or "
                 "batches. Choose an empty folder, or delete that one."
             )
         self.folder, self.open = folder, {}  # type: Path, dict[str, Tensor | Compressed]
         self.read = functools.lru_cache(1)(load)
-        self.files = sorted(folder.glob("shard-*.safetensors"))
+        self.files = sorted(folder.glob(f"shard-{5 * '[0-9]'}.safetensors"))
         self.homes: dict[str, Path | None] = {
             name: file for file in self.files for name in load(file)
         }

@@ -1,19 +1,30 @@
-"""Each link's own `oneshot`, in turn."""
+"""Calling the links' `oneshot` hooks, and checking that they did their work."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from sparsefn.base import trees
+from sparsefn.base.dtypes import upcast
 from sparsefn.base.masks import apply_mask, intersect_masks
 from sparsefn.base.trees import Leaves, State
 from sparsefn.base.validation import format_names
 from sparsefn.core.link import Link, Links
 from sparsefn.core.phases import compute_view
+from sparsefn.formats.format import Grid
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.observer import Observer
-from sparsefn.oneshot.solve_layers import Solved
+from sparsefn.oneshot.problems import Plan, targets_of
+from sparsefn.oneshot.solve_layers import SolvedLeaf
+from sparsefn.pruning.measuring import pruned_share
+from sparsefn.pruning.target import MaskTarget
+from sparsefn.torch_compat.tracing import is_traced
 
 
 def apply_oneshot(
@@ -21,46 +32,59 @@ def apply_oneshot(
     params: Leaves,
     state: State,
     data: Calibration | None,
-    solved: Mapping[str, Solved] | None = None,
-    chooser: Mapping[str, str] | None = None,
-    settled: Collection[str] = (),
+    solved: Mapping[str, SolvedLeaf] | None = None,
+    plan: Plan | None = None,
+    finished: Collection[str] = (),
 ) -> tuple[Leaves, State]:
-    """The parameters and the state with all of the links' work done.
+    """Calls each link's `oneshot` hook in chain order.
 
     Args:
-        solved: what a solver found. It stands in for the choices of the quantizers, and of the
-            pruner that `chooser` names for each leaf.
-        settled: links whose state is final already.
-    """
-    solved, chooser = solved or {}, chooser or {}
-    weights = {name: solution.weight for name, solution in solved.items()}
-    grids = {name: solution.grid for name, solution in solved.items() if solution.grid is not None}
+        solved: what a solver found. Each mask and grid goes to the link that `plan` names for it.
+        finished: the links whose state is final already.
 
-    def observe(key: str, probes: dict[str, Any], merge: Any) -> Leaves:
+    Returns:
+        `(params, state)`, with masks at their final sparsity and scales frozen.
+    """
+    solved, plan = solved or {}, plan or Plan()
+    weights = {name: solution.weight for name, solution in solved.items()}
+
+    def observer(key: str, sites: Collection[str]) -> Observer:
         if data is None:
             raise ValueError(
-                f"{key} needs to see the activations of {format_names(probes)}. "
+                f"{key} needs to see the activations of {format_names(sites)}. "
                 "Pass some data: sf.oneshot(tx, params, model=model, batches=batches)."
             )
-        return Observer(data, earlier, {**leaves, **weights}, state).observe(probes, merge)
+        return Observer(data, earlier, {**leaves, **weights}, state)
 
-    def compare(choices: list[dict[str, Any]]) -> list[float]:
-        assert data is not None
-        return Observer(data, earlier, {**leaves, **weights}, state).compare(choices)
+    def observe(key: str, probes: dict[str, Any], merge: Any) -> Leaves:
+        return observer(key, probes).observe(probes, merge)
+
+    def compare(key: str, choices: list[dict[str, Any]]) -> list[float]:
+        return observer(key, choices[0]).compare(choices)
 
     leaves, state = dict(params), dict(state)
     masks: Leaves = {}
     earlier: dict[str, Link] = {}
     for key, link in links.items():
-        if link.oneshot and key not in settled:
-            seen = compute_view(earlier, {**leaves, **weights}, state) if link.view else leaves
-            chosen = {n: solution.mask for n, solution in solved.items() if chooser.get(n) == key}
-            extras = {
-                "observe": functools.partial(observe, key),
-                "compare": compare,
-                "solved": chosen if link.masks else grids,
-            }
-            state[key] = link.call("oneshot", seen, state[key], masks=masks, **extras)
+        chosen: dict[str, Any] = {
+            **{n: one.mask for n, one in solved.items() if plan.mask_owners.get(n) == key},
+            **{n: one.grid for n, one in solved.items() if plan.grid_owners.get(n) == key},
+        }
+        viewed = leaves
+        if key not in finished and (link.oneshot or link.problem):
+            if link.view or key in plan.grid_owners.values():
+                viewed = compute_view(earlier, {**leaves, **weights}, state)
+            if link.oneshot:
+                state[key] = link.call(
+                    "oneshot",
+                    viewed,
+                    state[key],
+                    masks=masks,
+                    observe=functools.partial(observe, key),
+                    compare=functools.partial(compare, key),
+                    solved=chosen,
+                )
+            _require_targets_met(key, link, viewed, state[key], chosen)
         if link.masks:
             own = link.masks(state[key])
             masks = intersect_masks(masks, own)
@@ -73,3 +97,95 @@ def apply_oneshot(
             }
         earlier[key] = link
     return {**leaves, **weights}, state
+
+
+def require_final_masks(links: Links, params: Leaves, state: State) -> None:
+    """Raises if a pruner with no `oneshot` hook would choose its masks only in training."""
+    for key, link in links.items():
+        if link.masks is None or link.oneshot is not None:
+            continue
+        masks = link.masks(state[key])
+        if all(mask.all() for mask in masks.values()):
+            cause = "its first masks prune nothing"
+        elif link.probes or _update_changes_state(link, params, state[key]):
+            cause = "its updates change its state"
+        else:
+            continue
+        raise ValueError(
+            f"sf.oneshot cannot run {key} on {format_names(masks)}: it has no oneshot hook, and "
+            f"{cause}. Give it oneshot=lambda params, state: ..., which returns the state with its "
+            "final masks."
+        )
+
+
+def _update_changes_state(link: Link, params: Leaves, state: State) -> bool:
+    ones = {
+        n: leaf.new_ones(()).expand_as(leaf)
+        for n, leaf in params.items()
+        if trees.is_trainable(leaf)
+    }
+    extras = {"seen": {}, "grads": ones, "masks": {}, "viewed": lambda: params}
+    _, after = link.call("update", ones, state, params, **extras)
+    return not same_tensors(state, after)
+
+
+def same_tensors(first: trees.Tree, second: trees.Tree) -> bool:
+    """Whether two trees hold equal tensors under the same names."""
+    old, new = trees.tensors(first), trees.tensors(second)
+    return old.keys() == new.keys() and all(torch.equal(old[name], new[name]) for name in old)
+
+
+def _require_targets_met(
+    key: str, link: Link, params: Leaves, state: State, chosen: Mapping[str, Any]
+) -> None:
+    """Raises if the link's `state` leaves undone what its own `problem` hook asks for."""
+    if is_traced():  # a sweep under vmap has no one answer
+        return
+    masks = link.masks(state) if link.masks else {}
+    for name, target in targets_of(key, link, params, state).items():
+        if isinstance(target, MaskTarget):
+            lack = _describe_mask_miss(name, target, masks.get(name), chosen.get(name))
+        elif not (link.view or link.finalize):
+            lack = "it has no view that rounds it"
+        elif name in chosen and not _uses_grid(link, name, params, state, chosen[name]):
+            lack = "its view is not on the solver's grid"
+        else:
+            lack = None
+        if lack:
+            raise ValueError(
+                f"{key} did not do what its problem hook asks for {name!r}: {lack}. Its oneshot hook "
+                "must take the solver's choice from `solved`, and make its own for a leaf that is not there."
+            )
+
+
+def _describe_mask_miss(
+    name: str, target: MaskTarget, mask: Tensor | None, solved: Tensor | None
+) -> str | None:
+    if mask is None:
+        return "its masks hook gives no mask"
+    if solved is not None:
+        return (
+            None if mask is solved or torch.equal(mask, solved) else "its mask is not the solver's"
+        )
+    if target.sparsity is None or target.pattern.function:
+        return None
+    # A pruner may round in its own way: by one unit in the whole leaf, or one weight in each output.
+    units = math.prod(target.pattern.on(name, mask.shape, target.layout).grid)
+    one_unit = target.pattern.multiple / units
+    one_per_output = len(mask) / mask.numel() if mask.ndim > 1 else 0.0
+    share = pruned_share({name: mask})
+    dense = share == 0 and target.sparsity >= one_unit
+    if dense or abs(share - target.sparsity) > max(one_unit, one_per_output):
+        return f"its mask prunes {share:.1%} where {target.sparsity:.1%} is asked"
+    return None
+
+
+def _uses_grid(link: Link, name: str, params: Leaves, state: State, grid: Grid) -> bool:
+    stored = {id(leaf) for leaf in trees.tensors(state).values()}
+    if link.view is None or all(id(part) in stored for part in grid.values()):
+        return True
+    # The solved weight is on the grid, so a view on that grid leaves it as it is.
+    weight = params[name]
+    viewed = link.call("view", params, state, masks={}).get(name, weight)
+    tolerance = max(1e-4, 2 * torch.finfo(weight.dtype).eps)
+    return bool(upcast(viewed - weight).norm() <= tolerance * upcast(weight).norm())

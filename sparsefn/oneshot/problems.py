@@ -1,156 +1,193 @@
-"""What a chain asks of each leaf, and putting the answers into its state."""
+"""From the links' `problem` hooks to one goal for each weight."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import NoReturn
+from dataclasses import dataclass, field, replace
 
 import torch
 
+from sparsefn.base.layout import Layout
 from sparsefn.base.masks import intersect_masks
-from sparsefn.base.selectors import select_weights
 from sparsefn.base.trees import Leaves, State
-from sparsefn.core.link import Links
-from sparsefn.core.phases import init_links
-from sparsefn.formats.activation import Activation
-from sparsefn.formats.compressed import Compressed
-from sparsefn.pruning.pruner import Pruner
-from sparsefn.quantization.activations import ActivationQuantizer
-from sparsefn.quantization.weights import WeightQuantizer
+from sparsefn.base.validation import format_names
+from sparsefn.core.link import ROUNDED_ACTIVATIONS, Link, Links
+from sparsefn.core.phases import chain_masks
+from sparsefn.pruning.target import MaskTarget
+from sparsefn.quantization.target import GridTarget
 from sparsefn.solving.problem import Goal
-from sparsefn.solving.solvers import Solver
+from sparsefn.solving.solvers import Rescaling, Solver
+
+Targets = dict[str, MaskTarget | GridTarget]
+
+_NEEDS = {
+    "prune": "sf.prune with its default score and no together=",
+    "quantize": "sf.quantize",
+    "quantize_activations": "sf.quantize_activations",
+}
 
 
-def require_fit(solver: Solver, links: Links) -> None:
-    if not isinstance(solver, Solver):
-        raise TypeError(f"solver must be the result of calling one of sf.solvers, not {solver!r}")
-    found = {
-        "prune": any(
-            isinstance(link.spec, Pruner) and link.spec.by_magnitude for link in links.values()
-        ),
-        "quantize": any(isinstance(link.spec, WeightQuantizer) for link in links.values()),
-        "quantize_activations": any(
-            isinstance(link.spec, ActivationQuantizer) for link in links.values()
-        ),
-    }
-    for need in solver.needs:
-        if not found[need]:
-            detail = " with its default score and no together=" if need == "prune" else ""
-            raise ValueError(
-                f"the solver {solver.name} has nothing to do: it needs sf.{need}{detail} in the chain. "
-                "Add that, or leave solver= out."
-            )
+@dataclass(frozen=True)
+class Plan:
+    """What a chain asks of a solver. Everything is by leaf.
+
+    Attributes:
+        goals: what each weight must become.
+        mask_owners: the link that takes the mask which the solver chooses.
+        grid_owners: the link that takes the grid which the solver chooses.
+        masked_later: the link whose mask comes after one that the solver could have chosen.
+        viewed_earlier: the link that changes the values before they are rounded. A solver cannot
+            work back from that, so the goal has no format.
+    """
+
+    goals: dict[str, Goal] = field(default_factory=dict)
+    mask_owners: dict[str, str] = field(default_factory=dict)
+    grid_owners: dict[str, str] = field(default_factory=dict)
+    masked_later: dict[str, str] = field(default_factory=dict)
+    viewed_earlier: dict[str, str] = field(default_factory=dict)
 
 
-def choosers(links: Links, state: State, solver: Solver) -> dict[str, str]:
-    """For each leaf whose mask the solver chooses, the key of the pruner that it stands in for."""
-    last = {
-        name: key for key, link in links.items() if link.masks for name in link.masks(state[key])
-    }
-    return {
-        name: key
-        for name, key in last.items()
-        if solver.chooses_masks
-        and isinstance(spec := links[key].spec, Pruner)
-        and spec.by_magnitude
-    }
-
-
-def goals_of(
-    links: Links, params: Leaves, state: State, chooser: Mapping[str, str]
-) -> dict[str, Goal]:
-    """`state` is that of one shot with no data. Each leaf keeps the sparsity that it has there."""
-    goals: dict[str, Goal] = {}
-    held: Leaves = {}
-    reshaped = False
-    for key, link in links.items():
-        masks = link.masks(state[key]) if link.masks else {}
-        held = intersect_masks(
-            held, {name: mask for name, mask in masks.items() if chooser.get(name) != key}
+def targets_of(key: str, link: Link, params: Leaves, state: State | None) -> Targets:
+    """The checked result of the link's `problem` hook. `state` is the link's own."""
+    targets = link.problem(params, state) if link.problem else {}
+    if not isinstance(targets, Mapping) or not all(
+        name in params and isinstance(target, MaskTarget | GridTarget)
+        for name, target in targets.items()
+    ):
+        raise ValueError(
+            f"the problem hook of {key} must return a dict from the names of parameters to an "
+            f"sf.MaskTarget or an sf.GridTarget, not {targets!r}"
         )
-        if isinstance(link.spec, Pruner):
-            layouts = select_weights(link.spec.where, params, masks)
-            cuts = [
-                cut for group in (link.spec.choice.coupled or {}).values() for cut in group.cuts
+    return dict(targets)  # type: ignore[arg-type]
+
+
+def make_plan(
+    links: Links,
+    params: Leaves,
+    state: State | None,
+    *,
+    chooses_masks: bool,
+    layers: Mapping[str, Layout],
+) -> Plan:
+    """Joins the links' targets.
+
+    Args:
+        params: the parameters as the links prune them with no solver, or only their shapes.
+        state: the state that goes with them, or None if they are only shapes.
+        chooses_masks: whether the solver chooses masks where a link lets it.
+        layers: the layers to refit under the masks of a link that has no `problem` hook.
+    """
+    plan = Plan()
+    targets, masks = {}, {}  # type: dict[str, Targets], dict[str, Leaves]
+    for key, link in links.items():
+        targets[key] = targets_of(key, link, params, None if state is None else state[key])
+        masks[key] = link.masks(state[key]) if link.masks and state is not None else {}
+        if link.problem is None:
+            pruned = [
+                name for name, mask in masks[key].items() if name in layers and not mask.all()
             ]
-            scales = {cut.leaf for cut in cuts if cut.role == "follows"}  # which are no layers
-            for name, tiling in link.spec.choice.tilings(
-                {n: params[n] for n in masks if n not in scales}, layouts
-            ).items():
-                goals[name] = Goal(name, tiling.shape, tiling.layout)
-                if chooser.get(name) == key:
-                    sparsity = 1 - int(torch.count_nonzero(masks[name])) / masks[name].numel()
-                    goals[name] = replace(goals[name], pattern=tiling.pattern, sparsity=sparsity)
-        elif isinstance(link.spec, WeightQuantizer) and not reshaped:
-            goals |= _with_formats(link.spec, params, state[key], goals)
-        elif link.view and link.stage not in ("adapt", "fold"):
-            reshaped = True  # a later quantizer rounds a view that no solver can work back from
-    return {
-        name: replace(goal, held=held.get(name))
-        for name, goal in goals.items()
-        if not goal.layout.lookup and len(goal.shape) > 1
-    }
+            targets[key] = {name: MaskTarget(layout=layers[name]) for name in pruned}
+    if state is not None:
+        plan.viewed_earlier.update(_viewed_before_rounding(links, params, state, targets))
 
+    for key in links:
+        # The solver stands in only for the last link that masks a leaf.
+        for name in masks[key].keys() & plan.mask_owners.keys():
+            del plan.mask_owners[name]
+            plan.masked_later[name] = key
+            plan.goals[name] = replace(plan.goals[name], pattern=None, sparsity=0.0)
+        for name, target in targets[key].items():
+            goal = plan.goals.get(name, Goal(name, tuple(params[name].shape), target.layout))
+            if isinstance(target, GridTarget):
+                if name in plan.viewed_earlier:
+                    continue
+                if plan.grid_owners.setdefault(name, key) != key:
+                    raise ValueError(
+                        f"{name!r} would be quantized twice, by {plan.grid_owners[name]} and by "
+                        f"{key}. Give each of them its own leaves."
+                    )
+                goal = replace(
+                    goal, layout=target.layout, format=target.format, scales=target.scales
+                )
+            elif chooses_masks and target.sparsity is not None:
+                plan.mask_owners[name] = key
+                plan.masked_later.pop(name, None)
+                goal = replace(
+                    goal, layout=target.layout, pattern=target.pattern, sparsity=target.sparsity
+                )
+            plan.goals[name] = goal
 
-def separate_goals(links: Links, params: Leaves) -> dict[str, Goal]:
-    """The goals of a chain that can treat each leaf without the others' values. Others are refused."""
-    goals: dict[str, Goal] = {}
-    for key, link in links.items():
-        if isinstance(link.spec, Pruner) and link.spec.by_magnitude:
-            layouts = select_weights(link.spec.where, params)
-            for part in link.spec.choice.parts({name: params[name] for name in layouts}, layouts):
-                units = {name: group.units for name, group in part.groups.items()}
-                for limits, share in link.spec.choice.budget.pools(units, part.target):
-                    name, *others = limits
-                    if name in goals or (others and not part.keep):
-                        _refuse(f"{key} ranks {name!r} with other leaves, or prunes it again")
-                    for name in limits:
-                        tiling, sparsity = (
-                            part.groups[name].first,
-                            part.target if part.keep else share,
-                        )
-                        goals[name] = Goal(
-                            name, tiling.shape, tiling.layout, tiling.pattern, float(sparsity)
-                        )
-        elif isinstance(link.spec, WeightQuantizer):
-            goals |= _with_formats(link.spec, params, None, goals)
-        elif (link.masks or link.view or link.probes) and not isinstance(
-            link.spec, ActivationQuantizer
-        ):
-            _refuse(f"{key} is no pruner by magnitude and no quantizer")
-    return goals
-
-
-def dynamic_activations(links: Links, params: Leaves) -> dict[str, dict[str, Activation]]:
-    """By leaf, what the chain does to activations, which must need no data."""
-    leaves = {name: Compressed(leaf, leaf.dtype) for name, leaf in params.items()}
-    for key, link in links.items():
-        if isinstance(spec := link.spec, ActivationQuantizer):
-            state = init_links({key: link}, params, 0, spec.timing.start, {})[key]
-            if any(state["sites"].values()):
-                _refuse(f"{key} has static scales, where dynamic='token' would need no data")
-            leaves |= spec.finalize(leaves, state, False)
-    return {name: leaf.activations for name, leaf in leaves.items() if leaf.activations}
-
-
-def _with_formats(
-    quantizer: WeightQuantizer, params: Leaves, state: State | None, goals: Mapping[str, Goal]
-) -> dict[str, Goal]:
-    scales = quantizer.scales  # those that only training can choose leave the start to the solver
-    given = None if scales and (scales.learned or scales.rate) else scales
-    return {
-        name: replace(
-            goals.get(name, Goal(name, tuple(params[name].shape), layout)),
-            layout=layout,
-            format=format,
-            scales=given,
+    held: Leaves = {}
+    for key, own in masks.items():
+        held = intersect_masks(
+            held, {n: m for n, m in own.items() if plan.mask_owners.get(n) != key}
         )
-        for name, (format, layout) in quantizer.plan(params, state).items()
+    plan.goals.update({n: replace(plan.goals[n], held=held[n]) for n in held if n in plan.goals})
+    return plan
+
+
+def solvable(goals: Mapping[str, Goal], embeddings: set[str]) -> dict[str, Goal]:
+    """The goals of weights that multiply an input. Others are pruned and rounded with no data."""
+    # Refitting a head would also change the embedding that it is tied to, under the layers before it.
+    return {
+        name: goal
+        for name, goal in goals.items()
+        if len(goal.shape) > 1 and not goal.layout.lookup and name not in embeddings
     }
 
 
-def _refuse(cause: str) -> NoReturn:
-    raise ValueError(
-        f"this chain cannot be streamed: {cause}. Change that, or use sf.oneshot in memory."
-    )
+def require_solver(solver: object) -> None:
+    if not isinstance(solver, Solver | Rescaling):
+        raise TypeError(f"solver must be the result of calling one of sf.solvers, not {solver!r}")
+
+
+def require_work(solver: Solver | Rescaling, plan: Plan, rounds_activations: bool) -> None:
+    """Raises unless a solver that the user named will run on all that it was named for."""
+    if plan.viewed_earlier:
+        raise ValueError(
+            f"the solver {solver.name} cannot round {format_names(plan.viewed_earlier)}, because the "
+            f"view of {next(iter(plan.viewed_earlier.values()))} changes their values first. If it only "
+            "multiplies them, give it traits=sf.Traits(rescales=True). Otherwise leave solver= out."
+        )
+    if "prune" in solver.needs and (masked := [n for n in plan.masked_later if n in plan.goals]):
+        raise ValueError(
+            f"the solver {solver.name} cannot choose the masks of {format_names(masked)}, because "
+            f"{plan.masked_later[masked[0]]} masks them after their pruner. Put it before that pruner."
+        )
+    goals = plan.goals.values()
+    found = {
+        "prune": any(g.pattern or (g.held is not None and not solver.chooses_masks) for g in goals),
+        "quantize": any(goal.format for goal in goals),
+        "quantize_activations": rounds_activations,
+    }
+    missing = [_NEEDS[need] for need in solver.needs if not found[need]]
+    if missing or not goals:
+        raise ValueError(
+            f"the solver {solver.name} has nothing to do: it needs "
+            f"{(missing or ['a pruner or a quantizer'])[0]} in the chain, on a layer that is no "
+            "embedding. Add that, or leave solver= out."
+        )
+
+
+def rounds_activations(link: Link, state: State) -> bool:
+    """Whether `link`, with its own `state`, quantizes any activation."""
+    return link.claims is not None and ROUNDED_ACTIVATIONS in link.claims(state).values()
+
+
+def _viewed_before_rounding(
+    links: Links, params: Leaves, state: State, targets: Mapping[str, Targets]
+) -> dict[str, str]:
+    """For each weight that a view changes before a later link rounds it, the link with that view."""
+    found: dict[str, str] = {}
+    rounded_later: set[str] = set()
+    for key, link in reversed(list(links.items())):
+        rounded = {name for name, target in targets[key].items() if isinstance(target, GridTarget)}
+        if link.view and rounded_later and not (rounded or link.traits.rescales):
+            view = link.call("view", params, state[key], masks=chain_masks(links, state))
+            found |= {
+                name: key
+                for name, values in view.items()
+                if name in rounded_later and not torch.equal(values, params[name])
+            }
+        rounded_later |= rounded
+    return found

@@ -1,4 +1,4 @@
-"""Rescaling the inputs of layers, and their weights the other way, so that the model computes the same."""
+"""The stage before solving: other weights for the same function, which are easier to compress."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from sparsefn.base.dtypes import downcast, upcast
 from sparsefn.base.progress import progress
 from sparsefn.base.trees import Leaves
 from sparsefn.models.graph import Operation, eval_mode
-from sparsefn.models.lockstep import ModelVariant
-from sparsefn.oneshot.calibration import Calibration, main_output, with_buffers
+from sparsefn.models.lockstep import Load, ModelVariant
+from sparsefn.models.tap import Hook
+from sparsefn.oneshot.calibration import Calibration, main_output
 from sparsefn.oneshot.layerwise import layer_statistics
 from sparsefn.oneshot.structure import UNCHANGED
 from sparsefn.solving.problem import Goal, Statistics
@@ -27,12 +28,17 @@ class _Junction(NamedTuple):
     sources: list[str]
 
 
-def balanced(
-    balance: Callable[[list[Tensor], Statistics, list[Goal]], Tensor],
+def rescale_inputs(
+    factors_for: Callable[[list[Tensor], Statistics, list[Goal]], Tensor],
     params: Leaves,
     goals: Mapping[str, Goal],
     data: Calibration,
-) -> Leaves:
+) -> tuple[Leaves, Calibration]:
+    """Divides the inputs of layers by factors, and multiplies their weights by the same.
+
+    Returns:
+        The new parameters, and `data` with those as its dense model.
+    """
     junctions = {j.readers[0]: j for j in _junctions(data.operations, params, goals)}
     if not junctions:
         raise ValueError(
@@ -45,9 +51,9 @@ def balanced(
     )
     for first, _, statistics in progress(layers, "Rescaling inputs", len(junctions)):
         readers, sources = junctions[first.name]
-        chosen = [replace(goals[name], pattern=None) for name in readers]
+        chosen = [replace(goals[name], pattern=None, held=None) for name in readers]
         weights = [goal.matrices(upcast(result[goal.name]).to(data.device)) for goal in chosen]
-        factors = balance(weights, statistics, chosen).to(params[first.name].device)
+        factors = factors_for(weights, statistics, chosen).to(params[first.name].device)
         for goal in chosen:
             leaf = result[goal.name]
             result[goal.name] = downcast(goal.leaf(goal.matrices(leaf) * factors), leaf.dtype)
@@ -55,24 +61,29 @@ def balanced(
             leaf = result[name]
             by_row = leaf.ndim == 2 and not goals[name].layout.transposed
             result[name] = downcast(leaf / (factors[:, None] if by_row else factors), leaf.dtype)
-    _require_same_output(data, result)
-    return result
 
+    def load(name: str) -> Tensor:
+        return result[name] if name in result else data.dense(name)
 
-def _require_same_output(data: Calibration, rescaled: Leaves) -> None:
-    with eval_mode(data.model):
-        loads = data.dense, with_buffers(data.model, rescaled)
-        before, after = (main_output(data.run(data.calls[0], load, {})) for load in loads)
-    coarsest = max(
-        torch.finfo(leaf.dtype).eps for leaf in rescaled.values() if leaf.is_floating_point()
-    )
-    if before is None or after is None:
-        return
-    if upcast(after - before).norm() > max(0.01, coarsest**0.5) * upcast(before).norm():
+    if changes_output(data, result, load, {}):
         raise ValueError(
             "rescaling inputs against their weights changes this model's output, so some leaf has "
             "a use that could not be followed. Leave smoothquant or awq out."
         )
+    return result, replace(data, dense=load)
+
+
+def changes_output(
+    data: Calibration, params: Leaves, load: Load, hooks: Mapping[str, Hook]
+) -> bool:
+    """Whether `load` and `hooks` change the dense model's output by more than `params` round."""
+    with eval_mode(data.model):
+        before = main_output(data.run(data.calls[0], data.dense, {}))
+        after = main_output(data.run(data.calls[0], load, hooks))
+    if before is None or after is None:
+        return False
+    eps = max(torch.finfo(leaf.dtype).eps for leaf in params.values() if leaf.is_floating_point())
+    return bool(upcast(after - before).norm() > max(0.01, eps**0.5) * upcast(before).norm())
 
 
 def _junctions(

@@ -1,10 +1,10 @@
-"""Taking every link of a chain to its end at once."""
+"""`oneshot`: taking every link of a chain to its end at once, with no training."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sparsefn.base import collectives, trees
 from sparsefn.base.frozen import marked_like
+from sparsefn.base.layout import Layout
 from sparsefn.base.selectors import Selector
 from sparsefn.base.sharding import require_unsharded
 from sparsefn.base.trees import Leaves, State, Tree
@@ -20,16 +21,24 @@ from sparsefn.core.phases import compute_view, enter_contexts, probe_hooks
 from sparsefn.core.transform import Transform
 from sparsefn.models.batches import Call
 from sparsefn.models.lockstep import ModelVariant
-from sparsefn.models.weights import embedding_names
-from sparsefn.oneshot.calibration import Calibration, with_buffers
-from sparsefn.oneshot.link_hooks import apply_oneshot
+from sparsefn.models.weights import embedding_names, product_names, weights
+from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.link_hooks import apply_oneshot, require_final_masks, same_tensors
 from sparsefn.oneshot.observer import Observer
-from sparsefn.oneshot.problems import choosers, goals_of, require_fit
-from sparsefn.oneshot.reparametrize import balanced
+from sparsefn.oneshot.problems import (
+    Plan,
+    make_plan,
+    require_solver,
+    require_work,
+    rounds_activations,
+    solvable,
+)
+from sparsefn.oneshot.reparametrize import changes_output, rescale_inputs
 from sparsefn.oneshot.self_generation import generated
-from sparsefn.oneshot.solve_layers import Solved, solved_layers
+from sparsefn.oneshot.solve_layers import SolvedLeaf, solved_layers
+from sparsefn.oneshot.structure import running_times
 from sparsefn.solving.problem import Goal
-from sparsefn.solving.solvers import Solver, refit
+from sparsefn.solving.solvers import Rescaling, Solver, refit
 
 _HELD_OUT = 4  # one call in so many
 
@@ -40,96 +49,180 @@ def oneshot(
     *,
     model: nn.Module | None = None,
     batches: Iterable[Any] | None = None,
-    solver: Solver | None = None,
+    buffers: Leaves | None = None,
+    solver: Solver | Rescaling | None = None,
     device: torch.device | str | None = None,
     seed: int | Tensor = 0,
     trainable: Selector | None = None,
     group: collectives.ProcessGroup = None,
 ) -> tuple[Tree, State]:
-    """Compress without training: masks at their targets, and scales fixed in the state.
+    """Compresses a trained model with no training: masks go to their targets, and scales are fixed.
 
-    The result can be finalized, or trained further with the same `tx`.
+    With calibration data, a solver chooses the masks and scales layer by layer, and adjusts the
+    remaining weights. With none, pruners use their own scores and weights go to the nearest level.
 
     Args:
-        model, batches: calibration data, for a solver and for the scales of activations. A batch is a
+        tx: the chain of pruners and quantizers. It may hold an optimizer too.
+        params: the trained parameters, which are not changed.
+        model: the module to run on `batches`. It runs on `params`, in eval mode.
+        batches: calibration data, for the solver and for the scales of activations. A batch is a
             tensor, a tuple of the model's positional arguments or a mapping of its keywords.
-        solver: one of `sf.solvers`. By default `refit()`.
+        buffers: the buffers that were trained with `params`, such as BatchNorm's statistics. By
+            default they are the module's own.
+        solver: one of `sf.solvers`. By default, `refit()` runs on each layer that it can solve. A
+            solver that you name is refused if it has nothing to do, or cannot do all of it.
         device: where to run the model and solve. Leaves go there one layer at a time.
+        seed: as in `tx.init`.
+        trainable: as in `tx.init`, for training on from the result.
         group: ranks that each make this same call. They share the batches, and all get the result.
+
+    Returns:
+        `(params, state)`, to pass to `sf.finalize` or to train further with the same `tx`.
+
+    >>> model, batches = torch.nn.Linear(8, 4), [torch.randn(64, 8)]
+    >>> tx = sf.prune(sf.weights(model), 0.5)
+    >>> params, state = sf.oneshot(tx, sf.params(model), model=model, batches=batches)
+    >>> sf.finalize(tx, params, state)["weight"]
+    Compressed((4, 8), torch.float32, 50.0% pruned)
     """
     if (model is None) != (batches is None):
         raise ValueError("calibration needs both model= and batches=")
+    if solver is not None:
+        require_solver(solver)
     own = trees.tensors(params)
     given = marked_like({name: leaf.detach() for name, leaf in own.items()}, own)
-    if model is None or batches is None:
-        if solver is not None and solver != Solver("nearest"):
-            raise ValueError("a solver needs data: pass model= and batches=, or leave solver= out")
-        start = functools.partial(tx.init, seed=seed, trainable=trainable)
-        leaves, state = apply_oneshot(tx.links, given, start(given), None)
-    else:
-        solver = refit() if solver is None else solver
-        require_fit(solver, tx.links)
+    buffers = {name: leaf.detach() for name, leaf in trees.tensors(buffers or {}).items()}
+    data, init = None, functools.partial(tx.init, seed=seed, trainable=trainable)
+    if model is not None and batches is not None:
         require_unsharded(given, "calibration")
-        data = Calibration.of(model, batches, given, device).shared_by(group)
-        example = data.calls[0][0] or data.calls[0][1]
-        start = functools.partial(
-            tx.init, seed=seed, trainable=trainable, model=model, example=example
-        )
-        skips = {key: link for key, link in tx.links.items() if link.stage == "skip"}
-        _, state = apply_oneshot(skips, given, start(given), None)
+        data = Calibration.of(model, batches, {**given, **buffers}, device).shared_by(group)
+        init = functools.partial(init, model=model, example=data.calls[0][0] or data.calls[0][1])
+    elif solver is not None and (isinstance(solver, Rescaling) or solver.solve):
+        raise ValueError("a solver needs data: pass model= and batches=, or leave solver= out")
+    state = init(given)
+    require_final_masks(tx.links, given, state)
+
+    if data is None:
+        leaves, state = apply_oneshot(tx.links, given, state, None)
+    else:
+        # A link that reaches into the module, as skip_layers does, is in force while it runs.
+        contexts = {
+            key: link
+            for key, link in tx.links.items()
+            if link.context and not link.traits.training_only
+        }
+        _, ended = apply_oneshot(contexts, given, state, data)
         # Solvers need every digit.
-        with torch.autocast(data.device.type, enabled=False), enter_contexts(skips, state, {}):
-            leaves, state = _calibrated(tx, given, state, data, solver, int(seed))
-    # A link may keep a copy of the weights, which must be the compressed ones.
-    copying = [
-        key
-        for key, link in tx.links.items()
-        if link.stage in ("any", "average") and not (link.oneshot or link.masks)
-    ]
-    if copying:
-        fresh = start(marked_like(leaves, given))
-        state.update({key: fresh[key] for key in copying})
+        with torch.autocast(data.device.type, enabled=False), enter_contexts(contexts, ended, {}):
+            if buffers:
+                _require_same_statistics(tx.links, given, state, data)
+            leaves, state = _calibrate(tx.links, given, state, data, solver, int(seed))
+    state = _reinitialised(tx.links, state, lambda: init(marked_like(leaves, given)))
     return trees.replace(params, marked_like(trees.without_aliasing(leaves, given), given)), state
 
 
-def _calibrated(
-    tx: Transform, params: Leaves, state: State, data: Calibration, solver: Solver, seed: int
+def _calibrate(
+    links: Links,
+    params: Leaves,
+    state: State,
+    data: Calibration,
+    named: Solver | Rescaling | None,
+    seed: int,
 ) -> tuple[Leaves, State]:
-    if solver.balance is not None:
-        params = balanced(solver.balance, params, _asked(tx.links, params, state, solver)[0], data)
-        data = dataclasses.replace(data, dense=with_buffers(data.model, params))
+    """The stages of a run with data: reparametrize, solve, and then call each link's hook."""
+    solver = named or refit()
+    if isinstance(solver, Rescaling):
+        plan = _plan(links, params, state, data, solver, strict=True)[0]
+        params, data = rescale_inputs(solver.factors, params, plan.goals, data)
+        solver = solver.then
     if solver.solve is None:
-        return apply_oneshot(tx.links, params, state, data)
-    # Refitting a head would also change the embedding that it is tied to, under the layers before it.
-    goals, chooser, others = _asked(tx.links, params, state, solver, embedding_names(data.model))
-    if not goals:
-        return apply_oneshot(tx.links, params, state, data)
+        return apply_oneshot(links, params, state, data)
+    plan, unsolved, plain_state = _plan(links, params, state, data, solver, strict=named is solver)
+    if not plan.goals:
+        return apply_oneshot(links, params, state, data)
 
+    # The masks that the solver works under must be the ones that ship, so they are not chosen again.
+    owners = {*plan.mask_owners.values(), *plan.grid_owners.values()}
+    held = {
+        key: plain_state[key] for key, link in links.items() if link.masks and key not in owners
+    }
     # The solved model will follow the dense one, so it can be solved for that one's activation ranges.
-    settled = {key: link for key, link in tx.links.items() if link.probes and solver.follows_dense}
-    _, state = apply_oneshot(settled, params, state, data)
-    edits = {key: link for key, link in settled.items() if link.stage in ("sparsify", "quantize")}
-    calls, judged = _held_out(data.calls, goals) if edits else (data.calls, ())
+    calibrated = {
+        key: link
+        for key, link in links.items()
+        if solver.follows_dense and key not in _on_weights(links)
+    }
+    _, state = apply_oneshot(calibrated, params, {**state, **held}, data)
+    finished = [*held, *calibrated]
+    edits = {
+        key: link
+        for key, link in calibrated.items()
+        if not (link.traits.training_only or link.traits.rescales)
+    }
+    calls, judged = _held_out(data.calls, plan.goals) if edits else (data.calls, ())
     more = generated(data, solver.generates, seed) if solver.generates else []
-    solved: dict[str, Solved] = {}
+    solved: dict[str, SolvedLeaf] = {}
 
     def load(name: str) -> Tensor:
-        return solved[name].weight if name in solved else others.get(name, data.dense(name))
+        return solved[name].weight if name in solved else unsolved.get(name, data.dense(name))
 
     for name, solution in solved_layers(
         solver,
-        goals,
+        plan.goals,
         dataclasses.replace(data, calls=[*calls, *more]),
         ModelVariant(load, probe_hooks(edits, params, params, state)[0]),
-        _fold_factors(tx.links, params, state, goals),
+        _view_factors(links, params, state, plan),
         partly=bool(judged),
     ):
         solved[name] = solution
-    result = apply_oneshot(tx.links, params, state, data, solved, chooser, settled)
+    result = apply_oneshot(links, params, state, data, solved, plan, finished)
     if not judged:
         return result
-    nearest = apply_oneshot(tx.links, params, state, data, settled=settled)
-    return min(result, nearest, key=lambda one: Observer(data, tx.links, *one).distance(judged))
+    nearest = apply_oneshot(links, params, state, data, finished=finished)
+    return min(result, nearest, key=lambda one: Observer(data, links, *one).distance(judged))
+
+
+def _on_weights(links: Links) -> Links:
+    """The links that may prune or round weights, without those that work on activations."""
+    return {
+        key: link for key, link in links.items() if link.masks or link.problem or not link.probes
+    }
+
+
+def _plan(
+    links: Links,
+    params: Leaves,
+    state: State,
+    data: Calibration,
+    solver: Solver | Rescaling,
+    strict: bool,
+) -> tuple[Plan, Leaves, State]:
+    """Runs the links with no solver, to learn what they ask of one.
+
+    Returns:
+        The plan for the layers that can be solved, all other leaves as they will ship, and the state
+        of that run. If `strict`, it raises unless `solver` can do all its work.
+    """
+    on_weights = _on_weights(links)
+    pruned, state = apply_oneshot(on_weights, params, state, data)
+    undeclared = any(link.masks and not link.problem for link in links.values())
+    layers = _known_layers(data) if undeclared else {}
+    plan = make_plan(links, pruned, state, chooses_masks=solver.chooses_masks, layers=layers)
+    goals = solvable(plan.goals, embedding_names(data.model))
+    rounds_others = plan.viewed_earlier or not plan.grid_owners.keys() <= goals.keys()
+    if rounds_others or any(link.view and not link.problem for link in on_weights.values()):
+        pruned = compute_view(on_weights, pruned, state)
+    plan = dataclasses.replace(plan, goals=goals)
+    if strict:
+        activations = any(rounds_activations(link, state[key]) for key, link in links.items())
+        require_work(solver, plan, activations)
+    return plan, {name: leaf for name, leaf in pruned.items() if name not in goals}, state
+
+
+def _known_layers(data: Calibration) -> dict[str, Layout]:
+    """The layouts of the layers that run, and whose kind `sf.weights` knows."""
+    names = product_names(data.model) & running_times(data.operations).keys()
+    return dict(weights(data.model, include=lambda name, leaf: name in names)) if names else {}
 
 
 def _held_out(
@@ -147,25 +240,40 @@ def _held_out(
     return kept, calls[_HELD_OUT - 1 :: _HELD_OUT] or calls
 
 
-def _asked(
-    links: Links, params: Leaves, state: State, solver: Solver, unsolved: Collection[str] = ()
-) -> tuple[dict[str, Goal], dict[str, str], Leaves]:
-    """The goals, the pruner that each mask is for, and the leaves with no goal as they will ship."""
-    on_weights = {key: link for key, link in links.items() if not link.probes}
-    plain, state = apply_oneshot(on_weights, params, state, None)
-    chooser = choosers(on_weights, state, solver)
-    goals = goals_of(on_weights, params, state, chooser)
-    goals = {name: goal for name, goal in goals.items() if name not in unsolved}
-    shipped = [
-        name for key, link in on_weights.items() if link.claims for name in link.claims(state[key])
-    ]
-    view = plain if set(shipped) <= set(goals) else compute_view(on_weights, plain, state)
-    return goals, chooser, {name: leaf for name, leaf in view.items() if name not in goals}
+def _view_factors(links: Links, params: Leaves, state: State, plan: Plan) -> Leaves:
+    """What links such as `fold_batch_norm` multiply each weight by, before it is rounded."""
+    ones = {name: params[name].new_ones(()).expand(goal.shape) for name, goal in plan.goals.items()}
+    factors, passed = dict(ones), set()
+    for key, link in links.items():
+        passed.add(key)
+        if link.traits.rescales:
+            view = compute_view({key: link}, {**params, **factors}, state)
+            factors |= {n: view[n] for n in factors if plan.grid_owners.get(n) not in passed}
+    return {name: factor for name, factor in factors.items() if factor is not ones[name]}
 
 
-def _fold_factors(links: Links, params: Leaves, state: State, goals: dict[str, Goal]) -> Leaves:
-    """What folding multiplies each weight by."""
-    folds = {key: link for key, link in links.items() if link.stage == "fold"}
-    ones = {name: params[name].new_ones(()).expand(goal.shape) for name, goal in goals.items()}
-    view = compute_view(folds, {**params, **ones}, state)
-    return {name: view[name] for name in ones if view[name] is not ones[name]}
+def _require_same_statistics(links: Links, params: Leaves, state: State, data: Calibration) -> None:
+    """Raises if a link has folded other statistics into the weights than the buffers hold."""
+    for key, link in links.items():
+        if link.traits.rescales and link.probes:
+            folded = Observer(data, {key: link}, params, state)
+            if changes_output(data, params, folded.load, folded.hooks):
+                raise ValueError(
+                    f"{key} holds other statistics than buffers=. Give it the same ones: "
+                    "sf.fold_batch_norm(model, example, buffers=buffers)."
+                )
+
+
+def _reinitialised(links: Links, state: State, init: Callable[[], State]) -> State:
+    """`state`, where each link that may have kept a copy of the weights has the compressed ones."""
+    copying = {
+        key: link
+        for key, link in links.items()
+        if link.oneshot is None and any(map(trees.is_trainable, trees.tensors(state[key]).values()))
+    }
+    fresh, state = init() if copying else {}, dict(state)
+    for key, link in copying.items():
+        # Masks that were chosen at init have been applied, and must stay.
+        if link.masks is None or same_tensors(link.masks(state[key]), link.masks(fresh[key])):
+            state[key] = fresh[key]
+    return state

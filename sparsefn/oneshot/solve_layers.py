@@ -17,12 +17,12 @@ from sparsefn.models.site_selection import require_seen
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.layerwise import layer_statistics
 from sparsefn.quantization.weights import require_finite
-from sparsefn.solving.nearest import round_to_nearest
+from sparsefn.solving.checking import checked_solution
 from sparsefn.solving.problem import Goal, Solution
 from sparsefn.solving.solvers import Solver
 
 
-class Solved(NamedTuple):
+class SolvedLeaf(NamedTuple):
     """A `Solution` in the shape, dtype and device of its leaf."""
 
     weight: Tensor
@@ -38,11 +38,14 @@ def solved_layers(
     factors: Leaves,
     done: Collection[str] = (),
     partly: bool = False,
-) -> Iterator[tuple[str, Solved]]:
-    """Each solved leaf in running order. From then on, `compressed` must give it.
+) -> Iterator[tuple[str, SolvedLeaf]]:
+    """Solves each layer in running order, and yields its name and its solution.
 
-    `factors` are what a folded BatchNorm multiplies some leaves by, before they are rounded. A layer that
-    never runs is an error, unless the calls are only `partly` here.
+    Args:
+        compressed: the model so far. It must load each solution from the moment that it is yielded.
+        factors: what a folded BatchNorm multiplies some leaves by, before they are rounded.
+        done: the layers that are solved already.
+        partly: `data` is only a part of the batches, so a layer that never runs is no error.
     """
     assert solver.solve is not None
     # Beside the error of pruning or of four bits, that of bfloat16 is nothing.
@@ -72,30 +75,35 @@ def solved_layers(
             statistics = statistics._replace(
                 drift=None if statistics.drift is None else statistics.drift * factor
             )
-        solution = solver.solve(weight, statistics, goal)
-        require_finite(goal.name, solution.weight)
+        mask = None
+        if goal.pattern and not solver.chooses_masks:  # no link was run to choose it
+            mask = goal.select(weight)
+            goal = replace(goal, pattern=None, held=goal.leaf(mask))
+        solution = checked_solution(
+            solver.name, solver.solve(weight, statistics, goal), weight, goal
+        )
+        if mask is not None:
+            solution = solution._replace(mask=mask)
         if factor is not None:
-            solution = solution._replace(weight=solution.weight / factor)
+            solution = solution._replace(weight=solution.weight / factor.where(factor != 0, 1.0))
         yield goal.name, _as_leaf(solution, goal, data.dense(goal.name))
     fix = "Calibrate on batches that reach them, pass solver=sf.solvers.nearest()"
     require_seen([] if partly else list(unseen), goals, fix)
 
 
-def solved_alone(leaf: Tensor, goal: Goal) -> Solved:
-    """With no data: by magnitude, and to the nearest level."""
+def solved_alone(leaf: Tensor, goal: Goal) -> SolvedLeaf:
+    """Meets `goal` with no data: prunes by magnitude, and rounds to the nearest level."""
     require_finite(goal.name, leaf)
     goal = replace(goal, pieces=goal.layout.stack)
     weight = goal.matrices(upcast(leaf))
-    return _as_leaf(
-        round_to_nearest(weight, goal, goal.select(weight) if goal.pattern else None), goal, leaf
-    )
+    return _as_leaf(goal.nearest(weight, goal.select(weight) if goal.pattern else None), goal, leaf)
 
 
-def _as_leaf(solution: Solution, goal: Goal, dense: Tensor) -> Solved:
+def _as_leaf(solution: Solution, goal: Goal, dense: Tensor) -> SolvedLeaf:
     weight, mask, grid = solution
     leaf = downcast(goal.leaf(weight), dense.dtype) + 0.0  # which turns -0.0 into 0.0
-    solved: Solved = map_tensors(
+    solved: SolvedLeaf = map_tensors(
         lambda part: part.to(dense.device),
-        Solved(leaf, None if mask is None else goal.leaf(mask), grid),
+        SolvedLeaf(leaf, None if mask is None else goal.leaf(mask), grid),
     )
     return solved

@@ -164,8 +164,9 @@ class Pruner:
         for groups, target, keep in self.choice.parts(weights, layouts):
             units = {name: group.units for name, group in groups.items()}
             for pool, share in self.choice.budget.pools(units, target.final):
-                for name in pool:
-                    sparsity: float | None = float(target.final if keep else share)
+                for name, limit in pool.items():
+                    capped = min(float(share), limit / units[name].number)
+                    sparsity: float | None = float(target.final) if keep else capped
                     if len(pool) > 1 and not keep:  # only ranking the pool tells each leaf's share
                         sparsity = pruned_share({name: state["mask"][name]}) if state else None
                     targets[name] = MaskTarget(sparsity, groups[name].first.pattern, layouts[name])

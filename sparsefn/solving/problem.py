@@ -21,14 +21,18 @@ from sparsefn.quantization.scales import Scales
 
 
 class Statistics(NamedTuple):
-    """Sums over the rows `x` of a layer's input in the compressed model.
+    """What calibration saw of one layer: sums over the rows `x` of its input in the compressed model.
 
     Attributes:
-        gram: of `x^T x`.
-        rows: their number, for each matrix of the stack.
-        drift: of `(wanted - x W^T)^T x`, where `wanted` is the output that would bring the compressed
-            model back to the dense one. None if the dense model was not run.
-        sizes: the mean and the largest magnitude of each input, stacked. None unless asked for.
+        gram: the sum of `x^T x`, `[matrices, inputs, inputs]`. It is the Hessian of the layer's
+            squared error, up to a factor of 2.
+        rows: the number of rows, for each matrix of the stack.
+        drift: the sum of `(wanted - x W^T)^T x`, where `wanted` is the output that would bring the
+            compressed model back to the dense one. None if the dense model was not run.
+        sizes: the mean and the largest magnitude of each input, stacked. Only a `Rescaling` gets it.
+
+    >>> x = torch.ones(5, 2)
+    >>> statistics = sf.solvers.Statistics((x.T @ x)[None], torch.tensor([5]))
     """
 
     gram: Tensor
@@ -39,14 +43,25 @@ class Statistics(NamedTuple):
 
 @dataclass(frozen=True)
 class Goal:
-    """What a chain asks of one leaf, and the way between that leaf and a stack of matrices.
+    """What a chain asks of one weight, with the methods that a solver needs to meet it.
 
-    A convolution's inputs are its channels, each with its kernel positions.
+    A solver sees the weight as a stack of matrices, `[matrices, outputs, inputs]`. A convolution's
+    inputs are its channels, each with its kernel positions.
 
     Attributes:
-        pattern: with `sparsity`, the mask to choose. None if there is none.
-        held: a mask that is already chosen, shaped like the leaf.
+        name: the leaf's name.
+        shape: the leaf's shape, as it is stored.
+        layout: which of its axes are outputs and inputs.
+        pattern: the pattern of the mask to choose. None if the solver chooses no mask here.
+        sparsity: the share that this mask must remove.
+        held: a mask that a link has already chosen, shaped like the leaf, or None.
+        format: the format to round to, or None.
+        scales: how the chain wants the grid fitted. None leaves that to the solver.
         pieces: the matrices in the stack: experts, groups of a convolution, or packed projections.
+
+    >>> goal = sf.solvers.Goal("w", (1, 4), sf.Layout(), sf.patterns.unstructured(), 0.5)
+    >>> goal.select(torch.tensor([[[3.0, 1.0, -4.0, 2.0]]]))
+    tensor([[[ True, False,  True, False]]])
     """
 
     name: str
@@ -61,57 +76,86 @@ class Goal:
 
     @property
     def kernel(self) -> int:
+        """The number of kernel positions, which is 1 for a linear layer."""
         return self.layout.axes(self.shape)[3]
 
     def matrices(self, leaf: Tensor) -> Tensor:
+        """Reshapes a tensor that is shaped like the leaf into the stack of matrices."""
         stored = leaf.reshape(self.layout.axes(self.shape))
         upright = stored.transpose(1, 2) if self.layout.transposed else stored
         return upright.reshape(self.pieces, -1, math.prod(upright.shape[2:]))
 
     def leaf(self, matrices: Tensor) -> Tensor:
+        """The inverse of `matrices`."""
         stack, outputs, inputs = self.layout.axes(self.shape)[0], *self.layout.features(self.shape)
         upright = matrices.reshape(stack, outputs, inputs, self.kernel)
         stored = upright.transpose(1, 2) if self.layout.transposed else upright
         return stored.reshape(self.shape).contiguous()
 
     def holding(self, weight: Tensor) -> Tensor:
-        """`weight` with the mask that is already chosen applied."""
+        """Returns `weight` with zeros wherever the `held` mask prunes."""
         return weight if self.held is None else apply_mask(weight, self.matrices(self.held))
 
     def select(self, scores: Tensor, share: float = 1.0) -> Tensor:
-        """The mask that drops the scores of least magnitude, at `share` of the sparsity."""
-        assert self.pattern is not None
-        leaves = {self.name: self.leaf(scores)}
+        """Returns the mask that meets the pattern and the sparsity by dropping the smallest `|scores|`.
+
+        What `held` prunes goes first. With a `share` below 1, it prunes only so much of the sparsity.
+        """
+        if self.pattern is None:
+            raise ValueError(
+                f"the solver has no mask to choose for {self.name!r}. Make it with "
+                "chooses_masks=True, and call goal.select only if goal.pattern is not None."
+            )
+        leaves = {self.name: self.leaf(self.holding(scores))}
         masks = Choice(self.sparsity, self.pattern, budgets.uniform(), ()).masks(
             leaves,
             {self.name: self.layout},
             Ranking(leaves.__getitem__, absolute=True),
-            None if share == 1 else lambda target: as_float64(target) * share,
+            None if share == 1 else lambda target: as_float64(target.final) * share,
         )
         return self.matrices(masks[self.name])
 
     def fit(self, weight: Tensor, scales: Scales | None, importance: Tensor | None = None) -> Grid:
-        """A grid by the chain's own `scales` if it has any, else by these."""
-        assert self.format is not None
+        """Fits a grid to `weight`, by the chain's own `scales` if it has any, and else by these."""
         counts = None if importance is None else self.leaf(importance.expand_as(weight))
-        return fit_grid(self.leaf(weight), self.format, self.layout, self.scales or scales, counts)
+        return fit_grid(self.leaf(weight), self._format, self.layout, self.scales or scales, counts)
 
     def spread(self, grid: Grid) -> Grid:
-        """Each weight's own entry of `grid`."""
-        assert self.format is not None
-        tiled = self.layout.tiled_shape(self.shape, self.format.block)
+        """Expands `grid` to one entry for each weight, for `format.round`."""
+        tiled = self.layout.tiled_shape(self.shape, self._format.block)
         return {
             key: self.matrices(self.layout.untile(part.expand(tiled), self.shape))
             for key, part in grid.items()
         }
 
+    def nearest(self, weight: Tensor, mask: Tensor | None = None) -> Solution:
+        """Applies `mask` and the `held` one, and rounds to the nearest level if there is a format."""
+        weight = self.holding(weight if mask is None else weight * mask)
+        if self.format is None:
+            return Solution(weight, mask)
+        grid = self.fit(weight, None)
+        return Solution(self.format.round(weight, self.spread(grid)), mask, grid)
+
+    @property
+    def _format(self) -> Format:
+        if self.format is None:
+            raise ValueError(
+                f"no link quantizes {self.name!r}, so it has no grid. Check goal.format first."
+            )
+        return self.format
+
 
 class Solution(NamedTuple):
-    """
+    """What a solver returns for one layer. It is checked against the goal.
+
     Attributes:
-        weight: zero where pruned, and on the grid.
-        mask: the one chosen, if the goal has a pattern.
-        grid: shaped as `Layout.block_grid`, if the goal has a format.
+        weight: the new stack of matrices: zero where pruned, and on the grid if there is one.
+        mask: the chosen mask, True where kept. It is required if the goal has a pattern.
+        grid: the result of `goal.fit`. If the goal has a format and this is None, the weight is
+            rounded to the nearest level for you.
+
+    >>> mask = torch.tensor([[[True, False]]])
+    >>> solution = sf.solvers.Solution(torch.ones(1, 1, 2) * mask, mask)
     """
 
     weight: Tensor

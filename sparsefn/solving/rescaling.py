@@ -1,4 +1,4 @@
-"""A factor for each input, to divide it by and multiply its weights by."""
+"""The factors of SmoothQuant and AWQ: one for each input, which its weights are multiplied by."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.matmul import multiply
-from sparsefn.solving.nearest import round_to_nearest
 from sparsefn.solving.problem import Goal, Statistics
 
 _POWERS = 20
@@ -15,6 +14,7 @@ _POWERS = 20
 def smoothquant(
     strength: float, weights: list[Tensor], statistics: Statistics, goals: list[Goal]
 ) -> Tensor:
+    """`max|x|^strength / max|w|^(1 - strength)`, for each input."""
     assert statistics.sizes is not None
     inputs, largest = statistics.sizes[1, 0], torch.cat(weights, 1).abs().amax((0, 1))
     return (inputs**strength / largest ** (1 - strength)).where((inputs > 0) & (largest > 0), 1.0)
@@ -28,9 +28,7 @@ def awq(weights: list[Tensor], statistics: Statistics, goals: list[Goal]) -> Ten
 
     def error(factors: Tensor) -> Tensor:
         pairs = zip(weights, goals, strict=True)
-        lost = torch.cat(
-            [round_to_nearest(w * factors, goal).weight / factors - w for w, goal in pairs], 1
-        )
+        lost = torch.cat([goal.nearest(w * factors).weight / factors - w for w, goal in pairs], 1)
         return multiply(lost, statistics.gram).mul_(lost).sum()
 
     candidates = [means ** (power / _POWERS) for power in range(_POWERS)]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, get_args
 
 from torch import Tensor
 
@@ -17,7 +17,22 @@ from sparsefn.solving.problem import Goal, Solution, Statistics
 from sparsefn.solving.sparsegpt import solve_sparsegpt
 from sparsefn.solving.wanda import solve_wanda
 
-__all__ = ["Solver", "awq", "gptq", "nearest", "refit", "smoothquant", "sparsegpt", "wanda"]
+__all__ = [
+    "Goal",
+    "Rescaling",
+    "Solution",
+    "Solver",
+    "Statistics",
+    "awq",
+    "gptq",
+    "nearest",
+    "refit",
+    "smoothquant",
+    "sparsegpt",
+    "wanda",
+]
+
+Need = Literal["prune", "quantize", "quantize_activations"]
 
 _EFFORTS = {
     "fast": refitting.Effort(choosing=4, fitting=2, polishing=0),
@@ -28,33 +43,93 @@ _EFFORTS = {
 
 @dataclass(frozen=True)
 class Solver:
-    """Pure functions of one layer. `sparsefn.solving.problem` describes their arguments.
+    """How `sf.oneshot` compresses one layer, given the statistics of its input.
 
     Attributes:
-        solve: `(weight, statistics, goal) -> solution`. None leaves it all to the links.
-        needs: what the chain must do for this solver to make sense.
-        chooses_masks: if not, it is given the masks that the pruners choose by themselves.
-        follows_dense: run the dense model alongside, for the statistics' `drift`.
+        name: what error messages call it.
+        solve: a pure function `(weight, statistics, goal) -> Solution`, where `weight` is a stack
+            `[matrices, outputs, inputs]`. None leaves all choices to the links.
+        needs: what the chain must do for this solver to make sense: any of "prune", "quantize" and
+            "quantize_activations".
+        chooses_masks: whether it chooses masks. If not, the pruners do, and it finds them in `goal.held`.
+        follows_dense: run the dense model alongside, which gives the statistics a `drift`.
         evens_rows: let no row of the input count for much more than a typical one.
-        balance: `(weights, statistics, goals) -> factors`, for the layers that share an input.
-            Beforehand, each input is divided by its factor and its weights are multiplied by it.
         generates: have a language model write this many times the batches' tokens, as more data.
+
+    >>> def by_input_energy(weight, statistics, goal):
+    ...     energy = statistics.gram.diagonal(dim1=1, dim2=2)[:, None]
+    ...     return goal.nearest(weight, goal.select(weight * energy))
+    >>> solver = sf.solvers.Solver("energy", by_input_energy, chooses_masks=True)
     """
 
     name: str
     solve: Callable[[Tensor, Statistics, Goal], Solution] | None = None
-    needs: tuple[Literal["prune", "quantize", "quantize_activations"], ...] = ()
+    needs: tuple[Need, ...] = ()
     chooses_masks: bool = False
     follows_dense: bool = False
     evens_rows: bool = False
-    balance: Callable[[list[Tensor], Statistics, list[Goal]], Tensor] | None = None
     generates: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not (self.solve is None or callable(self.solve)):
+            raise TypeError("a solver takes its name and then its function: Solver('mine', solve)")
+        if not set(self.needs) <= set(get_args(Need)):
+            raise ValueError(f"needs is a tuple of any of {get_args(Need)}, not {self.needs!r}")
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    """A stage before solving, which rescales the inputs of layers and their weights the other way.
+
+    The model computes the same function afterwards. Pass it to `sf.oneshot` as `solver=`.
+
+    Attributes:
+        name: what error messages call it.
+        factors: `(weights, statistics, goals) -> factors`, for the layers that share one input.
+            Each input feature is divided by its factor, and its weights are multiplied by it.
+        then: the solver that runs on the rescaled model.
+        needs: as in `Solver`, for this stage and `then` together.
+
+    >>> def mean_sizes(weights, statistics, goals):
+    ...     return statistics.sizes[0, 0].clamp(min=1e-4)
+    >>> solver = sf.solvers.Rescaling("equalize", mean_sizes, sf.solvers.gptq())
+    """
+
+    name: str
+    factors: Callable[[list[Tensor], Statistics, list[Goal]], Tensor]
+    then: Solver
+    needs: tuple[Need, ...] = ()
+
+    def __post_init__(self) -> None:
+        _require_plain(self.then)
+
+    @property
+    def chooses_masks(self) -> bool:
+        """Whether `then` does."""
+        return self.then.chooses_masks
+
+    @property
+    def solve(self) -> Callable[[Tensor, Statistics, Goal], Solution] | None:
+        """That of `then`."""
+        return self.then.solve
 
 
 def refit(effort: Literal["fast", "default", "thorough"] = "default") -> Solver:
-    """Fit each layer to give the dense model's output from the compressed model's input.
+    """Fits each layer to give the dense model's output from the compressed model's input.
 
-    "fast" does not run the dense model. "thorough" iterates longer, on text that the model writes too.
+    This is the default. It refits the weight by least squares, prunes it by ADMM (Boza, 2024), and
+    rounds it by GPTQ's sweep on searched scales.
+
+    Args:
+        effort: "fast" does not run the dense model. "thorough" iterates longer, and has a language
+            model write more calibration text.
+
+    Returns:
+        A value for `solver=` of `sf.oneshot`.
+
+    >>> model, batches = torch.nn.Linear(8, 4), [torch.randn(64, 8)]
+    >>> tx, solver = sf.prune("*", 0.5), sf.solvers.refit("fast")
+    >>> _ = sf.oneshot(tx, sf.params(model), model=model, batches=batches, solver=solver)
     """
     if effort not in _EFFORTS:
         raise ValueError(f"effort must be 'fast', 'default' or 'thorough', not {effort!r}")
@@ -69,17 +144,51 @@ def refit(effort: Literal["fast", "default", "thorough"] = "default") -> Solver:
 
 
 def nearest() -> Solver:
-    """Prune by the pruners' own scores and round to the nearest level, as with no data."""
+    """Prunes by the pruners' own scores and rounds to the nearest level, as with no data.
+
+    The batches then serve only to calibrate activations.
+
+    Returns:
+        A value for `solver=` of `sf.oneshot`.
+
+    >>> model, batches = torch.nn.Linear(8, 4), [torch.randn(64, 8)]
+    >>> tx, solver = sf.quantize("*", sf.formats.integer(4)), sf.solvers.nearest()
+    >>> _ = sf.oneshot(tx, sf.params(model), model=model, batches=batches, solver=solver)
+    """
     return Solver("nearest")
 
 
 def wanda() -> Solver:
-    """Prune by `|w|` times its input's norm, within each output, and move nothing (Sun et al., 2024)."""
+    """Wanda: prunes within each output by `|w_ij| * norm(x_j)`, with no weight update.
+
+    See Sun et al., 2024, arXiv:2306.11695.
+
+    Returns:
+        A value for `solver=` of `sf.oneshot`.
+
+    >>> model, batches = torch.nn.Linear(8, 4), [torch.randn(64, 8)]
+    >>> tx, solver = sf.prune("*", 0.5), sf.solvers.wanda()
+    >>> _ = sf.oneshot(tx, sf.params(model), model=model, batches=batches, solver=solver)
+    """
     return Solver("wanda", solve_wanda, ("prune",), chooses_masks=True)
 
 
 def sparsegpt(damping: float = 0.01) -> Solver:
-    """Prune, and round if asked, one input at a time (Frantar and Alistarh, 2023)."""
+    """SparseGPT: prunes one input at a time, and corrects the later weights for each error.
+
+    The score is `w^2 / inverse(H)_jj`, with `H` the Hessian `X^T X`. It also rounds, if the chain
+    does. See Frantar and Alistarh, 2023, arXiv:2301.00774.
+
+    Args:
+        damping: added to the diagonal of the Hessian, as a share of its mean.
+
+    Returns:
+        A value for `solver=` of `sf.oneshot`.
+
+    >>> model, batches = torch.nn.Linear(8, 4), [torch.randn(64, 8)]
+    >>> tx, solver = sf.prune("*", 0.5), sf.solvers.sparsegpt()
+    >>> _ = sf.oneshot(tx, sf.params(model), model=model, batches=batches, solver=solver)
+    """
     require_within("damping", damping, 1e-6)
     return Solver(
         "sparsegpt", functools.partial(solve_sparsegpt, damping), ("prune",), chooses_masks=True
@@ -87,36 +196,80 @@ def sparsegpt(damping: float = 0.01) -> Solver:
 
 
 def gptq(damping: float = 0.01, *, by_activity: bool = True) -> Solver:
-    """Round one input at a time, by default the most active first (Frantar et al., 2023)."""
+    """GPTQ: rounds one input at a time, and corrects the later weights for each error.
+
+    It lowers `|X W^T - X Q^T|^2`, and keeps the pruners' own masks. See Frantar et al., 2023,
+    arXiv:2210.17323.
+
+    Args:
+        damping: added to the diagonal of the Hessian, as a share of its mean.
+        by_activity: round the most active inputs first, which is known as act-order.
+
+    Returns:
+        A value for `solver=` of `sf.oneshot`.
+
+    >>> model, batches = torch.nn.Linear(8, 4), [torch.randn(64, 8)]
+    >>> tx, solver = sf.quantize("*", sf.formats.integer(4)), sf.solvers.gptq()
+    >>> _ = sf.oneshot(tx, sf.params(model), model=model, batches=batches, solver=solver)
+    """
     require_within("damping", damping, 1e-6)
     return Solver("gptq", functools.partial(solve_gptq, damping, by_activity), ("quantize",))
 
 
-def smoothquant(strength: float = 0.5, *, then: Solver | None = None) -> Solver:
-    """Move the outliers of inputs into the weights (Xiao et al., 2023), and `then` solve or round."""
+def smoothquant(strength: float = 0.5, *, then: Solver | None = None) -> Rescaling:
+    """SmoothQuant: moves the outliers of inputs into the weights, so that inputs round better.
+
+    Input `j` is divided by `max|x_j|^strength / max|w_j|^(1 - strength)`. See Xiao et al., 2023,
+    arXiv:2211.10438.
+
+    Args:
+        strength: from 0 to 1, how much of the difficulty moves into the weights.
+        then: the solver to run afterwards. By default, weights go to the nearest level.
+
+    Returns:
+        A value for `solver=` of `sf.oneshot`.
+
+    >>> model = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.Linear(8, 4))
+    >>> batches = [torch.randn(64, 8)]
+    >>> int8 = sf.formats.integer(8)
+    >>> tx, solver = sf.quantize("*", int8, activations=int8), sf.solvers.smoothquant()
+    >>> _ = sf.oneshot(tx, sf.params(model), model=model, batches=batches, solver=solver)
+    """
     require_within("strength", strength, 0, 1)
-    return _balanced(
-        "smoothquant",
-        functools.partial(rescaling.smoothquant, strength),
-        "quantize_activations",
-        then,
-    )
+    factors = functools.partial(rescaling.smoothquant, strength)
+    return _rescaling("smoothquant", factors, "quantize_activations", then)
 
 
-def awq(*, then: Solver | None = None) -> Solver:
-    """Enlarge the weights of active inputs (Lin et al., 2024), and `then` solve or round."""
-    return _balanced("awq", rescaling.awq, "quantize", then)
+def awq(*, then: Solver | None = None) -> Rescaling:
+    """AWQ: enlarges the weights of active inputs, so that rounding harms them less.
+
+    Input `j` is divided by `mean|x_j|^a`, for the `a` that changes the output least. See Lin et al.,
+    2024, arXiv:2306.00978.
+
+    Args:
+        then: the solver to run afterwards. By default, weights go to the nearest level.
+
+    Returns:
+        A value for `solver=` of `sf.oneshot`.
+
+    >>> model = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.Linear(8, 4))
+    >>> batches = [torch.randn(64, 8)]
+    >>> tx, solver = sf.quantize("*", sf.formats.integer(4)), sf.solvers.awq()
+    >>> _ = sf.oneshot(tx, sf.params(model), model=model, batches=batches, solver=solver)
+    """
+    return _rescaling("awq", rescaling.awq, "quantize", then)
 
 
-def _balanced(
-    name: str,
-    factors: Callable[..., Tensor],
-    needs: Literal["quantize", "quantize_activations"],
-    then: Solver | None,
-) -> Solver:
+def _rescaling(
+    name: str, factors: Callable[..., Tensor], need: Need, then: Solver | None
+) -> Rescaling:
     then = nearest() if then is None else then
-    if not isinstance(then, Solver) or then.balance:
+    _require_plain(then)
+    return Rescaling(f"{name}, {then.name}", factors, then, (need, *then.needs))
+
+
+def _require_plain(then: object) -> None:
+    if not isinstance(then, Solver):
         raise TypeError(
             f"then= is a solver such as sf.solvers.gptq() that rescales nothing, not {then!r}"
         )
-    return replace(then, name=f"{name}, {then.name}", needs=(needs, *then.needs), balance=factors)
