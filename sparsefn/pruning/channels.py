@@ -49,7 +49,7 @@ class Cut(NamedTuple):
 class Coupled:
     """`number` units, each a channel or a head, and all the slices that go with each.
 
-    It serves a pruner as a `Group` does.
+    It has the methods of a `Group`, so a pruner treats both alike.
 
     Attributes:
         normed: a norm takes statistics across them, so a unit matters even when nothing reads it.

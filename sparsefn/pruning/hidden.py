@@ -16,7 +16,8 @@ from sparsefn.base.schedules import Number
 Behind = Literal["zero", "initial", "last", "trained"]
 
 
-def first(behind: Behind, weight: Tensor) -> Tensor:
+def init(behind: Behind, weight: Tensor) -> Tensor:
+    """The hidden values before anything is pruned."""
     return upcast(weight).clone() if behind == "initial" else upcast(weight * 0)
 
 
@@ -25,14 +26,14 @@ def step(
     hidden: Tensor,
     weight: Tensor,
     update: Tensor,
-    was: Tensor,
+    old_mask: Tensor,
     mask: Tensor,
     decay: Number,
 ) -> tuple[Tensor, Tensor]:
     """The leaf's update with returning weights added, and what is hidden afterwards."""
     zero = hidden.new_zeros(())
     if behind == "initial":
-        return update + fast_where(was, zero, hidden), hidden
+        return update + fast_where(old_mask, zero, hidden), hidden
     if behind == "last":
         return update + hidden, fast_where(mask, zero, hidden + weight)
     whole = trained(hidden, weight, update, decay).to(hidden.dtype)

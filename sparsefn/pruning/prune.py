@@ -17,8 +17,8 @@ from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform
 from sparsefn.pruning import budgets, hidden, patterns, ramps, scores
 from sparsefn.pruning.channels import coupled
-from sparsefn.pruning.choice import Choice
 from sparsefn.pruning.groups import Together
+from sparsefn.pruning.masking import MaskRule
 from sparsefn.pruning.pruner import Pruner
 from sparsefn.pruning.scores import Score
 from sparsefn.pruning.timeline import Sparsity, timeline
@@ -111,7 +111,7 @@ def prune(
     pruner = Pruner(
         where,
         times,
-        Choice(targets, checked, budget, together, coupled(where, checked, together)),
+        MaskRule(targets, checked, budget, together, coupled(where, checked, together)),
         {"score": score} if regrow is None else {"score": score, "regrow": regrow},
         _fingerprint(targets, checked, budget),
         turnover,

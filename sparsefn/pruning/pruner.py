@@ -23,7 +23,7 @@ from sparsefn.base.trees import Leaves, State
 from sparsefn.base.validation import describe_mismatch, format_names
 from sparsefn.core.link import SET, counter
 from sparsefn.pruning import hidden, patterns
-from sparsefn.pruning.choice import Choice, Ranking, Turnover
+from sparsefn.pruning.masking import MaskRule, Ranking, Turnover
 from sparsefn.pruning.measuring import changed_share, pruned_share
 from sparsefn.pruning.scores import Score
 from sparsefn.pruning.target import MaskTarget
@@ -33,11 +33,11 @@ from sparsefn.torch_compat.tracing import is_traced
 
 @dataclass(frozen=True)
 class Pruner:
-    """The functions of one `sf.prune`, over its settings."""
+    """The settings of one `sf.prune`. Its public methods are the link's hooks."""
 
     where: Selector
     timeline: Timeline
-    choice: Choice
+    rule: MaskRule
     scores: dict[str, Score]  # by role: "score", and perhaps "regrow"
     fingerprint: tuple[Number, ...]  # the final sparsities, and a checksum of pattern and budget
     turnover: Number
@@ -47,12 +47,8 @@ class Pruner:
     @property
     def by_magnitude(self) -> bool:
         """Whether it has no ranking or grouping of its own, so that a solver may choose its masks."""
-        choice = self.choice
-        own = (
-            choice.together
-            or choice.coupled
-            or any(p.padded for p in setting_values(choice.pattern))
-        )
+        rule = self.rule
+        own = rule.together or rule.coupled or any(p.padded for p in setting_values(rule.pattern))
         return self.scores["score"].name == "magnitude" and not own
 
     @property
@@ -66,7 +62,7 @@ class Pruner:
 
     def init(self, params: Leaves, seed: int, step: int) -> State:
         weights, layouts = self._selected(params, None)
-        self.choice.parts(weights, layouts)
+        self.rule.quotas(weights, layouts)
         if self.scores["score"].correct:
             require_unsharded(weights, f"the score {self.scores['score'].name}")
         state = {
@@ -85,7 +81,7 @@ class Pruner:
         for key, score in self._stateful().items():
             state[key] = {name: score.init(weight) for name, weight in weights.items()}
         if self.behind != "zero":
-            state["hidden"] = {name: hidden.first(self.behind, w) for name, w in weights.items()}
+            state["hidden"] = {name: hidden.init(self.behind, w) for name, w in weights.items()}
         return state
 
     def check(self, params: Leaves, state: State) -> str | None:
@@ -157,13 +153,13 @@ class Pruner:
     def problem(self, params: Leaves, state: State | None) -> dict[str, MaskTarget]:
         weights, layouts = self._selected(params, state)
         if not self.by_magnitude:
-            cuts = [cut for group in (self.choice.coupled or {}).values() for cut in group.cuts]
+            cuts = [cut for group in (self.rule.coupled or {}).values() for cut in group.cuts]
             no_layers = {cut.leaf for cut in cuts if cut.role == "follows"}  # biases and norms
             return {n: MaskTarget(layout=layouts[n]) for n in weights if n not in no_layers}
         targets = {}
-        for groups, target, keep in self.choice.parts(weights, layouts):
+        for groups, target, keep in self.rule.quotas(weights, layouts):
             units = {name: group.units for name, group in groups.items()}
-            for pool, share in self.choice.budget.pools(units, target.final):
+            for pool, share in self.rule.budget.pools(units, target.final):
                 for name, limit in pool.items():
                     capped = min(float(share), limit / units[name].number)
                     sparsity: float | None = float(target.final) if keep else capped
@@ -182,7 +178,7 @@ class Pruner:
         state = {**state, "tick": counter(self.timeline.end)}
         own = {}
         if any(name not in solved for name in weights):
-            own = self.choice.masks(weights, layouts, self._ranking("score", state, weights, {}))
+            own = self.rule.masks(weights, layouts, self._ranking("score", state, weights, {}))
         state["mask"] = {name: solved[name] if name in solved else own[name] for name in weights}
         if self.behind in ("last", "trained"):
             state["hidden"] = {
@@ -211,7 +207,7 @@ class Pruner:
         # Masks are shaped like their leaves, so they can stand in for them.
         stand_ins = {n: torch.zeros(()).expand(mask.shape) for n, mask in state["mask"].items()}
         parts = partition(
-            self.choice.sparsity, {n: stand_ins[n] for n in self.choice.coupled or stand_ins}
+            self.rule.sparsity, {n: stand_ins[n] for n in self.rule.coupled or stand_ins}
         )
         sizes = [sum(leaf.numel() for leaf in leaves.values()) for leaves, _ in parts]
         levels = [self.timeline.level(state["tick"], Sparsity.of(target)) for _, target in parts]
@@ -266,7 +262,7 @@ class Pruner:
         for key, score in self._stateful().items():
             after[key] = {}
             pools = "pool" in score.update_extras
-            tilings = self.choice.tilings(weights, layouts) if pools else {}
+            tilings = self.rule.tilings(weights, layouts) if pools else {}
             for name, weight in weights.items():
                 extras: dict[str, Any] = {"name": name} if "name" in score.update_extras else {}
                 if pools:
@@ -322,7 +318,7 @@ class Pruner:
             growth = self._ranking("regrow", state, weights, grads)
             ranking = Ranking(functools.partial(_outside, earlier, growth), growth.absolute)
             turnover = Turnover(torch.where(settled, 0.0, share), ranking)
-        masks = self.choice.masks(
+        masks = self.rule.masks(
             weights,
             layouts,
             self._ranking("score", state, weights, grads),

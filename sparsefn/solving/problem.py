@@ -14,7 +14,7 @@ from sparsefn.base.masks import apply_mask
 from sparsefn.base.schedules import as_float64
 from sparsefn.formats.format import Format, Grid
 from sparsefn.pruning import budgets
-from sparsefn.pruning.choice import Choice, Ranking
+from sparsefn.pruning.masking import MaskRule, Ranking
 from sparsefn.pruning.patterns import Pattern
 from sparsefn.quantization.fitting import fit_grid
 from sparsefn.quantization.scales import Scales
@@ -107,7 +107,7 @@ class Goal:
                 "chooses_masks=True, and call goal.select only if goal.pattern is not None."
             )
         leaves = {self.name: self.leaf(self.holding(scores))}
-        masks = Choice(self.sparsity, self.pattern, budgets.uniform(), ()).masks(
+        masks = MaskRule(self.sparsity, self.pattern, budgets.uniform(), ()).masks(
             leaves,
             {self.name: self.layout},
             Ranking(leaves.__getitem__, absolute=True),

@@ -1,4 +1,4 @@
-"""From scores to masks: patterns and budgets re-score, then one exact selection decides."""
+"""From scores to masks: patterns pool them, budgets share out the sparsity, and selection is exact."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Turnover(NamedTuple):
     ranking: Ranking
 
 
-class Part(NamedTuple):
+class Quota(NamedTuple):
     """Groups that share a target and a budget."""
 
     groups: dict[str, Group]
@@ -50,8 +50,8 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Choice:
-    """How masks are chosen, apart from by what and when."""
+class MaskRule:
+    """Turns scores into masks, by a sparsity, a pattern and a budget."""
 
     sparsity: Number | Sparsity | Mapping[Selector, Number | Sparsity]
     pattern: Pattern | Mapping[Selector, Pattern]
@@ -65,12 +65,12 @@ class Choice:
         patterns = {n: pattern for part, pattern in partition(self.pattern, weights) for n in part}
         return {n: patterns[n].on(n, weight.shape, layouts[n]) for n, weight in weights.items()}
 
-    def parts(self, weights: Leaves, layouts: dict[str, Layout]) -> list[Part]:
-        """The work to do. Whatever does not fit is refused here."""
+    def quotas(self, weights: Leaves, layouts: dict[str, Layout]) -> list[Quota]:
+        """Splits the leaves by their sparsity and N:M pattern. Raises if any setting does not fit."""
         groups: Mapping[str, Any] = self.coupled or grouped(
             self.tilings(weights, layouts), weights, self.together
         )
-        parts = []
+        quotas = []
         for leaves, target in partition(
             self.sparsity, {n: weights[n] for n in self.coupled or weights}
         ):
@@ -84,15 +84,15 @@ class Choice:
                     require_unsharded({name: weights[name]}, "a pattern from a mask function")
                 if name in leaves:
                     by_keep.setdefault(group.first.pattern.keep, {})[name] = group
-            parts += [
-                Part(some, _target(some, Sparsity.of(target), keep), keep)
+            quotas += [
+                Quota(some, _target(some, Sparsity.of(target), keep), keep)
                 for keep, some in by_keep.items()
             ]
-        for part in parts:
+        for quota in quotas:
             self.budget.pools(
-                {name: group.units for name, group in part.groups.items()}, part.target.final
+                {name: group.units for name, group in quota.groups.items()}, quota.target.final
             )
-        return parts
+        return quotas
 
     def masks(
         self,
@@ -105,7 +105,7 @@ class Choice:
         """Masks at their final sparsities, or at the current ones that `level_of(target)` gives."""
         masks: Leaves = {}
         sharded = any(map(is_sharded, weights.values()))
-        for groups, target, keep in self.parts(weights, layouts):
+        for groups, target, keep in self.quotas(weights, layouts):
             if sharded:
                 groups = cast(
                     "Any", {name: Sharded(group, weights) for name, group in groups.items()}
