@@ -58,7 +58,11 @@ def all_reduce(
     Returns:
         `(grads, seen)`, the same on every rank.
 
-    >>> grads, seen = sf.distributed.all_reduce(tx, grads, seen)  # doctest: +SKIP
+    >>> import torch.distributed as dist
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    >>> sf.distributed.all_reduce(sf.sgd(0.1), {"w": torch.ones(2)})
+    ({'w': tensor([1., 1.])}, None)
+    >>> dist.destroy_process_group()
     """
     leaves = trees.tensors(grads)
     device = next(iter(leaves.values())).device

@@ -181,7 +181,7 @@ def read_text(path: Path) -> str:
             text = file.read(_MOST_CHARACTERS)
             is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
             text += file.readline() if is_json else ""  # the rest of the last line
-        is_text = "\0" not in text  # UTF-16 and binary files may decode without an error
+        is_text = text.count("\0") <= len(text) / 10  # UTF-16 may decode, with many NULs
     except UnicodeDecodeError:
         is_text = False
     if not is_text:

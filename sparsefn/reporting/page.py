@@ -57,6 +57,11 @@ class Report:
         Args:
             path: an `.html` file.
             overwrite: replace a file that is not a report.
+
+        >>> import tempfile
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     sf.report(model, sf.params(model)).save(f"{folder}/report.html")
         """
         with replacing_file(path, REPORT, overwrite=overwrite) as draft:
             draft.write_text(self.html, "utf-8")

@@ -74,7 +74,9 @@ def _indexed_files(index: Path) -> list[Path]:
     try:
         names = set(json.loads(index.read_bytes())["weight_map"].values())
         files = [index.parent / name for name in sorted(names)]
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except ValueError as error:
+        raise ValueError(f"{index} is damaged: it is not JSON ({error}). Copy it again.") from error
+    except (LookupError, TypeError, AttributeError, RecursionError):
         files = []
     if not files:
         raise ValueError(f"{index} is damaged: it needs a weight_map. Copy it again.")

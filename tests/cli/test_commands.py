@@ -39,6 +39,7 @@ def run(capsys, tmp_path, monkeypatch):
 COMPRESS = "compress model --data text.txt --length 32 --out"
 
 
+@pytest.mark.slow
 def test_compress_inspect_and_report(run, tmp_path):
     code, out, _ = run(f"{COMPRESS} small --sparsity 2:4 --bits 4 --json")
     before, after = json.loads(out)["rows"].values()
@@ -156,6 +157,11 @@ def test_json_lines_give_their_text(name, tmp_path):
     lines = '\ufeff{"text": "a\u2028b"}\r\n\r\n{"id": 1, "text": "é"}'
     (tmp_path / name).write_bytes(lines.encode())
     assert language.read_text(tmp_path / name) == "a\u2028b\n\né\n\n"
+
+
+def test_a_stray_nul_does_not_make_text_binary(tmp_path):
+    (tmp_path / "text.txt").write_text("scraped\0 from a page")
+    assert language.read_text(tmp_path / "text.txt") == "scraped\0 from a page"
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32-be"])

@@ -177,6 +177,7 @@ def test_a_model_folder_is_read_as_transformers_reads_it(tmp_path):
         sf.analysis.checkpoint(tmp_path)
 
 
+@pytest.mark.slow
 def test_any_cut_or_flipped_byte_is_noticed(path):
     small = compressed(torch.randn(4, 4), sf.prune("*", 0.5), sf.quantize("*", INT8))
     sf.save(path, small)
