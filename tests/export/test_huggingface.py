@@ -270,3 +270,13 @@ def test_a_kill_at_any_point_leaves_one_whole_export_or_none_and_can_be_redone(
         assert "model.safetensors" not in state or visible(killed) in (before, after)
         sf.export.huggingface(model, new, killed, tokenizer=tokenizer())
         assert visible(killed) == after
+
+
+def test_another_rank_leaves_the_export_of_rank_0(tmp_path, monkeypatch):
+    model = llama()
+    sf.export.huggingface(model, small := quantized(model), tmp_path)
+    before = contents(tmp_path)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda *_: 1)
+    sf.export.huggingface(model, small, tmp_path)
+    assert contents(tmp_path) == before

@@ -5,11 +5,13 @@ from __future__ import annotations
 import collections
 import copy
 import json
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from sparsefn.base import outputs
@@ -62,7 +64,7 @@ def huggingface(
 
     Quantized weights are packed. Pruned weights are stored as zeros, so pruning alone saves no
     space. The files of an earlier export in the folder are replaced or removed, and all other files
-    are left alone.
+    are left alone. Under `torch.distributed` only rank 0 writes, as with `save_pretrained`.
 
     Args:
         model: a transformers model, which gives the architecture and the config.
@@ -97,7 +99,9 @@ def huggingface(
     _require_config_fits(model)
     inputs = [model.config.name_or_path]  # type: ignore[union-attr]
     recipe = recipe_of(leaves)
-    check_destination(folder, tokenizer, recipe, overwrite=overwrite, inputs=inputs)
+    leads = not dist.is_initialized() or dist.get_rank() == 0
+    if leads:
+        check_destination(folder, tokenizer, recipe, overwrite=overwrite, inputs=inputs)
     kinds = planned.column("kernel")
     tensors: Leaves = {}
     schemes: dict[str, list[str]] = collections.defaultdict(list)
@@ -112,13 +116,21 @@ def huggingface(
     writer.config = copy.deepcopy(model.config)
     if schemes:
         writer.config.quantization_config = _config(model, schemes)
-    output = _folder_kind(Path(folder), tokenizer)
-    with outputs.updating_folder(folder, output, overwrite=overwrite, inputs=inputs) as draft:
+
+    def write(draft: Path) -> None:
         writer.save_pretrained(draft, state_dict=tensors, max_shard_size=max_shard_size)
         if any("fp4" in json.loads(scheme)["format"] for scheme in schemes):
             writer.config.dtype = "bfloat16"  # the only dtype that the loader decodes FP4 to
             writer.config.save_pretrained(draft)
         _write_companions(draft, tokenizer, recipe)
+
+    if leads:
+        output = _folder_kind(Path(folder), tokenizer)
+        with outputs.updating_folder(folder, output, overwrite=overwrite, inputs=inputs) as draft:
+            write(draft)
+    else:  # `save_pretrained` writes no weights here, but rank 0 may wait for this rank in it
+        with tempfile.TemporaryDirectory() as discarded:
+            write(Path(discarded))
 
 
 def check_destination(
