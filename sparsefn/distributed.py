@@ -12,12 +12,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import (
-    CheckpointException,
-    hf_storage,
-    state_dict_loader,
-    state_dict_saver,
-)
+from torch.distributed.checkpoint import hf_storage, state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.api import CheckpointException
 
 from sparsefn.base import collectives, outputs, trees
 from sparsefn.base.outputs import PathLike

@@ -97,7 +97,7 @@ def huggingface(
     planned = plan(model, leaves)
     require_support("compressed-tensors", planned)
     _require_config_fits(model)
-    inputs = [model.config.name_or_path]  # type: ignore[union-attr]
+    inputs = [getattr(model.config, "name_or_path", "")]
     recipe = recipe_of(leaves)
     leads = not dist.is_initialized() or dist.get_rank() == 0
     if leads:
