@@ -4,52 +4,75 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from sparsefn.recipes import neural_compressor, sparseml
-from sparsefn.recipes.documents import MOST_BYTES, Map, RecipeError, dump, located, parse, unknown
-from sparsefn.recipes.recipe import Recipe
-from sparsefn.recipes.vocabulary import PRUNERS, settings_of
+from sparsefn.recipes.documents import MAX_BYTES, Map, dump, parse, require_unique_keys, with_items
+from sparsefn.recipes.errors import RecipeError, at_line, unknown_name
+from sparsefn.recipes.importers import neural_compressor
+from sparsefn.recipes.importers.sparseml import stages as sparseml
+from sparsefn.recipes.recipe import SIGNATURE, Recipe, stages_of
+from sparsefn.recipes.signatures import settings_of
+from sparsefn.recipes.vocabulary import PRUNERS, Functions, vocabulary_with
 from sparsefn.storage.files import recipe_in
 from sparsefn.storage.shards import RECIPE
 
 _RULE = re.compile(r"^---[ \t]*$", re.M)
 
 
-def load(source: str | os.PathLike[str] | Mapping[str, Any], /, **overrides: Any) -> Recipe:
-    """Read a recipe of ours, of SparseML, of llm-compressor or of Neural Compressor.
+def load(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    /,
+    *,
+    functions: Mapping[str, Callable[..., Any]] | None = None,
+    **overrides: Any,
+) -> Recipe:
+    """Reads and checks a recipe of ours, of SparseML, of llm-compressor or of Neural Compressor.
 
     Args:
         source: YAML or Markdown text, its file, a dict, or a file or folder of weights that a recipe made.
+        functions: your own pruners, quantizers, formats, scores, patterns, solvers and so on, by the
+            names that the recipe calls them. Each is a function whose keywords are its settings.
         overrides: values for the recipe's variables, or for one setting of all its pruners.
+
+    Returns:
+        The recipe, in our format.
+
+    Raises:
+        ValueError: with the line and the setting, for an unknown name or a value of the wrong type.
 
     >>> sf.recipes.load("chain: [prune: {sparsity: 0.5}]", sparsity=0.9).data["chain"]
     [{'prune': {'sparsity': 0.9}}]
     """
-    is_text = isinstance(source, str) and bool(re.search(r"\n|: |^\{", source))
+    path = None
     try:
         if isinstance(source, Mapping):
-            return _read(dump(dict(source)), False, overrides)
-        if is_text:
-            return _read(str(source), False, overrides)
-        return _read(_text_of(Path(source)), Path(source).suffix.lower() == ".md", overrides)
+            text = dump(dict(source))
+        elif isinstance(source, str) and re.search(r"\n|: |^\{", source):
+            text = source
+        else:
+            path = _recipe_file(Path(source))
+            text = _text_of(path)
+        return _read(text, path, dict(functions or {}), overrides)
     except RecipeError as error:
-        name = "the recipe" if is_text or isinstance(source, Mapping) else source
-        error.args = (f"{name}{', ' if error.line else ': '}{error}",)
+        error.args = (f"{source if path else 'the recipe'}{', ' if error.line else ': '}{error}",)
         raise
 
 
-def _text_of(path: Path) -> str:
+def _recipe_file(path: Path) -> Path:
     if path.is_dir():
-        path = path / next((n for n in (RECIPE, "recipe.yaml") if (path / n).exists()), RECIPE)
+        path /= next((name for name in (RECIPE, "recipe.yaml") if (path / name).exists()), RECIPE)
+    return path.absolute()
+
+
+def _text_of(path: Path) -> str:
     with path.open("rb") as file:
-        content = file.read(MOST_BYTES + 1)
+        content = file.read(MAX_BYTES + 1)
     if content[8:10] == b'{"' and content[7] == 0:  # a safetensors header, after its length
         return recipe_in(path)
-    if len(content) > MOST_BYTES:
-        raise RecipeError(f"it is larger than {MOST_BYTES:,} bytes, the limit for a recipe")
+    if len(content) > MAX_BYTES:
+        raise RecipeError(f"it is larger than {MAX_BYTES:,} bytes, the limit for a recipe")
     try:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -58,23 +81,28 @@ def _text_of(path: Path) -> str:
         ) from None
 
 
-def _read(text: str, is_markdown: bool, overrides: dict[str, Any]) -> Recipe:
-    text = _front_matter(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")), is_markdown)
+def _read(text: str, path: Path | None, functions: Functions, overrides: dict[str, Any]) -> Recipe:
+    text = SIGNATURE.sub("", re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
+    text = _front_matter(text, is_markdown=path is not None and path.suffix.lower() == ".md")
     overrides = parse(dump(overrides))
     document = parse(text, overrides)
     if not isinstance(document, Map) or not document:
         raise RecipeError(
             "it holds no recipe, which is a YAML mapping. See the manual's page on recipes."
         )
-    with located(document.line, "the recipe"):
-        if (
-            "sparsefn" in document
-            or "chain" in document
-            or isinstance(document.get("stages"), list)
-        ):
-            return Recipe(_overridden(document, overrides)) if overrides else Recipe(document, text)
-        importer = neural_compressor if neural_compressor.wrote(document) else sparseml
-        return Recipe(importer.translated(document, Map(overrides)))
+    is_ours = bool({"sparsefn", "chain"} & set(document)) or isinstance(
+        document.get("stages"), list
+    )
+    # Other libraries take the last of a repeated setting, and real files rely on that.
+    require_unique_keys(document, except_scalars=not is_ours)
+    with at_line(document.line, "the recipe"):
+        if not is_ours:
+            importer = neural_compressor if neural_compressor.recognises(document) else sparseml
+            data = importer.translate(document, Map(overrides))
+            return Recipe(data, functions=functions, source=path)
+        if overrides:
+            _apply_overrides(document, overrides, functions)
+        return Recipe(document, None if overrides else text, functions=functions, source=path)
 
 
 def _front_matter(text: str, is_markdown: bool) -> str:
@@ -86,23 +114,31 @@ def _front_matter(text: str, is_markdown: bool) -> str:
     return "\n" * text.count("\n", 0, rules[0].end()) + text[rules[0].end() : rules[1].start()]
 
 
-def _overridden(document: Map, overrides: dict[str, Any]) -> Map:
+def _apply_overrides(document: Map, overrides: dict[str, Any], functions: Functions) -> None:
+    """Sets each variable, or else that setting of every pruner that takes it."""
+    links = vocabulary_with(functions)["link"]
+    settings = {
+        name: settings_of("link", links[name]) for name in [*PRUNERS, *functions] if name in links
+    }
+    nodes = [node for stage in stages_of(document) for node in stage.get("chain") or ()]
+    pruners = [(node, name) for node, name in _calls(nodes) if "sparsity" in settings.get(name, ())]
     variables = document.get("variables") or {}
-    links = [
-        link for stage in document.get("stages", [document]) for link in stage.get("chain") or ()
-    ]
-    pruners = [
-        (link, name) for link in links if isinstance(link, dict) for name in link if name in PRUNERS
-    ]
-    settings = settings_of(PRUNERS["prune"]) if pruners else {}
     for key, value in overrides.items():
         if key in variables:
             variables[key] = value
-        elif key in settings:
-            for link, name in pruners:
-                link[name] = {**(link[name] or {}), key: value}
-        else:
-            raise unknown(
-                "variable, and no setting of a pruner", key, [*variables, *settings], None
-            )
-    return document
+            continue
+        takers = [(node, name) for node, name in pruners if key in settings[name]]
+        if not takers:
+            known = [*variables, *(setting for _, name in pruners for setting in settings[name])]
+            raise unknown_name("variable, and no setting of a pruner", key, known, None)
+        for node, name in takers:
+            node[name] = with_items(node[name], {**(node[name] or {}), key: value})
+
+
+def _calls(nodes: list[Any]) -> Iterator[tuple[Any, str]]:
+    """Yields each link that has settings with its name, and the links that `during` holds."""
+    for node in nodes:
+        for name, settings in node.items() if isinstance(node, dict) else ():
+            yield node, name
+            if isinstance(settings, dict):
+                yield from _calls([settings.get("tx"), settings.get("otherwise")])

@@ -4,56 +4,43 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
+import re
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from torch import Tensor, nn
 
-from sparsefn.base.outputs import replacing_file
+from sparsefn.base.outputs import FileKind, PathLike, replacing_file
 from sparsefn.base.schedules import Number, Schedule
 from sparsefn.base.selectors import Selector, setting_values
 from sparsefn.base.trees import Leaves
 from sparsefn.base.validation import require_count, require_within
-from sparsefn.core.link import Link, Stage, count_step, start_count
+from sparsefn.core import link as protocol
+from sparsefn.core.link import Link, count_step, start_count
 from sparsefn.core.traits import HostSettings, Traits
 from sparsefn.core.transform import Transform, chain, from_links
 from sparsefn.formats.compressed import Compressed
 from sparsefn.optim.routing import during
 from sparsefn.optim.rules import adamw
-from sparsefn.recipes import rates
-from sparsefn.recipes.arithmetic import OURS, Undefined, Variables
-from sparsefn.recipes.calls import Builder
-from sparsefn.recipes.documents import (
-    RecipeError,
-    dump,
-    holding,
-    line_of,
-    located,
-    plain,
-    require_keys,
-    unknown,
-)
-from sparsefn.recipes.vocabulary import KINDS
+from sparsefn.recipes import learning_rates
+from sparsefn.recipes.builder import Builder
+from sparsefn.recipes.documents import MAX_BYTES, dump, line_of, plain, require_keys, with_items
+from sparsefn.recipes.errors import RecipeError, at_line, unknown_name
+from sparsefn.recipes.expressions import OURS, UndefinedVariable, Variables
+from sparsefn.recipes.signatures import Stage, settings_of, split_call, validate_settings
+from sparsefn.recipes.vocabulary import vocabulary_with
 from sparsefn.solving.solvers import Solver
 from sparsefn.storage.shards import RECIPE
 
 VERSION = 1
-STAGE_KEYS = (
-    "name",
-    "unit",
-    "alongside",
-    "length",
-    "learning_rate",
-    "weight_decay",
-    "solver",
-    "chain",
-)
+STAGE_KEYS = tuple(field.name for field in fields(Stage))
 TOP_KEYS = ("sparsefn", "variables", "optimizer", "stages")
+SIGNATURE = re.compile(r"\n# Saved by sparsefn, CRC-32 \w{8}\n\Z")
+"""The last line of a saved recipe. It tells one that we wrote from one that a user wrote or edited."""
 _RATES = {"lr": "learning_rate", "weight_decay": "weight_decay"}
-_ORDER = get_args(Stage)
 _ANY_EPOCH = 1000  # steps, to check a recipe with
 
 
@@ -61,35 +48,54 @@ class Built(NamedTuple):
     """A recipe's parts, in steps."""
 
     links: list[Link]
-    settings: dict[str, rates.ByGroup]
+    settings: dict[str, learning_rates.ByGroup]
     steps: int
 
 
 class Recipe:
-    """A checked recipe. `sf.recipes.load` makes one.
+    """A checked recipe: a chain and its schedules, as data. `sf.recipes.load` makes one.
+
+    Args:
+        data: a recipe in our format, as dicts and lists.
+        text: the YAML that `data` was read from, which `to_yaml` then returns.
+        functions: your own functions that the recipe names, as `sf.recipes.load` takes them.
+        source: the file that it was read from, which `save` then protects.
 
     Attributes:
         data: what the YAML holds, with its expressions as they were written.
+        functions: your own functions by name.
+
+    >>> recipe = sf.recipes.load("chain: [prune: {sparsity: 0.5, end: 10}]")
+    >>> recipe.steps()
+    10
     """
 
-    def __init__(self, data: Mapping[str, Any], text: str | None = None) -> None:
+    def __init__(
+        self,
+        data: Mapping[str, Any],
+        text: str | None = None,
+        *,
+        functions: Mapping[str, Callable[..., Any]] | None = None,
+        source: Path | None = None,
+    ) -> None:
         require_keys(data, TOP_KEYS if "stages" in data else (*TOP_KEYS, *STAGE_KEYS), "a recipe")
-        if data.get("sparsefn", VERSION) != VERSION:
+        version = data.get("sparsefn", VERSION)
+        if version != VERSION or version is True:
             raise RecipeError(
-                f"its version is {str(data['sparsefn'])[:20]!r}. Write the number {VERSION}, or for a "
+                f"its version is {str(version)[:20]!r}. Write the number {VERSION}, or for a "
                 "later one upgrade sparsefn.",
                 line_of(data, "sparsefn"),
             )
-        self.data, self._text = data, text
+        self.data, self.functions = data, dict(functions or {})
+        self._text, self._source = text, source
+        self._vocabulary = vocabulary_with(self.functions)
         if not isinstance(self.variables, dict):
             raise RecipeError(
                 "variables must be a mapping from names to values", line_of(data, "variables")
             )
-        with (
-            contextlib.suppress(Undefined)
-            if None in self.variables.values()
-            else contextlib.nullcontext()
-        ):
+        # A null variable is given at a later load, which checks the rest.
+        pending = [UndefinedVariable] if None in self.variables.values() else []
+        with contextlib.suppress(*pending), at_line(line_of(data), "the recipe"):
             self._check()
 
     def __eq__(self, other: object) -> bool:
@@ -100,45 +106,95 @@ class Recipe:
 
     @property
     def variables(self) -> dict[str, Any]:
-        """One whose value is None must be given when the recipe is loaded."""
+        """The variables by name. One whose value is None must be given to `sf.recipes.load`."""
         return self.data.get("variables") or {}
 
     @property
     def stages(self) -> list[str]:
+        """The names of the stages, in order. A stage with no name goes by its number, from "0"."""
         return [str(stage.get("name", at)) for at, stage in enumerate(stages_of(self.data))]
 
     @property
     def solver(self) -> Solver | None:
-        """For `sf.oneshot`, if the recipe names one. Of several, each stage's own is in `stage(name)`."""
-        found: Solver | None = None
-        for stage in stages_of(self._resolved()):
-            if stage.get("solver") is not None:
-                solver = Builder("steps", None).call(
-                    "solver", stage["solver"], line_of(stage, "solver")
-                )
-                found = (
-                    found if found and found.chooses_masks and not solver.chooses_masks else solver
-                )
-        return found
+        """The solver to pass to `sf.oneshot`, or None if the recipe names none.
+
+        Of several, it is the last that chooses masks, or else the last. `stage(name).solver` is one
+        stage's own.
+        """
+        solvers: list[Solver] = [
+            Builder(self._vocabulary).value(stage.solver, "solver", line_of(node, "solver"))
+            for stage, node in self._validated_stages()
+            if stage.solver is not None
+        ]
+        solvers = [solver for solver in solvers if solver.chooses_masks] or solvers
+        return solvers[-1] if solvers else None
 
     def stage(self, name: str) -> Recipe:
-        """That stage alone, as a recipe."""
+        """Takes one stage out.
+
+        Args:
+            name: one of `stages`.
+
+        Returns:
+            A recipe of that stage alone, with the same variables and optimizer.
+
+        >>> recipe = sf.recipes.load("stages: [{name: warm, length: 5}, {name: main, length: 20}]")
+        >>> recipe.stage("main").steps()
+        20
+        """
         if name not in self.stages:
-            raise unknown("stage", name, self.stages, None)
+            raise unknown_name("stage", name, self.stages, None)
         shared = {key: self.data[key] for key in TOP_KEYS if key in self.data}
-        return Recipe({**shared, "stages": [stages_of(self.data)[self.stages.index(name)]]})
+        stage = stages_of(self.data)[self.stages.index(name)]
+        return Recipe({**shared, "stages": [stage]}, functions=self.functions, source=self._source)
 
     def steps(self, steps_per_epoch: int | None = None) -> int:
-        """The number of updates in all stages."""
+        """Counts the updates in all stages.
+
+        Args:
+            steps_per_epoch: the number of updates in an epoch, if any time is in epochs.
+
+        Returns:
+            The number of updates that the training loop should make.
+
+        >>> sf.recipes.load("{unit: epochs, length: 3, chain: []}").steps(100)
+        300
+        """
         return self.parts(None, steps_per_epoch).steps
 
     def to_yaml(self) -> str:
+        """Writes the recipe in our format.
+
+        Returns:
+            The YAML text. A recipe that was read from our format with no overrides keeps its comments.
+
+        >>> sf.recipes.load({"chain": ["keep_zeros"]}).to_yaml()
+        'chain: [keep_zeros]\\n'
+        """
         return self._text or dump({"sparsefn": VERSION, **self.data})
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """To a file, or into a folder as sparsefn.yaml."""
-        with replacing_file(Path(path, RECIPE) if Path(path).is_dir() else Path(path)) as draft:
-            draft.write_text(self.to_yaml(), "utf-8")
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Writes `to_yaml()` to a file, with a last comment that marks it as sparsefn's.
+
+        Args:
+            path: a file, or a folder to write sparsefn.yaml into.
+            overwrite: replace any file. By default it replaces only a recipe that `save` wrote and
+                nobody has edited, and never the file that this recipe was loaded from.
+
+        >>> import tempfile
+        >>> recipe = sf.recipes.load("chain: [keep_zeros]")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     recipe.save(folder)
+        ...     sf.recipes.load(folder) == recipe
+        True
+        """
+        file, text = Path(path, RECIPE) if Path(path).is_dir() else Path(path), self.to_yaml()
+        if file.is_file() and _head(file) in (text, _signed(text)):
+            return
+        kind = FileKind("a recipe that sparsefn wrote and nobody edited", _is_signed)
+        inputs = [self._source] if self._source else []
+        with replacing_file(file, kind, overwrite=overwrite, inputs=inputs) as draft:
+            draft.write_text(_signed(text), "utf-8")
 
     def build(
         self,
@@ -153,20 +209,29 @@ class Recipe:
         start_epoch: float = 0,
         schedules: bool = True,
     ) -> Transform:
-        """The chain, for `sf.make_step`, `sf.oneshot` or `sf.attach`.
+        """Builds the recipe's chain for a model.
 
         Args:
-            optimizer: such as `sf.sgd`, or False for none. By default the recipe's, else `sf.adamw`
-                unless every stage has a solver. `sf.attach` uses its own in any case.
+            model: the module whose weights the recipe selects.
+            steps_per_epoch: the number of updates in an epoch, if any time is in epochs.
+            optimizer: a function such as `sf.sgd`, or False for none. By default it is the recipe's,
+                or else `sf.adamw` unless every stage has a solver. `sf.attach` uses its own.
             learning_rate: it holds wherever the recipe sets none.
-            teacher: for the recipe's distillation. False skips that.
+            teacher: the model for the recipe's distillation. False skips distillation.
             param_groups: the leaves that the recipe's group numbers stand for.
             example: one batch, for `channels` and `fold_batch_norm`.
             start_epoch: the run begins as if this much of it were done.
             schedules: False ignores the recipe's learning rates and weight decays.
+
+        Returns:
+            A transform for `sf.make_step`, `sf.oneshot` or `sf.attach`.
+
+        >>> model = torch.nn.Linear(4, 4)
+        >>> tx = sf.recipes.load("chain: [prune: {sparsity: 0.5}]").build(model)
+        >>> params, state = sf.oneshot(tx, sf.params(model))
+        >>> int((params["weight"] == 0).sum())
+        8
         """
-        if steps_per_epoch is not None:
-            require_count("steps_per_epoch", steps_per_epoch, least=1)
         require_within("start_epoch", start_epoch, 0)
         links, settings, _ = self.parts(model, steps_per_epoch, teacher=teacher, example=example)
         settings = settings if schedules else {}
@@ -178,69 +243,92 @@ class Recipe:
         own: Mapping[str, Link] = {}
         if make:
             params: Leaves = dict(model.named_parameters())
-            own = rates.optimizer_for(make, learning_rate, settings, params, param_groups).links
+            own = learning_rates.optimizer_for(
+                make, learning_rate, settings, params, param_groups
+            ).links
         clock = self._clock(HostSettings(settings, next(iter(own), None)))
-        links = sorted([*links, *own.values(), clock], key=lambda link: _ORDER.index(link.stage))
-        first = Builder("epochs", steps_per_epoch).steps(start_epoch)
+        links = sorted([*links, *own.values(), clock], key=_position)
+        first = Builder(self._vocabulary, "epochs", steps_per_epoch).steps(start_epoch)
         return chain(*(from_links({link.name: _starting_at(link, first)}) for link in links))
 
     def parts(self, model: nn.Module | None, steps_per_epoch: int | None, **supplied: Any) -> Built:
-        """With no model, its links select every leaf."""
+        """Builds the links and schedules, without an optimizer. `build` assembles them.
+
+        Args:
+            model: the module to select from. With None, the links select every leaf.
+            steps_per_epoch: the number of updates in an epoch, if any time is in epochs.
+            supplied: `teacher` and `example`, as `build` takes them.
+
+        Returns:
+            The links, the schedules for "lr" and "weight_decay" by group, and the number of updates.
+
+        >>> sf.recipes.load("{learning_rate: 0.1, length: 8, chain: []}").parts(None, None).steps
+        8
+        """
+        if steps_per_epoch is not None:
+            require_count("steps_per_epoch", steps_per_epoch, least=1)
+        supplied["model"] = model
         links: list[Link] = []
-        settings: dict[str, list[tuple[int, Any]]] = {key: [] for key in _RATES}
+        rates: dict[str, list[tuple[int, Any]]] = {key: [] for key in _RATES}
         offset = end = 0
-        stages = stages_of(self._resolved())
-        for at, stage in enumerate(stages):
-            offset = offset if stage.get("alongside") else end
-            builder = Builder(stage.get("unit", "steps"), steps_per_epoch, model, supplied, offset)
-            own = [builder.link(node, line_of(stage, "chain")) for node in stage.get("chain") or ()]
-            with located(line_of(stage, "length"), "length"):
-                length = (
-                    builder.latest
-                    if stage.get("length") is None
-                    else builder.steps(stage["length"])
-                )
+        stages = self._validated_stages()
+        for at, (stage, node) in enumerate(stages):
+            offset = offset if stage.alongside else end
+            builder = Builder(self._vocabulary, stage.unit, steps_per_epoch, supplied, offset)
+            chains = [builder.link(call, line_of(node, "chain")) for call in stage.chain or ()]
+            with at_line(line_of(node, "length"), "length"):
+                length = builder.value(stage.length, "length", None)
+                length = max([0, *builder.moments]) if length is None else length
                 require_count("length", length)
             end = max(end, offset + length)
-            ends = at + 1 < len(stages) and not stages[at + 1].get("alongside")
-            links += _confined(own, offset, end if ends else None)
+            is_followed = at + 1 < len(stages) and not stages[at + 1][0].alongside
+            links += _confined(chains, offset, end if is_followed else None)
             for key, name in _RATES.items():
-                with located(line_of(stage, name), name):
-                    found = builder.choice("schedule", stage.get(name), line_of(stage, name))
-                    for value in () if found is None else setting_values(found):
+                with at_line(line := line_of(node, name), name):
+                    rate = replace(builder, offset=0).value(getattr(stage, name), name, line)
+                    for value in () if rate is None else setting_values(rate):
                         require_within(name, 0 if value is None else value, 0)
-                settings[key].append((offset, found))
-        merged = {key: rates.across_stages(given) for key, given in settings.items()}
+                rates[key].append((offset, rate))
+        merged = {key: learning_rates.across_stages(given) for key, given in rates.items()}
         return Built(links, {key: by_group for key, by_group in merged.items() if by_group}, end)
+
+    def _validated_stages(self) -> list[tuple[Any, Any]]:
+        """Each stage's validated settings, with the data that holds their lines."""
+        expected = settings_of("stage", Stage)
+        return [
+            (Stage(**validate_settings(self._vocabulary, expected, node, "a stage", None)), node)
+            for node in stages_of(self._resolved())
+        ]
 
     def _resolved(self) -> Any:
         given = {name: value for name, value in self.variables.items() if value is not None}
-        variables = Variables(holding(self.variables, given), OURS)
-        return variables.resolve(holding(self.data, {**self.data, "variables": None}))
+        variables = Variables(with_items(self.variables, given), OURS)
+        return variables.resolve(with_items(self.data, {**self.data, "variables": None}))
 
     def _check(self) -> None:
-        with located(line_of(self.data), "the recipe"):
-            for stage in stages_of(self.data):  # even if a variable is still to be given
-                for node in stage.get("chain") or ():
-                    if not str(node).startswith("="):
-                        Builder("steps", None).parts("link", node, line_of(stage, "chain"))
-            self.parts(None, _ANY_EPOCH)
-            if make := self._optimizer():
+        for stage in stages_of(self.data):  # even if a variable is still to be given
+            for node in stage.get("chain") or ():
+                if not str(node).startswith("="):
+                    split_call(self._vocabulary, "link", node, line_of(stage, "chain"))
+        self.parts(None, _ANY_EPOCH)
+        if make := self._optimizer():
+            with at_line(line_of(self.data, "optimizer"), "the optimizer"):
                 make(0.0)
-            self.solver  # noqa: B018
+        self.solver  # noqa: B018
 
     def _optimizer(self) -> Callable[..., Transform] | None:
         data = self._resolved()
         if data.get("optimizer") is None:
             return None if all(stage.get("solver") for stage in stages_of(data)) else adamw
-        builder, line = Builder("steps", None), line_of(data, "optimizer")
-        name, settings, _ = builder.parts("optimizer", data["optimizer"], line)
+        line = line_of(data, "optimizer")
+        name, settings, line = split_call(self._vocabulary, "optimizer", data["optimizer"], line)
         if "learning_rate" in settings:
             raise RecipeError("learning_rate belongs to a stage, beside its chain", line)
-        return functools.partial(KINDS["optimizer"][name], **plain(settings))
+        arguments = Builder(self._vocabulary).arguments("optimizer", name, settings, line)
+        return functools.partial(self._vocabulary["optimizer"][name], **arguments)
 
     def _clock(self, hosted: HostSettings) -> Link:
-        """The link that counts updates for a host's optimizer, and signs what is shipped."""
+        """Returns the link that counts updates and records the recipe in what is shipped."""
         text = self.to_yaml()
 
         def finalize(leaves: dict[str, Compressed], state: Any, partial: bool) -> dict[str, Any]:
@@ -257,7 +345,18 @@ class Recipe:
 
 
 def join(*recipes: Recipe) -> Recipe:
-    """One recipe after another. Variables that two of them give different values are worked out."""
+    """Runs recipes one after another.
+
+    Args:
+        recipes: in order. If two give one variable different values, all expressions are worked out.
+
+    Returns:
+        A recipe with the stages of them all.
+
+    >>> warm = sf.recipes.load("{length: 5, chain: []}")
+    >>> sf.recipes.join(warm, sf.recipes.load("chain: [prune: {sparsity: 0.5, end: 20}]")).steps()
+    25
+    """
     pairs = [item for recipe in recipes for item in plain(recipe.variables).items()]
     variables = dict(pairs)
     clash = any(variables[name] != value for name, value in pairs)
@@ -267,15 +366,24 @@ def join(*recipes: Recipe) -> Recipe:
         for data in sources
         for at, stage in enumerate(stages_of(data))
     ]
-    shared = {"variables": None if clash else variables}
-    shared["optimizer"] = next(
-        (data["optimizer"] for data in sources if data.get("optimizer")), None
-    )
-    return Recipe({"sparsefn": VERSION, **{k: v for k, v in shared.items() if v}, "stages": stages})
+    optimizers = [data["optimizer"] for data in sources if data.get("optimizer")]
+    if any(optimizer != optimizers[0] for optimizer in optimizers):
+        raise ValueError("the recipes name different optimizers, and a run has one. Keep only one.")
+    functions: dict[str, Callable[..., Any]] = {}
+    for name, function in (item for recipe in recipes for item in recipe.functions.items()):
+        if functions.setdefault(name, function) != function:
+            raise ValueError(f"the recipes have different functions named {name!r}. Rename one.")
+    data: dict[str, Any] = {"sparsefn": VERSION}
+    if variables and not clash:
+        data["variables"] = variables
+    if optimizers:
+        data["optimizer"] = optimizers[0]
+    return Recipe({**data, "stages": stages}, functions=functions)
 
 
 def stages_of(data: Any) -> list[Any]:
-    own = holding(data, {key: data[key] for key in data if key in STAGE_KEYS})
+    """Returns the stages of a recipe's data. With no `stages` key, the recipe is its one stage."""
+    own = with_items(data, {key: data[key] for key in data if key in STAGE_KEYS})
     stages = data.get("stages", [own])
     if not isinstance(stages, list) or not stages:
         raise RecipeError("stages must be a list of one or more stages", line_of(data, "stages"))
@@ -285,16 +393,16 @@ def stages_of(data: Any) -> list[Any]:
             raise RecipeError(
                 "a chain is a list: begin each link with a dash", line_of(stage, "chain")
             )
-        if stage.get("unit", "steps") not in ("steps", "epochs"):
-            raise unknown("unit", stage["unit"], ("steps", "epochs"), line_of(stage, "unit"))
     return stages
 
 
 def _confined(chains: list[Transform], start: int, end: int | None) -> Iterator[Link]:
     """A stage's links. Gradient transforms and penalties on weights act only while it lasts."""
     for link in (link for tx in chains for link in tx.links.values()):
-        timeless = link.stage == "gradient" or (link.penalty and not link.probes)
-        if timeless and (start or end is not None):
+        is_gate = link.gate is not None
+        on_gradients = link.optimizes and not (is_gate or link.traits.may_optimize)
+        on_weights = link.penalty and not (link.probes or link.masks or link.view)
+        if (on_gradients or on_weights) and (start or end is not None):
             (link,) = during(
                 from_links({link.name: _starting_at(link, start)}), start, end
             ).links.values()
@@ -306,3 +414,25 @@ def _starting_at(link: Link, first: int) -> Link:
         return link.call("init", params, step=step + first, **extras)
 
     return replace(link, init=init) if first else link
+
+
+def _position(link: Link) -> int:
+    """Returns the link's place in a chain. One that names no stage is placed by its hooks."""
+    stage = link.stage
+    if stage == "any" and (link.masks or link.view):
+        stage = "prune" if link.masks else "quantize"
+    return get_args(protocol.Stage).index(stage)
+
+
+def _signed(text: str) -> str:
+    return f"{text}\n# Saved by sparsefn, CRC-32 {zlib.crc32(text.encode()):08x}\n"
+
+
+def _is_signed(path: Path) -> bool:
+    text = _head(path)
+    return text == _signed(SIGNATURE.sub("", text))
+
+
+def _head(path: Path) -> str:
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return file.read(2 * MAX_BYTES)

@@ -1,83 +1,82 @@
-"""The JSON Schema of our recipes, from the signatures of the functions that they name."""
+"""The JSON Schema of our format, from the signatures of the functions that a recipe can name."""
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from sparsefn.recipes.recipe import VERSION
-from sparsefn.recipes.vocabulary import KIND_OF, KINDS, SUPPLIED, is_time, settings_of
-
-_EXPRESSION = {"type": "string", "pattern": "^="}
-_NULL, _NUMBER = {"type": "null"}, {"type": "number"}
-_TYPES = {bool: "boolean", int: "number", float: "number"}
+from sparsefn.recipes.signatures import REFERENCE, Stage, settings_of
+from sparsefn.recipes.values import adapter
+from sparsefn.recipes.vocabulary import Functions, vocabulary_with
 
 
-def json_schema() -> dict[str, Any]:
-    """For editors to complete and check recipes with. `sparsefn recipe schema` prints it."""
-    stage = {
-        "name": {"type": ["string", "number"]},
-        "unit": {"enum": ["steps", "epochs"]},
-        "alongside": {"type": "boolean"},
-        "length": _reference("time"),
-        **{key: _choice("schedule") for key in ("learning_rate", "weight_decay")},
-        "solver": _choice("solver"),
-        "chain": {"type": "array", "items": _reference("link")},
-    }
+def json_schema(functions: Mapping[str, Callable[..., Any]] | None = None) -> dict[str, Any]:
+    """Returns the JSON Schema of our format, with which an editor completes and checks recipes.
+
+    Args:
+        functions: your own functions by name, as `sf.recipes.load` takes them.
+
+    Returns:
+        The schema as a dict, in draft 2020-12. `sparsefn recipe schema` prints it.
+
+    >>> "chain" in sf.recipes.json_schema()["properties"]
+    True
+    """
+    stage = _settings("stage", Stage)
     top = {
         "sparsefn": {"const": VERSION},
-        "variables": {"type": "object"},
-        "optimizer": _reference("optimizer"),
-        "stages": {"type": "array", "items": _record(stage), "minItems": 1},
+        "variables": {"type": ["object", "null"]},
+        "optimizer": {REFERENCE: "optimizer"},
+        "stages": {"type": "array", "items": stage, "minItems": 1},
     }
-    amount = {"anyOf": [_NUMBER, _EXPRESSION]}
-    time = {"anyOf": [amount, _NULL, _record({"epochs": amount, "steps": amount})]}
+    number = {"type": "number"}
+    definitions = {
+        "time": {"anyOf": [number, _record({"epochs": number, "steps": number})]},
+        **{kind: _calls(kind, named) for kind, named in vocabulary_with(functions or {}).items()},
+    }
+    schema: dict[str, Any] = _finish({**_record(top | stage["properties"]), "$defs": definitions})
+    schema["$defs"]["expression"] = {"type": "string", "pattern": "^="}
+    draft = "https://json-schema.org/draft/2020-12/schema"
+    return {"$schema": draft, "title": "A sparsefn recipe", **schema}
+
+
+def _calls(kind: str, functions: Functions) -> dict[str, Any]:
+    calls = {
+        name: {
+            "description": (inspect.getdoc(function) or "").partition("\n")[0],
+            "anyOf": [_settings(kind, function), {"type": "null"}],
+        }
+        for name, function in functions.items()
+    }
+    with_settings = {**_record(calls), "minProperties": 1, "maxProperties": 1}
+    return {"anyOf": [{"enum": list(calls)}, with_settings]}
+
+
+def _settings(kind: str, function: Callable[..., Any]) -> dict[str, Any]:
+    settings = settings_of(kind, function)
+    record = _record({key: adapter(one.type).json_schema() for key, one in settings.items()})
+    required = [key for key, setting in settings.items() if setting.is_required]
     return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": "A sparsefn recipe",
-        **_record({**top, **stage}),
-        "$defs": {"time": time, **{kind: _calls(kind) for kind in KINDS}},
+        **record,
+        "required": [key for key in required if key not in ("where", "learning_rate")],
     }
-
-
-def _calls(kind: str) -> dict[str, Any]:
-    functions = {}
-    for name, function in KINDS[kind].items():
-        settings = {k: p for k, p in settings_of(function).items() if k not in SUPPLIED}
-        record = _record({key: _setting(kind, name, p) for key, p in settings.items()})
-        record["required"] = [
-            k
-            for k, p in settings.items()
-            if p.default is p.empty and k not in ("where", "learning_rate")
-        ]
-        summary = (inspect.getdoc(function) or "").partition("\n")[0]
-        functions[name] = {"description": summary, "anyOf": [record, _NULL]}
-    one = {**_record(functions), "minProperties": 1, "maxProperties": 1}
-    return {"anyOf": [{"enum": list(functions)}, one, _EXPRESSION]}
-
-
-def _setting(kind: str, function: str, setting: inspect.Parameter) -> dict[str, Any]:
-    if is_time(kind, function, setting.name):
-        return {"anyOf": [_reference("time"), {"type": "array", "items": _reference("time")}]}
-    if setting.name in KIND_OF:
-        return _choice(KIND_OF[setting.name])
-    known = _TYPES.get(type(setting.default))
-    return (
-        {"anyOf": [{"type": [known, "null"]}, _EXPRESSION]} if known and kind != "schedule" else {}
-    )
-
-
-def _choice(kind: str) -> dict[str, Any]:
-    if kind == "selector":
-        return {"anyOf": [_reference(kind), {"type": ["string", "array"]}]}
-    one: list[Any] = [_reference(kind), _NULL, *([_NUMBER] if kind == "schedule" else [])]
-    many = {"type": ["object", "array"], "additionalProperties": {"anyOf": one}}
-    return {"anyOf": [*one, many]}
 
 
 def _record(properties: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
-def _reference(name: str) -> dict[str, str]:
-    return {"$ref": f"#/$defs/{name}"}
+def _finish(node: Any) -> Any:
+    """Writes out the references, and lets an expression stand for any value."""
+    if isinstance(node, list):
+        return [_finish(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    finished = {key: _finish(value) for key, value in node.items()}
+    if isinstance(node.get(REFERENCE), str):
+        finished["$ref"] = f"#/$defs/{finished.pop(REFERENCE)}"
+    if isinstance(node.get("type"), str | list) and node["type"] != "null" and "$defs" not in node:
+        return {"anyOf": [finished, {"$ref": "#/$defs/expression"}]}
+    return finished

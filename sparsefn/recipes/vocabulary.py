@@ -1,14 +1,19 @@
-"""The functions that a recipe can name. Their own signatures say which settings each takes."""
+"""The functions that a recipe can name, by the kind of value that they return."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from types import ModuleType
+import typing
+from collections import ChainMap, abc
+from collections.abc import Callable, Mapping
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from sparsefn import formats
-from sparsefn.base import schedules
+from sparsefn.base import schedules, selectors
+from sparsefn.base.selectors import Weights
+from sparsefn.core.transform import Transform
+from sparsefn.formats.format import Format
 from sparsefn.models.weights import weights
 from sparsefn.optim import averaging, clipping, edits, gates, routing, rules
 from sparsefn.pruning import budgets, depth, fixed, lasso, methods, patterns, ramps, scores
@@ -20,12 +25,13 @@ from sparsefn.quantization import scales
 from sparsefn.quantization.folding import fold_batch_norm
 from sparsefn.quantization.lora import lora
 from sparsefn.quantization.quantize import quantize, quantize_activations
-from sparsefn.recipes.selecting import layers
+from sparsefn.recipes.layer_selector import layers
 from sparsefn.shrinking.finding import channels
 from sparsefn.solving import solvers
 from sparsefn.training.distilling import distill
 
 Functions = dict[str, Callable[..., Any]]
+Vocabulary = dict[str, Functions]
 
 
 def _named(*functions: Callable[..., Any]) -> Functions:
@@ -39,7 +45,7 @@ def _public(module: ModuleType) -> Functions:
 PRUNERS = _named(
     prune, methods.rigl, methods.sparse_evolution, methods.acdc, methods.straight_through
 )
-KINDS: dict[str, Functions] = {
+BUILT_IN: Vocabulary = {
     "link": PRUNERS
     | _named(
         *(fixed.keep_zeros, lasso.group_lasso, depth.skip_layers, distill, averaging.average),
@@ -60,36 +66,79 @@ KINDS: dict[str, Functions] = {
     "scales": _public(scales),
     "solver": _public(solvers),
 }
-KIND_OF = {
-    **{kind: kind for kind in ("score", "pattern", "budget", "ramp", "format", "scales", "solver")},
-    **{
-        "regrow": "score",
-        "activations": "format",
-        "then": "solver",
-        "tx": "link",
-        "otherwise": "link",
-    },
-    **dict.fromkeys(["where", "layouts"], "selector"),
-    **dict.fromkeys(
-        "schedule schedules strength value decay max_norm ratio momentum".split(), "schedule"
-    ),
+"""By kind and name, the functions that every recipe can call."""
+
+RESULTS: dict[str, Any] = {
+    "link": Transform,
+    "selector": Weights,
+    "schedule": schedules.Schedule,
+    "score": scores.Score,
+    "pattern": patterns.Pattern,
+    "budget": budgets.Budget,
+    "ramp": ramps.Ramp,
+    "format": Format,
+    "scales": scales.Scales,
+    "solver": solvers.Solver,
 }
-"""By the name of a setting, the kind of function that gives its value."""
-SUPPLIED = ("model", "teacher", "example", "buffers")
-"""Settings that `Recipe.build` gives."""
-MOMENTS = ("start", "end", "release", "freeze", "to")
-"""Settings of a link that count from the start of its stage."""
-_DURATIONS = ("steps", "every", "period", "up", "down", "milestones", "boundaries")
+"""The type that the functions of each kind return. A setting of that type is written as a call."""
 
 
-def settings_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    own = dict(inspect.signature(function).parameters)
-    if own.pop("options", None):  # a named method hands these to `prune`
-        own = {**settings_of(prune), **own}
-    return own
+class AnySelector:
+    """Stands for `Selector` in annotations, as that alias is recursive."""
 
 
-def is_time(kind: str, function: str, setting: str) -> bool:
-    if kind == "schedule":
-        return setting in _DURATIONS
-    return kind == "link" and function != "scale_loss" and setting in (*MOMENTS, "every")
+# An alias that is a string is resolved in the module that uses it, which may lack these names.
+_ALIASED_NAMES = {
+    name: value
+    for module in (typing, abc, schedules, selectors, patterns, scores, formats)
+    for name, value in vars(module).items()
+} | {"Format": Format}
+
+
+class _Scope(ChainMap[str, Any]):
+    """Names for annotations, in which an alias that is a string can be part of a union."""
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        return typing.ForwardRef(value) if isinstance(value, str) else value
+
+
+def vocabulary_with(functions: Mapping[str, Callable[..., Any]]) -> Vocabulary:
+    """Adds a user's functions, each to the kind that it is annotated to return, or else to all."""
+    vocabulary = {kind: dict(named) for kind, named in BUILT_IN.items()}
+    for name, function in functions.items():
+        if not callable(function):
+            raise ValueError(
+                f"functions[{name!r}] must be a function that takes the recipe's settings, not a "
+                f"{type(function).__name__}. For a fixed value, pass `lambda: value`."
+            )
+        returned = resolve_annotation(function, inspect.signature(function).return_annotation)
+        kind = kind_of(function if isinstance(function, type) else returned)
+        for each in [kind] if kind else RESULTS:
+            if vocabulary[each].setdefault(name, function) is not function:
+                raise ValueError(
+                    f"{name!r} is already a {each} of sparsefn. Give yours another name."
+                )
+    return vocabulary
+
+
+def kind_of(annotation: Any) -> str | None:
+    """Returns the kind of the functions that make values of this type, if there is one."""
+    for kind, result in RESULTS.items():
+        if annotation == result or result in getattr(annotation, "__mro__", ()):
+            return kind
+    return None
+
+
+def resolve_annotation(function: Callable[..., Any], annotation: Any) -> Any:
+    """Returns the type that an annotation of `function` names, or `Any` if that is unknown."""
+    if annotation is inspect.Parameter.empty:
+        return Any
+    source = inspect.unwrap(getattr(function, "func", function))
+    names = getattr(source, "__globals__", getattr(inspect.getmodule(source), "__dict__", {}))
+    scope = _Scope({"Selector": AnySelector}, names, _ALIASED_NAMES)
+    holder = SimpleNamespace(__annotations__={"value": annotation})
+    try:
+        return typing.get_type_hints(holder, {}, scope)["value"]
+    except NameError:  # imported only for type checkers
+        return Any

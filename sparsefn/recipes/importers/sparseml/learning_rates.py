@@ -5,8 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from sparsefn.core.traits import OTHERS
-from sparsefn.recipes.documents import located
-from sparsefn.recipes.modifiers import Modifier, call
+from sparsefn.recipes.documents import call
+from sparsefn.recipes.errors import at_line
+from sparsefn.recipes.importers.settings import (
+    Count,
+    Modifier,
+    Number,
+    Positive,
+)
 
 
 def settings(modifiers: list[Modifier]) -> dict[str, Any]:
@@ -20,8 +26,8 @@ def _by_group(modifiers: list[Modifier]) -> Any:
     """Whichever modifier has started last is in force."""
     pieces = []
     for modifier in sorted(modifiers, key=lambda m: m.time("start_epoch", 0)):
-        with located(modifier.line, modifier.name):
-            groups = [int(group) for group in modifier.get("param_groups", [])]
+        with at_line(modifier.line, modifier.name):
+            groups = modifier.get("param_groups", list[Count], [])
             pieces.append((groups, modifier.time("start_epoch", 0), _schedule(modifier)))
 
     def joined(group: int | None) -> Any:
@@ -59,15 +65,14 @@ def _schedule(modifier: Modifier) -> Any:
         "ExponentialLR": "gamma step_size",
         "CosineAnnealingWarmRestarts": "lr_min cycle_epochs T_mult",
     }
-    given = Modifier(
-        "lr_kwargs", modifier.get("lr_kwargs"), f"{modifier.among('lr_class', classes)} init_lr"
-    )
-    kind, factor = modifier.get("lr_class"), given.number("gamma", 0.1)
+    given = modifier.part("lr_kwargs", f"{modifier.among('lr_class', classes)} init_lr")
+    kind = modifier.get("lr_class", str)
+    factor = given.number("gamma") if kind == "ExponentialLR" else given.number("gamma", 0.1)
     if kind == "MultiStepLR":
-        milestones = [epoch - start for epoch in given.get("milestones")]
+        milestones = [epoch - start for epoch in given.get("milestones", list[Number])]
         schedule = call("multi_step", start=first, milestones=milestones, factor=factor)
     elif kind == "CosineAnnealingWarmRestarts":
-        period, growth = given.number("cycle_epochs"), given.number("T_mult", None)
+        period, growth = given.number("cycle_epochs"), given.get("T_mult", Positive, None)
         schedule = call(
             "warm_restarts", start=first, period=period, end=given.number("lr_min"), growth=growth
         )

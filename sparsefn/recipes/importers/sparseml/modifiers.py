@@ -8,9 +8,19 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sparsefn.recipes import schemes
-from sparsefn.recipes.documents import located
-from sparsefn.recipes.modifiers import Modifier, after, call, layers
+from sparsefn.recipes.documents import call
+from sparsefn.recipes.errors import at_line
+from sparsefn.recipes.importers import schemes
+from sparsefn.recipes.importers.settings import (
+    Fraction,
+    Integer,
+    Modifier,
+    Names,
+    Number,
+    Positive,
+    after,
+    layers,
+)
 
 _COMMON = "start_epoch end_epoch update_frequency log_types constant_logging"
 _GRADUAL = "init_sparsity final_sparsity params leave_enabled inter_func mask_type global_sparsity"
@@ -64,7 +74,7 @@ def links(modifiers: list[Modifier]) -> Iterator[Any]:
         for name in m.names("layers")
     ]
     for modifier in modifiers:
-        with located(modifier.line, modifier.name):
+        with at_line(modifier.line, modifier.name):
             kind = modifier.name.removesuffix("Modifier")
             if kind == "Quantization":
                 yield from schemes.sparseml(modifier, modifier.time("start_epoch", 0), skipped)
@@ -80,12 +90,12 @@ def parameters(names: list[str], **options: Any) -> Any:
 
 
 def pattern_of(modifier: Modifier, key: str, default: str = "unstructured") -> Any:
-    """N:M keeps N."""
-    given = modifier.get(key, default)
+    """Translates a `mask_type`. In SparseML, N:M keeps N."""
+    given = modifier.get(key, str | tuple[Integer, Integer], default)
     if isinstance(given, str) and (found := re.fullmatch(r"(\d{1,4}):(\d{1,4})", given)):
         return call("n_of_m", n=int(found[1]), m=int(found[2]))
-    if isinstance(given, list) and len(given) == 2:
-        whole = {(1, -1): "filters", (-1, 1): "channels"}.get(tuple(given))
+    if isinstance(given, tuple):
+        whole = {(1, -1): "filters", (-1, 1): "channels"}.get(given)
         return (
             call(whole, rank="mean") if whole else call("block", outputs=given[0], inputs=given[1])
         )
@@ -109,47 +119,56 @@ def _masking(modifier: Modifier, everywhere: bool) -> dict[str, Any]:
     return {
         **_span(modifier),
         "every": modifier.time("update_frequency", 0),
-        "release": None if modifier.get("leave_enabled", True) or end is None else after(end),
+        "release": None if modifier.get("leave_enabled", bool, True) or end is None else after(end),
         "pattern": pattern_of(
             modifier, "mask_type", "filter" if "Structured" in modifier.name else "unstructured"
         ),
-        "budget": "global_threshold" if modifier.get("global_sparsity", everywhere) else None,
+        "budget": "global_threshold" if modifier.get("global_sparsity", bool, everywhere) else None,
     }
 
 
 def _gradual(modifier: Modifier) -> Any:
-    kind, target = modifier.name.removesuffix("PruningModifier"), modifier.get("final_sparsity")
+    kind = modifier.name.removesuffix("PruningModifier")
+    target = modifier.get("final_sparsity", Fraction | dict[Fraction, Names])
     if isinstance(target, dict):
-        named = {str(name): level for level, names in reversed(target.items()) for name in names}
-        target, where = dict(reversed(named.items())), parameters(list(reversed(named)))
+        by_name: dict[str, float] = {}
+        for sparsity, names in target.items():
+            for name in names:
+                by_name.setdefault(name, sparsity)
+        if not by_name:
+            raise modifier.error("final_sparsity", "names no parameters.")
+        target, where = by_name, parameters(list(by_name))
     else:
-        target, where = (
-            modifier.number("final_sparsity"),
-            parameters(modifier.names("params", ["__ALL_PRUNABLE__"])),
-        )
+        where = parameters(modifier.names("params", ["__ALL_PRUNABLE__"]))
     score: Any = (
         "movement" if kind == "Movement" else modifier.among("score_type", _SCORES, "magnitude")
     )
-    gradients = modifier.get("num_grads", 1024 if kind == "OBS" else 64)
+    gradients = modifier.get(
+        "num_grads", Positive | dict[Number, Positive], 1024 if kind == "OBS" else 64
+    )
     gradients = max(gradients.values()) if isinstance(gradients, dict) else gradients  # by sparsity
     if kind == "OBS":
         score = call(
-            "obs", block=modifier.number("fisher_block_size", 1), decay=1 - 1 / max(2, gradients)
+            "obs",
+            block=modifier.get("fisher_block_size", Positive, 1),
+            decay=1 - 1 / max(2, gradients),
         )
     elif kind == "MFAC":
         score = call("mfac", gradients=gradients)
-    groups = [group for group in modifier.get("param_groups", []) if len(group) > 1]
+    groups = [
+        group for group in modifier.get("param_groups", list[list[str]], []) if len(group) > 1
+    ]
     return modifier.link(
         "prune",
         where=where,
         sparsity=target,
         initial=min(
-            modifier.number("init_sparsity"),
+            modifier.get("init_sparsity", Fraction),
             max(target.values()) if isinstance(target, dict) else target,
         ),
         ramp=modifier.among("inter_func", RAMPS, "cubic"),
         **_masking(modifier, kind in ("GlobalMagnitude", "OBS")),
-        phased=modifier.get("phased", None) or None,
+        phased=modifier.get("phased", bool, None) or None,
         score=score,
         together=groups or None,
     )
@@ -161,7 +180,10 @@ def _acdc(modifier: Modifier) -> Any:
     masking["end"] = max(
         masking["start"], modifier.number("end_epoch") - modifier.number("update_frequency")
     )
-    where, sparsity = parameters(modifier.names("params")), modifier.number("compression_sparsity")
+    where, sparsity = (
+        parameters(modifier.names("params")),
+        modifier.get("compression_sparsity", Fraction),
+    )
     return modifier.link("acdc", where=where, sparsity=sparsity, **masking)
 
 
@@ -171,7 +193,7 @@ def _rigl(modifier: Modifier) -> Any:
     return modifier.link(
         "rigl",
         where=parameters(modifier.names("params")),
-        sparsity=modifier.number("final_sparsity"),
+        sparsity=modifier.get("final_sparsity", Fraction),
         turnover=modifier.number("init_update_fraction", 0.3),
         **{**masking, "budget": modifier.among("sparsity_strategy", budgets, "erdos_renyi_kernel")},
     )
@@ -182,7 +204,7 @@ def _distillation(modifier: Modifier) -> Any:
         "distill",
         hardness=modifier.number("hardness", 0.5),
         temperature=modifier.number("temperature", 2.0),
-        outputs=modifier.names("distill_output_keys", None),
+        outputs=modifier.names("distill_output_keys", []) or None,
         **_span(modifier),
     )
 
@@ -196,18 +218,15 @@ def _layer_distillation(modifier: Modifier) -> Any:
 
 
 def _activation_penalty(modifier: Modifier) -> Any:
-    names, alpha, (start, end) = (
-        modifier.names("layers"),
-        modifier.get("alpha"),
-        _span(modifier).values(),
-    )
+    names, alpha = modifier.names("layers"), modifier.get("alpha", Number | list[Number])
+    start, end = _span(modifier).values()
+    if isinstance(alpha, list) and len(alpha) != len(names):
+        raise modifier.error("alpha", "must be one number, or one for each of layers.")
 
     def timed(strength: float) -> Any:
-        return call(
-            "join",
-            schedules=[0.0, strength, 0.0][: 3 - (end is None)],
-            boundaries=[start, end][: 2 - (end is None)],
-        )
+        if end is None:
+            return call("join", schedules=[0.0, strength], boundaries=[start])
+        return call("join", schedules=[0.0, strength, 0.0], boundaries=[start, end])
 
     each = isinstance(alpha, list)
     return modifier.link(
@@ -220,22 +239,28 @@ def _activation_penalty(modifier: Modifier) -> Any:
             "reg_func", {"l1": "l1", "l2": "l2", "relu": "relu", "hs": "hoyer"}, "l1"
         ),
         at=modifier.among("reg_tens", {"inp": "inputs", "out": "outputs"}, "inp"),
-        normalize=bool(modifier.get("layer_normalized", False)),
+        normalize=modifier.get("layer_normalized", bool, False),
     )
 
 
 def _assigned(modifier: Modifier) -> Any:
-    where = parameters(modifier.names("params"), optional=not modifier.get("params_strict", True))
+    where = parameters(
+        modifier.names("params"), optional=not modifier.get("params_strict", bool, True)
+    )
     start = modifier.time("start_epoch", 0)
     if "val" in modifier.known:
         return modifier.link(
-            "assign", where=where, value=modifier.get("val"), start=start, end=after(start)
+            "assign",
+            where=where,
+            value=modifier.get("val", Number | list[Any]),
+            start=start,
+            end=after(start),
         )
     end, ramp = modifier.number("end_epoch"), modifier.among("inter_func", RAMPS, "linear")
     line = call(
         "linear",
-        start=modifier.get("init_val"),
-        end=modifier.get("final_val"),
+        start=modifier.get("init_val", Number | list[Any]),
+        end=modifier.get("final_val", Number | list[Any]),
         steps=end - start,
         ramp=ramp,
     )
@@ -243,23 +268,23 @@ def _assigned(modifier: Modifier) -> Any:
 
 
 def _frozen(modifiers: list[Modifier]) -> Iterator[Any]:
-    """Each freezes its leaves, except while a later one makes them trainable."""
+    """Each modifier freezes its leaves, except while a later one makes them trainable."""
     modifiers = sorted(modifiers, key=lambda m: m.time("start_epoch", 0))
     spans = [(m.time("start_epoch", 0), m.time("end_epoch", math.inf)) for m in modifiers]
     for at, modifier in enumerate(modifiers):
-        if modifier.get("trainable"):
+        if modifier.get("trainable", bool):
             continue
         later = [
             (m, span)
             for m, span in zip(modifiers[at:], spans[at:], strict=True)
-            if m.get("trainable")
+            if m.get("trainable", bool)
         ]
         first, last = spans[at]
         moments = sorted({first, last, *(t for _, span in later for t in span if first < t < last)})
         for start, end in itertools.pairwise(moments):
             spared = [name for m, (a, b) in later if a <= start < b for name in m.names("params")]
             if "__ALL__" not in spared:
-                optional = bool(spared) or not modifier.get("params_strict", True)
+                optional = bool(spared) or not modifier.get("params_strict", bool, True)
                 where = parameters(modifier.names("params"), exclude=spared, optional=optional)
                 yield modifier.link(
                     "freeze", where=where, start=start, end=None if end == math.inf else end

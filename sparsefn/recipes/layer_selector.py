@@ -13,37 +13,41 @@ from sparsefn.base.layout import Layout
 from sparsefn.base.selectors import Weights, is_matrix
 from sparsefn.base.validation import format_names
 from sparsefn.models.weights import weights
-from sparsefn.recipes.documents import unknown
+from sparsefn.recipes.errors import RecipeError, unknown_name
 
 
-class NothingSelected(Exception):
-    """An optional selector is empty, so its link is left out."""
+class SkipLink(RecipeError):
+    """Leaves a link out of the chain, as when its optional selector is empty."""
 
 
 def layers(
     model: nn.Module,
-    include: Sequence[str] | None = None,
-    exclude: Sequence[str] = (),
+    include: str | Sequence[str] | None = None,
+    exclude: str | Sequence[str] = (),
     *,
-    within: Sequence[str] | None = None,
-    kinds: Sequence[str] | None = None,
+    within: str | Sequence[str] | None = None,
+    kinds: str | Sequence[str] | None = None,
     vectors: bool = False,
     divisible: Sequence[int] | None = None,
     optional: bool = False,
 ) -> Weights:
-    """Each entry is a glob or a "re:" pattern for a leaf or for any module around it, or a class's name.
+    """Selects weights by the names and classes of their layers.
+
+    Each entry is a class's name, or a glob or "re:" pattern for a leaf or any module around it.
 
     Args:
+        model: the module to select from.
         include: each entry must match something, unless the selector is `optional`.
+        exclude: leaves to leave out. An entry may match nothing.
         within: a leaf must also match one of these.
         kinds: only the weights of layers whose class, or a base class, has one of these in its name.
         vectors: take biases and norms too.
         divisible: only weights whose outputs and inputs these two numbers divide.
+        optional: if nothing is selected, the link is left out.
     """
-    layouts, modules = (
-        weights(model, include="*"),
-        dict(model.named_modules(remove_duplicate=False)),
-    )
+    layouts = weights(model, include="*")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    kinds = [kinds] if isinstance(kinds, str) else kinds
     aliases: dict[Any, list[str]] = {}
     for name, leaf in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(leaf, []).append(name)
@@ -56,7 +60,7 @@ def layers(
                 for kind in _classes(modules[path]) if path in modules else ():
                     classes.setdefault(kind, set()).add(leaf)
 
-    def matched(entries: Sequence[str], strict: bool = False) -> set[Tensor]:
+    def matched(entries: str | Sequence[str], strict: bool = False) -> set[Tensor]:
         found: set[Tensor] = set()
         for entry in [entries] if isinstance(entries, str) else entries:
             if entry in known:
@@ -66,7 +70,7 @@ def layers(
                 own = [leaves for path, leaves in known.items() if match(path)]
             own += [classes[entry]] if entry in classes else []
             if strict and not own:
-                raise unknown("leaf or layer of this model", entry, [*known, *classes], None)
+                raise unknown_name("leaf or layer of this model", entry, [*known, *classes], None)
             found.update(*own)
         return found
 
@@ -91,7 +95,7 @@ def layers(
         if leaf in chosen and fits(name, leaf)
     }
     if not found and optional:
-        raise NothingSelected
+        raise SkipLink("an optional selector chose nothing")
     if not found:
         raise ValueError(
             f"no weight is left of {format_names(include or ['the model'])}. Use the model that it is for."

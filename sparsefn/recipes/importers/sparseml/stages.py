@@ -1,4 +1,4 @@
-"""SparseML's recipes, tagged or not, as ours. This file finds their variables, stages and modifiers."""
+"""Finds the variables, stages and modifiers of a SparseML or llm-compressor recipe."""
 
 from __future__ import annotations
 
@@ -6,34 +6,44 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from sparsefn.recipes import sparseml_rates, tagged, untagged
-from sparsefn.recipes.arithmetic import SPARSEML, Variables
-from sparsefn.recipes.documents import Map, RecipeError, holding, line_of, located, unknown
-from sparsefn.recipes.modifiers import Modifier
+from sparsefn.recipes.documents import Map, line_of, walk, with_items
+from sparsefn.recipes.errors import RecipeError, at_line, unknown_name
+from sparsefn.recipes.expressions import OURS, SPARSEML, Variables
+from sparsefn.recipes.importers import llm_compressor
+from sparsefn.recipes.importers.settings import (
+    Modifier,
+)
+from sparsefn.recipes.importers.sparseml import learning_rates
+from sparsefn.recipes.importers.sparseml import modifiers as tagged
 from sparsefn.recipes.recipe import VERSION
 
 _NOTES = ("version", "metadata", "__metadata__", "run_type", "args")
 
 
-def translated(document: Map, overrides: Map) -> dict[str, Any]:
+def translate(document: Map, overrides: Map) -> dict[str, Any]:
+    """Returns the data of our recipe that does the same."""
     if isinstance(grouped := document.get("stages"), Map):
-        document = holding(document, {k: v for k, v in document.items() if k != "stages"} | grouped)
+        document = with_items(
+            document, {k: v for k, v in document.items() if k != "stages"} | grouped
+        )
     stages = {
         key: value for key, value in document.items() if key not in _NOTES and _is_stage(value)
     }
     if any(_is_group(key, value) for key, value in document.items()):
         stages = {
-            "": holding(document, {k: v for k, v in document.items() if k not in stages}),
+            "": with_items(document, {k: v for k, v in document.items() if k not in stages}),
             **stages,
         }
     if not stages:
         key = next(iter(document))
-        raise unknown(
+        raise unknown_name(
             "part of a recipe, which needs modifiers or a chain",
             key,
             ("modifiers", "chain", "pruning"),
             line_of(document, key),
         )
+    for scope in (document, *stages.values()):
+        _refuse_stray_modifiers(scope)
     scopes = {name: {**_variables(document), **_variables(stage)} for name, stage in stages.items()}
     declared = {name for scope in scopes.values() for name in scope}
     used = set(re.findall(r"\w+", " ".join(_expressions(document))))
@@ -58,10 +68,10 @@ def translated(document: Map, overrides: Map) -> dict[str, Any]:
         found.append(_stage(name, modifiers, bool(found), stage.get("run_type")))
     if unused:
         known = [*declared, *tagged.KNOWN["GMPruningModifier"].split()]
-        raise unknown("variable, and no setting of a pruner", min(unused), [*map(str, known)], None)
-    missing = used & set(
-        re.findall(r"[A-Za-z_]\w*(?![\w(])", " ".join(_expressions(found, "=(.*)")))
-    )
+        raise unknown_name(
+            "variable, and no setting of a pruner", min(unused), [*map(str, known)], None
+        )
+    missing = used & set(re.findall(r"[A-Za-z_]\w*(?![\w(])", " ".join(_expressions(found, OURS))))
     waiting = (
         {"variables": {name: overrides.get(name) for name in sorted(missing)}} if missing else {}
     )
@@ -75,7 +85,7 @@ def translated(document: Map, overrides: Map) -> dict[str, Any]:
 def _stage(name: Any, modifiers: list[Modifier], follows: bool, run_type: Any) -> Map:
     old = [m for m in modifiers if m.settings.tag]
     new = [m for m in modifiers if not m.settings.tag]
-    links = [*tagged.links(old), *untagged.links(new)]
+    links = [*tagged.links(old), *llm_compressor.links(new)]
     ends = [m.time(key, 0) for m in old for key in ("start_epoch", "end_epoch")]
     stage = {
         "name": name or None,
@@ -84,8 +94,8 @@ def _stage(name: Any, modifiers: list[Modifier], follows: bool, run_type: Any) -
         if follows and run_type is None
         else None,  # SparseML's epochs are absolute
         "length": max(ends, default=0) or None,
-        **sparseml_rates.settings(old),
-        "solver": untagged.solver(new, links),
+        **learning_rates.settings(old),
+        "solver": llm_compressor.solver(new, links),
         "chain": links,
     }
     return Map(
@@ -94,26 +104,18 @@ def _stage(name: Any, modifiers: list[Modifier], follows: bool, run_type: Any) -
 
 
 def _read(kind: str, node: Any, line: int | None) -> Modifier:
-    known = tagged.KNOWN if getattr(node, "tag", None) else untagged.KNOWN
+    known = tagged.KNOWN if getattr(node, "tag", None) else llm_compressor.KNOWN
     name = kind.removeprefix("pytorch.")
     name = tagged.OLDER.get(name, name)
     if name not in known:
-        raise unknown("modifier that sparsefn has", kind, known, line)
-    with located(line, name):
+        raise unknown_name("modifier that sparsefn has", kind, known, line)
+    with at_line(line, name):
         return Modifier(name, node, known[name], line)
 
 
 def _modifiers(stage: Map) -> Iterator[tuple[str, Any, int | None]]:
     for key, group in stage.items():
         if not _is_group(key, group):
-            if any(
-                isinstance(x, Map) and x.tag
-                for x in (group if isinstance(group, list) else [group])
-            ):
-                raise RecipeError(
-                    f"{key!r} holds modifiers, so its name must contain 'modifiers'",
-                    line_of(stage, key),
-                )
             continue
         for item in group if isinstance(group, list) else [group]:
             if not isinstance(item, Map):
@@ -124,6 +126,19 @@ def _modifiers(stage: Map) -> Iterator[tuple[str, Any, int | None]]:
                 yield item.tag, item, item.line
             else:
                 yield from ((str(kind), node, line_of(item, kind)) for kind, node in item.items())
+
+
+def _refuse_stray_modifiers(scope: Map) -> None:
+    """Modifiers under a misspelt key would pass for a variable, and never run."""
+    for key, value in _variables(scope).items():
+        for node in walk({key: value}):
+            names = [node.tag] if isinstance(node, Map) and node.tag else []
+            names += node if isinstance(node, dict) else []
+            if any(str(name).endswith("Modifier") for name in names):
+                raise RecipeError(
+                    f"{key!r} holds modifiers. Put them in a group whose name contains 'modifiers'.",
+                    line_of(scope, key),
+                )
 
 
 def _is_group(key: Any, value: Any) -> bool:
@@ -142,9 +157,7 @@ def _variables(scope: Map) -> dict[str, Any]:
     }
 
 
-def _expressions(node: Any, syntax: Any = SPARSEML) -> Iterator[str]:
-    if isinstance(node, dict | list):
-        for child in [*node, *node.values()] if isinstance(node, dict) else node:
-            yield from _expressions(child, syntax)
-    elif isinstance(node, str) and (found := re.fullmatch(syntax, node)):
-        yield found[1]
+def _expressions(node: Any, syntax: re.Pattern[str] = SPARSEML) -> Iterator[str]:
+    for text in walk(node):
+        if isinstance(text, str) and (found := syntax.fullmatch(text)):
+            yield found[1]

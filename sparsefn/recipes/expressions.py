@@ -9,16 +9,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sparsefn.recipes.documents import (
-    MOST_DEPTH,
-    MOST_VALUES,
-    RecipeError,
-    holding,
-    line_of,
-    unknown,
-)
+from sparsefn.recipes.documents import MAX_DEPTH, MAX_VALUES, line_of, with_items
+from sparsefn.recipes.errors import RecipeError, unknown_name
 
-MOST_LENGTH, LARGEST = 400, 1e18
+MAX_LENGTH, LARGEST = 400, 1e18
 OURS, SPARSEML = re.compile(r"=(.*)", re.S), re.compile(r"\s*eval\((.*)\)\s*", re.S)
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -41,7 +35,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Undefined(RecipeError):
+class UndefinedVariable(RecipeError):
     """A variable that the caller may yet give."""
 
 
@@ -57,25 +51,30 @@ class Variables:
         self._values = 0
 
     def resolve(self, node: Any, line: int | None = None) -> Any:
-        """`node` with each expression worked out. If `deferring`, one that cannot be yet becomes ours."""
+        """Returns `node` with each expression worked out.
+
+        If `deferring`, an expression with an undefined variable is kept, in our own syntax.
+        """
         self._values += 1
-        if self._values > 4 * MOST_VALUES:
+        if self._values > 4 * MAX_VALUES:
             raise RecipeError(
-                f"with its variables it holds over {MOST_VALUES:,} values, the limit", line
+                f"with its variables it holds over {MAX_VALUES:,} values, the limit", line
             )
         if isinstance(node, dict):
             items = {
                 self._key(k, line): self.resolve(v, line_of(node, k) or line)
                 for k, v in node.items()
             }
-            return holding(node, items)
+            if len(items) < len(node):
+                raise RecipeError("two keys work out to one value, which would drop an entry", line)
+            return with_items(node, items)
         if isinstance(node, list):
             return [self.resolve(item, line) for item in node]
         if not (isinstance(node, str) and (found := self.syntax.fullmatch(node))):
             return node
         try:
             return self._evaluated(found[1].strip(), line)
-        except Undefined:
+        except UndefinedVariable:
             if self.deferring and not self._open:
                 return f"={found[1].strip()}"
             raise
@@ -86,9 +85,9 @@ class Variables:
         return key
 
     def _evaluated(self, text: str, line: int | None) -> Any:
-        if len(text) > MOST_LENGTH:
+        if len(text) > MAX_LENGTH:
             raise RecipeError(
-                f"an expression is longer than {MOST_LENGTH} characters, the limit", line
+                f"an expression is longer than {MAX_LENGTH} characters, the limit", line
             )
         try:
             tree = ast.parse(text, mode="eval").body
@@ -109,13 +108,13 @@ class Variables:
 
     def _variable(self, name: str, line: int | None) -> Any:
         if name not in self.given:
-            error = unknown("variable", name, [str(key) for key in self.given], None)
-            raise Undefined(
+            error = unknown_name("variable", name, [str(key) for key in self.given], None)
+            raise UndefinedVariable(
                 f"{error} Define it, or pass {name}=... when you load the recipe.", line
             )
-        if name in self._open or len(self._open) > MOST_DEPTH:
+        if name in self._open or len(self._open) > MAX_DEPTH:
             raise RecipeError(
-                f"{name!r} depends on itself, or on a chain of over {MOST_DEPTH} variables", line
+                f"{name!r} depends on itself, or on a chain of over {MAX_DEPTH} variables", line
             )
         if name not in self._known:
             self._open.append(name)
@@ -143,6 +142,6 @@ class Variables:
                 raise ValueError(
                     f"only numbers, variables, arithmetic and {', '.join(_FUNCTIONS)} are allowed"
                 )
-        if not isinstance(value, int | float) or not abs(value) <= LARGEST:
+        if type(value) not in (int, float) or not abs(value) <= LARGEST:
             raise ValueError(f"{ast.unparse(node)} is no number below {LARGEST:g}")
         return value

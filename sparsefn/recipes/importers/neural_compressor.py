@@ -6,8 +6,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from sparsefn.recipes.documents import Map, RecipeError, line_of, located, require_keys, unknown
-from sparsefn.recipes.modifiers import Modifier, call, layers
+from sparsefn.recipes.documents import Map, call, line_of, require_keys
+from sparsefn.recipes.errors import RecipeError, at_line, unknown_name
+from sparsefn.recipes.importers.settings import (
+    Count,
+    Fraction,
+    Modifier,
+    Positive,
+    layers,
+)
 from sparsefn.recipes.recipe import VERSION
 
 # The names of version 2, with those of version 1 that mean the same.
@@ -27,6 +34,9 @@ _KNOWN = (
     min_sparsity_ratio_per_op reg_type reg_coeff criterion_reduce_type resume_from_pruned_checkpoint
     low_memory_usage backend criterion_type progressive_steps progressive_type"""
 )
+_BY_STEP_ONLY = """start_step end_step excluded_names extra_excluded_names prune_layer_type reg_type
+    criterion_type"""
+_PARAMETERS = "alpha pattern target normalize stride transpose importance_inputs importance_metric"
 _SECTIONS = ("weight_compression", "weight_compression_pytorch", "weight_compression_v2")
 _LISTS = ("pruners", "pruning_configs")
 _RAMPS = {
@@ -37,7 +47,7 @@ _RAMPS = {
 }
 
 
-def wrote(document: Map) -> bool:
+def recognises(document: Map) -> bool:
     flat = "pruning_configs" in document or set(document) <= set(_KNOWN.split())
     flat = flat or {"target_sparsity", "pruning_type"} <= set(document)
     return flat or (
@@ -46,7 +56,8 @@ def wrote(document: Map) -> bool:
     )
 
 
-def translated(document: Map, overrides: Map) -> dict[str, Any]:
+def translate(document: Map, overrides: Map) -> dict[str, Any]:
+    """Returns the data of our recipe that does the same."""
     sections = {"weight_compression_v2": document}  # the arguments of a WeightPruningConfig
     if "pruning" in document:
         require_keys(
@@ -59,7 +70,7 @@ def translated(document: Map, overrides: Map) -> dict[str, Any]:
         require_keys(sections, _SECTIONS, "approach", line_of(document, "pruning"))
     for key in overrides:
         if key not in _KNOWN.split():
-            raise unknown("setting of a pruner", key, _KNOWN.split(), None)
+            raise unknown_name("setting of a pruner", key, _KNOWN.split(), None)
     stages: list[dict[str, Any]] = []
     for name, section in sections.items():
         pruners = list(_pruners(name, section, overrides))
@@ -78,13 +89,21 @@ def translated(document: Map, overrides: Map) -> dict[str, Any]:
 def _pruners(name: str, section: Any, overrides: Map) -> Iterator[Modifier]:
     """Each with the shared settings under its own, and the overrides over both."""
     require_keys(section, [*_KNOWN.split(), *_LISTS], name)
-    for own in next((section[key] for key in _LISTS if section.get(key)), [Map((), section.line)]):
+    lists = [key for key in _LISTS if section.get(key) not in (None, [])]
+    if len(lists) > 1 or not all(isinstance(section[key], list) for key in lists):
+        raise RecipeError(
+            f"{lists[-1]} must be the one list of pruners", line_of(section, lists[-1])
+        )
+    for own in section[lists[0]] if lists else [Map((), section.line)]:
         if getattr(own, "tag", None) not in (None, "Pruner", "PrunerV2"):
-            raise unknown("tag", own.tag, ("Pruner",), own.line)
+            raise unknown_name("tag", own.tag, ("Pruner",), own.line)
         require_keys(own, _KNOWN.split(), "a pruner", section.line)
         merged = Map((), own.line)
         for part in (section, own, overrides):
             for key, value in part.items():
+                if value and part.get(_RENAMED.get(key)) not in (None, [], value):
+                    problem = f"{key} and {_RENAMED[key]} are one setting. Keep one."
+                    raise RecipeError(problem, line_of(part, key))
                 if value is not None and key not in _LISTS:
                     merged[_RENAMED.get(key, key)] = value
                     merged.lines[_RENAMED.get(key, key)] = line_of(part, key) or own.line
@@ -92,7 +111,8 @@ def _pruners(name: str, section: Any, overrides: Map) -> Iterator[Modifier]:
 
 
 def _pattern(pruner: Modifier, given: Any) -> tuple[Any, list[int] | None, float | None]:
-    """The pattern, the sizes that it must divide, and the sparsity that it fixes."""
+    """Returns the pattern, the sizes that it must divide, and the most sparsity that it allows."""
+    rank = pruner.among("criterion_reduce_type", {"mean": None, "sum": None, "max": "max"}, "mean")
     text = str(given).rpartition("_")[2]
     if found := re.fullmatch(r"([1-9]\d{0,3})([x:])([1-9]\d{0,3})", text):
         first, second = int(found[1]), int(found[3])
@@ -102,25 +122,22 @@ def _pattern(pruner: Modifier, given: Any) -> tuple[Any, list[int] | None, float
                 [1, second],
                 first / second,
             )
-        rank = pruner.among(
-            "criterion_reduce_type", {"mean": None, "sum": None, "max": "max"}, "mean"
-        )
         block = call("block", outputs=first, inputs=second, rank=rank)
         return (None, None, None) if first == second == 1 else (block, [first, second], None)
     whole = {"channelx1": "channels", "1xchannel": "filters"}
     if text not in whole:
-        raise unknown(
+        raise unknown_name(
             "pattern that sparsefn has",
             given,
             ["4x1", "2:4", *whole],
-            line_of(pruner.settings, "pattern"),
+            pruner.line_of("pattern"),
         )
-    return call(whole[text], rank="mean"), None, None
+    return call(whole[text], rank=rank or "mean"), None, None
 
 
 def _by_step(pruners: list[Modifier]) -> Iterator[Any]:
     for pruner in pruners:
-        with located(pruner.line, pruner.name):
+        with at_line(pruner.line, pruner.name):
             scores = {
                 name: name
                 for name in ("magnitude", "snip", "snip_momentum", "gradient", "pattern_lock")
@@ -128,7 +145,7 @@ def _by_step(pruners: list[Modifier]) -> Iterator[Any]:
             scores |= {f"{name}_progressive": name for name in scores}
             score = pruner.among("prune_type", scores, "snip_momentum")
             score = pruner.among("criterion_type", scores, score)
-            pattern, sizes, fixed = _pattern(pruner, pruner.get("pattern", "4x1"))
+            pattern, sizes, most = _pattern(pruner, pruner.get("pattern", str, "4x1"))
             names = pruner.names("names", [])
             excluded = [
                 *pruner.names("excluded_names", []),
@@ -143,23 +160,23 @@ def _by_step(pruners: list[Modifier]) -> Iterator[Any]:
             if score == "pattern_lock":
                 yield pruner.link("keep_zeros", where=where)
                 continue
-            start, every = (
-                pruner.number("start_step", 0),
-                pruner.number("update_frequency_on_step", 1),
-            )
-            end = (
-                start + max(0, pruner.number("end_step", 0) - start) // every * every
-            )  # its last refresh
-            cap = pruner.number("max_sparsity_ratio_per_layer", 0.98)
+            start, last = pruner.get("start_step", Count, 0), pruner.get("end_step", Count, 0)
+            if last < start:
+                raise pruner.error("end_step", f"is {last}, before start_step. Set both.")
+            if last == 0:
+                pruner.refuse("start_epoch end_epoch", "this section counts steps. Set end_step.")
+            pruner.refuse("initial_sparsity", "pruning by step starts from zero.")
+            every = pruner.get("update_frequency_on_step", Positive, 1)
+            end = start + (last - start) // every * every  # its last refresh
+            cap = pruner.get("max_sparsity_ratio_per_layer", Fraction, 0.98)
             budgets = {"global": call("global_threshold", cap=cap), "local": None}
             if pruner.number("min_sparsity_ratio_per_op", 0):
                 raise pruner.error(
                     "min_sparsity_ratio_per_op", "cannot be followed. Use a local scope."
                 )
             if pruner.among("reg_type", {None: False, "group_lasso": True}, None):
-                strength = pruner.number(
-                    "reg_coeff", pruner.get("parameters", {}).get("reg_coeff", 0.0)
-                )
+                given = pruner.part("parameters", "reg_coeff")
+                strength = (pruner if pruner.has("reg_coeff") else given).number("reg_coeff")
                 lasso = call(
                     "group_lasso", where=where, strength=strength, pattern=pattern or "unstructured"
                 )
@@ -167,7 +184,7 @@ def _by_step(pruners: list[Modifier]) -> Iterator[Any]:
             yield pruner.link(
                 "prune",
                 where=where,
-                sparsity=fixed or min(cap, pruner.number("target_sparsity", 0.9)),
+                sparsity=min(most or cap, cap, pruner.get("target_sparsity", Fraction, 0.9)),
                 start=start,
                 end=end,
                 every=every,
@@ -181,7 +198,7 @@ def _by_step(pruners: list[Modifier]) -> Iterator[Any]:
 def _by_epoch(pruners: list[Modifier]) -> Iterator[Any]:
     coupled: dict[str, list[Modifier]] = {}
     for pruner in pruners:
-        with located(pruner.line, pruner.name):
+        with at_line(pruner.line, pruner.name):
             kinds = (
                 "basic_magnitude",
                 "magnitude",
@@ -193,18 +210,21 @@ def _by_epoch(pruners: list[Modifier]) -> Iterator[Any]:
                 "prune_type", dict(zip(kinds, kinds, strict=True)), "basic_magnitude"
             )
             pruner.among("method", {"per_tensor": None}, "per_tensor")
-            where, given = layers(pruner.names("names", None)), pruner.get("parameters", {})
+            pruner.refuse(_BY_STEP_ONLY, "this section prunes by epoch, the weights in names.")
+            where = layers(pruner.names("names", []))
+            given = pruner.part("parameters", _PARAMETERS)
             if kind == "gradient_sensitivity":
-                coupled.setdefault(str(given.get("importance_inputs")), []).append(pruner)
+                coupled.setdefault(str(given.names("importance_inputs", [])), []).append(pruner)
             elif kind == "pattern_lock":
                 yield pruner.link("keep_zeros", where=where)
             else:
-                pattern = _pattern(pruner, given.get("pattern", pruner.get("pattern", "1x1")))[0]
+                text = given.get("pattern", str, pruner.get("pattern", str, "1x1"))
+                pattern = _pattern(pruner, text)[0]
                 if kind == "group_lasso":
                     yield pruner.link(
                         "group_lasso",
                         where=where,
-                        strength=given["alpha"],
+                        strength=given.number("alpha"),
                         pattern=pattern or "unstructured",
                     )
                 yield _linear(pruner, where, pattern)
@@ -214,9 +234,14 @@ def _by_epoch(pruners: list[Modifier]) -> Iterator[Any]:
 def _linear(pruner: Modifier, where: Any, pattern: Any) -> Any:
     """Each of its epochs begins one equal part sparser, so the last begins at the target."""
     start, end = pruner.number("start_epoch", 0), pruner.number("end_epoch", 4)
-    first, target = pruner.number("initial_sparsity", 0.0), pruner.number("target_sparsity", 0.97)
+    if end < start:
+        raise pruner.error("end_epoch", f"is {end}, before start_epoch. Set both.")
+    first, target = (
+        pruner.get("initial_sparsity", Fraction, 0.0),
+        pruner.get("target_sparsity", Fraction, 0.97),
+    )
     timing = {"start": start, "end": end, "every": max(1, pruner.number("update_frequency", 1))}
-    initial = min(target, first + (target - first) / (max(0, end - start) + 1))
+    initial = min(target, first + (target - first) / (end - start + 1))
     return pruner.link(
         "prune",
         where=where,
@@ -233,17 +258,18 @@ def _by_sensitivity(pruners: list[Modifier]) -> Any:
     patterns: dict[str, Any] = {}
     targets = set()
     for pruner in pruners:
-        known = "target normalize stride transpose importance_inputs importance_metric"
-        given = Modifier("parameters", pruner.get("parameters"), known)
+        given = pruner.part("parameters", _PARAMETERS)
         unit = call(
-            "heads", size=given.number("stride", 1), inputs=bool(given.get("transpose", False))
+            "heads",
+            size=given.get("stride", Positive, 1),
+            inputs=given.get("transpose", bool, False),
         )
         # As globs, "*.output.dense" would also take "*.attention.output.dense".
         patterns |= {
             "re:" + re.escape(name).replace(r"\*", "[^.]+") + "$": unit
             for name in pruner.names("names")
         }
-        targets.add(given.number("target"))
+        targets.add(given.get("target", Positive))
     if len(targets) > 1:
         raise RecipeError(
             "pruners with the same importance_inputs must have one target", pruners[0].line

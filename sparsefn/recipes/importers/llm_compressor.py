@@ -6,10 +6,16 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from sparsefn.recipes import schemes
-from sparsefn.recipes.documents import line_of, located, require_keys
-from sparsefn.recipes.modifiers import Modifier, after, call, layers
-from sparsefn.recipes.tagged import PRUNABLE, pattern_of
+from sparsefn.recipes.documents import call, line_of, require_keys
+from sparsefn.recipes.errors import RecipeError, at_line
+from sparsefn.recipes.importers import schemes
+from sparsefn.recipes.importers.settings import (
+    Fraction,
+    Modifier,
+    after,
+    layers,
+)
+from sparsefn.recipes.importers.sparseml.modifiers import PRUNABLE, pattern_of
 
 _COMMON = "start end update index group targets ignore requires_calibration_data"
 _LAYERWISE = (
@@ -40,21 +46,36 @@ KNOWN = {f"{name}Modifier": f"{settings} {_COMMON}" for name, settings in _SETTI
 def links(modifiers: list[Modifier]) -> Iterator[Any]:
     modifiers = [*modifiers, *_nested(modifiers)]
     quantizes = any("Quantization" in m.name or schemes.is_compressed_tensors(m) for m in modifiers)
+    has_gptq = any(m.name == "GPTQModifier" for m in modifiers)
     for modifier in modifiers:
-        with located(modifier.line, modifier.name):
+        with at_line(modifier.line, modifier.name):
             kind, start = modifier.name.removesuffix("Modifier"), modifier.time("start", 0)
             span = {"start": start or None, "end": modifier.time("end")}
+            modifier.refuse("kv_cache_scheme", "sparsefn does not quantize the KV cache.")
             if schemes.is_compressed_tensors(modifier):
                 yield from schemes.compressed_tensors(modifier, start)
-            elif "Quantization" in kind or (kind == "GPTQ" and not quantizes):
+            elif "Quantization" in kind:
+                yield from schemes.sparseml(modifier, start, [])
+            elif kind == "GPTQ" and not quantizes:
+                if not modifier.get("quantize", bool, True):
+                    raise modifier.error(
+                        "quantize", "is off, and nothing else here gives a scheme."
+                    )
                 yield from schemes.sparseml(modifier, start, [])
             elif kind in ("SparseGPT", "WandaPruning"):
-                yield _at_once(modifier)
+                yield _one_shot_pruner(modifier)
+                if not quantizes and modifier.get("quantize", bool, False):
+                    raise modifier.error("quantize", "needs a QuantizationModifier in its stage.")
+            elif kind in ("AWQ", "SmoothQuant") and not (quantizes or has_gptq):
+                raise RecipeError(
+                    f"{modifier.name} acts only together with a quantizer. Put one in its stage."
+                )
             elif kind == "MagnitudePruning":
                 yield _gradual(modifier, span)
             elif kind == "ConstantPruning":
                 yield modifier.link("keep_zeros", where=_targets(modifier), **span)
             elif kind == "OutputDistillation":
+                modifier.refuse("ignore", "list only the layers to distil in targets.")
                 modifier.among("comparison", {"square_head": None}, "kl_divergence")
                 weights = {
                     "hardness": 1 - modifier.number("orig_scale", 1.0),
@@ -64,7 +85,7 @@ def links(modifiers: list[Modifier]) -> Iterator[Any]:
 
 
 def solver(modifiers: list[Modifier], links: list[Any]) -> Any:
-    """SparseGPT also rounds as GPTQ does. Wanda cannot, so with GPTQ it gives way to ours."""
+    """Returns the stage's solver. SparseGPT also rounds as GPTQ does, but Wanda with GPTQ is `refit`."""
     named = {m.name.removesuffix("Modifier"): m for m in modifiers}
     found = None
     for kind in ("GPTQ", "SparseGPT"):
@@ -92,9 +113,12 @@ def solver(modifiers: list[Modifier], links: list[Any]) -> Any:
 def _nested(modifiers: list[Modifier]) -> Iterator[Modifier]:
     """A solver may hold the modifier that says what to round to."""
     for modifier in modifiers:
-        if isinstance(inner := modifier.get("quantize", None), dict):
+        if isinstance(modifier.get("quantize", bool | dict[str, Any], None), dict):
+            inner = modifier.settings["quantize"]
             known = [name for name in KNOWN if "Quantization" in name]
             require_keys(inner, known, "quantize", modifier.line)
+            if not inner:
+                raise modifier.error("quantize", "is empty. Name a QuantizationModifier in it.")
             for name, settings in inner.items():
                 yield Modifier(name, settings, KNOWN[name], line_of(inner, name))
 
@@ -108,34 +132,37 @@ def _targets(modifier: Modifier) -> Any:
     )
 
 
-def _at_once(modifier: Modifier) -> Any:
-    if modifier.get("sparsity_profile", None):
-        raise modifier.error("sparsity_profile", "needs data. In Python, use sf.budgets.owl.")
-    found = re.fullmatch(r"(\d{1,4}):(\d{1,4})", str(modifier.get("mask_structure", "0:0")))
-    if not found:
+def _one_shot_pruner(modifier: Modifier) -> Any:
+    modifier.refuse("sparsity_profile", "it needs data. In Python, use sf.budgets.owl.")
+    found = re.fullmatch(r"(\d{1,4}):(\d{1,4})", modifier.get("mask_structure", str, "0:0"))
+    if not found or int(found[1]) > int(found[2]):
         raise modifier.error("mask_structure", "must be like '2:4', or '0:0' for no structure.")
     pruned, run = int(found[1]), int(found[2])
-    sparsity = (
-        pruned / run
-        if pruned
-        else modifier.number("sparsity", modifier.number("final_sparsity", 0.0))
+    key = (
+        "final_sparsity"
+        if modifier.has("final_sparsity") and not modifier.has("sparsity")
+        else "sparsity"
     )
+    # A modifier that only quantizes needs no sparsity.
+    is_optional = pruned or modifier.has("quantize")
+    given = modifier.get(key, Fraction, 0.0) if is_optional else modifier.get(key, Fraction)
+    sparsity = pruned / run if pruned else given
     pattern = call("n_of_m", n=run - pruned, m=run) if pruned else None
     return modifier.link("prune", where=_targets(modifier), sparsity=sparsity, pattern=pattern)
 
 
 def _gradual(modifier: Modifier, span: dict[str, Any]) -> Any:
     ramps = {"linear": "linear", "cubic": "cubic"}
-    stays = modifier.get("leave_enabled", True) or span["end"] is None
+    stays = modifier.get("leave_enabled", bool, True) or span["end"] is None
     return modifier.link(
         "prune",
         where=_targets(modifier),
-        sparsity=modifier.number("final_sparsity"),
-        initial=modifier.number("init_sparsity"),
+        sparsity=modifier.get("final_sparsity", Fraction),
+        initial=modifier.get("init_sparsity", Fraction),
         **span,
         every=modifier.time("update", modifier.time("update_frequency", 0)),
         ramp=modifier.among("update_scheduler", ramps, "cubic"),
         release=None if stays else after(span["end"]),
         pattern=pattern_of(modifier, "mask_structure"),
-        budget="global_threshold" if modifier.get("apply_globally", False) else None,
+        budget="global_threshold" if modifier.get("apply_globally", bool, False) else None,
     )

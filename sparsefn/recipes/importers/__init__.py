@@ -1,0 +1,1 @@
+"""Translating the recipes of other libraries into our format."""

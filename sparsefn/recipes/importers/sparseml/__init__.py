@@ -1,0 +1,1 @@
+"""The importer for SparseML: its variables and stages, and its tagged modifiers."""
