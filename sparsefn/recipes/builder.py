@@ -29,7 +29,7 @@ from sparsefn.recipes.signatures import (
     split_call,
     validate_settings,
 )
-from sparsefn.recipes.vocabulary import BUILT_IN, RESULTS, Vocabulary
+from sparsefn.recipes.vocabulary import BUILT_IN, Vocabulary, kind_of
 
 
 @dataclass(frozen=True)
@@ -185,10 +185,9 @@ def _invoke(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
 
 
 def _require_kind(kind: str, name: str, result: Any) -> None:
-    expected = RESULTS[kind]
-    if kind == "selector":
-        return  # it may be a pattern, a function or a list, which `select` checks
-    if not (isinstance(result, expected) if isinstance(expected, type) else callable(result)):
+    may_be_function = kind in ("schedule", "ramp", "pattern")
+    is_right = kind_of(type(result)) == kind or (may_be_function and callable(result))
+    if not is_right and kind != "selector":  # `select` checks selectors
         raise RecipeError(f"{name} is used as a {kind}, but it returns a {type(result).__name__}")
     for link in result.links.values() if kind == "link" else ():
         if link.stage == "any" and not (link.masks or link.needs_forward or link.oneshot):

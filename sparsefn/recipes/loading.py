@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ def load(
     source: str | os.PathLike[str] | Mapping[str, Any],
     /,
     *,
-    functions: Mapping[str, Callable[..., Any]] | None = None,
+    functions: Mapping[str, Any] | None = None,
     **overrides: Any,
 ) -> Recipe:
     """Reads and checks a recipe of ours, of SparseML, of llm-compressor or of Neural Compressor.
@@ -33,7 +33,8 @@ def load(
     Args:
         source: YAML or Markdown text, its file, a dict, or a file or folder of weights that a recipe made.
         functions: your own pruners, quantizers, formats, scores, patterns, solvers and so on, by the
-            names that the recipe calls them. Each is a function whose keywords are its settings.
+            names that the recipe calls them. Each is a function whose keywords are its settings,
+            or a ready value that has none.
         overrides: values for the recipe's variables, or for one setting of all its pruners.
 
     Returns:

@@ -75,7 +75,7 @@ class Recipe:
         data: Mapping[str, Any],
         text: str | None = None,
         *,
-        functions: Mapping[str, Callable[..., Any]] | None = None,
+        functions: Mapping[str, Any] | None = None,
         source: Path | None = None,
     ) -> None:
         require_keys(data, TOP_KEYS if "stages" in data else (*TOP_KEYS, *STAGE_KEYS), "a recipe")
@@ -371,7 +371,7 @@ def join(*recipes: Recipe) -> Recipe:
         raise ValueError("the recipes name different optimizers, and a run has one. Keep only one.")
     functions: dict[str, Callable[..., Any]] = {}
     for name, function in (item for recipe in recipes for item in recipe.functions.items()):
-        if functions.setdefault(name, function) != function:
+        if functions.setdefault(name, function) is not function:
             raise ValueError(f"the recipes have different functions named {name!r}. Rename one.")
     data: dict[str, Any] = {"sparsefn": VERSION}
     if variables and not clash:

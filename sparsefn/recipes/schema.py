@@ -12,7 +12,7 @@ from sparsefn.recipes.values import adapter
 from sparsefn.recipes.vocabulary import Functions, vocabulary_with
 
 
-def json_schema(functions: Mapping[str, Callable[..., Any]] | None = None) -> dict[str, Any]:
+def json_schema(functions: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Returns the JSON Schema of our format, with which an editor completes and checks recipes.
 
     Args:

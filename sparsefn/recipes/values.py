@@ -39,6 +39,7 @@ def validate(
         .removeprefix("Value error, ")
         .removeprefix("Input should be ")
         .split(", unable")[0]
+        .replace("a valid ", "a ")
         for error in closest
     )
     lines = [line, line_of(settings, key), *(line for _, line in longest)]

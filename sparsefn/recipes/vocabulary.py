@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import typing
 from collections import ChainMap, abc
 from collections.abc import Callable, Mapping
-from types import ModuleType, SimpleNamespace
+from types import ModuleType, SimpleNamespace, UnionType
 from typing import Any
 
 from sparsefn import formats
@@ -78,7 +79,7 @@ RESULTS: dict[str, Any] = {
     "ramp": ramps.Ramp,
     "format": Format,
     "scales": scales.Scales,
-    "solver": solvers.Solver,
+    "solver": solvers.Solver | solvers.Rescaling,
 }
 """The type that the functions of each kind return. A setting of that type is written as a call."""
 
@@ -103,17 +104,20 @@ class _Scope(ChainMap[str, Any]):
         return typing.ForwardRef(value) if isinstance(value, str) else value
 
 
-def vocabulary_with(functions: Mapping[str, Callable[..., Any]]) -> Vocabulary:
+def vocabulary_with(functions: Mapping[str, Any]) -> Vocabulary:
     """Adds a user's functions, each to the kind that it is annotated to return, or else to all."""
     vocabulary = {kind: dict(named) for kind, named in BUILT_IN.items()}
     for name, function in functions.items():
-        if not callable(function):
+        if kind := kind_of(type(function)):  # a ready value, which has no settings
+            function = functools.partial(_identity, function)
+        elif callable(function):
+            returned = resolve_annotation(function, inspect.signature(function).return_annotation)
+            kind = kind_of(function if isinstance(function, type) else returned)
+        else:
             raise ValueError(
-                f"functions[{name!r}] must be a function that takes the recipe's settings, not a "
-                f"{type(function).__name__}. For a fixed value, pass `lambda: value`."
+                f"functions[{name!r}] is a {type(function).__name__}. Give a function that takes the "
+                "recipe's settings, or a ready link, format, score, pattern or solver."
             )
-        returned = resolve_annotation(function, inspect.signature(function).return_annotation)
-        kind = kind_of(function if isinstance(function, type) else returned)
         for each in [kind] if kind else RESULTS:
             if vocabulary[each].setdefault(name, function) is not function:
                 raise ValueError(
@@ -122,10 +126,15 @@ def vocabulary_with(functions: Mapping[str, Callable[..., Any]]) -> Vocabulary:
     return vocabulary
 
 
+def _identity(value: Any) -> Any:
+    return value
+
+
 def kind_of(annotation: Any) -> str | None:
     """Returns the kind of the functions that make values of this type, if there is one."""
     for kind, result in RESULTS.items():
-        if annotation == result or result in getattr(annotation, "__mro__", ()):
+        classes = result.__args__ if isinstance(result, UnionType) else [result]
+        if annotation == result or any(c in getattr(annotation, "__mro__", ()) for c in classes):
             return kind
     return None
 

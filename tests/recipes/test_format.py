@@ -136,7 +136,7 @@ CHAIN = "chain:\n- prune:\n    sparsity: "
         (CHAIN + "0.5\n    score: movment", "line 4.*'movement'"),
         (CHAIN + "0.5\n    pattern: {blok: {outputs: 1}}", "line 4.*'block'"),
         (CHAIN + "1.5", "line 2.*sparsity must be from 0 to 1"),
-        (CHAIN + "half", "line 2.*wrong type"),
+        (CHAIN + "half", "line 3: sparsity of prune has the wrong type"),
         (CHAIN + "0.5\n    end: soon", "line 4.*no number of steps"),
         ("chain:\n- prune", "needs the setting 'sparsity'"),
         (CHAIN + "=targt\nvariables: {target: 1}", "line 3.*'target'"),
