@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sparsefn.analysis.running import each_of, require_pure
+from sparsefn.analysis.arguments import each_of, require_pure
 from sparsefn.base import random, trees
 from sparsefn.base.selectors import Selector, select_weights
 from sparsefn.base.table import Table
 from sparsefn.base.trees import Leaves, Tree
 from sparsefn.base.validation import require_count
 from sparsefn.core.phases import scalar_loss
-from sparsefn.models.graph import batch_arguments
+from sparsefn.models.batches import batch_arguments
 from sparsefn.models.tap import Tap
 
 

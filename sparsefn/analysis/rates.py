@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefn.analysis.running import each_of
+from sparsefn.analysis.arguments import each_of
 from sparsefn.base import schedules
 from sparsefn.base.progress import progress
 from sparsefn.base.table import Table
 from sparsefn.base.trees import Tree
 from sparsefn.base.validation import require_count
 from sparsefn.core.transform import Transform
-from sparsefn.models.graph import batch_arguments
+from sparsefn.models.batches import batch_arguments
 from sparsefn.optim.rules import adamw
 from sparsefn.training.step import make_step
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -9,9 +10,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from sparsefn.analysis.capturing import squares
-from sparsefn.analysis.replaying import Replay
-from sparsefn.analysis.running import Version, calls_in, each_of, relative, require_pure
+from sparsefn.analysis.arguments import calls_in, each_of, require_pure, runner_for
+from sparsefn.analysis.layer_errors import relative_error, squared_sums
+from sparsefn.analysis.replay import Replay
 from sparsefn.base import trees
 from sparsefn.base.dtypes import upcast
 from sparsefn.base.progress import progress
@@ -22,8 +23,10 @@ from sparsefn.base.validation import require_within
 from sparsefn.core.phases import scalar_loss
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models import state as model_state
-from sparsefn.models.graph import batch_arguments
-from sparsefn.oneshot.calibration import main_output
+from sparsefn.models.batches import batch_arguments
+from sparsefn.models.outputs import main_output
+from sparsefn.models.runner import Runner
+from sparsefn.models.sites import split_site
 from sparsefn.oneshot.solve_layers import solved_alone
 from sparsefn.pruning.patterns import Pattern
 from sparsefn.solving.problem import Goal
@@ -117,7 +120,7 @@ def quantization_error(model: nn.Module, small: Tree, batches: Iterable[Any]) ->
     names = [name for name, leaf in leaves.items() if isinstance(leaf, Compressed)]
     if not names:
         raise ValueError("small has no compressed layer. Pass what sf.finalize returned.")
-    exact, rough = Version(model), Version(model, leaves)
+    exact, compressed = runner_for(model), runner_for(model, leaves)
     for name, leaf in leaves.items():
         if name not in names and not leaf.to(exact.device).equal(exact.load(name)):
             raise ValueError(
@@ -127,22 +130,38 @@ def quantization_error(model: nn.Module, small: Tree, batches: Iterable[Any]) ->
     sums: dict[tuple[str, str], Any] = {}
     for call in calls_in(model, batches, "Trying each layer"):
         wanted = None
-        for key, base, other in (("alone", exact, rough), ("restored", rough, exact)):
+        for key, base, other in (("alone", exact, compressed), ("restored", compressed, exact)):
             replay = Replay()
             out = main_output(replay.run(functools.partial(base.run, call)))
             if (wanted := out if wanted is None else wanted) is None:
                 raise ValueError("the model gives no floating output to compare")
             for name in ("", *names):
                 if name:
-                    mixed = base.mixed(name, other, replay.diverging)
+                    mixed = _with_layer(base, name, other, replay)
                     out = main_output(
                         replay.run(functools.partial(mixed.run, call), other.load(name))
                     )
                 assert out is not None
-                sums[name, key] = sums.get((name, key), 0) + squares(out, wanted)
+                sums[name, key] = sums.get((name, key), 0) + squared_sums(out, wanted)
     rows = {
-        name: {key: relative(sums[name, key]) for key in ("alone", "restored")} for name in names
+        name: {key: relative_error(sums[name, key]) for key in ("alone", "restored")}
+        for name in names
     }
     return Table(
-        rows, "Error of the model's output", {"all_compressed": relative(sums["", "restored"])}
+        rows,
+        "Error of the model's output",
+        {"all_compressed": relative_error(sums["", "restored"])},
+    )
+
+
+def _with_layer(base: Runner, name: str, other: Runner, replay: Replay) -> Runner:
+    """`base`, with one layer's weight and activations as `other` has them."""
+
+    def is_of_layer(site: str) -> bool:
+        return split_site(site, {name})[0] == name
+
+    hooks = {site: hook for site, hook in base.hooks.items() if not is_of_layer(site)}
+    hooks |= {s: replay.diverging(hook) for s, hook in other.hooks.items() if is_of_layer(s)}
+    return dataclasses.replace(
+        base, load=lambda key: (other if key == name else base).load(key), hooks=hooks
     )

@@ -19,9 +19,12 @@ from sparsefn.base.trees import Tree
 from sparsefn.formats.compressed import Compressed, dense, meta_leaves
 from sparsefn.formats.packing import stored_bytes
 from sparsefn.models import state as model_state
-from sparsefn.models.graph import batch_arguments, eval_mode
+from sparsefn.models.batches import call_of
+from sparsefn.models.isolation import run_in_eval_mode
+from sparsefn.models.runner import copy_call
 from sparsefn.models.tap import Tap
 from sparsefn.models.weights import embedding_names, product_names, weights
+from sparsefn.torch_compat.dispatch import grouped_mm_operator
 
 Row = dict[str, Any]
 
@@ -41,7 +44,7 @@ def layers(
     128
     """
     leaves = model_state.by_own_name(
-        model, dict(model.named_parameters()) if tree is None else tree
+        model, dict(model.named_parameters()) if tree is None else tree, will_run=False
     )
     layouts, buffers = weights(model, include="*"), dict(model.named_buffers())
     flops = {} if example is None else _flops(model, layouts, example)
@@ -154,9 +157,7 @@ def _flops(model: nn.Module, layouts: Mapping[str, Layout], example: Any) -> dic
     """By layer, and under "" for the whole model, as torch counts them."""
     from torch.utils.flop_counter import FlopCounterMode
 
-    counter = FlopCounterMode(
-        display=False, custom_mapping={torch.ops.aten._grouped_mm: _of_experts}
-    )
+    counter = FlopCounterMode(display=False, custom_mapping={grouped_mm_operator(): _of_experts})
     found: dict[str, int] = collections.defaultdict(int)
 
     def read(name: str, sign: int, values: Tensor) -> Tensor:
@@ -165,17 +166,16 @@ def _flops(model: nn.Module, layouts: Mapping[str, Layout], example: Any) -> dic
 
     hooks = {name: functools.partial(read, name, -1) for name in layouts}
     hooks |= {f"{name}:output": functools.partial(read, name, 1) for name in layouts}
-    args, kwargs = batch_arguments(trees.map_tensors(Tensor.clone, example))
+    args, kwargs = copy_call(call_of(model, example))
     # The counter knows no fused attention for the CPU, and no fused RNN.
     with (
-        eval_mode(model),
         sdpa_kernel(SDPBackend.MATH),
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
         torch.backends.cudnn.flags(enabled=False),
         counter,
         Tap(dict(model.named_parameters()), hooks),
     ):
-        model(*args, **kwargs)
+        run_in_eval_mode(model, lambda: model(*args, **kwargs))
     return {**found, "": counter.get_total_flops()}
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sparsefn.analysis.running import Sides, Version, calls_in, sites_of
+from sparsefn.analysis.arguments import Sides, calls_in, runner_for, sites_of
 from sparsefn.base.chunking import CHUNK
 from sparsefn.base.dtypes import upcast
 from sparsefn.base.selectors import Selector
@@ -55,10 +55,11 @@ def activations(
         raise ValueError(
             f"bins must be a multiple of 4, and statistics among {format_names(STATISTICS, 9)}"
         )
-    sites, version = sites_of(model, where, at), Version(model, tree)
+    sites, runner = sites_of(model, where, at), runner_for(model, tree)
     tallies = {name: _Tally(name, axis, set(statistics), bins, samples) for name in sites}
+    runner = runner.watching({sites[name]: tally.add for name, tally in tallies.items()})
     for call in calls_in(model, batches, "Watching activations"):
-        version.run(call, {sites[name]: tally.add for name, tally in tallies.items()})
+        runner.run(call)
     require_seen(
         [sites[n] for n, tally in tallies.items() if not tally.sums],
         dict(model.named_parameters()),

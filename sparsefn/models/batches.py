@@ -13,10 +13,80 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsefn.models.graph import batch_arguments
+from sparsefn.models import huggingface
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
-_MASKS = ("attention_mask", "decoder_attention_mask")
+"""A model's positional and keyword arguments."""
+_LABEL_NAMES = ("y", "label", "labels", "target", "targets")
+
+
+def batch_arguments(batch: Any) -> Call:
+    """A batch is a tensor, a tuple of positional arguments or a mapping of keyword arguments."""
+    if isinstance(batch, Mapping):
+        return (), dict(batch)
+    return tuple(batch) if isinstance(batch, (tuple, list)) else (batch,), {}
+
+
+def call_of(model: nn.Module, batch: Any) -> Call:
+    """The model's arguments in `batch`, without any labels that its `forward` does not take."""
+    args, kwargs = batch_arguments(batch)
+    signature = inspect.signature(model.forward)
+    kinds = {p.kind for p in signature.parameters.values()}
+    if len(args) > 1 and inspect.Parameter.VAR_POSITIONAL not in kinds:
+        slots = [p for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        if (
+            len(args) == 2
+            and isinstance(args[0], Mapping)
+            and args[0].keys() <= {p.name for p in slots}
+        ):
+            args, kwargs = batch_arguments(args[0])  # (keywords, labels)
+        args = args[: max(1, len(slots))]
+        # A DataLoader collates each sample's tuple into a list.
+        if len(args) > 1 and _is_label(
+            args[-1], slots[len(args) - 1], args[0], isinstance(batch, list)
+        ):
+            args = args[:-1]
+    if inspect.Parameter.VAR_KEYWORD not in kinds:
+        unwanted = set(_LABEL_NAMES) - set(signature.parameters)
+        kwargs = {key: value for key, value in kwargs.items() if key not in unwanted}
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise ValueError(
+            f"a batch does not fit {type(model).__name__}.forward: {error}. A batch is a tensor, a "
+            "tuple of the model's arguments, which labels may follow, or a mapping of its keywords."
+        ) from None
+    return args, kwargs
+
+
+def _is_label(value: Any, slot: inspect.Parameter, first: Any, collated: bool) -> bool:
+    """Whether a batch's last item is its labels, and not meant for the argument in its position."""
+    if slot.default is slot.empty or slot.name in _LABEL_NAMES or not isinstance(value, Tensor):
+        return False
+    if isinstance(slot.default, bool | str):
+        return True
+    one_for_each_sample = value.ndim > 0 and value.numel() == len(value)
+    if isinstance(first, Tensor) and first.ndim and value.shape == first.shape:
+        one_for_each_sample = one_for_each_sample and value.ndim == 1  # not a sequence of one token
+    is_integer = not value.is_floating_point()
+    if "mask" in slot.name:
+        is_binary = bool(((value == 0) | (value == 1)).all())
+        sizes = first.shape if isinstance(first, Tensor) else value.shape
+        if one_for_each_sample or (is_integer and not is_binary):
+            return True
+        if (is_binary or bool((value <= 0).all())) and (not value.ndim or value.shape[-1] in sizes):
+            return False
+    elif slot.name.endswith("_ids") and (one_for_each_sample or bool((value < 0).any())):
+        return True
+    elif "length" in slot.name or slot.name.endswith("lens"):
+        return False
+    if not collated and not one_for_each_sample:
+        return False
+    raise ValueError(
+        f"the last item of a batch could be labels, or the optional argument {slot.name!r} of the "
+        "model. Leave labels out, as in (x for x, y in loader), or pass each batch as a mapping of "
+        "the model's keywords."
+    )
 
 
 def require_several(batches: Iterable[Any]) -> Iterable[Any]:
@@ -26,11 +96,12 @@ def require_several(batches: Iterable[Any]) -> Iterable[Any]:
 
 
 def calls_of(model: nn.Module, batches: Iterable[Any]) -> list[Call]:
+    """A call for each batch. Padded batches become calls on rows of one length, with no padding."""
     calls: list[Call] = []
     alike: dict[object, list[dict[str, Any]]] = {}
     most = 1
-    for args, kwargs in map(batch_arguments, require_several(batches)):
-        _require_callable(model, args, kwargs)
+    for batch in require_several(batches):
+        args, kwargs = call_of(model, batch)
         named = _by_name(model, args, kwargs)
         if named is None or not (masks := _padded(model, named)):
             calls.append((args, kwargs))
@@ -53,16 +124,6 @@ def calls_of(model: nn.Module, batches: Iterable[Any]) -> list[Call]:
     return calls
 
 
-def _require_callable(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    try:
-        inspect.signature(model.forward).bind(*args, **kwargs)
-    except TypeError as error:
-        raise ValueError(
-            f"a batch does not fit {type(model).__name__}.forward: {error}. A batch holds only the "
-            "model's arguments, so leave labels out: (x for x, y in loader)."
-        ) from None
-
-
 def _by_name(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, Any] | None:
@@ -73,11 +134,11 @@ def _by_name(
 
 def _padded(model: nn.Module, named: dict[str, Any]) -> dict[str, Tensor]:
     """For each argument that runs along a padded sequence, the mask of its real positions."""
-    two_sided = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    two_sided = huggingface.is_encoder_decoder(model)
     tensors = {key: value for key, value in named.items() if isinstance(value, Tensor)}
-    masks = [tensors.get(key) for key in _MASKS]
+    masks = [tensors.get(key) for key in huggingface.ATTENTION_MASKS]
     if two_sided and masks[1] is None and "labels" in tensors and tensors["labels"].ndim == 2:
-        masks[1] = tensors["labels"] != -100
+        masks[1] = tensors["labels"] != huggingface.IGNORED_LABEL
     found: dict[str, Tensor] = {}
     for decoding, mask in enumerate(masks):
         if mask is None or mask.ndim != 2 or mask.all() or ((mask != 0) & (mask != 1)).any():
@@ -88,7 +149,7 @@ def _padded(model: nn.Module, named: dict[str, Any]) -> dict[str, Tensor]:
             if value.shape[:2] == mask.shape
             and decoding == (key.startswith("decoder_") or (two_sided and key == "labels"))
         ]
-        if set(along) - set(_MASKS):
+        if set(along) - set(huggingface.ATTENTION_MASKS):
             found |= dict.fromkeys(along, mask.bool())
     return found
 

@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import re
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sparsefn.base import trees
 from sparsefn.base.trees import Leaves
-from sparsefn.models import runner
-from sparsefn.models import state as model_state
-from sparsefn.models.tap import Tap, tensors_in
+from sparsefn.models.batches import Call, batch_arguments
+from sparsefn.models.isolation import eval_mode
+from sparsefn.models.outputs import output_tensors
+from sparsefn.models.runner import Runner
+from sparsefn.models.tap import tensors_in
+
+__all__ = [
+    "Operation",
+    "batch_arguments",
+    "eval_mode",
+    "fused_chains",
+    "fusions",
+    "output_tensors",
+    "record_operations",
+    "trace_operations",
+]
 
 
 @dataclass(eq=False)
@@ -44,6 +53,11 @@ class Operation:
         return (self.site or "").rpartition(":")[0]
 
     @property
+    def leaves(self) -> list[str]:
+        """The names of the parameters among the operands."""
+        return [operand for operand in self.operands if isinstance(operand, str)]
+
+    @property
     def only_user(self) -> Operation | None:
         return self.users[0] if len(self.users) == 1 else None
 
@@ -60,7 +74,7 @@ class Operation:
         return chain
 
 
-class Recorder:
+class _Recorder:
     """Turns what a tap traces into operations."""
 
     def __init__(self, leaves: Leaves) -> None:
@@ -92,20 +106,19 @@ class Recorder:
 
 def trace_operations(model: nn.Module, example: Any, *, training: bool = False) -> list[Operation]:
     """The operations of `model` on one batch. With `training`, only its norms are in eval mode."""
-    leaves: Leaves = dict(model.named_parameters())
     if any(hasattr(module, "unshard") for module in model.modules()):
         raise ValueError(
             "an example cannot be followed through FSDP. Call tx.init(params, model=model, "
             "example=batch) before you shard the model, and pass that as state= to sf.attach."
         )
-    recorder, (args, kwargs) = (
-        Recorder(leaves),
-        batch_arguments(trees.map_tensors(Tensor.clone, example)),
-    )
-    tap = Tap(leaves, {}, recorder.trace, opens_attention=True)
-    with eval_mode(model, training):
-        out, _ = tap.run(runner.call, model, leaves, model_state.buffers(model), *args, **kwargs)
-    return recorder.finished(out)
+    call = batch_arguments(example)
+    return record_operations(Runner.of(model), call, training=training, opens_attention=True)
+
+
+def record_operations(runner: Runner, call: Call, **options: bool) -> list[Operation]:
+    """The operations of `runner.run(call, **options)`, in order."""
+    recorder = _Recorder(dict(runner.model.named_parameters()))
+    return recorder.finished(runner.run(call, recorder.trace, **options))
 
 
 def fusions(model: nn.Module, example: Any) -> dict[str, tuple[str, ...]]:
@@ -133,41 +146,8 @@ def fused_chains(operations: list[Operation]) -> dict[str, list[Operation]]:
     }
 
 
-def output_tensors(out: Any) -> Leaves:
-    """The tensors in a model's output by name, apart from its cache of keys and values."""
-    if isinstance(out, Mapping):
-        out = {key: part for key, part in out.items() if not hasattr(part, "get_seq_length")}
-    return {name: leaf for name, leaf in trees.named(out).items() if isinstance(leaf, Tensor)}
-
-
-def batch_arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A batch is a tensor, a tuple of positional arguments or a mapping of keyword arguments."""
-    if isinstance(batch, Mapping):
-        return (), dict(batch)
-    return tuple(batch) if isinstance(batch, (tuple, list)) else (batch,), {}
-
-
-@contextlib.contextmanager
-def eval_mode(model: nn.Module, training: bool = False) -> Iterator[None]:
-    """Eval mode with no gradients. Afterwards modes, buffers and the generator are as before.
-
-    With `training`, only its norms are in eval mode.
-    """
-    before = [(module, module.training, dict(module._buffers)) for module in model.modules()]
-    try:
-        with torch.no_grad(), torch.random.fork_rng([]):
-            model.eval()
-            for module in model.modules() if training else ():
-                module.training = not hasattr(module, "running_mean")
-            yield
-    finally:
-        for module, mode, buffers in before:
-            module.training = mode
-            module._buffers.update(buffers)
-
-
 def _outline(chain: list[Operation]) -> list[Any]:
-    return [(op.site, [leaf for leaf in op.operands if isinstance(leaf, str)]) for op in chain]
+    return [(op.site, op.leaves) for op in chain]
 
 
 def _note_use(operands: list[Operation | str | None], user: Operation | None) -> None:

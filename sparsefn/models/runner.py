@@ -1,24 +1,58 @@
-"""Running a model on leaves that are not its own."""
+"""Running a model on leaves that are not its own.
+
+`call` is differentiable and serves training. `Runner` serves calibration and analysis: it runs in eval
+mode, loads each leaf only as it is used, and passes activations through hooks.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
-from sparsefn.base.trees import Leaves, Tree, child_name, tensors
-from sparsefn.base.validation import format_names
+from sparsefn.base.trees import Leaves, Tree, child_name, map_tensors, tensors
 from sparsefn.formats.compressed import dense
+from sparsefn.models import huggingface
+from sparsefn.models.batch_norm import require_statistics
+from sparsefn.models.batches import Call
+from sparsefn.models.isolation import own_tensors, require_own_names, run_in_eval_mode, run_swapped
+from sparsefn.models.layer_call import WEIGHT_VIEWS, LayerCall, decode_call
 from sparsefn.models.sites import activation_hooks
-from sparsefn.models.tap import Tap
+from sparsefn.models.tap import Hook, Tap, Trace, tensors_in
+from sparsefn.torch_compat.modules import TENSOR_TABLES
 
 T = TypeVar("T")
+Load = Callable[[str], Tensor]
+"""Gives a parameter or a buffer by its name."""
 
 
 def apply(fn: Callable[..., T], tree: Tree) -> Callable[..., T]:
-    """`fn(params, *args)` bound to a finalized tree, with its activations quantized as shipped."""
+    """Binds a function of the parameters to a finalized tree, so that it runs the model as shipped.
+
+    The weights are decoded once. While `fn` runs, activations are masked, thresholded and rounded
+    as the tree says. This is the reference for every export, and is no faster than the dense model.
+
+    Args:
+        fn: `fn(params, *args, **kwargs)`. It must run the model on the `params` that it is given,
+            which include any buffers in the tree.
+        tree: what `sf.finalize` or `sf.load` returned.
+
+    Returns:
+        A function `(*args, **kwargs)` that returns what `fn` does.
+
+    >>> model = torch.nn.Linear(4, 2)
+    >>> tx = sf.prune(sf.weights(model), 0.5)
+    >>> small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))
+    >>> predict = sf.apply(lambda params, x: sf.call(model, params, {}, x)[0], small)
+    >>> predict(torch.ones(3, 4)).shape
+    torch.Size([3, 2])
+    """
     params = dense(tree)
     weights = tensors(params)
     hooks = activation_hooks(tree)
@@ -32,7 +66,22 @@ def apply(fn: Callable[..., T], tree: Tree) -> Callable[..., T]:
 def call(
     model: nn.Module, params: Tree, buffers: Leaves, /, *args: Any, **kwargs: Any
 ) -> tuple[Any, Leaves]:
-    """Run `model` on `params` and `buffers`. Returns its output and the buffers it would leave.
+    """Runs `model` on the given parameters and buffers, in place of its own.
+
+    This is `torch.func.functional_call` that also returns the new buffers. It works under
+    `torch.compile`, `vmap` and `grad`, and runs the module's hooks. Threads may share the model: their
+    calls take turns, and the given tensors are visible only to the calling thread.
+
+    Args:
+        model: it supplies the code, the training or eval mode, and any tensor that is not given.
+        params: parameters by name, as from `sf.params`. A tied weight is given once.
+        buffers: buffers by name, as from `sf.buffers`. They are copied, and so never changed.
+            In training mode pass them all, or a BatchNorm updates the module's own.
+        *args: the model's positional arguments.
+        **kwargs: the model's keyword arguments.
+
+    Returns:
+        The model's output, and `buffers` as the call leaves them.
 
     >>> model = torch.nn.BatchNorm1d(2)
     >>> out, buffers = sf.call(model, sf.params(model), sf.buffers(model), torch.randn(8, 2))
@@ -40,19 +89,178 @@ def call(
     (1, 0)
     """
     given = {**tensors(params), **{name: leaf.clone() for name, leaf in buffers.items()}}
-    own: Leaves = dict(model.named_parameters(remove_duplicate=False))
-    own.update(model.named_buffers(remove_duplicate=False))
-    if unknown := [name for name in given if name not in own]:
-        raise ValueError(f"the model has no {format_names(unknown)}. Pass only its own leaves.")
+    if torch.compiler.is_dynamo_compiling():
+        out, after = _traced_call(model, given, args, kwargs)
+    else:
+        out, after = run_swapped(model, given, lambda: model(*args, **kwargs))
+    return out, {name: after.get(name, given[name]).detach() for name in buffers}
+
+
+def _traced_call(
+    model: nn.Module, given: Leaves, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, Leaves]:
+    """The compiler only simulates the swap, so the module is never touched."""
+    own = own_tensors(model)
+    require_own_names(given, own)
     # torch's own tying corrupts a module that is registered twice, so each slot is named once.
     name_of = {own[name]: name for name in given}
     slots = {
-        child_name(path, attribute): name_of[leaf]
+        child_name(path, key): name_of[leaf]
         for path, module in model.named_modules()
-        for attribute, leaf in (*module._parameters.items(), *module._buffers.items())
+        for table in TENSOR_TABLES
+        for key, leaf in getattr(module, table).items()
         if leaf is not None and leaf in name_of
     }
     swapped = {slot: given[name] for slot, name in slots.items()}
     out = torch.func.functional_call(model, swapped, args, kwargs, tie_weights=False)
-    after = {name: swapped[slot] for slot, name in slots.items()}  # a layer may assign a new buffer
-    return out, {name: after.get(name, given[name]).detach() for name in buffers}
+    return out, {name: swapped[slot] for slot, name in slots.items()}
+
+
+def leaf_loader(model: nn.Module, leaves: Leaves, fallback: Load | None = None) -> Load:
+    """Loads from `leaves`, under any name that the model has for them, and else from `fallback`.
+
+    By default the fallback is the model, with copies of its buffers: a layer may write to them.
+    """
+    own = own_tensors(model)
+    require_own_names(leaves, own)
+    given = {own[name]: leaf.detach() for name, leaf in leaves.items()}
+    if fallback is not None:
+        return lambda name: given[own[name]] if own[name] in given else fallback(name)
+    given = {**{leaf: leaf.clone() for leaf in model.buffers()}, **given}
+    return {name: given.get(leaf, leaf).detach() for name, leaf in own.items()}.__getitem__
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A model on the leaves that `load` gives, with its activations passed through `hooks`.
+
+    Attributes:
+        device: where inputs and leaves are moved to. With None they stay where they are.
+        rough: large products may run in bfloat16.
+    """
+
+    model: nn.Module
+    load: Load
+    hooks: Mapping[str, Hook] = field(default_factory=dict)
+    device: torch.device | None = None
+    rough: bool = False
+
+    @staticmethod
+    def of(model: nn.Module, tree: Tree = None, device: torch.device | None = None) -> Runner:
+        """The model on its own weights, or on those of `tree` with that tree's activations in force."""
+        if tree is None:
+            return Runner(model, leaf_loader(model, {}), {}, device)
+        leaves = tensors(dense(tree))
+        load = leaf_loader(model, leaves)
+        require_statistics(model, leaves)
+        return Runner(model, load, activation_hooks(tree), device)
+
+    def watching(self, watchers: Mapping[str, Hook], *, first: bool = False) -> Runner:
+        """With `watchers` called at their sites too: after the hooks there, or `first`."""
+        hooks = dict(self.hooks)
+        for site, watcher in watchers.items():
+            steps = (hooks[site], watcher) if site in hooks else (watcher,)
+            hooks[site] = functools.partial(_in_turn, steps[::-1] if first else steps)
+        return replace(self, hooks=hooks)
+
+    def run(
+        self,
+        call: Call,
+        trace: Trace | None = None,
+        *,
+        training: bool = False,
+        opens_attention: bool = False,
+    ) -> Any:
+        """The model's output on one call, in eval mode. `Tap` and `run_in_eval_mode` have the options."""
+        forward = functools.partial(self.forward, call, trace, opens_attention=opens_attention)
+        return run_in_eval_mode(self.model, forward, training)
+
+    def forward(
+        self,
+        call: Call,
+        trace: Trace | None = None,
+        watched: Collection[str] = (),
+        pause: Callable[[LayerCall], None] | None = None,
+        *,
+        opens_attention: bool = False,
+    ) -> Any:
+        """`run` for a caller that has set eval mode. It calls `pause` before each `watched` layer."""
+        args, kwargs = copy_call(call, self.device)
+        kwargs = huggingface.without_cache(self.model, kwargs)
+        params: Leaves = dict(self.model.named_parameters())
+        # The tap is the inner mode, so it knows each layer by the module's own parameter.
+        tap = Tap(params, self.hooks, trace, opens_attention=opens_attention)
+        with _LoadingMode(self, watched, pause):
+            return tap.watch(self.model, *args, **kwargs)
+
+
+def copy_call(call: Call, device: torch.device | None = None) -> Call:
+    """A copy of the arguments, because a model may change them in place."""
+    copy: Call = map_tensors(lambda leaf: leaf.detach().to(device, copy=True), call)
+    return copy
+
+
+def _in_turn(hooks: tuple[Hook, ...], values: Tensor) -> Tensor:
+    for hook in hooks:
+        values = hook(values)
+    return values
+
+
+class _LoadingMode(TorchFunctionMode):
+    """Replaces each of the module's own tensors, as an operation uses it, by the runner's leaf."""
+
+    def __init__(
+        self, runner: Runner, watched: Collection[str], pause: Callable[[LayerCall], None] | None
+    ) -> None:
+        super().__init__()
+        self.runner, self.watched, self.pause = runner, watched, pause
+        model = runner.model
+        self.names = {leaf: n for n, leaf in (*model.named_parameters(), *model.named_buffers())}
+        # For each view of a watched leaf: the leaf's name, its storage's address and its offset.
+        self.views: Any = WeakIdKeyDictionary()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        given = [self._replaced(arg) for arg in args]
+        kwargs = {key: self._replaced(value) for key, value in (kwargs or {}).items()}
+        if layer := decode_call(func, given, kwargs):
+            if layer.weight in self.views:
+                self._pause_at(layer)
+            elif layer.input in self.views:
+                self._pause_at(layer.flipped())
+            return layer.run_fast(self.runner.rough)
+        out = func(*given, **kwargs)
+        is_view = getattr(func, "__name__", "") in WEIGHT_VIEWS
+        if is_view and given and isinstance(given[0], Tensor) and given[0] in self.views:
+            for piece in tensors_in([out]):
+                self.views[piece] = self.views[given[0]]
+        return out
+
+    def _load(self, name: str) -> Tensor:
+        leaf, device = self.runner.load(name), self.runner.device
+        return leaf if device is None else leaf.to(device)
+
+    def _replaced(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._replaced, value))
+        name = self.names.get(value) if isinstance(value, Tensor) else None
+        if name is None:
+            return value
+        leaf = self._load(name)
+        if name in self.watched:
+            self.views[leaf] = name, leaf.untyped_storage().data_ptr(), leaf.storage_offset()
+        return leaf
+
+    def _pause_at(self, layer: LayerCall) -> None:
+        """Afterwards the leaf may have been solved, and the call gets the same view of the new one."""
+        old = layer.weight
+        name, address, start = self.views[old]
+        is_view = old.untyped_storage().data_ptr() == address
+        offset = int(old.storage_offset() - start) if is_view else None
+        if self.pause is not None:
+            self.pause(layer._replace(name=name, offset=offset))
+        leaf = self._load(name)
+        if leaf.untyped_storage().data_ptr() != address:
+            view = leaf.as_strided(old.shape, old.stride(), leaf.storage_offset() + (offset or 0))
+            layer.args[layer.weight_at] = view.to(old.dtype)

@@ -11,6 +11,7 @@ from sparsefn.base.selectors import Selector, partition, select_weights
 from sparsefn.base.trees import Leaves, State
 from sparsefn.base.validation import describe_mismatch, format_names
 from sparsefn.models.graph import Operation, fused_chains
+from sparsefn.models.layer_call import factor_positions
 from sparsefn.models.sites import split_site
 
 Place = Literal["inputs", "outputs", "adds", "attention", "relus"]
@@ -134,12 +135,13 @@ def shapes_of(operations: list[Operation]) -> dict[str, tuple[int, ...]]:
         if operation.site is None:
             continue
         shapes[operation.site] = operation.shapes[-1]
-        given = operation.shapes[operation.name in ("addmm", "baddbmm") :]
+        left, right = factor_positions(operation.name)
         if operation.kind == "output":
-            first = operation.operands[operation.name in ("addmm", "baddbmm")]
-            shapes[operation.weight] = given[first == operation.weight]
+            weight_is_left = operation.operands[left] == operation.weight
+            shapes[operation.weight] = operation.shapes[right if weight_is_left else left]
         else:
-            shapes[f"{operation.site}.left"], shapes[f"{operation.site}.right"] = given[:2]
+            shapes[f"{operation.site}.left"] = operation.shapes[left]
+            shapes[f"{operation.site}.right"] = operation.shapes[right]
     return shapes
 
 

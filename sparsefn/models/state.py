@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,48 +15,91 @@ from sparsefn.base.sharding import gather_full, shard_like
 from sparsefn.base.trees import Leaves, Tree, named
 from sparsefn.base.validation import describe_mismatch, format_names
 from sparsefn.formats.compressed import Compressed, dense
+from sparsefn.models.batch_norm import require_statistics
+from sparsefn.torch_compat.dispatch import storage_id
 
 M = TypeVar("M", bound=nn.Module)
 
 
 def params(model: nn.Module) -> Leaves:
-    """Copies of the model's parameters by name. A tied weight appears once."""
+    """Copies a model's parameters into a dict, the tree that transforms work on.
+
+    Args:
+        model: any module. It is not changed, and shares no memory with the result.
+
+    Returns:
+        Plain tensors that need no gradient, named as in `model.named_parameters()`. A tied weight
+        appears once.
+
+    >>> list(sf.params(torch.nn.Linear(4, 2)))
+    ['weight', 'bias']
+    """
     own: Leaves = dict(model.named_parameters())
     return marked_like({name: leaf.detach().clone() for name, leaf in own.items()}, own)
 
 
 def buffers(model: nn.Module) -> Leaves:
-    """Copies of the buffers that belong in a checkpoint, such as BatchNorm's statistics."""
+    """Copies the buffers that belong in a checkpoint, such as BatchNorm's running statistics.
+
+    Pass them through `sf.call` as you train, and then as `buffers=` to `sf.finalize`.
+
+    Args:
+        model: any module. It is not changed, and shares no memory with the result.
+
+    Returns:
+        The persistent buffers, named as in `model.named_buffers()`.
+
+    >>> list(sf.buffers(torch.nn.BatchNorm1d(2)))
+    ['running_mean', 'running_var', 'num_batches_tracked']
+    """
     stored = set(_slots(model).values())
     return {name: leaf.detach().clone() for name, leaf in model.named_buffers() if leaf in stored}
 
 
 def load_into(model: nn.Module, tree: Tree) -> None:
-    """Copy ordinary or compressed leaves into `model`, in place.
+    """Copies the leaves of a tree into a module, in place. Nothing is written unless everything fits.
 
-    Every parameter and stored buffer must be there, a tied one under any of its names. Nothing is
-    written unless everything fits. A module cannot hold activation quantization: `sf.apply` runs it.
+    A module holds only weights. Activations that the tree rounds to 8 bits or more run in floating
+    point there. A tree that masks or thresholds activations, or rounds them to fewer bits, is refused:
+    run it with `sf.apply` or `sf.export.module`.
+
+    Args:
+        model: the module to fill.
+        tree: plain or compressed leaves for every parameter and persistent buffer. A tied weight may
+            come under any of its names.
+
+    >>> model = torch.nn.Linear(4, 2)
+    >>> tx = sf.prune(sf.weights(model), 0.5)
+    >>> sf.load_into(model, sf.finalize(tx, *sf.oneshot(tx, sf.params(model))))
+    >>> int((model.weight == 0).sum())
+    4
     """
     given, slots = named(tree), _slots(model)
     filled = _filling(model, given, slots)
+    _require_no_activations(given)
     if empty := [name for name, slot in slots.items() if slot.is_meta]:
         raise ValueError(
             f"{format_names(empty)} have no memory. Call model.to_empty(device=...) first."
         )
     with torch.no_grad():
+        _require_agreement_on_shared_memory(filled, given)
         for slot, name in filled.items():
             slot.copy_(shard_like(gather_full(dense(given[name])), slot))
 
 
-def by_own_name(model: nn.Module, tree: Tree) -> dict[str, Any]:
+def by_own_name(model: nn.Module, tree: Tree, *, will_run: bool = True) -> dict[str, Any]:
     """The leaves of `tree`, checked against `model`, under the first name that it has for each.
 
-    Buffers that the tree lacks are the model's.
+    Buffers that the tree lacks are the model's. If the leaves `will_run`, that is refused where they
+    were trained apart from the model's running statistics.
     """
     given, slots = named(tree), _slots(model)
     taken = {slots[name] for name in given if name in slots}
-    given |= {n: b for n, b in model.named_buffers() if n in slots and b not in taken}
-    filled = _filling(model, given, slots)
+    borrowed = {n: b for n, b in model.named_buffers() if n in slots and b not in taken}
+    filled = _filling(model, given | borrowed, slots)
+    if will_run:
+        require_statistics(model, given)
+    given |= borrowed
     own = (*model.named_parameters(), *model.named_buffers())
     return {name: given[filled[slot]] for name, slot in own if slot in filled}
 
@@ -69,6 +113,50 @@ def copy_with(model: M, leaves: Leaves) -> M:
     }
     swapped |= {id(slot): leaves[name] for name, slot in model.named_buffers() if name in leaves}
     return copy.deepcopy(model, swapped)
+
+
+def _require_no_activations(leaves: dict[str, Any]) -> None:
+    for name, leaf in leaves.items():
+        for place, activation in getattr(leaf, "activations", {}).items():
+            if activation.mask is not None:
+                action = "masks"
+            elif activation.threshold is not None:
+                action = "thresholds"
+            elif activation.format is not None and activation.format.bits < 8:
+                action = f"rounds to {activation.format.name}"
+            else:
+                continue
+            raise ValueError(
+                f"{name!r} {action} its {place}, which a plain module cannot do, so the model "
+                "would give other results. Run the tree with sf.apply or sf.export.module. To load "
+                "the weights alone, pass sf.dense(small)."
+            )
+
+
+def _require_agreement_on_shared_memory(filled: dict[Tensor, str], given: dict[str, Any]) -> None:
+    """Two parameters may be views of one storage, so that loading one would overwrite the other."""
+    sharing = collections.defaultdict(list)
+    for slot in filled:
+        if type(slot) in (Tensor, nn.Parameter) and slot.layout == torch.strided and slot.numel():
+            sharing[storage_id(slot)].append(slot)
+    for slots in sharing.values():
+        if len(slots) < 2:
+            continue
+        scratch = slots[0].untyped_storage().clone()
+        views = {
+            filled[x]: x.new_empty(0).set_(scratch, x.storage_offset(), x.shape, x.stride())
+            for x in slots
+        }
+        for name, view in views.items():
+            view.copy_(gather_full(dense(given[name])))
+        for name, view in views.items():
+            if not view.allclose(gather_full(dense(given[name])).to(view), 0, 0, equal_nan=True):
+                others = [other for other in views if other != name]
+                raise ValueError(
+                    f"{name!r} shares memory with {format_names(others)} in the model, but they "
+                    "differ in the tree. Give each its own memory before you load, as in "
+                    "weight.data = weight.data.clone(), or run the tree with sf.apply."
+                )
 
 
 def _slots(model: nn.Module) -> Leaves:

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sparsefn.base.trees import Leaves
 from sparsefn.base.validation import format_names
 from sparsefn.models import attention
+from sparsefn.models.layer_call import PRODUCTS, WEIGHT_VIEWS, LayerCall, decode_call
 from sparsefn.models.sites import split_site
 
 T = TypeVar("T")
@@ -28,23 +29,6 @@ Trace = Callable[[str, "str | None", list[Tensor], Any], None]
 The label is its site, or else one like a site with `~` before the name, or None before any layer.
 """
 
-# For each product, the names of its arguments up to the two that it multiplies.
-PRODUCTS = {
-    **dict.fromkeys(["linear", "conv1d", "conv2d", "conv3d"], ("input", "weight")),
-    **{f"conv_transpose{n}d": ("input", "weight") for n in (1, 2, 3)},
-    **dict.fromkeys(["matmul", "__matmul__", "__rmatmul__"], ("input", "other")),
-    **dict.fromkeys(["mm", "bmm", "_grouped_mm"], ("input", "mat2")),
-    "grouped_mm_fallback": ("input", "weight"),  # what transformers' experts compile to
-    "addmm": ("input", "mat1", "mat2"),
-    "baddbmm": ("input", "batch1", "batch2"),
-    "einsum": ("equation", "left", "right"),
-}
-# What returns the same weight in another form. `__get__` is a property such as `.T`.
-SAME_WEIGHT = frozenset(
-    """to type type_as float double half bfloat16 contiguous clone detach t transpose permute view
-    reshape flatten unflatten squeeze unsqueeze expand narrow select index_select chunk split
-    split_with_sizes unbind __getitem__ __get__""".split()
-)
 _NO_WEIGHT = frozenset("abs square pow __pow__ zeros_like ones_like empty_like randn_like".split())
 _WEIGHTLESS = {
     **dict.fromkeys(["add", "add_", "iadd", "__add__", "__radd__", "__iadd__"], "add"),
@@ -122,8 +106,8 @@ class Tap(TorchFunctionMode):
             with self:
                 return getattr(attention, operation)(*args, **kwargs)
         operands = tensors_in([*args, *kwargs.values()])
-        if operation in PRODUCTS:
-            out, site, origin = self._product(func, PRODUCTS[operation], list(args), dict(kwargs))
+        if (call := decode_call(func, args, kwargs)) is not None:
+            out, site, origin = self._product(call)
         elif (origin := self._latest(operands)) and operation in _WEIGHTLESS and args:
             out, site = self._weightless(func, _WEIGHTLESS[operation], origin, list(args), kwargs)
         else:
@@ -143,7 +127,7 @@ class Tap(TorchFunctionMode):
     def _follow_weights(self, operation: str, operands: list[Tensor], out: Any) -> None:
         first = self.names.get(operands[0])
         perturbed = operation in ("add", "__add__") and first in self.owners
-        if operation in SAME_WEIGHT or (perturbed and out.shape == operands[0].shape):
+        if operation in WEIGHT_VIEWS or (perturbed and out.shape == operands[0].shape):
             for piece in tensors_in([out]) if first is not None else ():
                 self.names[piece] = first
         elif tensors_in([out]) and (len(operands) > 1 or _reworks(operation, operands[0], out)):
@@ -151,29 +135,25 @@ class Tap(TorchFunctionMode):
                 if (name := self.names.get(operand)) in self.owners:
                     self.hidden[name] = operation
 
-    def _product(
-        self, func: Any, names: tuple[str, ...], args: list[Any], kwargs: dict[str, Any]
-    ) -> tuple[Any, str | None, _Origin | None]:
-        args += [kwargs.pop(name) for name in names[len(args) :] if name in kwargs]
-        at = len(names) - 2
-        pair = args[at : at + 2]
-        if len(pair) < 2 or not all(isinstance(side, Tensor) for side in pair):
-            return func(*args, **kwargs), None, self._latest(tensors_in(args))
-        left, right = self.names.get(pair[0]), self.names.get(pair[1])
+    def _product(self, call: LayerCall) -> tuple[Any, str | None, _Origin | None]:
+        left, right = self.names.get(call.input), self.names.get(call.weight)
         if (left is None and right is None) or (left in self.owners and right in self.owners):
-            origin = self._latest(pair)
-            if origin is None or not all(side in self.origins for side in pair):
-                return func(*args, **kwargs), None, origin
-            site = self._next_site(origin.layer, "matmul")
-            args[at] = self._hooked(f"{site}.left", pair[0])
-            args[at + 1] = self._hooked(f"{site}.right", pair[1])
-            return func(*args, **kwargs), site, self._now(origin.layer, attending=True)
-        layer, at = (left, at + 1) if right is None or left in self.owners else (right, at)
-        assert layer is not None
+            return self._product_of_activations(call)
+        if right is None or left in self.owners:
+            call = call.flipped()
+        layer = self.names[call.weight]
         self.counts[layer] = {}
-        args[at] = self._hooked(layer, args[at])
-        out = self._hooked(f"{layer}:output", func(*args, **kwargs))
+        out = self._hooked(f"{layer}:output", call.run(self._hooked(layer, call.input)))
         return out, f"{layer}:output", self._now(layer) if self.follows else None
+
+    def _product_of_activations(self, call: LayerCall) -> tuple[Any, str | None, _Origin | None]:
+        left, right = call.input, call.weight
+        origin = self._latest([left, right])
+        if origin is None or left not in self.origins or right not in self.origins:
+            return call.run(), None, origin
+        site = self._next_site(origin.layer, "matmul")
+        out = call.run(self._hooked(f"{site}.left", left), self._hooked(f"{site}.right", right))
+        return out, site, self._now(origin.layer, attending=True)
 
     def _weightless(
         self, func: Any, kind: str, origin: _Origin, args: list[Any], kwargs: dict[str, Any]

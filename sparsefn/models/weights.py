@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from sparsefn.base.layout import Layout
 from sparsefn.base.selectors import Selector, Weights, is_matrix, select
 from sparsefn.base.validation import format_names
+from sparsefn.models import huggingface
 
 _PLAIN = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -17,12 +18,17 @@ _NORMS = (nn.LayerNorm, nn.RMSNorm)
 def weights(
     model: nn.Module, include: Selector | None = None, exclude: Selector | None = None
 ) -> Weights:
-    """Select the weights of linear, convolution and attention layers, each with its layout.
+    """Selects the weights of a model's linear, convolution and attention layers.
 
     Args:
+        model: the module whose layers are searched.
         include: take only the weights that match. Embeddings, weights tied to them, a language
             model's output head and matrices of unknown layers come only this way.
         exclude: leave out the weights that match. A tied weight answers to any of its names.
+
+    Returns:
+        A selector for `sf.prune`, `sf.quantize` and others. It maps each weight's name to its
+        `sf.Layout`, which says which axes are the layer's outputs and inputs.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
     >>> list(sf.weights(model, exclude="1.*"))
@@ -78,11 +84,9 @@ def _survey(model: nn.Module) -> tuple[dict[Tensor, Layout], set[Tensor]]:
     layouts: dict[Tensor, Layout] = {}
     on_request: set[Tensor] = set()
     for path, module in model.named_modules():
-        if isinstance(module, _EMBEDDINGS + _NORMS) or path.rpartition(".")[2] == "lm_head":
+        if isinstance(module, _EMBEDDINGS + _NORMS):
             on_request.update(module.parameters(recurse=False))
-        head = getattr(module, "get_output_embeddings", lambda: None)()
-        if isinstance(head, nn.Module):
-            on_request.update(head.parameters())
+        on_request.update(huggingface.head_parameters(path, module))
         for name, leaf in module.named_parameters(recurse=False):
             if "bias" in name:
                 on_request.add(leaf)
@@ -92,17 +96,14 @@ def _survey(model: nn.Module) -> tuple[dict[Tensor, Layout], set[Tensor]]:
 
 
 def _layout(module: nn.Module, name: str, leaf: Tensor) -> Layout | None:
-    kind = type(module).__name__
     if isinstance(module, nn.MultiheadAttention):
         return Layout()
-    if kind.endswith("Experts") and leaf.ndim == 3:
-        # transformers keeps a mixture in one module, and flags those stored as [expert, in, out].
-        transposed = getattr(module, "is_transposed", kind == "Llama4TextExperts")
-        return Layout(transposed, stack=len(leaf), stack_axis=True)
+    if experts := huggingface.experts_layout(module, leaf):
+        return experts
     if name != "weight":
         return None
     if isinstance(module, _PLAIN):
         return Layout()
     if isinstance(module, _TRANSPOSED):
         return Layout(transposed=True, stack=module.groups)
-    return Layout(transposed=True) if kind == "Conv1D" else None
+    return Layout(transposed=True) if huggingface.is_conv1d(module) else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,10 +16,26 @@ from sparsefn.base.chunking import CHUNK
 
 @contextlib.contextmanager
 def without_weights() -> Iterator[None]:
-    """Modules that are built inside have parameters with no memory, and ordinary buffers."""
+    """A context in which modules are built with no memory for their parameters.
+
+    Parameters are on the meta device. Buffers are ordinary tensors, so those that no checkpoint holds,
+    such as rotary frequencies, keep their values. Use it for a model that only supplies its code, as
+    for `sf.oneshot_checkpoint`. Modules that other threads build meanwhile are not affected.
+
+    Returns:
+        A context manager.
+
+    >>> with sf.without_weights():
+    ...     model = torch.nn.BatchNorm1d(4)
+    >>> model.weight.is_meta, model.running_mean.is_meta
+    (True, False)
+    """
+    thread = threading.get_ident()
 
     def emptied(module: nn.Module, name: str, leaf: nn.Parameter) -> Any:
-        return leaf if leaf.is_meta else nn.Parameter(leaf.to("meta"), leaf.requires_grad)
+        if leaf.is_meta or threading.get_ident() != thread:  # torch's hook is global
+            return leaf
+        return nn.Parameter(leaf.to("meta"), leaf.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(emptied), _NoLargeBlanks():
         yield

@@ -13,11 +13,16 @@ from torch import Tensor, nn
 
 from sparsefn.base import collectives
 from sparsefn.base.trees import Leaves, named, tensors
-from sparsefn.base.validation import format_names
+from sparsefn.models.batch_norm import require_statistics
 from sparsefn.models.batches import Call, calls_of
-from sparsefn.models.graph import Operation, Recorder, eval_mode
-from sparsefn.models.lockstep import Load, Source, copied, run
-from sparsefn.models.tap import Hook, Trace
+from sparsefn.models.graph import Operation, record_operations
+from sparsefn.models.outputs import main_output
+from sparsefn.models.runner import Load, Runner, leaf_loader
+from sparsefn.models.tap import Hook
+
+__all__ = ["Calibration", "main_output", "with_buffers"]
+
+with_buffers = leaf_loader
 
 
 @dataclass(frozen=True)
@@ -40,14 +45,11 @@ class Calibration:
         params: Leaves,
         device: torch.device | str | None = None,
     ) -> Calibration:
-        """On `params`, and for the rest the model's own leaves."""
+        """On `params`, which may include buffers, and for the rest on the model's own leaves."""
         home = next(iter(params.values() or model.parameters())).device
-        return Calibration(
-            model,
-            calls_of(model, batches),
-            with_buffers(model, params),
-            torch.device(device or home),
-        )
+        load = leaf_loader(model, params)
+        require_statistics(model, params)
+        return Calibration(model, calls_of(model, batches), load, torch.device(device or home))
 
     @functools.cached_property
     def operations(self) -> list[Operation]:
@@ -56,20 +58,18 @@ class Calibration:
             self.calls,
             key=lambda call: sum(x.numel() for x in named(call).values() if isinstance(x, Tensor)),
         )
-        recorder = Recorder(dict(self.model.named_parameters()))
-        with eval_mode(self.model):
-            return recorder.finished(self.run(largest, self.dense, {}, recorder.trace))
+        return record_operations(self.runner(), largest)
 
-    def run(
-        self, call: Call, load: Load, hooks: Mapping[str, Hook], trace: Trace | None = None
-    ) -> Any:
-        return run(
-            self.model,
-            copied(call, self.device),
-            Source(self.model, self.on_device(load)),
-            hooks,
-            trace,
-        )
+    def loader(self, leaves: Leaves) -> Load:
+        """Loads from `leaves`, and the rest as `dense` does, the caller's buffers among them."""
+        return leaf_loader(self.model, leaves, self.dense)
+
+    def runner(self, load: Load | None = None, hooks: Mapping[str, Hook] | None = None) -> Runner:
+        """The model on this device: dense, or on what `load` gives."""
+        return Runner(self.model, self.on_device(load or self.dense), hooks or {}, self.device)
+
+    def run(self, call: Call, load: Load, hooks: Mapping[str, Hook]) -> Any:
+        return self.runner(load, hooks).run(call)
 
     def shared_by(self, group: collectives.ProcessGroup) -> Calibration:
         if not group:
@@ -89,28 +89,3 @@ class Calibration:
 
     def on_device(self, load: Load) -> Load:
         return lambda name: load(name).to(self.device).contiguous()
-
-
-def with_buffers(model: nn.Module, params: Leaves) -> Load:
-    """Leaves by name: those of `params`, under any name that the model has for them, else its own."""
-    own: Leaves = dict(model.named_parameters(remove_duplicate=False))
-    own.update(model.named_buffers(remove_duplicate=False))
-    if unknown := [name for name in params if name not in own]:
-        raise ValueError(f"the model has no {format_names(unknown)}. Pass only its own leaves.")
-    given = {own[name]: leaf for name, leaf in params.items()}
-    copies = {leaf: leaf.clone() for leaf in model.buffers()}  # a layer may write to its own
-    return {
-        n: given.get(leaf, copies.get(leaf, leaf)).detach() for n, leaf in own.items()
-    }.__getitem__
-
-
-def main_output(out: Any) -> Tensor | None:
-    """A model's logits, or else its floating outputs. Several are flattened into one."""
-    floats = {
-        name: x for name, x in named(out).items() if isinstance(x, Tensor) and x.is_floating_point()
-    }
-    logits = getattr(out, "logits", floats.get("logits"))
-    if isinstance(logits, Tensor):
-        return logits
-    chosen = [x for name, x in floats.items() if name.endswith("_logits")] or list(floats.values())
-    return torch.cat([x.flatten() for x in chosen]) if len(chosen) > 1 else next(iter(chosen), None)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparsefn.base.dtypes import upcast
 from sparsefn.base.matmul import multiply, multiply_roughly
-from sparsefn.models.lockstep import LayerCall
+from sparsefn.models.layer_call import LayerCall
 from sparsefn.oneshot.rows import rows_of
 from sparsefn.solving.problem import Goal, Statistics
 
@@ -27,15 +27,15 @@ class HessianAccumulator:
         self.input_drift: Tensor | None = None  # it serves every layer that reads this input
         self.output_drift: Tensor | None = None
 
-    def add(self, goal: Goal, weight: Tensor, use: LayerCall, dense: LayerCall | None) -> None:
+    def add(self, goal: Goal, weight: Tensor, call: LayerCall, dense: LayerCall | None) -> None:
         shift = scale = None
-        if dense is not None and use.residual is not None and dense.residual is not None:
-            rows = use.input.numel() // weight.shape[2]
-            if len(weight) == 1 and use.residual.numel() == rows * weight.shape[1]:
+        if dense is not None and call.residual is not None and dense.residual is not None:
+            rows = call.input.numel() // weight.shape[2]
+            if len(weight) == 1 and call.residual.numel() == rows * weight.shape[1]:
                 scale = upcast(dense.residual).reshape(1, rows, -1)
-                shift = scale - use.residual.reshape(1, rows, -1)
+                shift = scale - call.residual.reshape(1, rows, -1)
         twins = None if dense is None else rows_of(dense, goal)
-        for some, x in rows_of(use, goal):
+        for some, x in rows_of(call, goal):
             x, away = upcast(x), None if twins is None else upcast(next(twins)[1]) - x
             if x.numel() == 0:
                 continue

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from sparsefn.base import collectives
 from sparsefn.base.dtypes import upcast
-from sparsefn.models.lockstep import LayerCall, Load, ModelVariant, run_in_lockstep
+from sparsefn.models.layer_call import LayerCall
+from sparsefn.models.lockstep import ModelVariant, run_in_lockstep
+from sparsefn.models.runner import Load, Runner
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.hessians import HessianAccumulator
 from sparsefn.oneshot.rows import pieces_of, rows_of
@@ -26,7 +28,7 @@ Layer = tuple[Goal, Tensor, Statistics]
 def layer_statistics(
     data: Calibration,
     goals: Mapping[str, Goal],
-    compressed: ModelVariant,
+    compressed: ModelVariant | Runner,
     *,
     done: Collection[str] = (),
     follows_dense: bool = False,
@@ -37,9 +39,9 @@ def layer_statistics(
     times = running_times(data.operations)
     # Every call runs through the same leaves from one stop to the next, so they are read once.
     mine, dense = (functools.cache(data.on_device(load)) for load in (compressed.load, data.dense))
-    sides = [compressed._replace(load=mine), ModelVariant(dense, rough=compressed.rough)][
-        : 1 + follows_dense
-    ]
+    runners = [Runner(data.model, mine, compressed.hooks, data.device, compressed.rough)]
+    if follows_dense:
+        runners.append(Runner(data.model, dense, {}, data.device, compressed.rough))
     partners = residual_partners(data.operations) if follows_dense else {}
     left = {name: None for name in goals if name not in done}
     layers = _OpenLayers(dense, evens_rows, sizes)
@@ -56,18 +58,16 @@ def layer_statistics(
             statistics if data.group is None else _over_ranks(data, name, weight, statistics),
         )
 
-    for name, uses, together in run_in_lockstep(
-        data.model, data.share(data.calls), sides, goals, partners, data.device
-    ):
+    for name, calls, together in run_in_lockstep(runners, data.share(data.calls), goals, partners):
         # A leaf that runs again, in parts or on a branch stays dense until all calls have passed it.
         now = times.get(name, [-1])[0] if together else -1
         ready = [
             other for other in layers.sums if other != name and times.get(other, [0])[-1] < now
         ]
         again = not together or name in layers.sums or len(times.get(name, ())) > 1
-        if name in left and layers.add(goals[name], uses, again):
+        if name in left and layers.add(goals[name], calls, again):
             ready.append(name)
-        del uses
+        del calls
         for finished in ready:
             del left[finished]
             yield close(finished)
@@ -105,28 +105,28 @@ class _OpenLayers:
 
     def add(self, goal: Goal, sides: list[list[LayerCall | None]], again: bool) -> bool:
         """Take in the products that wait at one stop. Returns whether those were all of this leaf's."""
-        uses = [use for use in sides[0] if use is not None]
-        if not uses:
+        calls = [call for call in sides[0] if call is not None]
+        if not calls:
             return False
         if goal.name not in self.sums:
-            goal = dataclasses.replace(goal, pieces=pieces_of(uses[0], goal))
+            goal = dataclasses.replace(goal, pieces=pieces_of(calls[0], goal))
             weight = goal.matrices(upcast(self.dense(goal.name)))
             self.sums[goal.name] = goal, weight, HessianAccumulator(weight, **self.options)
         goal, weight, sums = self.sums[goal.name]
-        once = not again and uses[0].weight.numel() == weight.numel()
-        plain = once and len(goal.shape) == 2 and uses[0].residual is None
-        if plain and self.last and _same(self.last[0], uses):
-            next(rows_of(uses[0], goal))  # it checks the layout
+        once = not again and calls[0].weight.numel() == weight.numel()
+        plain = once and len(goal.shape) == 2 and calls[0].residual is None
+        if plain and self.last and _same(self.last[0], calls):
+            next(rows_of(calls[0], goal))  # it checks the layout
             self.sums[goal.name] = goal, weight, self.last[1]
             return True
         # A router may send the two models' rows to different experts.
-        shapes = [[use and use.input.shape for use in side] for side in sides]
+        shapes = [[call and call.input.shape for call in side] for side in sides]
         paired = once and not goal.layout.stack_axis and shapes[1:] == shapes[:1]
-        for at, use in enumerate(sides[0]):
-            if use is not None:
-                sums.add(goal, weight, use, sides[1][at] if paired else None)
+        for at, call in enumerate(sides[0]):
+            if call is not None:
+                sums.add(goal, weight, call, sides[1][at] if paired else None)
         self.last = (
-            ([use.input for use in uses], sums) if plain and sums.output_drift is None else None
+            ([call.input for call in calls], sums) if plain and sums.output_drift is None else None
         )
         return once
 
@@ -141,7 +141,7 @@ class _OpenLayers:
         return goal, weight, sums.statistics(weight)
 
 
-def _same(inputs: list[Tensor], uses: list[LayerCall]) -> bool:
-    return len(inputs) == len(uses) and all(
-        x is use.input for x, use in zip(inputs, uses, strict=True)
+def _same(inputs: list[Tensor], calls: list[LayerCall]) -> bool:
+    return len(inputs) == len(calls) and all(
+        x is call.input for x, call in zip(inputs, calls, strict=True)
     )

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from sparsefn.base.progress import progress
 from sparsefn.base.selectors import Selector, select_weights
-from sparsefn.models.lockstep import ModelVariant
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.layerwise import layer_statistics
 from sparsefn.solving.problem import Goal
@@ -32,7 +31,7 @@ def outliers(
         name: Goal(name, tuple(params[name].shape), layout) for name, layout in layouts.items()
     }
     blocks: dict[str, list[tuple[Goal, Tensor]]] = collections.defaultdict(list)
-    layers = layer_statistics(data, goals, ModelVariant(data.dense))
+    layers = layer_statistics(data, goals, data.runner())
     for goal, _, statistics in progress(layers, "Counting outliers", len(goals)):
         blocks[block_of(goal.name)].append(
             (goal, statistics.gram.diagonal(dim1=1, dim2=2).sqrt()[:, None])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from typing import Any
 
 import torch
@@ -11,14 +10,13 @@ from torch import Tensor
 
 from sparsefn.base.matmul import has_bfloat16
 from sparsefn.base.progress import progress
+from sparsefn.models import huggingface
 from sparsefn.models.batches import Call
-from sparsefn.models.graph import eval_mode
-from sparsefn.models.lockstep import Load
+from sparsefn.models.runner import Runner
 from sparsefn.oneshot.calibration import Calibration
 
 _PROMPT, _LENGTH = 16, 96  # short texts keep the cache small, and cover more subjects
 _WRITTEN_TOGETHER, _ROWS_IN_A_CALL = 256, 8
-_OPTIONS, _CACHES = {"use_cache": True, "logits_to_keep": 1}, ("cache", "past_key_values")
 
 
 def generated(data: Calibration, multiple: int, seed: int) -> list[Call]:
@@ -26,12 +24,10 @@ def generated(data: Calibration, multiple: int, seed: int) -> list[Call]:
 
     There are none unless the model is a causal language model of transformers.
     """
-    model: Any = data.model
+    model = data.model
     texts = [args[0] if args else kwargs.get("input_ids") for args, kwargs in data.calls]
-    if (
-        not getattr(model, "can_generate", bool)()
-        or model.config.is_encoder_decoder
-        or not all(isinstance(text, Tensor) for text in texts)
+    if not huggingface.is_causal_language_model(model) or not all(
+        isinstance(text, Tensor) for text in texts
     ):
         return []
     tokens = torch.cat([text.flatten() for text in texts if text is not None]).to(data.device)
@@ -49,30 +45,21 @@ def generated(data: Calibration, multiple: int, seed: int) -> list[Call]:
 
     parameters = dict(model.named_parameters())
     groups = tokens.unfold(0, prompt, 1)[starts].split(_WRITTEN_TOGETHER)
-    with eval_mode(model):
-        written = [
-            _continued(data, load, group, length, generator)
-            for group in progress(groups, "Writing text")
-        ]
+    runner = data.runner(load)
+    written = [
+        _continued(runner, group, length, generator) for group in progress(groups, "Writing text")
+    ]
     return [((), {"input_ids": rows}) for rows in torch.cat(written).split(_ROWS_IN_A_CALL)]
 
 
-def _continued(
-    data: Calibration, load: Load, prompts: Tensor, length: int, generator: torch.Generator
-) -> Tensor:
+def _continued(runner: Runner, prompts: Tensor, length: int, generator: torch.Generator) -> Tensor:
     """Plain sampling. The model's own `generate` would draw on torch's global generator."""
-    takes = inspect.signature(data.model.forward).parameters
-    wanted = {key: value for key, value in _OPTIONS.items() if key in takes}
-    text, end = prompts, getattr(data.model.config, "eos_token_id", None)
-    cache: dict[str, Any] = {}  # under whatever name this model takes it
+    options = huggingface.decoding_options(runner.model)
+    text, end = prompts, huggingface.config_value(runner.model, "eos_token_id")
+    cache: dict[str, Any] = {}
     while text.shape[1] < length:
-        out = data.run(
-            ((), {"input_ids": text[:, -1:] if cache else text, **wanted, **cache}), load, {}
-        )
-        logits, cache = (
-            out.logits[:, -1],
-            dict([(key, out[key]) for key in _CACHES if key in out and key in takes][:1]),
-        )
+        out = runner.run(((), {"input_ids": text[:, -1:] if cache else text, **options, **cache}))
+        logits, cache = out.logits[:, -1], huggingface.cache_argument(runner.model, out)
         logits[:, [] if end is None else end] = -torch.inf
         below = logits.softmax(1, torch.float32).cumsum_(1)
         draws = torch.rand(len(below), 1, generator=generator).to(below.device) * below[:, -1:]

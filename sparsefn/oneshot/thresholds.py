@@ -15,7 +15,7 @@ from sparsefn.base.trees import Leaves, Tree
 from sparsefn.base.validation import require_within
 from sparsefn.core.phases import recording_hook, scalar_loss
 from sparsefn.formats.activation import Activation
-from sparsefn.models.graph import batch_arguments
+from sparsefn.models.batches import batch_arguments
 from sparsefn.models.site_selection import At, require_seen
 from sparsefn.models.sites import split_site
 from sparsefn.models.tap import Hook, Tap

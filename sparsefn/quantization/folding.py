@@ -21,8 +21,15 @@ from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models import state as model_state
+from sparsefn.models.batch_norm import (
+    FoldedNorm,
+    fold_statistics,
+    following_norm,
+    require_statistics,
+)
 from sparsefn.models.graph import fused_chains, trace_operations
 from sparsefn.models.weights import weights
+from sparsefn.torch_compat.tracing import is_traced
 
 _OUTPUT = (1, None, None)
 _LEAST_GAIN = 1e-6  # a gain of zero would erase the weights, and its own gradient with them
@@ -45,15 +52,32 @@ class _Pair(NamedTuple):
 def fold_batch_norm(
     model: nn.Module, example: Any, *, freeze: int | None = None, buffers: Leaves | None = None
 ) -> Transform:
-    """Fold each BatchNorm that `sf.analysis.fusions` finds into the weights of the layer before it.
+    """Folds each BatchNorm into the weights of the layer before it, as a runtime would.
 
-    The link takes over those layers' running statistics, and `sf.finalize` ships the layers as a
-    bias alone. In training mode they still normalise by the batch (Krishnamoorthi, 2018).
+    Later links then quantize the weight that is really multiplied. For each output channel:
+
+        scale = gamma / sqrt(running_var + eps)
+        weight' = scale * weight
+        shift = beta - scale * running_mean
+
+    The link takes over those layers' running statistics, and `sf.finalize` ships each BatchNorm as its
+    shift alone. In training mode they still normalise by the batch (Krishnamoorthi, 2018,
+    arXiv:1806.08342). `sf.analysis.fusions` lists the layers that a BatchNorm follows.
 
     Args:
-        example: one batch, on which the model is run once.
+        model: the module, which is run once to find the pairs.
+        example: one batch for that run.
         freeze: the applied updates after which the statistics stand still, and serve in training too.
-        buffers: the statistics to start from, if not the model's own.
+        buffers: the statistics to start from. By default they are the module's at `tx.init`, which
+            raises if its parameters were trained apart from the module.
+
+    Returns:
+        A transform, to chain before `sf.quantize`.
+
+    >>> model = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 3), torch.nn.BatchNorm2d(2)).eval()
+    >>> tx = sf.fold_batch_norm(model, torch.randn(1, 1, 4, 4))
+    >>> sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))["1.weight"]
+    tensor([1., 1.])
     """
     require_count("freeze", 0 if freeze is None else freeze)
     pairs = dict(_pairs(model, example))
@@ -62,7 +86,6 @@ def fold_batch_norm(
             f"{type(model).__name__} has no BatchNorm to fold: one with a weight, a bias and running "
             "statistics, which alone reads a layer's output. Leave fold_batch_norm out."
         )
-    first = {**model_state.buffers(model), **(buffers or {})}
 
     def init(params: Leaves, step: int) -> State:
         require_unsharded(params, "fold_batch_norm")
@@ -70,6 +93,10 @@ def fold_batch_norm(
             raise ValueError(
                 f"the parameters lack {missing[0]!r}. Take them from the folded model."
             )
+        if not is_traced():
+            fix = "Pass the trained ones to sf.fold_batch_norm as buffers="
+            require_statistics(model, {**params, **(buffers or {})}, fix)
+        first = {**model_state.buffers(model), **(buffers or {})}
         layers = {}
         for name, pair in pairs.items():
             mean, variance = (
@@ -86,15 +113,15 @@ def fold_batch_norm(
     def view(params: Leaves, state: State) -> Leaves:
         viewed = {}
         for name, pair in pairs.items():
-            weight, shift, known = params[name], params[pair.leaf("bias")], state["layers"][name]
-            factor = _factor(pair, params, known)
+            weight, shift, running = params[name], params[pair.leaf("bias")], state["layers"][name]
+            factor, folded_shift = _folded(pair, params, running)
             blocks = factor.view(pair.layout.block_grid(weight.shape, _OUTPUT))
             folded = pair.layout.untile(pair.layout.tile(weight, _OUTPUT) * blocks, weight.shape)
             viewed[name] = folded.to(weight.dtype)
             if pair.bias:
                 viewed[pair.bias] = (params[pair.bias] * factor).to(weight.dtype)
             viewed[pair.leaf("weight")] = torch.ones_like(shift)
-            viewed[pair.leaf("bias")] = (shift - known["mean"] * factor).to(shift.dtype)
+            viewed[pair.leaf("bias")] = folded_shift.to(shift.dtype)
         return viewed
 
     def frozen(state: State) -> Tensor | None:
@@ -110,14 +137,16 @@ def fold_batch_norm(
 
     def observe(state: State, seen: Leaves) -> State:
         layers = {}
-        for name, known in state["layers"].items():
+        for name, running in state["layers"].items():
             sums = seen.get(f"{pairs[name].site}.instead")
-            layers[name] = known if sums is None else {**known, "pending": known["pending"] + sums}
+            layers[name] = (
+                running if sums is None else {**running, "pending": running["pending"] + sums}
+            )
         return {**state, "layers": layers}
 
     def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
         layers = {
-            n: _tracked(pairs[n], known, frozen(state)) for n, known in state["layers"].items()
+            n: _tracked(pairs[n], running, frozen(state)) for n, running in state["layers"].items()
         }
         return updates, {"step": state["step"] + 1, "layers": layers}
 
@@ -131,7 +160,7 @@ def fold_batch_norm(
 
     def check(params: Leaves, state: State) -> str | None:
         return describe_mismatch(state, dict.fromkeys(["step", "layers"])) or describe_mismatch(
-            {name: known["mean"] for name, known in state["layers"].items()},
+            {name: running["mean"] for name, running in state["layers"].items()},
             {name: params.get(pair.leaf("bias")) for name, pair in pairs.items()},
         )
 
@@ -154,27 +183,27 @@ def _pairs(model: nn.Module, example: Any) -> Iterator[tuple[str, _Pair]]:
     # In training a second reader may appear, such as an auxiliary head.
     operations = trace_operations(model, example, training=model.training)
     layouts = weights(model, include="*")
-    for layer, *rest in fused_chains(operations).values():
-        if not rest or rest[0].kind != "batch_norm" or layer.weight not in layouts:
+    for chain in fused_chains(operations).values():
+        layer, path = chain[0], following_norm(model, chain)
+        if path is None or layer.weight not in layouts or layer.weight not in layer.leaves:
             continue
-        own, affine = ([x for x in op.operands if isinstance(x, str)] for op in (layer, rest[0]))
-        users = {op.site for op in operations if any(leaf in op.operands for leaf in own + affine)}
-        if len(affine) != 2 or layer.weight not in own or users != {layer.site, rest[0].site}:
+        leaves = {*layer.leaves, *chain[1].leaves}
+        users = {op.site for op in operations if leaves.intersection(op.leaves)}
+        if users != {layer.site, chain[1].site}:
             continue
-        path, bias = affine[0].rpartition(".")[0], next((x for x in own if x != layer.weight), None)
-        module: Any = model.get_submodule(path)
-        if getattr(module, "running_mean", None) is not None:
-            momentum = 0.1 if module.momentum is None else module.momentum
-            yield (
-                layer.weight,
-                _Pair(str(rest[0].site), layouts[layer.weight], bias, path, module.eps, momentum),
-            )
+        bias = next((name for name in layer.leaves if name != layer.weight), None)
+        norm: Any = model.get_submodule(path)
+        momentum = 0.1 if norm.momentum is None else norm.momentum
+        site = str(chain[1].site)
+        yield layer.weight, _Pair(site, layouts[layer.weight], bias, path, norm.eps, momentum)
 
 
-def _factor(pair: _Pair, params: Leaves, known: Leaves) -> Tensor:
+def _folded(pair: _Pair, params: Leaves, running: Leaves) -> FoldedNorm:
     gain = upcast(params[pair.leaf("weight")])
     gain = gain + torch.where(gain.abs() < _LEAST_GAIN, _LEAST_GAIN - gain.detach(), 0.0)
-    return gain * (known["variance"] + pair.eps).rsqrt()
+    return fold_statistics(
+        running["mean"], running["variance"], pair.eps, gain, params[pair.leaf("bias")]
+    )
 
 
 def _identity(pair: _Pair, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -186,7 +215,7 @@ def _normalised(
     pair: _Pair,
     view: Leaves,
     raw: Leaves,
-    known: Leaves,
+    running: Leaves,
     frozen: Tensor | None,
     values: Tensor,
     training: bool,
@@ -196,28 +225,28 @@ def _normalised(
     shifted = F.batch_norm(values, *_identity(pair, shift.detach()), ones, shift, eps=pair.eps)
     if not training:
         return shifted, None
-    factor = _factor(pair, raw, known).view(-1, *[1] * (values.ndim - 2))
+    factor = _folded(pair, raw, running).scale.view(-1, *[1] * (values.ndim - 2))
     unfolded = (values / factor).to(values.dtype)
     gain, bias = raw[pair.leaf("weight")], raw[pair.leaf("bias")]
     by_batch = F.batch_norm(unfolded, None, None, gain, bias, training=True, eps=pair.eps)
     # Sums about the running mean join over micro-batches, and lose no digits.
-    away = upcast(unfolded.detach()) - known["mean"].view(factor.shape)
+    away = upcast(unfolded.detach()) - running["mean"].view(factor.shape)
     axes = (0, *range(2, values.ndim))
-    count = torch.ones_like(known["mean"]) * (values.numel() // values.shape[1])
+    count = torch.ones_like(running["mean"]) * (values.numel() // values.shape[1])
     sums = torch.stack([count, away.sum(axes), away.square().sum(axes)])
     sums = sums.where(sums.isfinite().all(), 0.0)
     return by_batch if frozen is None else torch.where(frozen, shifted, by_batch), sums
 
 
-def _tracked(pair: _Pair, known: Leaves, frozen: Tensor | None) -> Leaves:
-    count, total, squares = known["pending"].unbind()
+def _tracked(pair: _Pair, running: Leaves, frozen: Tensor | None) -> Leaves:
+    count, total, squares = running["pending"].unbind()
     drift = total / count.clamp(min=1)
     variance = (squares - total * drift).clamp(min=0) / (count - 1).clamp(min=1)
     moves = count > 1 if frozen is None else (count > 1) & ~frozen
     return {
-        "mean": torch.where(moves, known["mean"] + pair.momentum * drift, known["mean"]),
+        "mean": torch.where(moves, running["mean"] + pair.momentum * drift, running["mean"]),
         "variance": torch.where(
-            moves, known["variance"].lerp(variance, pair.momentum), known["variance"]
+            moves, running["variance"].lerp(variance, pair.momentum), running["variance"]
         ),
-        "pending": torch.zeros_like(known["pending"]),
+        "pending": torch.zeros_like(running["pending"]),
     }

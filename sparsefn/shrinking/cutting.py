@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from sparsefn.base import trees
 from sparsefn.base.trees import Leaves, Tree
 from sparsefn.base.validation import describe_mismatch, format_names
 from sparsefn.formats.compressed import dense
 from sparsefn.models import runner
 from sparsefn.models import state as model_state
-from sparsefn.models.graph import batch_arguments, eval_mode, output_tensors
+from sparsefn.models.batches import batch_arguments
+from sparsefn.models.isolation import run_in_eval_mode
+from sparsefn.models.outputs import output_tensors
 from sparsefn.models.sites import activation_hooks
 from sparsefn.pruning.channels import Channels, Coupled
 from sparsefn.shrinking.sizes import resize
@@ -75,9 +76,8 @@ def narrowed(model: M, leaves: Leaves, kept: Mapping[Coupled, Tensor]) -> M:
                 (cut.leaf, cut.axis), True
             )
     smaller = dict(leaves)
-    for (name, axis), along in sorted(
-        flags.items(), key=lambda item: item[0][1]
-    ):  # rows are cheaper
+    # Rows go first, because they are cheaper to select.
+    for (name, axis), along in sorted(flags.items(), key=lambda item: item[0][1]):
         smaller[name] = _taken(smaller[name], axis, along.nonzero()[:, 0].to(leaves[name].device))
     narrow = model_state.copy_with(
         model, {n: x.clone() if x is leaves[n] else x for n, x in smaller.items()}
@@ -90,13 +90,10 @@ def difference(model: nn.Module, leaves: Leaves, narrow: nn.Module, example: Any
     """How `narrow` fails to give the output of `model` on `leaves`, if it does."""
 
     def outputs(module: nn.Module, leaves: Leaves) -> Leaves:
-        args, kwargs = batch_arguments(trees.map_tensors(Tensor.clone, example))
-        with eval_mode(module):
-            return output_tensors(
-                runner.call(module, leaves, {}, *args, **kwargs)[0]
-                if leaves
-                else module(*args, **kwargs)
-            )
+        # Not by a Runner, whose own attention lacks the checks of sizes that torch's makes.
+        args, kwargs = runner.copy_call(batch_arguments(example))
+        out, _ = run_in_eval_mode(module, lambda: runner.call(module, leaves, {}, *args, **kwargs))
+        return output_tensors(out)
 
     expected = outputs(model, leaves)
     try:

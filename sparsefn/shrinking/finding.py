@@ -14,11 +14,15 @@ from sparsefn.base import random, trees
 from sparsefn.base.masks import apply_mask, intersect_masks
 from sparsefn.base.selectors import Selector, select
 from sparsefn.base.trees import Leaves
-from sparsefn.models.graph import batch_arguments, eval_mode, output_tensors
+from sparsefn.models import huggingface
+from sparsefn.models.batches import batch_arguments
+from sparsefn.models.isolation import run_in_eval_mode
+from sparsefn.models.outputs import output_tensors
+from sparsefn.models.runner import copy_call
 from sparsefn.models.weights import weights
 from sparsefn.pruning.channels import Channels, Coupled, Cut
+from sparsefn.shrinking.channel_tracer import ChannelTracer
 from sparsefn.shrinking.cutting import difference, narrowed
-from sparsefn.shrinking.following import Follower
 from sparsefn.shrinking.rules import rule_for
 from sparsefn.shrinking.units import FIXED, Labels, Slices, varying
 
@@ -48,8 +52,8 @@ def channels(
     2.weight                 they are the model's output
     """
     params: Leaves = dict(model.named_parameters())
-    example = trees.map_tensors(_telling, example)
-    slices = _followed(model, example)
+    example = trees.map_tensors(_nonzero_copy, example)
+    slices = _trace_channels(model, example)
     wanted = params if include is None else select(include, params)
     unwanted = () if exclude is None else select(exclude, params)
     shapes = {name: tuple(leaf.shape) for name, leaf in (*params.items(), *model.named_buffers())}
@@ -60,7 +64,7 @@ def channels(
             continue
         if not any(cut.role == "reads" for cut in group.cuts):
             cause = cause or "no layer reads them"
-        if group.normed and hasattr(model, "save_pretrained"):
+        if group.normed and huggingface.is_pretrained_model(model):
             cause = cause or "a LayerNorm spans them, and no config could describe the narrower one"
         if cause:
             skipped[name] = cause
@@ -77,25 +81,20 @@ def channels(
     return found
 
 
-def _telling(given: Tensor) -> Tensor:
+def _nonzero_copy(given: Tensor) -> Tensor:
     """A copy. On an input of zeros, a wrong model would pass for a right one."""
     blank = given.is_floating_point() and given.ndim > 1 and not given.any()
     return random.normal(given, 0).to(given.dtype) if blank else given.clone()
 
 
-def _followed(model: nn.Module, example: Any) -> Slices:
-    follower = Follower(dict(model.named_parameters()), dict(model.named_buffers()), rule_for)
-    slices = follower.slices
+def _trace_channels(model: nn.Module, example: Any) -> Slices:
+    tracer = ChannelTracer(dict(model.named_parameters()), dict(model.named_buffers()), rule_for)
+    slices = tracer.slices
 
-    def run(training: bool) -> None:
-        args, kwargs = batch_arguments(trees.map_tensors(Tensor.clone, example))
+    def run() -> None:
+        args, kwargs = copy_call(batch_arguments(example))
         # Inference mode leaves operations whole, and any function mode turns off fused attention.
-        with (
-            eval_mode(model, training),
-            torch.inference_mode(),
-            torch.overrides.BaseTorchFunctionMode(),
-            follower,
-        ):
+        with torch.inference_mode(), torch.overrides.BaseTorchFunctionMode(), tracer:
             out = model(*args, **kwargs)
         if not (results := output_tensors(out)):
             raise ValueError(
@@ -103,17 +102,16 @@ def _followed(model: nn.Module, example: Any) -> Slices:
                 "tensors, in a tuple, a dict or a dataclass."
             )
         for result in results.values():
-            follower.fix(result, "they are the model's output")
+            tracer.fix(result, "they are the model's output")
 
-    run(training=False)
+    run_in_eval_mode(model, run)
     met = {name for name, _ in slices.axes} | set(slices.fixed_leaves)
     if any(leaf.ndim > 1 and name not in met for name, leaf in model.named_parameters()):
-        with contextlib.suppress(
-            Exception
-        ):  # a head that only training runs, which may want more inputs
-            run(training=True)
+        # A head that only training runs, which may want more inputs than the example has.
+        with contextlib.suppress(Exception):
+            run_in_eval_mode(model, run, training=True)
     slices.causes.reverse()
-    for labels in follower.spread:  # what is left of a reshaped tensor must still be a box
+    for labels in tracer.spread:  # what is left of a reshaped tensor must still be a box
         labels = slices.compact(labels)
         slices.tie_along(labels, varying(labels)[1:])
     return slices

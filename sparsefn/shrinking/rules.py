@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsefn.models.tap import tensors_in
-from sparsefn.shrinking.following import Follower, Lost, Rule, Tagged
+from sparsefn.shrinking.channel_tracer import CannotFollow, ChannelTracer, Rule, Tagged
 from sparsefn.shrinking.units import FIXED, Labels, varying
 
 aten = torch.ops.aten
@@ -46,14 +46,16 @@ def _widened(labels: Labels, out: Tensor) -> Labels:
 
 def _whole(tag: Tagged | None) -> Tagged:
     if tag is None:
-        raise Lost
+        raise CannotFollow
     return tag
 
 
-def _layer(f: Follower, x: Tensor, weight: Tensor, bias: Any, reads: int, out: Tensor) -> Tagged:
+def _layer(
+    f: ChannelTracer, x: Tensor, weight: Tensor, bias: Any, reads: int, out: Tensor
+) -> Tagged:
     """A matrix, whose axis `reads` meets the last of `x`."""
     if weight.ndim != 2:
-        raise Lost
+        raise CannotFollow
     inputs, outputs = f.axis(weight, reads, "reads"), f.axis(weight, 1 - reads, "writes")
     if bias is not None:
         f.slices.tie(outputs, f.axis(bias, -1, "follows"))
@@ -61,27 +63,29 @@ def _layer(f: Follower, x: Tensor, weight: Tensor, bias: Any, reads: int, out: T
     return Tagged(_on_axis(outputs, -1, out.ndim))
 
 
-def _linear(f: Follower, func: Any, out: Tensor, x: Tensor, weight: Tensor, bias: Any) -> Tagged:
+def _linear(
+    f: ChannelTracer, func: Any, out: Tensor, x: Tensor, weight: Tensor, bias: Any
+) -> Tagged:
     return _layer(f, x, weight, bias, 1, out)
 
 
 def _addmm(
-    f: Follower, func: Any, out: Tensor, x: Tensor, mat1: Tensor, mat2: Tensor, **_: Any
+    f: ChannelTracer, func: Any, out: Tensor, x: Tensor, mat1: Tensor, mat2: Tensor, **_: Any
 ) -> Tagged:
     return _layer(f, mat1, mat2, x, 0, out)
 
 
-def _matmul(f: Follower, func: Any, out: Tensor, x: Tensor, **others: Tensor) -> Tagged | None:
+def _matmul(f: ChannelTracer, func: Any, out: Tensor, x: Tensor, **others: Tensor) -> Tagged | None:
     (other,) = others.values()
     if f.leaf(other):
         return _layer(f, x, other, None, 0, out)
     if f.leaf(x) or min(x.ndim, other.ndim) < 3:
-        raise Lost
+        raise CannotFollow
     return _by_head(f, out, [x, other])
 
 
 def _attention(
-    f: Follower,
+    f: ChannelTracer,
     func: Any,
     out: Tensor,
     x: Tensor,
@@ -93,12 +97,12 @@ def _attention(
     return _by_head(f, out, [x, key, value, *([] if attn_mask is None else [attn_mask])])
 
 
-def _by_head(f: Follower, out: Tensor, operands: list[Tensor]) -> Tagged | None:
+def _by_head(f: ChannelTracer, out: Tensor, operands: list[Tensor]) -> Tagged | None:
     """Products of activations: only whole matrices of the batch, which are heads, can go."""
     heads: list[tuple[Tensor, Labels | None]] = []
     for operand in operands:
         if f.leaf(operand):
-            raise Lost
+            raise CannotFollow
         if (tag := f.tag(operand)) is None:
             heads.append((operand, None))
             continue
@@ -110,7 +114,7 @@ def _by_head(f: Follower, out: Tensor, operands: list[Tensor]) -> Tagged | None:
 
 
 def _convolution(
-    f: Follower,
+    f: ChannelTracer,
     func: Any,
     out: Tensor,
     x: Tensor,
@@ -135,7 +139,7 @@ def _convolution(
     return Tagged(_on_axis(outputs, 1, out.ndim))
 
 
-def _by_channel(f: Follower, axis: int, x: Tensor, *vectors: Any) -> Labels:
+def _by_channel(f: ChannelTracer, axis: int, x: Tensor, *vectors: Any) -> Labels:
     labels = f.along(x, axis)
     for vector in vectors:
         if vector is not None:
@@ -144,7 +148,7 @@ def _by_channel(f: Follower, axis: int, x: Tensor, *vectors: Any) -> Labels:
 
 
 def _batch_norm(
-    f: Follower,
+    f: ChannelTracer,
     func: Any,
     out: Any,
     x: Tensor,
@@ -158,7 +162,14 @@ def _batch_norm(
 
 
 def _group_norm(
-    f: Follower, func: Any, out: Any, x: Tensor, num_groups: int, weight: Any, bias: Any, **_: Any
+    f: ChannelTracer,
+    func: Any,
+    out: Any,
+    x: Tensor,
+    num_groups: int,
+    weight: Any,
+    bias: Any,
+    **_: Any,
 ) -> Tagged:
     labels = _by_channel(f, 1, x, weight, bias)
     f.slices.tie_along(labels.reshape(num_groups, -1), (1,))
@@ -167,7 +178,7 @@ def _group_norm(
 
 
 def _layer_norm(
-    f: Follower,
+    f: ChannelTracer,
     func: Any,
     out: Any,
     x: Tensor,
@@ -182,32 +193,32 @@ def _layer_norm(
             f.fix(vector)
         return Tagged(tag.labels, False)
     if len(normalized_shape) > 1 or not tag.clean or len(varying(tag.labels)) > 1:
-        raise Lost
+        raise CannotFollow
     labels = _by_channel(f, -1, x, weight, bias)
     f.slices.normed.append(labels)
     f.slices.reshaped.append(labels)
     return Tagged(labels, weight is not None)
 
 
-def _prelu(f: Follower, func: Any, out: Tensor, x: Tensor, weight: Tensor) -> Tagged:
+def _prelu(f: ChannelTracer, func: Any, out: Tensor, x: Tensor, weight: Tensor) -> Tagged:
     tag = _whole(f.tag(x))
     return tag if weight.numel() == 1 else Tagged(_by_channel(f, 1, x, weight), tag.clean)
 
 
-def _same(f: Follower, func: Any, out: Tensor, x: Tensor, **_: Any) -> Tagged | None:
+def _same(f: ChannelTracer, func: Any, out: Tensor, x: Tensor, **_: Any) -> Tagged | None:
     if f.leaf(x) and out is not x:
         return _pointwise(f, aten.clone.default, out, x=x)
     return f.tag(x)
 
 
-def _nothing(f: Follower, func: Any, out: Any, **_: Any) -> None:
+def _nothing(f: ChannelTracer, func: Any, out: Any, **_: Any) -> None:
     """It reads only a dtype or a device."""
 
 
-def _pointwise(f: Follower, func: Any, out: Any, **arguments: Any) -> Tagged | None:
+def _pointwise(f: ChannelTracer, func: Any, out: Any, **arguments: Any) -> Tagged | None:
     operands = tensors_in(list(arguments.values()))
     if not isinstance(out, Tensor):
-        raise Lost
+        raise CannotFollow
 
     tags = {
         id(x): Tagged(_widened(t.labels, out), t.clean)
@@ -237,7 +248,7 @@ def _pointwise(f: Follower, func: Any, out: Any, **arguments: Any) -> Tagged | N
     return Tagged(labels, not func(first, **rest).any())
 
 
-def _joined(f: Follower, operands: list[tuple[Tensor, Labels | None]]) -> Labels:
+def _joined(f: ChannelTracer, operands: list[tuple[Tensor, Labels | None]]) -> Labels:
     """The labels of operands that line up. Beside one with none, an axis can only go whole."""
     labels = max((own for _, own in operands if own is not None), key=lambda own: len(varying(own)))
     outermost = set(varying(labels)[:1])
@@ -257,7 +268,7 @@ def _joined(f: Follower, operands: list[tuple[Tensor, Labels | None]]) -> Labels
 
 
 def _collapsed(
-    f: Follower, labels: Labels, axes: tuple[int, ...], cause: str | None = None
+    f: ChannelTracer, labels: Labels, axes: tuple[int, ...], cause: str | None = None
 ) -> Labels:
     """Labels for an operation that needs every index along `axes`."""
     axes = tuple(axis % labels.ndim for axis in axes if labels.ndim)
@@ -267,7 +278,7 @@ def _collapsed(
     return f.slices.tie_along(labels, axes)
 
 
-def _across(f: Follower, func: Any, out: Any, x: Tensor, dim: Any = None, **_: Any) -> Tagged:
+def _across(f: ChannelTracer, func: Any, out: Any, x: Tensor, dim: Any = None, **_: Any) -> Tagged:
     """Reductions, softmax, and picking by index along an axis."""
     tag, result = _whole(f.tag(x)), tensors_in([out])[0]
     axes = (
@@ -284,31 +295,33 @@ def _across(f: Follower, func: Any, out: Any, x: Tensor, dim: Any = None, **_: A
     return Tagged(labels, tag.clean and "softmax" not in f.operation)
 
 
-def _spatial(f: Follower, func: Any, out: Any, x: Tensor, **_: Any) -> Tagged:
+def _spatial(f: ChannelTracer, func: Any, out: Any, x: Tensor, **_: Any) -> Tagged:
     tag, axes = _whole(f.tag(x)), int(f.operation.partition("d_")[0].removesuffix("d")[-1])
     return Tagged(_collapsed(f, tag.labels, tuple(range(-axes, 0))), tag.clean)
 
 
-def _padded(f: Follower, func: Any, out: Tensor, x: Tensor, value: Any = None, **_: Any) -> Tagged:
+def _padded(
+    f: ChannelTracer, func: Any, out: Tensor, x: Tensor, value: Any = None, **_: Any
+) -> Tagged:
     tag, grown = _whole(f.tag(x)), tuple(a for a in range(x.ndim) if out.shape[a] != x.shape[a])
     return Tagged(_collapsed(f, tag.labels, grown), tag.clean and not value)
 
 
-def _moved(f: Follower, func: Any, out: Tensor, x: Tensor, **arguments: Any) -> Tagged:
+def _moved(f: ChannelTracer, func: Any, out: Tensor, x: Tensor, **arguments: Any) -> Tagged:
     tag = _whole(f.tag(x))
     return Tagged(func(torch.from_numpy(tag.labels.copy()), **arguments).numpy(), tag.clean)
 
 
-def _expanded(f: Follower, func: Any, out: Tensor, x: Tensor, **_: Any) -> Tagged | None:
+def _expanded(f: ChannelTracer, func: Any, out: Tensor, x: Tensor, **_: Any) -> Tagged | None:
     tag = _whole(f.tag(x))
     f.slices.reshaped.append(tag.labels)
     return Tagged(_widened(tag.labels, out), tag.clean)
 
 
-def _reshaped(f: Follower, func: Any, out: Tensor, x: Tensor, **_: Any) -> Tagged:
+def _reshaped(f: ChannelTracer, func: Any, out: Tensor, x: Tensor, **_: Any) -> Tagged:
     tag = _whole(f.tag(x))
     if x.dtype != out.dtype or not x.numel():
-        raise Lost
+        raise CannotFollow
     if f.operation not in ("flatten", "squeeze", "unsqueeze"):
         f.slices.reshaped.append(tag.labels)
     # Axes that keep their size, at either end, need not be spelled out.
@@ -321,13 +334,13 @@ def _reshaped(f: Follower, func: Any, out: Tensor, x: Tensor, **_: Any) -> Tagge
 
 
 def _pieces(
-    f: Follower, func: Any, out: list[Tensor], x: Tensor, dim: int, **_: Any
+    f: ChannelTracer, func: Any, out: list[Tensor], x: Tensor, dim: int, **_: Any
 ) -> list[Tagged]:
     tag = _whole(f.tag(x))
     if tag.labels.shape[dim] == 1 or f.operation == "unbind":
         return [_across(f, func, out, x, dim)] * len(out)
     if len({piece.shape for piece in out}) > 1:
-        raise Lost
+        raise CannotFollow
     first, *others = np.split(tag.labels, len(out), dim)
     for other in others:  # equal pieces must stay equal
         f.slices.tie(first, other)
@@ -336,12 +349,14 @@ def _pieces(
     return [Tagged(first, tag.clean)] * len(out)
 
 
-def _concatenated(f: Follower, func: Any, out: Tensor, x: list[Tensor], dim: int) -> Tagged | None:
+def _concatenated(
+    f: ChannelTracer, func: Any, out: Tensor, x: list[Tensor], dim: int
+) -> Tagged | None:
     parts, dim = [part for part in x if part.numel()], dim % out.ndim
     tags = [f.tag(part) for part in parts]
     known = [tag for tag in tags if tag is not None]
     if not known or any(map(f.leaf, parts)):
-        raise Lost
+        raise CannotFollow
     clean = all(tag.clean for tag in known)
     if any(axis != dim for tag in known for axis in varying(tag.labels)):
         flat = [None if tag is None else f.slices.tie_along(tag.labels, (dim,)) for tag in tags]
@@ -353,7 +368,7 @@ def _concatenated(f: Follower, func: Any, out: Tensor, x: list[Tensor], dim: int
     return Tagged(_on_axis(np.concatenate(rows), dim, out.ndim), clean)
 
 
-def _embedding(f: Follower, func: Any, out: Tensor, x: Tensor, **_: Any) -> Tagged:
+def _embedding(f: ChannelTracer, func: Any, out: Tensor, x: Tensor, **_: Any) -> Tagged:
     f.fix(x, "they are an embedding's")
     return Tagged(_on_axis(f.axis(x, 1, "follows"), -1, out.ndim)) if f.leaf(x) else _whole(None)
 

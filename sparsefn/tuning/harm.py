@@ -6,6 +6,7 @@ can make up for through the layer's other inputs.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -15,10 +16,11 @@ from sparsefn.base.dtypes import upcast
 from sparsefn.base.layout import Layout
 from sparsefn.base.progress import progress
 from sparsefn.base.trees import Leaves
-from sparsefn.models import runner
-from sparsefn.models.graph import eval_mode
-from sparsefn.models.lockstep import ModelVariant, copied
-from sparsefn.oneshot.calibration import Calibration, main_output
+from sparsefn.models import huggingface, runner
+from sparsefn.models.batches import Call
+from sparsefn.models.isolation import run_in_eval_mode
+from sparsefn.models.outputs import main_output
+from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.layerwise import layer_statistics
 from sparsefn.quantization.fitting import fit_grid
 from sparsefn.quantization.scales import least_squares
@@ -53,19 +55,21 @@ def _fisher(data: Calibration, names: list[str]) -> Leaves:
     model, calls = data.model, data.calls[:: -(-len(data.calls) // _MOST_CALLS)]
     leaves = {name: data.dense(name).detach().requires_grad_() for name in names}
     sums = {name: upcast(torch.zeros_like(leaf)) for name, leaf in leaves.items()}
-    with eval_mode(model), torch.enable_grad():
-        # A few probes of few calls would be mostly chance.
-        for at, call in enumerate(
-            progress(list(calls) * max(1, 8 // len(calls)), "Weighing layers")
-        ):
-            args, kwargs = copied(call, data.device)
-            if (out := main_output(runner.call(model, leaves, {}, *args, **kwargs)[0])) is None:
-                raise ValueError("the model gives no floating output by which to weigh its layers")
-            probe = _probe(out.detach(), getattr(model, "can_generate", bool)(), at)
-            grads = torch.autograd.grad(out, list(leaves.values()), probe, allow_unused=True)
-            for name, grad in zip(leaves, grads, strict=True):
-                if grad is not None:
-                    sums[name].addcmul_(grad, grad)
+
+    @torch.enable_grad()
+    def accumulate(call: Call, seed: int) -> None:
+        args, kwargs = runner.copy_call(call, data.device)
+        if (out := main_output(runner.call(model, leaves, {}, *args, **kwargs)[0])) is None:
+            raise ValueError("the model gives no floating output by which to weigh its layers")
+        probe = _probe(out.detach(), huggingface.can_generate(model), seed)
+        grads = torch.autograd.grad(out, list(leaves.values()), probe, allow_unused=True)
+        for name, grad in zip(leaves, grads, strict=True):
+            if grad is not None:
+                sums[name].addcmul_(grad, grad)
+
+    # A few probes of few calls would be mostly chance.
+    for seed, call in enumerate(progress(list(calls) * max(1, 8 // len(calls)), "Weighing layers")):
+        run_in_eval_mode(model, functools.partial(accumulate, call, seed))
     return sums
 
 
@@ -86,9 +90,7 @@ def _unexplained(data: Calibration, goals: dict[str, Goal]) -> Leaves:
     some = Calibration(
         data.model, data.calls[:: -(-len(data.calls) // _MOST_CALLS)], data.dense, data.device
     )
-    layers = (
-        layer_statistics(some, goals, ModelVariant(data.dense), evens_rows=True) if goals else ()
-    )
+    layers = layer_statistics(some, goals, data.runner(), evens_rows=True) if goals else ()
     for goal, _, statistics in progress(layers, "Reading inputs", len(goals)):
         norms = statistics.gram.diagonal(dim1=1, dim2=2).sqrt().clamp(min=1e-12)[:, None]
         unit = statistics.gram / norms / norms.mT

@@ -19,7 +19,7 @@ from sparsefn.core.finalize import finalize
 from sparsefn.export.torch.module import module
 from sparsefn.models import state as model_state
 from sparsefn.models.batches import Call
-from sparsefn.models.graph import eval_mode
+from sparsefn.models.runner import Runner
 from sparsefn.models.weights import embedding_names
 from sparsefn.oneshot.run import oneshot
 from sparsefn.tuning.options import Option, recipe_for
@@ -36,17 +36,16 @@ def layer_seconds(
     layers = {name: model.get_submodule(name.rpartition(".")[0]) for name in layouts}
     heads = {layer.weight: layer for layer in model.modules() if isinstance(layer, nn.Linear)}
     tables = embedding_names(model)
-    for name in (
-        tables & layers.keys()
-    ):  # a lookup takes no time, but a head that is tied to it does
+    # A lookup takes no time, but a head that is tied to it does.
+    for name in tables & layers.keys():
         layers[name] = heads.get(model.get_parameter(name), nn.Identity())
     inputs: dict[nn.Module, list[Tensor]] = {layer: [] for layer in layers.values()}
-    with contextlib.ExitStack() as hooks, eval_mode(model):
+    with contextlib.ExitStack() as hooks:
         for layer in inputs:
             hooks.enter_context(
                 layer.register_forward_pre_hook(lambda m, args: inputs[m].extend(args[:1]))
             )
-        model(*call[0], **call[1])
+        Runner.of(model).run(call)
     known: dict[Any, Tensor] = {}
     rows = []
     for name, layer in progress(layers.items(), "Timing kernels"):

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from sparsefn.base.trees import Tree
 from sparsefn.models import runner
-from sparsefn.models.graph import eval_mode
+from sparsefn.models.isolation import run_in_eval_mode
 from sparsefn.models.runner import apply
 from sparsefn.storage.files import load, save
 
@@ -51,9 +52,10 @@ def score_of(model: nn.Module, small: Tree, evaluate: Evaluate) -> float:
 
     def forward(params: Tree, /, *args: Any, **kwargs: Any) -> Any:
         next(calls)
-        return runner.call(model, params, {}, *args, **kwargs)[0]
+        # Each call takes its own turn on the model, so `evaluate` may make them from other threads.
+        return run_in_eval_mode(model, lambda: runner.call(model, params, {}, *args, **kwargs)[0])
 
-    with eval_mode(model):
+    with torch.no_grad(), torch.random.fork_rng([]):
         score = evaluate(apply(forward, small))
     try:
         score = -math.inf if math.isnan(score) else float(score)

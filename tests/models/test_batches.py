@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import sparsefn as sf
+from sparsefn.models.batches import call_of
 from tests.architectures import tiny, tokens
 from tests.support import INT8, assert_near
 
@@ -31,3 +32,49 @@ def test_no_batches_are_refused():
     model = torch.nn.Linear(2, 2)
     with pytest.raises(ValueError, match="batches is empty"):
         sf.oneshot(sf.prune("weight", 0.5), sf.params(model), model=model, batches=[])
+
+
+X, CLASSES = torch.ones(4, 6), torch.tensor([0, 1, 1, 0])
+MASK = torch.ones(4, 6, dtype=torch.long)
+
+
+def module_with(forward):
+    module = torch.nn.Module()
+    module.forward = forward
+    return module
+
+
+@pytest.mark.parametrize(
+    ("forward", "batch", "arguments"),
+    [
+        (lambda x: x, [X, CLASSES], 1),
+        (lambda x: x, (X, X, CLASSES), 1),
+        (lambda x, other: x, [X, CLASSES], 2),
+        (lambda x, labels=None: x, [X, CLASSES], 2),
+        (lambda x, lengths=None: x, [X, CLASSES], 2),
+        (lambda x, hidden=None: x, (X, X), 2),
+        (lambda x, features=False: x, [X, CLASSES], 1),
+        (lambda x, mask=None: x, [X, CLASSES], 1),
+        (lambda x, mask=None: x, [X, 7 * MASK], 1),
+        (lambda x, mask=None: x, [X, MASK], 2),
+        (lambda x, mask=None, token_type_ids=None: x, [X, MASK, CLASSES], 2),
+        (lambda x: x, {"x": X, "label": CLASSES}, 1),
+        (lambda x, mask=None: x, [{"x": X, "mask": MASK}, CLASSES], 2),
+    ],
+)
+def test_labels_reach_only_an_argument_that_is_meant_for_them(forward, batch, arguments):
+    args, kwargs = call_of(module_with(forward), batch)
+    assert len(args) + len(kwargs) == arguments
+
+
+@pytest.mark.parametrize("batch", [(X, CLASSES), [X, X]])
+def test_what_could_be_labels_or_an_optional_argument_is_refused(batch):
+    with pytest.raises(ValueError, match="optional argument 'condition'"):
+        call_of(module_with(lambda x, condition=None: x), batch)
+
+
+def test_a_loader_with_labels_calibrates_as_its_inputs_do():
+    model, x = torch.nn.Linear(6, 2), torch.randn(16, 6)
+    loader = torch.utils.data.DataLoader(list(zip(x, range(16), strict=True)), 8)
+    tx, params = sf.prune("weight", 0.5), sf.params(model)
+    assert_near(*(sf.oneshot(tx, params, model=model, batches=b) for b in (loader, x.split(8))))

@@ -75,3 +75,48 @@ def test_call_leaves_a_module_registered_under_two_names_whole():
     params = {"0.weight": 2 * torch.eye(2), "0.bias": torch.zeros(2)}
     assert_same(sf.call(model, params, {}, torch.ones(2))[0], torch.full((2,), 4.0))
     assert layer.weight is weight
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        lambda: sf.threshold_activations("1.weight", 0.5),
+        lambda: sf.quantize_activations("1.weight", sf.formats.integer(4)),
+    ],
+)
+def test_load_into_refuses_to_drop_what_is_done_to_activations(link):
+    model, tx = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), link()
+    small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model), model=model, batches=[torch.eye(4)]))
+    before = sf.params(model)
+    with pytest.raises(ValueError, match=r"'1\.weight'.*sf\.apply.*sf\.dense"):
+        sf.load_into(model, {**small, "0.bias": torch.ones(4)})
+    assert_same(sf.params(model), before)
+    sf.load_into(model, sf.dense(small))
+
+
+def test_load_into_runs_8_bit_activations_in_float():
+    model, x = nn.Linear(4, 4), torch.randn(64, 4)
+    tx = sf.quantize("weight", sf.formats.integer(8), activations=sf.formats.integer(8))
+    small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model), model=model, batches=[x]))
+    sf.load_into(model, small)
+    assert_same(sf.params(model), sf.dense(small))
+
+
+def test_weights_on_one_storage_load_only_if_they_agree():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight.data = model[0].weight.data.T
+    before, weight = sf.params(model), torch.randn(4, 4)
+    with pytest.raises(ValueError, match=r"'0\.weight' shares memory with '1\.weight'"):
+        sf.load_into(model, {**before, "0.weight": weight, "1.weight": weight})
+    assert_same(sf.params(model), before)
+    sf.load_into(model, agreeing := {**before, "0.weight": weight, "1.weight": weight.T})
+    assert_same(sf.params(model), agreeing)
+
+
+def test_weights_side_by_side_in_one_storage_load():
+    model, tree = mlp(), sf.params(mlp())
+    nn.utils.vector_to_parameters(
+        nn.utils.parameters_to_vector(model.parameters()), model.parameters()
+    )
+    sf.load_into(model, tree)
+    assert_same(sf.params(model), tree)

@@ -456,7 +456,7 @@ def test_loops_and_branches_lose_no_rows_and_batches_stay_as_they_were(branch):
     ("batch", "message"),
     [
         (torch.full((3, 4), torch.nan), "input of 'weight' is mostly NaN"),
-        ([torch.ones(3, 4), torch.ones(3)], "leave labels out"),
+        ({"x": torch.ones(3, 4)}, "does not fit Linear.forward"),
     ],
 )
 def test_bad_batches_are_refused(batch, message):

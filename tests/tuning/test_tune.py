@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import sparsefn as sf
-from sparsefn.oneshot.calibration import main_output
+from sparsefn.models.outputs import main_output
 from sparsefn.tuning import latency
 from sparsefn.tuning.allocating import allocate
 from tests import architectures

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsefn.analysis.running import Sides, Version, calls_in, relative, sites_of
+from sparsefn.analysis.arguments import Sides, calls_in, runner_for, sites_of
 from sparsefn.base import trees
 from sparsefn.base.dtypes import upcast
 from sparsefn.base.masks import apply_mask
@@ -22,8 +22,8 @@ from sparsefn.base.table import Table
 from sparsefn.base.trees import Tree
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models import state as model_state
+from sparsefn.models.outputs import main_output
 from sparsefn.models.weights import product_names, weights
-from sparsefn.oneshot.calibration import main_output
 from sparsefn.quantization.weights import require_finite
 from sparsefn.storage.files import save
 
@@ -45,14 +45,19 @@ def capture(
         tree: parameters or a finalized tree, in place of the model's own weights.
         folder: write a file for each call, for `sf.load`, and return their paths under "files".
     """
-    sites, version = sites_of(model, where, at), Version(model, tree)
+    sites, runner = sites_of(model, where, at), runner_for(model, tree)
     names = dict.fromkeys(name.rpartition(":")[0] for name in sites)
-    found: dict[str, Any] = {name: version.load(name).cpu().clone() for name in names}
+    found: dict[str, Any] = {name: runner.load(name).cpu().clone() for name in names}
     kept: dict[str, list[Tensor]] = collections.defaultdict(list)
     if folder is not None:
         if any(Path(folder).glob("call-*.safetensors")):
             raise FileExistsError(
                 f"{folder} holds an earlier capture. Name another folder, or empty it."
+            )
+        if Path(folder, "weights.safetensors").exists():
+            raise ValueError(
+                f"{folder} already holds a weights.safetensors, which the capture would replace. "
+                "Name another folder."
             )
         save(Path(folder, "weights.safetensors"), found)
         found = {"files": [Path(folder, "weights.safetensors")]}
@@ -61,8 +66,9 @@ def capture(
         kept[name].append(values.to("cpu", copy=True))
         return values
 
+    runner = runner.watching({site: functools.partial(keep, name) for name, site in sites.items()})
     for count, call in enumerate(calls_in(model, batches, "Capturing")):
-        version.run(call, {site: functools.partial(keep, name) for name, site in sites.items()})
+        runner.run(call)
         if folder is not None:
             found["files"].append(Path(folder, f"call-{count:06}.safetensors"))
             save(found["files"][-1], dict(kept))
@@ -80,7 +86,7 @@ def compare(model: nn.Module, small: Tree, batches: Iterable[Any]) -> Table:
     names = [name for name, leaf in leaves.items() if isinstance(leaf, Compressed)] or [
         name for name, leaf in model.named_parameters() if leaf.ndim > 1
     ]
-    exact, rough = Version(model), Version(model, leaves)
+    exact, compressed = runner_for(model), runner_for(model, leaves)
     waiting: dict[str, list[Tensor]] = collections.defaultdict(list)
     sums: dict[str, Tensor] = {}
 
@@ -90,26 +96,29 @@ def compare(model: nn.Module, small: Tree, batches: Iterable[Any]) -> Table:
 
     def check(site: str, values: Tensor) -> Tensor:
         if waiting[site] and (wanted := waiting[site].pop(0)).shape == values.shape:
-            sums[site] = sums.get(site, 0) + squares(values, wanted)
+            sums[site] = sums.get(site, 0) + squared_sums(values, wanted)
         return values
 
     # The rows that reach a stack of experts are in an order that routing changes.
     layouts = weights(model, include="*")
     products = {name for name in product_names(model) if not layouts[name].stack_axis}
-    sites = [site for name in names if name in products for site in (name, f"{name}:output")]
+    layers = [name for name in names if name in products]
     for call in calls_in(model, batches, "Comparing layers"):
-        for version, watch in ((exact, keep), (rough, check)):
-            out = main_output(
-                version.run(call, {site: functools.partial(watch, site) for site in sites}, names)
-            )
+        for runner, watch in ((exact, keep), (compressed, check)):
+            # Inputs are compared before they are rounded, and outputs after.
+            inputs = {name: functools.partial(watch, name) for name in layers}
+            results = {f"{n}:output": functools.partial(watch, f"{n}:output") for n in layers}
+            out = main_output(runner.watching(inputs, first=True).watching(results).run(call))
             watch("", torch.zeros(()) if out is None else out)
         waiting.clear()
     order = {site: at for at, site in enumerate(sums)}
     rows = {}
     for name in sorted(names, key=lambda name: order.get(name, -1)):
-        rows[name] = row = {"weight_error": relative(squares(rough.load(name), exact.load(name)))}
+        rows[name] = row = {
+            "weight_error": relative_error(squared_sums(compressed.load(name), exact.load(name)))
+        }
         if name in sums:
-            given, made = relative(sums[name]), relative(sums[f"{name}:output"])
+            given, made = relative_error(sums[name]), relative_error(sums[f"{name}:output"])
             decibels = float(-20 * torch.tensor(made).log10())
             row |= {
                 "input_error": given,
@@ -117,7 +126,7 @@ def compare(model: nn.Module, small: Tree, batches: Iterable[Any]) -> Table:
                 "added": made - given,
                 "decibels": decibels,
             }
-    return Table(rows, "Errors", {"output_error": relative(sums.get("", [0, 1]))})
+    return Table(rows, "Errors", {"output_error": relative_error(sums.get("", [0, 1]))})
 
 
 def set_weight(small: Tree, name: str, value: Tensor, *, exactly: bool = False) -> Tree:
@@ -153,7 +162,13 @@ def set_weight(small: Tree, name: str, value: Tensor, *, exactly: bool = False) 
     )
 
 
-def squares(found: Tensor, wanted: Tensor) -> Tensor:
+def relative_error(sums: Any) -> float:
+    """The relative error, from what `squared_sums` gave or from a sum of such pairs."""
+    error, size = torch.as_tensor(sums, dtype=torch.float64)
+    return float((error / size).sqrt()) if error else 0.0
+
+
+def squared_sums(found: Tensor, wanted: Tensor) -> Tensor:
     """The summed squares of the error, and of `wanted`, where that is finite."""
     finite = wanted.isfinite()
     wanted = upcast(wanted).where(finite, 0)

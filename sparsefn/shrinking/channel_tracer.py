@@ -12,15 +12,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsefn.base.trees import Leaves
 from sparsefn.models.tap import tensors_in
 from sparsefn.pruning.channels import Role
 from sparsefn.shrinking.units import FIXED, Labels, Slices, varying
+from sparsefn.torch_compat.dispatch import DispatchMode, argument_defaults, is_mutating, storage_id
 
 
 class Tagged(NamedTuple):
@@ -31,27 +30,27 @@ class Tagged(NamedTuple):
 
 
 Rule = Callable[..., "Tagged | list[Tagged] | None"]
-"""`(follower, func, out, **arguments)`. It raises `Lost` if it cannot follow this call."""
+"""`(tracer, func, out, **arguments)`. It raises `CannotFollow` if it cannot follow this call."""
 
 
-class Lost(Exception):
-    pass
+class CannotFollow(Exception):
+    """A rule cannot say where this call's channels go, so they must all stay."""
 
 
-class Follower(TorchDispatchMode):
+class ChannelTracer(DispatchMode):
+    """While it is active, labels every activation and collects the ties between `slices`."""
+
     def __init__(
         self, params: Leaves, buffers: Leaves, rule_for: Callable[[Any], Rule | None]
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.slices, self.rule_for, self.buffers = Slices(), rule_for, buffers
         self.tags: Any = WeakIdKeyDictionary()
         self.spread: list[Labels] = []  # labels that varied along several axes
         self.operation = ""
-        self._leaves = {_memory(x): (n, x) for n, x in {**buffers, **params}.items() if x.numel()}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:  # which would take a second to import
-        return False
+        self._leaves = {
+            storage_id(x): (n, x) for n, x in {**buffers, **params}.items() if x.numel()
+        }
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, rule = kwargs or {}, self.rule_for(func)
@@ -63,15 +62,15 @@ class Follower(TorchDispatchMode):
         results = tensors_in([out])
         if not results or not any(x in self.tags or self.leaf(x) for x in operands):
             return out
-        written = operands[0] if func._schema.is_mutable else None
+        written = operands[0] if is_mutating(func) else None
         if written is None and func.is_view and self.leaf(results[0]):
             return out  # a view of a leaf says by its strides which part it is
         self.operation = func.overloadpacket.__name__
         try:
             if rule is None or (written is not None and self._is_part(written)):
-                raise Lost
+                raise CannotFollow
             tags = rule(self, func, out, **_named(func, args, kwargs))
-        except Lost:
+        except CannotFollow:
             tags = None
             for operand in operands:
                 self.fix(operand)
@@ -81,7 +80,7 @@ class Follower(TorchDispatchMode):
 
     def leaf(self, values: Tensor) -> tuple[str, Tensor] | None:
         """The parameter or buffer that `values` is a view of."""
-        return self._leaves.get(_memory(values))
+        return self._leaves.get(storage_id(values))
 
     def tag(self, values: Any) -> Tagged | None:
         return self.tags.get(values) if isinstance(values, Tensor) else None
@@ -96,7 +95,7 @@ class Follower(TorchDispatchMode):
     def axis(self, values: Tensor, axis: int, role: Role) -> Labels:
         """The slices along one axis of a leaf, or of a view of one."""
         if (found := self.leaf(values)) is None:
-            raise Lost
+            raise CannotFollow
         (name, leaf), size = found, values.shape[axis]
         role = "buffer" if name in self.buffers else role
         offset = values.storage_offset() - leaf.storage_offset()
@@ -111,7 +110,7 @@ class Follower(TorchDispatchMode):
                 whole = self.slices.of(name, own, length, role)
                 self.slices.reshaped.append(whole)
                 return whole[at : at + size]
-        raise Lost
+        raise CannotFollow
 
     def along(self, values: Tensor, axis: int) -> Labels:
         """The labels of an activation whose channels a layer takes to lie along `axis`."""
@@ -124,8 +123,8 @@ class Follower(TorchDispatchMode):
 
     def _is_part(self, written: Tensor) -> bool:
         """Writing into a view changes a tensor whose labels would not follow."""
-        memory = _memory(written)
-        others = [x for x in self.tags if x is not written and _memory(x) == memory]
+        memory = storage_id(written)
+        others = [x for x in self.tags if x is not written and storage_id(x) == memory]
         if others or written.numel() * written.itemsize < written.untyped_storage().nbytes():
             for other in others:
                 self.fix(other)
@@ -142,10 +141,6 @@ class Follower(TorchDispatchMode):
         self.tags[result] = tag
 
 
-def _memory(values: Tensor) -> int | None:
-    return int(values.untyped_storage()._cdata) if values.layout == torch.strided else None
-
-
 def _named(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     defaults = _defaults(func)
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
@@ -154,4 +149,5 @@ def _named(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 @functools.cache
 def _defaults(func: Any) -> dict[str, Any]:
     """The arguments of an operator. The first is always called `x`."""
-    return {a.name if at else "x": a.default_value for at, a in enumerate(func._schema.arguments)}
+    arguments = argument_defaults(func).items()
+    return {name if at else "x": default for at, (name, default) in enumerate(arguments)}

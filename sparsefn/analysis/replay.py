@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from sparsefn.base.matmul import product
-from sparsefn.models.tap import PRODUCTS, Hook, tensors_in
+from sparsefn.models.layer_call import PRODUCTS, decode_call
+from sparsefn.models.tap import Hook, tensors_in
+from sparsefn.torch_compat.dispatch import copy_on_write
 
 T = TypeVar("T")
 # Each gives one new tensor, and changes nothing that a later operation reads.
@@ -60,8 +61,9 @@ class Replay(TorchFunctionMode):
             return func(*args, **kwargs)
         if self.changed is not None and not self.diverged:
             self.at += 1
-            return torch._lazy_clone(self.kept[self.at - 1])  # copied only if it is written to
-        out = product(func, list(args), kwargs)
+            return copy_on_write(self.kept[self.at - 1])
+        layer = decode_call(func, args, kwargs)
+        out = func(*args, **kwargs) if layer is None else layer.run_fast()
         if self.changed is None:
             self.kept.append(out.clone())
         return out

@@ -1,0 +1,144 @@
+"""What sparsefn knows of the models of transformers. Nothing here imports that library.
+
+Every function accepts any module, and gives a neutral answer for one that is not from transformers.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from sparsefn.base.layout import Layout
+
+ATTENTION_MASKS = ("attention_mask", "decoder_attention_mask")
+IGNORED_LABEL = -100
+HEAD_COUNT = re.compile(r"(?!.*(dim|size|group|per))(.*heads?|nh|h)")
+"""The names under which modules and configs store a number of attention heads."""
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values")
+_CONFIG_WIDTHS = frozenset(
+    """intermediate_size n_inner hidden_dim d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_sizes
+    embedding_size ffn_hidden_size""".split()
+)
+
+
+def is_pretrained_model(model: nn.Module) -> bool:
+    """Whether the model is saved with a config that must describe it."""
+    return hasattr(model, "save_pretrained")
+
+
+def config_value(model: nn.Module, key: str, default: Any = None) -> Any:
+    return getattr(getattr(model, "config", None), key, default)
+
+
+def is_encoder_decoder(model: nn.Module) -> bool:
+    return bool(config_value(model, "is_encoder_decoder"))
+
+
+def can_generate(model: nn.Module) -> bool:
+    return hasattr(model, "can_generate") and bool(model.can_generate())  # type: ignore[operator]
+
+
+def is_causal_language_model(model: nn.Module) -> bool:
+    return can_generate(model) and not is_encoder_decoder(model)
+
+
+def body_prefix(model: nn.Module) -> str:
+    """The start of the names in the model's body, which some checkpoints leave out."""
+    return f"{getattr(model, 'base_model_prefix', '')}."
+
+
+def without_cache(model: nn.Module, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """`kwargs` with the KV cache turned off, unless they ask for it."""
+    if config_value(model, "use_cache") and "use_cache" in _arguments(model):
+        return {"use_cache": False, **kwargs}
+    return dict(kwargs)
+
+
+def decoding_options(model: nn.Module) -> dict[str, Any]:
+    """The keywords that make a language model return its KV cache and only the last logits."""
+    options = {"use_cache": True, "logits_to_keep": 1}
+    return {key: value for key, value in options.items() if key in _arguments(model)}
+
+
+def cache_argument(model: nn.Module, out: Mapping[str, Any]) -> dict[str, Any]:
+    """The KV cache in an output, under the keyword by which the model takes it back."""
+    keys = [key for key in _CACHE_ARGUMENTS if key in out and key in _arguments(model)]
+    return {key: out[key] for key in keys[:1]}
+
+
+def is_cache(value: Any) -> bool:
+    return hasattr(value, "get_seq_length")
+
+
+def head_parameters(path: str, module: nn.Module) -> list[Tensor]:
+    """The parameters of the language-model head that `module` is, or that it declares."""
+    found: list[Tensor] = []
+    if path.rpartition(".")[2] == "lm_head":
+        found += module.parameters(recurse=False)
+    head = getattr(module, "get_output_embeddings", lambda: None)()
+    return [*found, *head.parameters()] if isinstance(head, nn.Module) else found
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """Whether this is GPT-2's linear layer, whose weight is `[in, out]`."""
+    return type(module).__name__ == "Conv1D"
+
+
+def experts_layout(module: nn.Module, leaf: Tensor) -> Layout | None:
+    """The layout of `leaf` if it is a whole mixture of experts, stacked in one tensor."""
+    kind = type(module).__name__
+    if not kind.endswith("Experts") or leaf.ndim != 3:
+        return None
+    transposed = getattr(module, "is_transposed", kind == "Llama4TextExperts")  # [expert, in, out]
+    return Layout(transposed, stack=len(leaf), stack_axis=True)
+
+
+def resize_config(
+    config: Any,
+    widths: Mapping[int, set[tuple[tuple[int, int], str]]],
+    heads: set[tuple[int, int]],
+) -> None:
+    """Updates, in place, each width and number of heads of which every layer has lost alike.
+
+    Args:
+        config: the config of the smaller model.
+        widths: for each old width, a `((kept, total), name of the weight)` for each layer that had it.
+        heads: the `(kept, total)` heads of the attention layers.
+    """
+
+    def resized(key: str, size: Any) -> Any:
+        side = key.partition("_")[0] if key.startswith(("encoder_", "decoder_")) else ""
+        layers = widths.get(size, set()) if type(size) is int else set()
+        shares = {share for share, name in layers if side in name}
+        return _scaled(size, *shares) if len(shares) == 1 else size
+
+    fields = dict(vars(config))
+    if fields.get("n_inner", 0) is None:  # GPT-2 leaves its default unsaid
+        fields["n_inner"] = 4 * config.n_embd
+    has_head_size = any(fields.get(key) for key in ("head_dim", "d_kv"))
+    for key, value in fields.items():
+        if key in _CONFIG_WIDTHS and isinstance(value, list | tuple):
+            setattr(config, key, [resized(key, size) for size in value])
+        elif key in _CONFIG_WIDTHS:
+            setattr(config, key, resized(key, value))
+        elif has_head_size and len(heads) == 1 and type(value) is int and HEAD_COUNT.fullmatch(key):
+            setattr(config, key, _scaled(value, *heads))
+
+
+def note_dropped_layer(model: nn.Module, layers: nn.ModuleList | nn.Sequential) -> None:
+    """Lowers the config's depth by one if it counts `layers`. Call it before one is removed."""
+    if config_value(model, "num_hidden_layers") == len(layers):
+        model.config.num_hidden_layers -= 1  # type: ignore[union-attr, operator]
+
+
+def _scaled(size: int, share: tuple[int, int]) -> int:
+    return size * share[0] // share[1]
+
+
+def _arguments(model: nn.Module) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(model.forward).parameters

@@ -1,0 +1,29 @@
+"""Finding the tensors in whatever a model returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsefn.base.trees import Leaves, named
+from sparsefn.models import huggingface
+
+
+def output_tensors(out: Any) -> Leaves:
+    """The tensors in a model's output by name, apart from its KV cache."""
+    if isinstance(out, Mapping):
+        out = {key: part for key, part in out.items() if not huggingface.is_cache(part)}
+    return {name: leaf for name, leaf in named(out).items() if isinstance(leaf, Tensor)}
+
+
+def main_output(out: Any) -> Tensor | None:
+    """A model's logits, or else its floating outputs. Several are flattened into one."""
+    floats = {name: x for name, x in output_tensors(out).items() if x.is_floating_point()}
+    logits = getattr(out, "logits", floats.get("logits"))
+    if isinstance(logits, Tensor):
+        return logits
+    chosen = [x for name, x in floats.items() if name.endswith("_logits")] or list(floats.values())
+    return torch.cat([x.flatten() for x in chosen]) if len(chosen) > 1 else next(iter(chosen), None)
