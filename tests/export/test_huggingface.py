@@ -30,6 +30,8 @@ FORMATS = {
     "w8": quantizer(INT8),
     "one scale": quantizer(integer(8, block="tensor", symmetric=False)),
     "ternary": quantizer(sf.formats.ternary()),
+    "w1 unsigned": quantizer(integer(1, symmetric=False)),
+    "w1, pruned": pruned(0.5, quantizer(integer(1, group=16))),
     "w8a8": quantizer(INT8, INT8),
     "w8a8 unsigned": quantizer(UINT8, UINT8),
     "w4a8 by token": quantizer(integer(4, group=32), UINT8, dynamic="token"),

@@ -23,6 +23,11 @@ FORMATS = [
     F.integer(5, symmetric=False, group=7),
     F.integer(4, power_of_two=True),
     F.integer(8, symmetric=False, power_of_two=True),
+    F.integer(1, group=16),
+    F.integer(11, symmetric=False, group=9),
+    F.integer(16),
+    F.codebook([-1, -0.3, 0, 0.2, 0.5, 2], block="tensor"),
+    F.codebook([0, 1, 3, 7], 16, symmetric=False),
 ]
 each_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
@@ -146,6 +151,9 @@ def test_a_scaled_format_is_as_good_at_any_magnitude(format, size):
 @pytest.mark.parametrize(
     ("format", "bits"),
     [
+        (F.integer(1), 1),
+        (F.integer(12), 12),
+        (F.codebook([-2, -1, 0, 1, 2]), 3.5),
         (F.ternary(), 2),
         (F.mxfp4(), 4.25),
         (F.nvfp4(), 4.5),
@@ -168,6 +176,11 @@ def test_the_lowest_signed_code_survives_a_file():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (lambda: F.integer(17), "1 to 16"),
+        (lambda: F.codebook([1.0]), "2 to 65536"),
+        (lambda: F.codebook([0, 1, 1]), "different"),
+        (lambda: F.codebook([0, math.inf]), "finite"),
+        (lambda: F.codebook("nf4"), "list"),
         (lambda: F.fp8("e3m4"), "'e4m3' or 'e5m2'"),
         (lambda: F.integer(4, group=8, block=(1, 8)), "not both"),
         (lambda: F.integer(4, block="row"), r"\(outputs, inputs\)"),
