@@ -30,7 +30,8 @@ def codebook(
     """A format with any levels that you list. A value is `scale * level`.
 
     Each block takes the least scale at which nothing is clipped, so only the ratios of the levels
-    matter. Zero need not be a level: exact zeros, such as pruned weights, stay zero anyway.
+    matter. With only two levels, weights take a least-squares search instead. Zero need not be a
+    level: exact zeros, such as pruned weights, stay zero anyway.
 
     Args:
         levels: 2 to 65536 different numbers in any order, as a list or a tensor.
@@ -132,6 +133,11 @@ class Codebook(Format):
     @property
     def grid_keys(self) -> tuple[str, ...]:
         return ("scale",) if self.symmetric else ("scale", "offset")
+
+    @property
+    def needs_search(self) -> bool:
+        # Two levels at a block's extremes are further from most weights than zero is.
+        return len(self.table) == 2 and not self.overrides("span")
 
     def _least_scale(self, low: Tensor, high: Tensor) -> Tensor:
         bottom, top = self.limits

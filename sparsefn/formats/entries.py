@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from typing import Any
 
 from sparsefn.formats.codebook import Codebook, nf4
@@ -19,7 +18,9 @@ _BUILT_IN = {
         *(ternary(), nf4(), fp8("e4m3"), fp8("e5m2"), mxfp4(), nvfp4(), bfloat16(), float16()),
         *(
             integer(bits, symmetric=symmetric, power_of_two=fixed_point)
-            for bits, symmetric, fixed_point in itertools.product(WIDTHS, *[(True, False)] * 2)
+            for bits in WIDTHS
+            for symmetric in (True, False)
+            for fixed_point in (True, False)
         ),
     )
 }

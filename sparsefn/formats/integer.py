@@ -193,7 +193,7 @@ class Binary(Integer):
         return -1, 1
 
     def nearest(self, scaled: Tensor) -> Tensor:
-        return scaled.mul(0).add_(1).copysign(scaled + 0.0)  # NaN stays NaN, and -0.0 is positive
+        return scaled.sign().add_(0.5).sign_().add_(scaled * 0)  # zero goes up, and NaN stays NaN
 
     @property
     def has_zero(self) -> bool:

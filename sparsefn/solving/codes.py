@@ -83,5 +83,5 @@ def _refit_scales(
     each = factors.repeat_interleave(width, 2)[:, :, : weight.shape[2]]
     tiles = goal.layout.tile(goal.leaf(each), format.block)
     by_block = tiles.amax(WITHIN_BLOCK, True)
-    scaled = {key: grid[key] * by_block for key in ("scale", "offset") if key in grid}
+    scaled: Grid = {key: grid[key] * by_block for key in ("scale", "offset") if key in grid}
     return weight * each, {**grid, **scaled}

@@ -75,6 +75,22 @@ def test_transformers_loads_what_was_shipped(name, dtype, tmp_path):
     assert not hasattr(model.config, "quantization_config")
 
 
+@pytest.mark.parametrize(
+    ("format", "inputs", "message"),
+    [
+        (integer(16), None, r"no int16. Use sf.formats.integer\(8\)"),
+        (sf.formats.codebook([-1, 0, 2]), None, "no codebook3"),
+        (INT8, integer(16), r"activations=sf.formats.integer\(8\)"),
+        (INT8, integer(1), r"activations=sf.formats.integer\(8\)"),
+    ],
+)
+def test_a_format_that_transformers_cannot_load_is_refused(format, inputs, message, tmp_path):
+    model = llama()
+    small = compressed(model, quantizer(format, inputs)(sf.weights(model)), architectures.text())
+    with pytest.raises(ValueError, match=message):
+        sf.export.huggingface(model, small, tmp_path)
+
+
 @pytest.mark.parametrize("name", ["bert", "t5", "vit"])
 def test_other_architectures(name, tmp_path):
     model, make_batch, _ = architectures.tiny(name)

@@ -11,7 +11,7 @@ import sparsefn as sf
 from sparsefn.formats.packing import stored_bytes
 from tests.contract.laws import through_a_file
 from tests.export.cases import compressed, error, mlp, reference
-from tests.formats.test_formats import shipped
+from tests.formats.test_formats import FORMATS, shipped
 from tests.support import assert_near, assert_same
 
 F = sf.formats
@@ -54,6 +54,12 @@ def test_an_offset_puts_the_outer_levels_on_the_extremes():
     found = shipped(w, F.codebook([-1, 0, 2, 3], symmetric=False)).dense()
     assert_near(found[0], torch.tensor([10.0, 11, 13, 14]))
     assert_near(found[1] * 1e20, w[1] * 1e20)
+
+
+def test_two_levels_come_near_the_best_that_one_bit_can_do():
+    w = torch.randn(4, 64)
+    least = (w - w.sign() * w.abs().mean(1, True)).norm()
+    assert (shipped(w, F.codebook([-1, 1])).dense() - w).norm() < 1.01 * least
 
 
 def test_formats_are_values_and_different_tables_have_different_names():
@@ -101,18 +107,27 @@ def test_a_stray_zero_does_not_double_a_one_bit_file(tmp_path):
 @each_new
 @pytest.mark.parametrize("solver", ["refit", "gptq", "sparsegpt", "wanda", "awq"])
 def test_every_solver_keeps_the_mask_and_ships_its_view(format, solver):
-    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 8))
+    model = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 32))
     weights, x = sf.weights(model), torch.randn(200, 16) @ torch.randn(16, 16)
     tx = sf.chain(sf.prune(weights, 0.5), sf.quantize(weights, format))
     chosen = getattr(sf.solvers, solver)()
     params, state = sf.oneshot(tx, sf.params(model), model=model, batches=[x], solver=chosen)
     small = through_a_file(sf.finalize(tx, params, state))
     assert_same(sf.dense(small), tx.view(params, state))
-    assert (sf.dense(small)["0.weight"] == 0).sum() >= 256
-    if solver in ("refit", "gptq"):
-        nearest = compressed(model, tx)
-        errors = [error(reference(model, s, x), model(x).detach()) for s in (small, nearest)]
-        assert errors[0] < errors[1]
+    assert (sf.dense(small)["1.weight"] == 0).sum() >= 256
+
+
+@each_new
+@pytest.mark.parametrize("solver", [sf.solvers.refit(), sf.solvers.gptq()], ids=["refit", "gptq"])
+def test_error_feedback_beats_rounding_to_the_nearest_level(format, solver):
+    model, x = nn.Linear(64, 32), torch.randn(1000, 64) @ torch.randn(64, 64)
+    tx = sf.quantize(sf.weights(model), format)
+    solved = sf.oneshot(tx, sf.params(model), model=model, batches=[x], solver=solver)
+    errors = [
+        error(reference(model, small, x), model(x).detach())
+        for small in (sf.finalize(tx, *solved), compressed(model, tx))
+    ]
+    assert errors[0] < errors[1]
 
 
 @each_new
@@ -176,12 +191,18 @@ def test_a_file_refuses_activations_that_would_need_the_users_code(format, metho
 
 
 def test_a_recipe_names_a_codebook():
-    text = (
-        "sparsefn: 1\nchain:\n- quantize: {format: {codebook: {levels: [-1, 0.5, 1], group: 8}}}\n"
-    )
+    format = {"codebook": {"levels": [-1, 0.5, 1], "group": 8}}
+    recipe = sf.recipes.load({"sparsefn": 1, "chain": [{"quantize": {"format": format}}]})
     model, _ = mlp()
-    small = compressed(model, sf.recipes.loads(text).build(model))
+    small = compressed(model, recipe.build(model))
     assert small["0.weight"].format == F.codebook([-1, 0.5, 1], 8)
+
+
+@pytest.mark.parametrize("format", [*FORMATS, F.codebook(ODD, None)], ids=str)
+def test_a_format_tells_the_call_that_makes_it(format):
+    function, arguments = format.recipe_call()
+    given = {key: value for key, value in arguments.items() if value is not None}
+    assert getattr(F, function)(**given) == format
 
 
 def exportable(format, activations=None):
