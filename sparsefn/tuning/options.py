@@ -55,6 +55,8 @@ def options_of(
     sparsities: Sequence[float], choices: Sequence[Format | None], activations: Format | None
 ) -> list[Option]:
     """Inputs are rounded where an int8 kernel could then run the layer."""
+    for format in filter(None, choices):
+        format.recipe_call()  # which refuses a format that no recipe can name, before any trial
 
     def inputs(format: Format | None) -> Format | None:
         return activations if format and is_integer(format) and format.group is None else None
