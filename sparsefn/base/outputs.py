@@ -16,6 +16,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import zlib
@@ -30,6 +31,8 @@ PathLike = str | os.PathLike[str]
 
 MANIFEST = "sparsefn-files.json"
 """In a folder, the name and CRC-32 of each file that sparsefn wrote there."""
+SIGNATURE = re.compile(r"\n# Saved by sparsefn, CRC-32 \w{8}\n\Z")
+"""The last line of a YAML file that sparsefn wrote."""
 
 
 @dataclass(frozen=True)
@@ -259,6 +262,17 @@ def head(path: Path, size: int = 4096) -> bytes:
     """The first bytes of a file, to recognise it by."""
     with path.open("rb") as file:
         return file.read(size)
+
+
+def signed(text: str) -> str:
+    """`text` with a last comment that marks it as ours for as long as nobody edits it."""
+    return f"{text}\n# Saved by sparsefn, CRC-32 {zlib.crc32(text.encode()):08x}\n"
+
+
+def is_signed(path: Path) -> bool:
+    """Whether a file holds what `signed` returned, unedited."""
+    text = head(path, 2**24).decode(errors="replace").replace("\r\n", "\n")
+    return text == signed(SIGNATURE.sub("", text))
 
 
 def crc32(path: Path) -> int:

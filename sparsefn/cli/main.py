@@ -138,7 +138,7 @@ def convert(
         return
     if not overwrite:  # either may be a folder that holds the recipe
         outputs.refuse_inputs([out, out / RECIPE], [source, source / RECIPE])
-    recipe.save(out)
+    recipe.save(out, overwrite=overwrite)
     _show(Table({}, f"Wrote {out}"), as_json)
 
 

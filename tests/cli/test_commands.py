@@ -169,3 +169,12 @@ def test_text_in_another_encoding_is_refused(encoding, tmp_path):
     (tmp_path / "text.txt").write_text("plain words", encoding)
     with pytest.raises(ValueError, match="not UTF-8"):
         language.read_text(tmp_path / "text.txt")
+
+
+def test_convert_replaces_the_users_file_or_its_source_only_on_request(run, tmp_path):
+    (tmp_path / "mine.yaml").write_text("chain: [keep_zeros]")
+    for name in ("mine.yaml", "recipe.yaml"):
+        line, before = f"recipe convert recipe.yaml --out {name}", (tmp_path / name).read_text()
+        assert ("--overwrite" in run(line)[2], (tmp_path / name).read_text()) == (True, before)
+        assert run(f"{line} --overwrite")[0] == 0
+        assert "sparsefn: 1" in (tmp_path / name).read_text()

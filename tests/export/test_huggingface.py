@@ -298,3 +298,14 @@ def test_another_rank_leaves_the_export_of_rank_0(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.distributed, "get_rank", lambda *_: 1)
     sf.export.huggingface(model, small, tmp_path)
     assert contents(tmp_path) == before
+
+
+def test_a_recipe_may_be_saved_into_the_folder_before_or_after_the_export(tmp_path):
+    model = llama()
+    for sparsity in (0.25, 0.5):
+        recipe = sf.recipes.load("chain: [prune: {sparsity: 0.1}]", sparsity=sparsity)
+        recipe.save(tmp_path)
+        small = compressed(model, recipe.build(model, optimizer=False))
+        sf.export.huggingface(model, small, tmp_path)
+        recipe.save(tmp_path)
+        assert sf.recipes.load(tmp_path).data["chain"] == [{"prune": {"sparsity": sparsity}}]

@@ -158,7 +158,7 @@ def check_destination(
 
 def _write_companions(draft: Path, tokenizer: Any, recipe: str | None) -> None:
     if recipe:
-        (draft / RECIPE).write_text(recipe, "utf-8")
+        (draft / RECIPE).write_text(outputs.signed(recipe), "utf-8")
     if tokenizer is not None:
         tokenizer.save_pretrained(draft)
 
@@ -169,7 +169,9 @@ def _folder_kind(folder: Path, tokenizer: Any) -> outputs.FolderKind:
         return outputs.FolderKind(
             (*patterns, RECIPE), _ENTRY_POINTS, lambda file: not file.name.startswith("adapter")
         )
-    return outputs.FolderKind(patterns, _ENTRY_POINTS, lambda _: False)
+    return outputs.FolderKind(
+        patterns, _ENTRY_POINTS, lambda file: file.name == RECIPE and outputs.is_signed(file)
+    )
 
 
 def _is_export_without_manifest(folder: Path) -> bool:
