@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from sparsefn.base import collectives
 from sparsefn.base.dtypes import upcast
 from sparsefn.base.progress import progress
-from sparsefn.base.trees import Leaves, State
+from sparsefn.base.trees import Leaves, State, tensors
 from sparsefn.core.link import Links, Probe
 from sparsefn.core.phases import compute_view, probe_hooks, recording_hook
 from sparsefn.models.batches import Call
@@ -19,7 +20,8 @@ from sparsefn.models.graph import eval_mode
 from sparsefn.models.tap import Hook
 from sparsefn.oneshot.calibration import Calibration, main_output, with_buffers
 
-_COMPARED = 4  # one call in so many
+_LEAST_SAMPLES = 8  # that candidates are compared on, where there are so many
+_RARE = 0.01  # the share of an output's rows that may be outliers
 
 
 class Observer:
@@ -45,26 +47,34 @@ class Observer:
         )
 
     def compare(self, choices: Sequence[Mapping[str, Probe]]) -> list[float]:
-        """The squared change that each set of probes makes to the model's output, over some calls."""
-        errors = [0.0] * len(choices)
-        with eval_mode(self.data.model):
-            for call in progress(self.data.share(self.data.calls[::_COMPARED]), "Comparing scales"):
-                wanted = main_output(self.data.run(call, self.load, self.hooks))
-                for at, probes in enumerate(choices):
-                    out = main_output(self.data.run(call, self.load, self._with(probes, {}, max)))
-                    errors[at] += _squared_error(out, wanted)
-        return list(self.data.total(torch.tensor(errors, dtype=torch.float64)).tolist())
+        """How much each set of probes changes the model's output, by `_trimmed_error`.
+
+        It runs so few calls that all the choices together cost about one pass over the data.
+        """
+        sides = [(self.load, self._with(probes, {}, max)) for probes in choices]
+        calls = _spread_subset(self.data.calls, 1 / (1 + len(choices)))
+        return self._errors(calls, (self.load, self.hooks), sides, "Comparing scales")
 
     def distance(self, calls: Sequence[Call]) -> float:
-        """The squared error of the model's output, against the dense model's."""
-        sides: tuple[Any, ...] = (self.load, self.hooks), (self.data.dense, {})
+        """How far the model's output is from the dense model's, by `_trimmed_error`."""
+        sides = [(self.load, self.hooks)]
+        return self._errors(calls, (self.data.dense, {}), sides, "Comparing weights")[0]
+
+    def _errors(
+        self, calls: Sequence[Call], reference: Any, sides: Sequence[Any], label: str
+    ) -> list[float]:
+        """The error of each `(load, hooks)` in `sides`, against those of `reference`."""
+        errors = [torch.zeros(0, len(sides), dtype=torch.float64, device="cpu")]
         with eval_mode(self.data.model):
-            outs = (
-                [main_output(self.data.run(call, *side)) for side in sides]
-                for call in self.data.share(calls)
-            )
-            own = sum(_squared_error(*pair) for pair in outs)
-        return float(self.data.total(torch.tensor(own, dtype=torch.float64)))
+            for call in progress(self.data.share(calls), label):
+                wanted = main_output(self.data.run(call, *reference))
+                if wanted is not None:
+                    outs = (main_output(self.data.run(call, *side)) for side in sides)
+                    errors.append(torch.stack([_row_errors(out, wanted) for out in outs], 1))
+        rows = {"errors": torch.cat(errors)}
+        if self.data.group is not None:
+            rows = collectives.all_merge(rows, _concatenated, self.data.group, torch.device("cpu"))
+        return [_trimmed_error(column) for column in rows["errors"].unbind(1)]
 
     def _with(
         self, probes: Mapping[str, Probe], seen: Leaves, merge: Callable[..., Tensor]
@@ -76,7 +86,32 @@ class Observer:
         return {**self.hooks, **added}
 
 
-def _squared_error(out: Tensor | None, wanted: Tensor | None) -> float:
-    if out is None or wanted is None:
-        return 0.0
-    return float((upcast(out) - wanted).nan_to_num(0, 0, 0).square().sum())
+def _spread_subset(calls: Sequence[Call], share: float) -> list[Call]:
+    """About `share` of the calls, chosen by their contents so that their order does not matter."""
+    samples = sum(next((len(x) for x in tensors(call).values() if x.ndim), 1) for call in calls)
+    count = min(len(calls), math.ceil(len(calls) * max(share, _LEAST_SAMPLES / max(1, samples))))
+    ranked = sorted(calls, key=_fingerprint)
+    return [ranked[(2 * at + 1) * len(calls) // (2 * count)] for at in range(count)]
+
+
+def _fingerprint(call: Call) -> list[float]:
+    """Sums that weigh each value by its position."""
+    flat = (x.flatten().double().nan_to_num(0, 0, 0) for x in tensors(call).values())
+    return [float(x.cumsum(0).sum()) for x in flat]
+
+
+def _row_errors(out: Tensor | None, wanted: Tensor) -> Tensor:
+    """The squared error along the last axis: of each sample's or each token's logits."""
+    assert out is not None
+    difference = (upcast(out) - wanted).nan_to_num_(0, 0, 0)
+    return torch.linalg.vector_norm(difference, dim=-1).flatten().cpu().double().square()
+
+
+def _trimmed_error(errors: Tensor) -> float:
+    """The sum without the worst few rows, so that the rows which hold outliers decide nothing."""
+    worst = max(int(_RARE * len(errors)), min(4, (len(errors) + 4) // 8))
+    return float(errors.sort().values[: len(errors) - worst].sum())
+
+
+def _concatenated(first: Tensor, second: Tensor) -> Tensor:
+    return torch.cat([first, second])

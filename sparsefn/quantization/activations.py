@@ -10,33 +10,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsefn.base.branching import any_member
 from sparsefn.base.layout import Layout
 from sparsefn.base.selectors import Weights, select_weights
 from sparsefn.base.trees import Leaves, State
 from sparsefn.base.validation import describe_mismatch
 from sparsefn.core.link import ROUNDED_ACTIVATIONS, Probe
-from sparsefn.formats.activation import Activation
+from sparsefn.formats.activation import Activation, within_sample
 from sparsefn.formats.compressed import Compressed, meta_leaves
 from sparsefn.formats.format import Format
 from sparsefn.models.site_selection import SiteSelection, Survey, require_seen
 from sparsefn.models.sites import split_site, with_activations
-from sparsefn.quantization import histogram, ranges
-from sparsefn.quantization.scales import Scales, least_squares, min_max, percentile
+from sparsefn.quantization import histogram, range_search, ranges
+from sparsefn.quantization.scales import Scales, least_squares, min_max
 from sparsefn.quantization.timing import Timing, with_learned_scale
 from sparsefn.quantization.weights import require_finite
 
 _MIN_MAX, _LEAST_SQUARES = min_max(), least_squares()
-# Least squares keeps every large outlier. In some models they matter, and in others they only cost levels.
-_CANDIDATES = (_LEAST_SQUARES, percentile(99.999), percentile(99.99))
 
 
 @dataclass(frozen=True)
 class ActivationQuantizer:
-    """The functions of one `sf.quantize_activations`, over its settings.
+    """The hooks of one `sf.quantize_activations`, over its settings.
 
-    A static site keeps its `range`, the range `pending` since the last update, and whether it has
-    been `seen`. A dynamic one keeps nothing. `outputs` holds what calibration saw come out of each
-    convolution, until an update makes it stale.
+    A static site keeps the state that `ranges` describes, and a dynamic one keeps nothing. `outputs`
+    holds what calibration saw come out of each convolution, until an update makes it stale.
     """
 
     places: SiteSelection
@@ -48,13 +46,15 @@ class ActivationQuantizer:
         sites: State = {}
         for site, format in self.places.settings(params, self.places.find(params, survey)).items():
             device = params[split_site(site, params)[0]].device
-            sites[site] = ranges.unseen(device) if self._is_static(format) else {}
+            sites[site] = ranges.initial(device) if self._is_static(format) else {}
         state = {**self.timing.first(step), "sites": sites}
         if outputs := self._convolutions(params, sites):
             state["outputs"] = outputs
         if self.timing.learns:
             state["learned"] = {
-                _key(site): known["range"].new_zeros(()) for site, known in sites.items() if known
+                _learned_key(site): tracked["range"].new_zeros(())
+                for site, tracked in sites.items()
+                if tracked
             }
         return state
 
@@ -75,7 +75,9 @@ class ActivationQuantizer:
     def probes(self, params: Leaves, state: State) -> dict[str, Probe]:
         started = self.timing.started(state)
         return {
-            site: functools.partial(self._probe, rounding, state["sites"][site], started)
+            site: functools.partial(
+                self._probe, rounding, state["sites"][site], started, state["fixed"]
+            )
             for site, rounding in self._roundings(params, state).items()
         }
 
@@ -84,19 +86,16 @@ class ActivationQuantizer:
 
     def observe(self, state: State, seen: Leaves) -> State:
         sites = {
-            site: {**known, "pending": ranges.union(known["pending"], seen[site])}
-            if site in seen
-            else known
-            for site, known in state["sites"].items()
+            site: ranges.observe(tracked, seen[site]) if site in seen else tracked
+            for site, tracked in state["sites"].items()
         }
         return {**state, "sites": sites}
 
     def update(self, updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
-        held = self.timing.started(state) if self.timing.learns else state["fixed"]
-        rate = self.scales.rate if self.scales else None
+        learning = self.timing.started(state) & self.timing.learns
         sites = {
-            s: ranges.tracked(known, held, rate) if known else {}
-            for s, known in state["sites"].items()
+            site: ranges.update(tracked, self.scales, state["fixed"], learning) if tracked else {}
+            for site, tracked in state["sites"].items()
         }
         after = {**self.timing.advanced(state), "sites": sites}
         if "outputs" in state:
@@ -108,49 +107,51 @@ class ActivationQuantizer:
         params: Leaves,
         state: State,
         observe: Callable[..., Leaves],
-        compare: Callable[..., list[float]],
+        compare: range_search.Compare,
     ) -> State:
-        sites = dict(state["sites"])
-        static = {s: f for s, f in self.places.settings(params, sites).items() if sites[s]}
-        if static:
-            extremes = self.scales is not None and self.scales.span is None
-            watch = ranges.extremes if extremes else histogram.of
-            probes = dict.fromkeys(static, lambda values: (values, watch(values)))
-            outputs = {f"{name}:output": name for name in state.get("outputs", ())}
-            probes |= {
-                s: functools.partial(_by_channel, params[n].ndim - 2) for s, n in outputs.items()
+        state = {**state, "fixed": torch.tensor(True), "sites": dict(state["sites"])}
+        static = [site for site, tracked in state["sites"].items() if tracked]
+        if not static:
+            return state
+        formats = self.places.settings(params, state["sites"])
+        seen = observe(self._calibration_probes(params, state, static), _merged)
+        unseen = [site for site in static if site not in seen or _is_empty(seen[site])]
+        require_seen(unseen, params, "Calibrate on batches that reach them")
+
+        spans = observed = {site: seen[site] for site in static}
+        limits: dict[str, float] = {}
+        if self.scales is None:
+            limits = range_search.outlier_limits(observed, formats, compare)
+            spans = range_search.best_ranges(observed, limits, formats, compare)
+        elif self.scales.span is not None:
+            spans = {s: ranges.of_histogram(seen[s], self.scales, formats[s]) for s in static}
+        for site, span in spans.items():
+            state["sites"][site] = ranges.calibrated(span.to(state["sites"][site]["range"].device))
+        if "outputs" in state:
+            # An output's extremes hold for no input that is clipped, or that is left in float.
+            state["outputs"] = {
+                name: seen[f"{name}:output"]
+                if spans[name].any() and name not in limits
+                else torch.zeros_like(old)
+                for name, old in state["outputs"].items()
             }
-            seen = observe(probes, _merged)
-            require_seen(
-                [s for s in static if s not in seen], params, "Calibrate on batches that reach them"
-            )
-            if outputs:
-                state = {**state, "outputs": {name: seen[site] for site, name in outputs.items()}}
-            choices = [
-                {
-                    site: ranges.calibrated(seen[site], scales, format)
-                    for site, format in static.items()
-                }
-                for scales in ([self.scales] if self.scales else _CANDIDATES)
-            ]
-            if len(choices) > 1:
-                errors = compare(
-                    [{s: _rounding(static[s], span) for s, span in c.items()} for c in choices]
-                )
-                choices = [choices[errors.index(min(errors))]]
-            for site, span in choices[0].items():
-                sites[site] = ranges.settled(span.to(sites[site]["range"].device))
-        return {**state, "fixed": torch.tensor(True), "sites": sites}
+        return state
 
     def finalize(
         self, leaves: dict[str, Compressed], state: State, partial: bool
     ) -> dict[str, Any]:
-        if not self.timing.ships(state, state["sites"], partial):
+        sites = state["sites"]
+        if not self.timing.ships(state, sites, partial):
             return {}
-        unseen = [site for site, known in state["sites"].items() if known and not known["seen"]]
-        require_seen([] if partial else unseen, leaves, "Pass partial=True to ship them in float")
+        if not partial:
+            unseen = [
+                s for s, tracked in sites.items() if tracked and ranges.was_never_seen(tracked)
+            ]
+            require_seen(unseen, leaves, "Pass partial=True to ship them in float")
         roundings = {
-            s: r for s, r in self._roundings(meta_leaves(leaves), state).items() if s not in unseen
+            site: rounding
+            for site, rounding in self._roundings(meta_leaves(leaves), state).items()
+            if not sites[site] or sites[site]["range"].any()
         }
         for site, rounding in roundings.items():
             require_finite(site, *rounding.grid.values())
@@ -159,6 +160,19 @@ class ActivationQuantizer:
             if span.any() and span.isfinite().all():
                 shipped[name] = replace(shipped[name], output_range=span.clone())
         return shipped
+
+    def _calibration_probes(
+        self, params: Leaves, state: State, static: list[str]
+    ) -> dict[str, Probe]:
+        probes: dict[str, Probe]
+        if self.scales is not None and self.scales.span is None:
+            probes = dict.fromkeys(static, lambda values: (values, ranges.extremes(values)))
+        else:
+            axes = self.places.token_axes(params, state["sites"])
+            probes = {site: functools.partial(_histogram, axes[site]) for site in static}
+        for name in state.get("outputs", ()):
+            probes[f"{name}:output"] = functools.partial(_by_channel, params[name].ndim - 2)
+        return probes
 
     def _convolutions(self, params: Leaves, sites: State) -> Leaves:
         """Blank ranges for the convolutions that a runtime could keep in int8 from end to end."""
@@ -179,9 +193,9 @@ class ActivationQuantizer:
         roundings = {}
         axes = self.places.token_axes(params, state["sites"])
         for site, format in self.places.settings(params, state["sites"]).items():
-            if known := state["sites"][site]:
+            if tracked := state["sites"][site]:
                 grid = with_learned_scale(
-                    format.cover(*known["range"].unbind()), format, state, _key(site)
+                    format.cover(*tracked["range"].unbind()), format, state, _learned_key(site)
                 )
                 roundings[site] = Activation(format=format, grid=grid)
             else:
@@ -190,28 +204,39 @@ class ActivationQuantizer:
         return roundings
 
     def _probe(
-        self, rounding: Activation, known: Leaves, started: Tensor, values: Tensor
+        self, rounding: Activation, tracked: Leaves, started: Tensor, fixed: Tensor, values: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         rounded = rounding(values)
-        if not known or rounding.format is None:
+        if not tracked or rounding.format is None:
             return torch.where(started, rounded, values) if self.timing.start else rounded, None
-        scales = self.scales or (_MIN_MAX if rounding.format.bits == 8 else _LEAST_SQUARES)
-        span = ranges.observed(values, scales, rounding.format)
-        return torch.where(started & known["seen"], rounded, values), span
+        rounded = torch.where(started & ranges.has_range(tracked), rounded, values)
+        if values.numel() == 0:
+            return rounded, ranges.empty(values.device)
+        # Once ranges are fixed, all that is left to observe is that the layer ran.
+        ran = torch.zeros(2, dtype=torch.float32, device=values.device)
+        if not torch.compiler.is_compiling() and not any_member(~fixed):
+            return rounded, ran
+        scales = self.scales or (_MIN_MAX if rounding.format.bits >= 8 else _LEAST_SQUARES)
+        return rounded, torch.where(fixed, ran, ranges.of_values(values, scales, rounding.format))
 
 
-def _by_channel(spatial: int, values: Tensor) -> tuple[Tensor, Tensor]:
-    return values, ranges.by_channel(values, spatial)
+def _histogram(token_axes: tuple[int, ...], values: Tensor) -> tuple[Tensor, Tensor]:
+    axes = within_sample(token_axes, values.ndim)
+    return values, histogram.of(values, axes[0] if axes else -1)
+
+
+def _by_channel(spatial: int, values: Tensor) -> tuple[Tensor, Tensor | None]:
+    return values, ranges.by_channel(values, spatial) if values.numel() else None
 
 
 def _merged(first: Tensor, second: Tensor) -> Tensor:
+    """Joins two of calibration's observations, which are ranges or histograms."""
     return ranges.union(first, second) if len(first) == 2 else histogram.merged(first, second)
 
 
-def _rounding(format: Format, span: Tensor) -> Probe:
-    grid = format.cover(*span.unbind())
-    return lambda values: (format.round(values, grid), None)
+def _is_empty(observed: Tensor) -> bool:
+    return bool(observed[0] > observed[1]) if len(observed) == 2 else histogram.is_empty(observed)
 
 
-def _key(site: str) -> str:
+def _learned_key(site: str) -> str:
     return f"{site}:activation_scale"

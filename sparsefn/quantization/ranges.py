@@ -1,4 +1,12 @@
-"""The range of an activation, as a tensor `[low, high]` that always holds zero."""
+"""The range of an activation, as a tensor `[low, high]` that holds zero: observing and tracking it.
+
+An observation with no finite value is the empty range `[1, -1]`, which `union` ignores. The state of
+one site has:
+
+range      what the scale covers. While it is `[0, 0]` there is no scale, and nothing is rounded.
+pending    the union of what was observed since the last update
+seen       with no range, whether zeros have come; with one, whether the last step bore it out
+"""
 
 from __future__ import annotations
 
@@ -8,29 +16,42 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.collectives import all_reduce
-from sparsefn.base.sharding import gather_full, is_sharded, local_shard
-from sparsefn.base.sharding import reduce_partial as settled_sum
+from sparsefn.base.sharding import gather_full, is_sharded, local_shard, reduce_partial
 from sparsefn.base.trees import Leaves
 from sparsefn.formats.format import Format
 from sparsefn.quantization import histogram
 from sparsefn.quantization.scales import Sample, Scales
 
 _FORGETTING = 0.01
+_SPIKE = 2.0  # two ranges disagree if one is this many times the other
+# A lone spike widens a range this much, so those that come in a tenth of the steps get covered.
+_NUDGE = 1.1
 _SAMPLE, _STRIDE = 2**14, 2_654_435_761  # a prime stride lines up with no axis
+
+
+def empty(device: torch.device) -> Tensor:
+    return torch.linspace(1, -1, 2, dtype=torch.float32, device=device)
+
+
+def union(first: Tensor, second: Tensor) -> Tensor:
+    return torch.stack([first[0].minimum(second[0]), first[1].maximum(second[1])])
 
 
 def extremes(values: Tensor) -> Tensor:
     """The range of the finite values."""
     if is_sharded(values):
-        part: Any = settled_sum(values)
-        ends = all_reduce(
-            extremes(local_shard(part)).abs(), part.device_mesh.get_all_groups(), "MAX"
-        )
+        part: Any = reduce_partial(values)
+        low, high = extremes(local_shard(part))
+        ends = all_reduce(torch.stack([-low, high]), part.device_mesh.get_all_groups(), "MAX")
         return torch.stack([-ends[0], ends[1]])
     if values.numel() == 0:  # an expert that got no tokens
-        return values.new_zeros(2, dtype=torch.float32)
-    finite = values.detach().nan_to_num(0.0, 0.0, 0.0)
-    return torch.stack([finite.amin().clamp(max=0), finite.amax().clamp(min=0)]).float()
+        return empty(values.device)
+    # A marker in place of zero shows, with no further pass, whether anything was finite.
+    marker = torch.finfo(values.dtype).tiny
+    finite = values.detach().nan_to_num(marker, marker, marker)
+    low, high = finite.amin(), finite.amax()
+    span = torch.stack([low.clamp(max=0), torch.where(high > marker, high, 0.0)]).float()
+    return torch.where((low == marker) & (high == marker), empty(values.device), span)
 
 
 def by_channel(values: Tensor, spatial: int) -> Tensor:
@@ -40,50 +61,80 @@ def by_channel(values: Tensor, spatial: int) -> Tensor:
     return torch.stack([rows.amin((0, 2)), rows.amax((0, 2))]).float()
 
 
-def observed(values: Tensor, scales: Scales, format: Format) -> Tensor:
+def of_values(values: Tensor, scales: Scales, format: Format) -> Tensor:
     """The range that `scales` chooses for one call, from a sample of it."""
     span = extremes(values)
     if scales.span is None or values.numel() == 0:
         return span
-    places = torch.arange(_SAMPLE, device=values.device) * _STRIDE % values.numel()
-    sample = gather_full(values.detach()).flatten()[places].nan_to_num(0.0, 0.0, 0.0).float()
-    return torch.cat(scales.span(Sample(sample, (0,), span[:1], span[1:]), format))
+    indices = torch.arange(_SAMPLE, device=values.device) * _STRIDE % values.numel()
+    sample = gather_full(values.detach()).flatten()[indices].nan_to_num(0.0, 0.0, 0.0).float()
+    chosen = torch.cat(scales.span(Sample(sample, (0,), span[:1], span[1:]), format))
+    return torch.where(span[0] < span[1], chosen, span)
 
 
-def calibrated(seen: Tensor, scales: Scales, format: Format) -> Tensor:
-    """The range that `scales` chooses from a histogram, or from the extremes if it needs no more."""
-    span = seen[:2].float()
+def of_histogram(
+    counted: Tensor, scales: Scales, format: Format, limit: float | None = None
+) -> Tensor:
+    """The range that `scales` chooses from a histogram, without any magnitude above `limit`."""
+    values, counts = histogram.bins(counted)
+    span = counted[:2].float()
+    if limit is not None:
+        kept = values.abs() <= limit
+        values, counts = values[kept], counts[kept]
+        span = torch.stack(values.aminmax())
     if scales.span is None:
         return span
-    values, counts = histogram.bins(seen)
     return torch.cat(scales.span(Sample(values, (0,), span[:1], span[1:], counts), format))
 
 
-def union(first: Tensor, second: Tensor) -> Tensor:
-    return torch.stack([first[0].minimum(second[0]), first[1].maximum(second[1])])
-
-
-def unseen(device: torch.device) -> Leaves:
+def initial(device: torch.device) -> Leaves:
     span = torch.zeros(2, dtype=torch.float32, device=device)
     return {"range": span, "pending": span.clone(), "seen": torch.tensor(False, device=device)}
 
 
-def settled(span: Tensor) -> Leaves:
+def calibrated(span: Tensor) -> Leaves:
+    seen = span.new_ones((), dtype=torch.bool)
+    return {"range": span, "pending": torch.zeros_like(span), "seen": seen}
+
+
+def has_range(site: Leaves) -> Tensor:
+    return site["range"][0] < site["range"][1]
+
+
+def was_never_seen(site: Leaves) -> bool:
+    """Whether no update has taken in a finite value of it."""
+    only_zeros = site["seen"] & ~site["pending"].any()
+    return not (has_range(site) or only_zeros)
+
+
+def observe(site: Leaves, span: Tensor) -> Leaves:
+    seen = site["seen"] | ((span[0] <= span[1]) & ~has_range(site))
+    return {**site, "pending": union(site["pending"], span), "seen": seen}
+
+
+def update(site: Leaves, scales: Scales | None, fixed: Tensor, learning: Tensor) -> Leaves:
+    """The site's state after an update. Nothing moves once it is `fixed`.
+
+    A range widens at once and narrows slowly, or moves at the `rate` of a moving average. While its
+    scale is `learning`, it stands still. Unless `scales` asks for the extremes, one step cannot ruin
+    it: a spike widens it only a little, and a first range gives way until two steps agree.
+    """
+    span, pending, seen = site["range"], site["pending"], site["seen"]
+    ratio = pending.abs().amax() / span.abs().amax()
+    restarts, spike = ~has_range(site), torch.zeros_like(seen)
+    target = pending
+    if scales is None or scales.span is not None:
+        wider, narrower = ratio > _SPIKE, ratio < 1 / _SPIKE
+        restarts, spike = restarts | (~seen & (narrower | (learning & wider))), wider & ~learning
+        target = torch.where(spike, span * torch.where(seen, _NUDGE, _SPIKE), pending)
+    if scales is not None and scales.rate is not None:
+        moved = span.lerp(target, scales.rate)
+    else:
+        moved = union(span.lerp(target, _FORGETTING), target)
+    moved = torch.where(restarts, pending, torch.where(learning, span, moved))
+    moves = (pending[0] < pending[1]) & ~fixed
     return {
-        "range": span,
+        "range": torch.where(moves, moved, span),
         "pending": torch.zeros_like(span),
-        "seen": span.new_ones((), dtype=torch.bool),
+        "seen": torch.where(moves, ~(restarts | spike), seen),
     }
-
-
-def tracked(known: Leaves, held: Tensor, rate: float | None) -> Leaves:
-    """The range after an update. With no `rate` it widens at once, and narrows slowly."""
-    span, pending = known["range"], known["pending"]
-    moved = (
-        union(span.lerp(pending, _FORGETTING), pending)
-        if rate is None
-        else span.lerp(pending, rate)
-    )
-    ran = (pending != 0).any()
-    span = torch.where(known["seen"], torch.where(ran & ~held, moved, span), pending)
-    return {"range": span, "pending": torch.zeros_like(span), "seen": known["seen"] | ran}

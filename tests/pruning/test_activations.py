@@ -125,3 +125,42 @@ def test_a_flattened_activation_keeps_its_samples_apart():
     small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model), model=model, batches=[x]))
     run = sf.apply(lambda p, x: functional_call(model, p, x), small)
     assert_same(run(torch.stack([x[0], 100 * x[1]]))[0], run(x)[0])
+
+
+def after_two_steps(tx, model, x):
+    params = sf.params(model)
+    state = tx.init(params, model=model, example=torch.ones(1, 4))
+    for _ in range(2):
+        seen = tx.wrap(lambda p: functional_call(model, p, x).sum(), state)(params)[1][1]
+        state = tx.update(params, state, params, seen=seen)[1]
+    return params, state
+
+
+def after_oneshot(tx, model, x):
+    return sf.oneshot(tx, sf.params(model), model=model, batches=[x])
+
+
+@pytest.mark.parametrize("run", [after_two_steps, after_oneshot])
+def test_an_activation_that_is_always_zero_stays_whole(run):
+    model, tx, x = nn.Linear(4, 2), sf.prune_activations("weight", 0.5), torch.randn(3, 4)
+    params, state = run(tx, model, torch.zeros(3, 4))
+    forward = lambda p: functional_call(model, p, x)  # noqa: E731
+    assert_same(sf.apply(forward, sf.finalize(tx, params, state))(), model(x))
+    assert_same(tx.apply(forward, state)(params), model(x))
+
+
+@pytest.mark.parametrize("x", [torch.zeros(0, 4), torch.full((3, 4), torch.nan)])
+@pytest.mark.parametrize("run", [after_two_steps, after_oneshot])
+def test_an_activation_with_no_finite_value_is_named(run, x):
+    tx = sf.prune_activations("weight", 0.5)
+    with pytest.raises(ValueError, match="'weight' were never seen"):
+        sf.finalize(tx, *run(tx, nn.Linear(4, 2), x))
+
+
+def test_another_sparsity_chooses_new_masks():
+    first, second = (sf.chain(sf.sgd(0.1), sf.prune_activations(WEIGHTS, s)) for s in (0.25, 0.5))
+    params, state = train(first, 2)
+    with pytest.raises(ValueError, match="another sparsity"):
+        sf.finalize(second, params, state)
+    small = sf.finalize(second, *train(second, 1, params, state))
+    assert small["fc2.weight"].activations["input"].mask.sum() == 8

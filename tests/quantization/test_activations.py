@@ -7,6 +7,7 @@ from torch import nn
 from torch.func import grad
 
 import sparsefn as sf
+from sparsefn.quantization import ranges
 from tests.support import INT4, INT8, assert_same, train
 
 TX = sf.quantize("*", INT8, activations=INT4, scales=sf.scales.min_max())
@@ -136,3 +137,178 @@ def test_both_sides_and_the_result_of_an_add_in_place_are_rounded():
         sf.quantize_activations("fc.weight", INT4, at="attention").init(
             sf.params(model), model=model, example=x
         )
+
+
+UINT8 = sf.formats.integer(8, symmetric=False)
+SCALES = [None, sf.scales.min_max(), sf.scales.moving_average(), sf.scales.learned()]
+
+
+class TwoInputs(nn.Module):
+    """`b` may get no rows, as an expert may."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x, y):
+        return torch.cat([self.a(x), self.b(y)])
+
+
+def forward_of(model):
+    return lambda params, *batch: sf.call(model, params, {}, *batch)[0]
+
+
+def calibrated(tx, model, batches):
+    return sf.oneshot(
+        tx, sf.params(model), model=model, batches=batches, solver=sf.solvers.nearest()
+    )
+
+
+def trained(tx, model, batches, state=None):
+    """Steps that move the ranges and no weight."""
+    params, forward = sf.params(model), forward_of(model)
+    state = state or tx.init(params)
+    for batch in batches:
+        _, (_, seen) = grad(tx.wrap(lambda p, *b: forward(p, *b).sum(), state), has_aux=True)(
+            params, *batch
+        )
+        state = tx.update(
+            {n: torch.zeros_like(p) for n, p in params.items()}, state, params, seen=seen
+        )[1]
+    return params, state
+
+
+def chain(format=UINT8, **options):
+    return sf.chain(sf.sgd(0.0), sf.quantize_activations("*.weight", format, **options))
+
+
+def shipped_error(tx, model, result, *batch):
+    out, wanted = sf.apply(forward_of(model), sf.finalize(tx, *result))(*batch), model(*batch)
+    return float((out - wanted.detach()).norm() / wanted.detach().norm())
+
+
+def range_of(result, site):
+    return result[1]["quantize_activations"]["sites"][site]["range"]
+
+
+@pytest.mark.parametrize("scales", SCALES)
+@pytest.mark.parametrize(
+    "y", [torch.zeros(0, 8), torch.full((4, 8), math.nan)], ids=["no rows", "NaN"]
+)
+def test_a_layer_that_saw_no_finite_value_is_named(y, scales):
+    model, tx, batches = TwoInputs(), chain(scales=scales), [(torch.randn(4, 8), y)] * 2
+    with pytest.raises(ValueError, match=r"of 'b\.weight' were never seen"):
+        calibrated(tx, model, batches)
+    with pytest.raises(ValueError, match=r"of 'b\.weight' were never seen"):
+        sf.finalize(tx, *trained(tx, model, batches[:1]))
+
+
+def test_a_convolution_may_get_no_rows_in_some_batches():
+    model, x = nn.Sequential(nn.Conv1d(2, 2, 1)), torch.randn(4, 2, 5)
+    tx = sf.quantize_activations(sf.weights(model), UINT8)
+    assert shipped_error(tx, model, calibrated(tx, model, [x[:0], x]), x) < 0.02
+
+
+@pytest.mark.parametrize("scales", SCALES)
+@pytest.mark.parametrize("run", [calibrated, trained])
+def test_an_input_that_is_always_zero_stays_in_float(run, scales):
+    model, tx, x = TwoInputs(), chain(scales=scales), torch.randn(16, 8)
+    params, state = run(tx, model, [(x, torch.zeros(4, 8))] * 2)
+    small = sf.finalize(tx, params, state)
+    out = sf.apply(forward_of(model), small)(x, x)
+    assert_same(out, tx.apply(forward_of(model), state)(params, x, x))
+    assert_same(out[16:], model.b(x))
+    assert list(small["a.weight"].activations) == ["input"]
+
+
+@pytest.mark.parametrize("before", [torch.zeros(0, 8), torch.zeros(4, 8)], ids=["no rows", "zeros"])
+@pytest.mark.parametrize("freeze", [None, 2])
+def test_a_late_input_gets_a_range_unless_ranges_are_frozen(freeze, before):
+    model, tx, x = TwoInputs(), chain(freeze=freeze), torch.randn(16, 8)
+    result = trained(tx, model, [(x, before)] * 2 + [(x, x)])
+    assert_same(range_of(result, "b.weight"), torch.stack(x.aminmax()) * (freeze is None))
+    assert shipped_error(tx, model, result, x, x) < 0.02
+
+
+def test_fixed_ranges_are_not_measured_again(monkeypatch):
+    model, tx, x = TwoInputs(), chain(), torch.randn(16, 8)
+    result = calibrated(tx, model, [(x, x)])
+    monkeypatch.setattr(ranges, "of_values", None)
+    after = trained(tx, model, [(9 * x, x)], result[1])
+    assert_same(range_of(after, "a.weight"), range_of(result, "a.weight"))
+
+
+def two_layers():
+    return nn.Sequential(nn.Linear(8, 24), nn.ReLU(), nn.Linear(24, 8))
+
+
+@pytest.mark.parametrize("size", [300, -1e4, 1e30])
+@pytest.mark.parametrize(
+    ("shape", "holders"),
+    [((5, 1024, 8), [0]), ((5, 1024, 8), [3]), ((5, 1024, 8), range(5)), ((1, 2048, 8), [0])],
+)
+@pytest.mark.parametrize("format", [UINT8, INT4], ids=str)
+def test_rare_outliers_do_not_set_a_calibrated_range(format, shape, holders, size):
+    model, tx, batches, x = two_layers(), chain(format), torch.randn(shape), torch.randn(512, 8)
+    clean = shipped_error(tx, model, calibrated(tx, model, list(batches)), x)
+    batches[list(holders), 7, 1] = size
+    assert shipped_error(tx, model, calibrated(tx, model, list(batches)), x) < 1.3 * clean
+
+
+def test_an_outlier_that_spreads_over_its_image_sets_no_range():
+    model = nn.Sequential(
+        nn.Conv2d(2, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 4, 1)
+    )
+    tx, batches = sf.quantize_activations(sf.weights(model), UINT8), torch.randn(3, 8, 2, 8, 8)
+    batches[1, 2, 0, 4, 4] = 1e5
+    result = calibrated(tx, model, list(batches))
+    assert shipped_error(tx, model, result, batches[0]) < 0.02
+    assert sf.finalize(tx, *result)["0.weight"].output_range is None
+
+
+def test_the_order_of_batches_does_not_matter():
+    model, tx = two_layers(), chain(INT4)
+    batches = list(torch.randn(8, 256, 8) * torch.randn(8, 256, 1).exp())
+    first = calibrated(tx, model, batches)[1]
+    for shift in range(1, 4):
+        assert_same(calibrated(tx, model, batches[shift:] + batches[:shift])[1], first)
+
+
+class Sink(nn.Module):
+    """Every token's output depends on one massive activation of its sequence's first token."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x, y):
+        return self.a(x)[:, :1] / 100 + self.b(y)
+
+
+def test_outliers_that_carry_signal_are_kept_beside_a_stray_one_that_is_not():
+    model, tx, (x, y) = Sink(), chain(), torch.randn(2, 4, 2, 2048, 8)
+    x[:, :, 0, 3], y[2, 1, 9, 0] = 500, 500
+    result = calibrated(tx, model, list(zip(x, y, strict=True)))
+    assert range_of(result, "a.weight")[1] > 450
+    assert range_of(result, "b.weight")[1] < 6
+
+
+@pytest.mark.parametrize("size", [-1e4, 1e30])
+@pytest.mark.parametrize("step", [0, 3, 5])
+@pytest.mark.parametrize(
+    ("format", "scales"),
+    [(UINT8, None), (INT4, None), (INT4, sf.scales.learned())],
+    ids=["8", "4", "learned"],
+)
+def test_one_spike_in_training_does_not_ruin_a_range(format, scales, step, size):
+    model, tx, batches = two_layers(), chain(format, scales=scales), torch.randn(6, 1, 256, 8)
+    x = torch.randn(512, 8)
+    clean = shipped_error(tx, model, trained(tx, model, batches), x)
+    batches[step, 0, 7, 1] = size
+    assert shipped_error(tx, model, trained(tx, model, batches), x) < 1.3 * clean
+
+
+def test_a_range_follows_a_lasting_change_within_a_few_steps():
+    model, tx, x = two_layers(), chain(), torch.randn(256, 8)
+    result = trained(tx, model, [(x,)] * 2 + [(30 * x,)] * 6)
+    assert_same(range_of(result, "0.weight"), torch.stack((30 * x).aminmax()))

@@ -35,13 +35,28 @@ def activation_penalty(
     at: At = "inputs",
     normalize: bool = False,
 ) -> Transform:
-    """Add each activation's measure, over its batch size and times `strength`, to the objective.
+    """Adds a penalty on activations to the objective, which drives them toward zero.
+
+    Each selected activation `x` adds `strength * measure(x) / len(x)`, where its first axis is taken
+    to be the batch. The model's outputs do not change, and nothing is shipped.
 
     Args:
-        strength: a number, a schedule, or a mapping from selector to either.
-        kind: the sum of `|x|`, of `x^2` or of `max(x, 0)`, or Hoyer's `sum(|x|)^2 / sum(x^2)`.
-        at: as in `sf.quantize_activations`, but "outputs" are taken before any BatchNorm or ReLU.
-        normalize: divide the total by the number of activations.
+        where: the layers whose activations are penalized, usually `sf.weights(model)`.
+        strength: a number, a schedule, or a mapping from selector to either or to None, which leaves
+            a layer alone.
+        kind: the measure. "l1" is `sum(|x|)`, "l2" is `sum(x^2)`, "relu" is `sum(max(x, 0))`, and
+            "hoyer" is `sum(|x|)^2 / sum(x^2)` (Kurtz et al., 2020).
+        at: which activations, as in `sf.quantize_activations`. Here "outputs" are taken before any
+            BatchNorm or ReLU.
+        normalize: whether to divide the total by the number of selected activations.
+
+    Returns:
+        A `Transform` whose `wrap` adds the penalty to the loss.
+
+    >>> tx, params = sf.activation_penalty("w", 0.5), {"w": torch.zeros(1, 2)}
+    >>> loss_fn = lambda params, x: torch.nn.functional.linear(x, params["w"]).sum()
+    >>> tx.wrap(loss_fn, tx.init(params))(params, torch.tensor([[1.0, -3.0]]))[0]
+    tensor(2.)
     """
     if kind not in _MEASURES:
         raise ValueError(f"kind must be one of {format_names(_MEASURES)}, not {kind!r}")

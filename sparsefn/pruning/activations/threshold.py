@@ -29,10 +29,25 @@ def threshold_activations(
     at: At = "inputs",
     start: int = 0,
 ) -> Transform:
-    """Set activations no larger in magnitude than `threshold` to zero, once `start` updates are done.
+    """Sets small activations to zero: `x` becomes `0 if |x| <= threshold else x`.
 
-    With `at="relus"` this is the thresholded ReLU of Kurtz et al. (2020). `sf.analysis.find_thresholds` finds
-    a threshold for each layer.
+    With `at="relus"` this is the thresholded ReLU, FATReLU, of Kurtz et al. (2020).
+    `sf.analysis.find_thresholds` finds a threshold for each layer.
+
+    Args:
+        where: the layers whose activations are thresholded, usually `sf.weights(model)`.
+        threshold: the largest magnitude that becomes zero, or a mapping from selector to that or to
+            None, which leaves a layer alone.
+        at: which activations, as in `sf.quantize_activations`.
+        start: the number of updates before thresholding begins.
+
+    Returns:
+        A `Transform`, to chain before any quantizer.
+
+    >>> tx, params = sf.threshold_activations("w", 0.5), {"w": torch.eye(3)}
+    >>> layer = lambda params, x: torch.nn.functional.linear(x, params["w"])
+    >>> tx.apply(layer, tx.init(params))(params, torch.tensor([0.4, -2.0, 1.0]))
+    tensor([ 0., -2.,  1.])
     """
     for given in setting_values(threshold):
         require_within("threshold", 0 if given is None else given, 0)
