@@ -111,6 +111,8 @@ class Builder:
             result = _invoke(function, arguments | self._supplied_for(name, parameters))
             if is_users:
                 _require_kind(kind, name, result)
+            if is_users and kind == "link":
+                _require_place(name, result, can_wait=not self.offset or "start" in arguments)
             return result
 
     def arguments(self, kind: str, name: str, given: Any, line: int | None) -> dict[str, Any]:
@@ -157,9 +159,9 @@ class Builder:
             times["every"] = 1
         moments = {key: times[key] for key in MOMENTS if key in times}
         self.moments.extend(step for key, step in moments.items() if key != "release")
-        if "start" in settings and "start" not in values:
+        if self.offset and "start" in settings and "start" not in moments:
             default = settings["start"].parameter.default
-            moments |= {"start": default} if type(default) is int else {}
+            moments["start"] = default if type(default) is int else 0
         return times | {key: step + self.offset for key, step in moments.items()}
 
     def _supplied_for(self, name: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -189,7 +191,16 @@ def _require_kind(kind: str, name: str, result: Any) -> None:
     is_right = kind_of(type(result)) == kind or (may_be_function and callable(result))
     if not is_right and kind != "selector":  # `select` checks selectors
         raise RecipeError(f"{name} is used as a {kind}, but it returns a {type(result).__name__}")
-    for link in result.links.values() if kind == "link" else ():
+
+
+def _require_place(name: str, tx: Transform, can_wait: bool) -> None:
+    """Refuses a user's link that would act at the wrong point of the chain or of the run."""
+    for link in tx.links.values():
+        if (link.masks or link.view or link.probes) and not can_wait:
+            raise RecipeError(
+                f"{name} is in a later stage, but would act from the first step. Give its function "
+                "a `start` argument, the number of updates before it begins."
+            )
         if link.stage == "any" and not (link.masks or link.needs_forward or link.oneshot):
             raise RecipeError(
                 f"a recipe puts its links in order, and cannot tell where {name} belongs. Give its "

@@ -31,6 +31,14 @@ class Map(dict[Any, Any]):
         self.overwritten: list[tuple[Any, Any]] = []  # the earlier items of repeated keys
 
 
+class Items(list[Any]):
+    """A list with the line of each item."""
+
+    def __init__(self, items: Any = (), lines: Any = ()) -> None:
+        super().__init__(items)
+        self.line, self.lines = None, dict(enumerate(lines))
+
+
 def with_items(node: Any, items: Any) -> Map:
     """Returns a mapping of `items` with the tag and the lines of `node`."""
     mapping = Map(items, getattr(node, "line", None), getattr(node, "tag", None))
@@ -39,7 +47,7 @@ def with_items(node: Any, items: Any) -> Map:
 
 
 def line_of(node: Any, key: Any = None) -> int | None:
-    return node.lines.get(key, node.line) if isinstance(node, Map) else None
+    return node.lines.get(key, node.line) if isinstance(node, Map | Items) else None
 
 
 def walk(node: Any) -> Iterator[Any]:
@@ -191,7 +199,8 @@ class _Reader:
             )
         if is_mapping:
             return self._fill(Map((), line, tag[1:] or None), node.value, depth)
-        return [self.read(child, depth + 1) for child in node.value]
+        lines = [child.start_mark.line + 1 for child in node.value]
+        return Items([self.read(child, depth + 1) for child in node.value], lines)
 
     def _fill(self, mapping: Map, pairs: Any, depth: int) -> Map:
         merged: dict[Any, Any] = {}

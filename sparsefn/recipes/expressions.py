@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sparsefn.recipes.documents import MAX_DEPTH, MAX_VALUES, line_of, with_items
+from sparsefn.recipes.documents import MAX_DEPTH, MAX_VALUES, Items, line_of, with_items
 from sparsefn.recipes.errors import RecipeError, unknown_name
 
 MAX_LENGTH, LARGEST = 400, 1e18
@@ -69,7 +69,8 @@ class Variables:
                 raise RecipeError("two keys work out to one value, which would drop an entry", line)
             return with_items(node, items)
         if isinstance(node, list):
-            return [self.resolve(item, line) for item in node]
+            lines = [line_of(node, at) or line for at in range(len(node))]
+            return Items(map(self.resolve, node, lines), lines)
         if not (isinstance(node, str) and (found := self.syntax.fullmatch(node))):
             return node
         try:

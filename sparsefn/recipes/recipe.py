@@ -275,7 +275,10 @@ class Recipe:
         for at, (stage, node) in enumerate(stages):
             offset = offset if stage.alongside else end
             builder = Builder(self._vocabulary, stage.unit, steps_per_epoch, supplied, offset)
-            chains = [builder.link(call, line_of(node, "chain")) for call in stage.chain or ()]
+            chains = [
+                builder.link(call, line)
+                for call, line in zip(stage.chain or (), _link_lines(node), strict=True)
+            ]
             with at_line(line_of(node, "length"), "length"):
                 length = builder.value(stage.length, "length", None)
                 length = max([0, *builder.moments]) if length is None else length
@@ -307,9 +310,9 @@ class Recipe:
 
     def _check(self) -> None:
         for stage in stages_of(self.data):  # even if a variable is still to be given
-            for node in stage.get("chain") or ():
+            for node, line in zip(stage.get("chain") or (), _link_lines(stage), strict=True):
                 if not str(node).startswith("="):
-                    split_call(self._vocabulary, "link", node, line_of(stage, "chain"))
+                    split_call(self._vocabulary, "link", node, line)
         self.parts(None, _ANY_EPOCH)
         if make := self._optimizer():
             with at_line(line_of(self.data, "optimizer"), "the optimizer"):
@@ -394,6 +397,11 @@ def stages_of(data: Any) -> list[Any]:
                 "a chain is a list: begin each link with a dash", line_of(stage, "chain")
             )
     return stages
+
+
+def _link_lines(stage: Any) -> list[int | None]:
+    links = stage.get("chain") or ()
+    return [line_of(links, at) or line_of(stage, "chain") for at in range(len(links))]
 
 
 def _confined(chains: list[Transform], start: int, end: int | None) -> Iterator[Link]:

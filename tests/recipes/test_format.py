@@ -184,3 +184,33 @@ def test_mistakes_in_the_call():
 def test_a_file_as_people_save_it(saved, tmp_path):
     (tmp_path / "recipe").write_bytes(saved(TEXT).encode())
     assert sf.recipes.load(tmp_path / "recipe") == sf.recipes.load(TEXT)
+
+
+def test_save_replaces_only_a_recipe_that_it_wrote(tmp_path):
+    first, second, path = (
+        sf.recipes.load(TEXT),
+        sf.recipes.load(TEXT, target=0.1),
+        tmp_path / "a.yaml",
+    )
+    first.save(path)
+    assert sf.recipes.load(path).to_yaml() == TEXT
+    second.save(path)
+    assert sf.recipes.load(path) == second
+    with pytest.raises(ValueError, match="overwrite=True"):
+        sf.recipes.load(path, target=0.2).save(path)
+    for users in ("# My note.\n" + path.read_text(), TEXT, "a shopping list"):
+        path.write_text(users)
+        with pytest.raises(ValueError, match="overwrite=True"):
+            second.save(path)
+        assert path.read_text() == users
+    second.save(path, overwrite=True)
+    assert sf.recipes.load(path) == second
+
+
+def test_joining_keeps_the_one_optimizer_or_refuses():
+    sgd, adam, none = (
+        sf.recipes.load({"optimizer": o, "chain": []}) for o in ("sgd", "adam", None)
+    )
+    assert sf.recipes.join(none, sgd, sgd).data["optimizer"] == "sgd"
+    with pytest.raises(ValueError, match="different optimizers"):
+        sf.recipes.join(sgd, adam)

@@ -51,7 +51,11 @@ def links(modifiers: list[Modifier]) -> Iterator[Any]:
         with at_line(modifier.line, modifier.name):
             kind, start = modifier.name.removesuffix("Modifier"), modifier.time("start", 0)
             span = {"start": start or None, "end": modifier.time("end")}
-            modifier.refuse("kv_cache_scheme", "sparsefn does not quantize the KV cache.")
+            if modifier.has("kv_cache_scheme"):
+                raise modifier.error(
+                    "kv_cache_scheme",
+                    "cannot be followed: sparsefn does not quantize the KV cache.",
+                )
             if schemes.is_compressed_tensors(modifier):
                 yield from schemes.compressed_tensors(modifier, start)
             elif "Quantization" in kind:
@@ -133,6 +137,10 @@ def _targets(modifier: Modifier) -> Any:
 
 
 def _one_shot_pruner(modifier: Modifier) -> Any:
+    if modifier.get("preserve_sparsity_mask", bool, False):
+        raise modifier.error(
+            "preserve_sparsity_mask", "cannot be followed: the solver chooses anew."
+        )
     modifier.refuse("sparsity_profile", "it needs data. In Python, use sf.budgets.owl.")
     found = re.fullmatch(r"(\d{1,4}):(\d{1,4})", modifier.get("mask_structure", str, "0:0"))
     if not found or int(found[1]) > int(found[2]):
@@ -152,6 +160,7 @@ def _one_shot_pruner(modifier: Modifier) -> Any:
 
 
 def _gradual(modifier: Modifier, span: dict[str, Any]) -> Any:
+    modifier.refuse("scheduler_args", "the linear and cubic schedulers take none.")
     ramps = {"linear": "linear", "cubic": "cubic"}
     stays = modifier.get("leave_enabled", bool, True) or span["end"] is None
     return modifier.link(

@@ -111,7 +111,7 @@ def _pruners(name: str, section: Any, overrides: Map) -> Iterator[Modifier]:
 
 
 def _pattern(pruner: Modifier, given: Any) -> tuple[Any, list[int] | None, float | None]:
-    """Returns the pattern, the sizes that it must divide, and the most sparsity that it allows."""
+    """Returns the pattern, the sizes that it must divide, and the sparsity that it fixes."""
     rank = pruner.among("criterion_reduce_type", {"mean": None, "sum": None, "max": "max"}, "mean")
     text = str(given).rpartition("_")[2]
     if found := re.fullmatch(r"([1-9]\d{0,3})([x:])([1-9]\d{0,3})", text):
@@ -145,7 +145,7 @@ def _by_step(pruners: list[Modifier]) -> Iterator[Any]:
             scores |= {f"{name}_progressive": name for name in scores}
             score = pruner.among("prune_type", scores, "snip_momentum")
             score = pruner.among("criterion_type", scores, score)
-            pattern, sizes, most = _pattern(pruner, pruner.get("pattern", str, "4x1"))
+            pattern, sizes, fixed = _pattern(pruner, pruner.get("pattern", str, "4x1"))
             names = pruner.names("names", [])
             excluded = [
                 *pruner.names("excluded_names", []),
@@ -169,6 +169,9 @@ def _by_step(pruners: list[Modifier]) -> Iterator[Any]:
             every = pruner.get("update_frequency_on_step", Positive, 1)
             end = start + (last - start) // every * every  # its last refresh
             cap = pruner.get("max_sparsity_ratio_per_layer", Fraction, 0.98)
+            target = min(cap, pruner.get("target_sparsity", Fraction, 0.9))
+            if fixed and target < fixed:
+                raise pruner.error("target_sparsity", f"must be {fixed}, which its pattern prunes.")
             budgets = {"global": call("global_threshold", cap=cap), "local": None}
             if pruner.number("min_sparsity_ratio_per_op", 0):
                 raise pruner.error(
@@ -184,7 +187,7 @@ def _by_step(pruners: list[Modifier]) -> Iterator[Any]:
             yield pruner.link(
                 "prune",
                 where=where,
-                sparsity=min(most or cap, cap, pruner.get("target_sparsity", Fraction, 0.9)),
+                sparsity=fixed or target,
                 start=start,
                 end=end,
                 every=every,
