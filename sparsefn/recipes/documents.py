@@ -153,14 +153,15 @@ def _require_limits(values: int, depth: int, line: int) -> None:
 class _Composer(yaml.composer.Composer, yaml.resolver.BaseResolver):
     """PyYAML's composer, stopped at our limits. A node with no tag in the text has the tag ""."""
 
-    DEFAULT_SCALAR_TAG = DEFAULT_SEQUENCE_TAG = DEFAULT_MAPPING_TAG = ""
-
     def __init__(self, text: str) -> None:
         super().__init__()
         parser: Any = _PARSER(text)
         self.check_event, self.peek_event = parser.check_event, parser.peek_event
         self.get_event = parser.get_event
         self.values = self.depth = 0
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        return ""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()

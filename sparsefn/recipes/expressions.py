@@ -143,6 +143,10 @@ class Variables:
                 raise ValueError(
                     f"only numbers, variables, arithmetic and {', '.join(_FUNCTIONS)} are allowed"
                 )
-        if type(value) not in (int, float) or not abs(value) <= LARGEST:
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, int | float)
+            or not abs(value) <= LARGEST
+        ):
             raise ValueError(f"{ast.unparse(node)} is no number below {LARGEST:g}")
         return value

@@ -121,8 +121,12 @@ def _apply_overrides(document: Map, overrides: dict[str, Any], functions: Functi
     settings = {
         name: settings_of("link", links[name]) for name in [*PRUNERS, *functions] if name in links
     }
-    nodes = [node for stage in stages_of(document) for node in stage.get("chain") or ()]
-    pruners = [(node, name) for node, name in _calls(nodes) if "sparsity" in settings.get(name, ())]
+    settings = {name: keys for name, keys in settings.items() if "sparsity" in keys}
+    nodes = []
+    for chain in (stage.get("chain") or [] for stage in stages_of(document)):
+        chain[:] = [{node: {}} if node in list(settings) else node for node in chain]
+        nodes += chain
+    pruners = [(node, name) for node, name in _calls(nodes) if name in settings]
     variables = document.get("variables") or {}
     for key, value in overrides.items():
         if key in variables:

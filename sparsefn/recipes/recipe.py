@@ -99,7 +99,10 @@ class Recipe:
             self._check()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Recipe) and plain(self.data) == plain(other.data)
+        version = {"sparsefn": VERSION}  # which a recipe may leave out
+        return isinstance(other, Recipe) and version | plain(self.data) == version | plain(
+            other.data
+        )
 
     def __repr__(self) -> str:
         return self.to_yaml()

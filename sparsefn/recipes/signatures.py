@@ -11,7 +11,7 @@ import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import NoneType, UnionType
+from types import GenericAlias, NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, NoReturn, Union, get_args, get_origin
 
 from pydantic import PlainValidator, ValidationInfo, WithJsonSchema
@@ -115,7 +115,7 @@ def settings_of(kind: str, function: Callable[..., Any]) -> dict[str, Setting]:
             annotation = resolve_annotation(function, parameter.annotation)
             members = [_guess_type(parameter, is_time) if annotation is Any else annotation]
             if parameter.kind is parameter.VAR_POSITIONAL:
-                members = [Sequence[members[0]]]  # type: ignore[valid-type]
+                members = [GenericAlias(list, members[0])]
             if name in _EXTRA_TYPES and members != [Any]:
                 members += [_EXTRA_TYPES[name], *([AnySelector] if name == "where" else [])]
             if parameter.default is None or parameter.default is False or parameter.default == ():
@@ -201,13 +201,13 @@ def _member_type(annotation: Any, is_time: bool) -> Any:
         return _ARRAY
     if annotation is AnySelector:
         return _SELECTOR
-    inner: Any = tuple(_union([one], is_time) for one in arguments if one is not ...)
+    inner = tuple(_union([one], is_time) for one in arguments if one is not ...)
     if origin in (dict, Mapping):
-        return dict[inner] if inner else dict  # type: ignore[valid-type]
+        return GenericAlias(dict, inner or (Any, Any))
     if origin is tuple and inner and ... not in arguments:
-        return tuple[inner]  # type: ignore[valid-type]
+        return GenericAlias(tuple, inner)
     if origin in (list, tuple, Sequence):
-        return list[inner] if inner else list  # type: ignore[valid-type]
+        return GenericAlias(list, inner or (Any,))
     return None
 
 
