@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from sparsefn.base.outputs import SIGNATURE
 from sparsefn.recipes.documents import MAX_BYTES, Map, dump, parse, require_unique_keys, with_items
 from sparsefn.recipes.errors import RecipeError, at_line, unknown_name
 from sparsefn.recipes.importers import neural_compressor
 from sparsefn.recipes.importers.sparseml import stages as sparseml
-from sparsefn.recipes.recipe import SIGNATURE, Recipe, stages_of
+from sparsefn.recipes.recipe import Recipe, stages_of
 from sparsefn.recipes.signatures import settings_of
 from sparsefn.recipes.vocabulary import PRUNERS, Functions, vocabulary_with
 from sparsefn.storage.files import recipe_in

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -13,7 +11,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from torch import Tensor, nn
 
-from sparsefn.base.outputs import FileKind, PathLike, replacing_file
+from sparsefn.base.outputs import FileKind, PathLike, head, is_signed, replacing_file, signed
 from sparsefn.base.schedules import Number, Schedule
 from sparsefn.base.selectors import Selector, setting_values
 from sparsefn.base.trees import Leaves
@@ -38,8 +36,6 @@ from sparsefn.storage.shards import RECIPE
 VERSION = 1
 STAGE_KEYS = tuple(field.name for field in fields(Stage))
 TOP_KEYS = ("sparsefn", "variables", "optimizer", "stages")
-SIGNATURE = re.compile(r"\n# Saved by sparsefn, CRC-32 \w{8}\n\Z")
-"""The last line of a saved recipe. It tells one that we wrote from one that a user wrote or edited."""
 _RATES = {"lr": "learning_rate", "weight_decay": "weight_decay"}
 _ANY_EPOCH = 1000  # steps, to check a recipe with
 
@@ -192,12 +188,12 @@ class Recipe:
         True
         """
         file, text = Path(path, RECIPE) if Path(path).is_dir() else Path(path), self.to_yaml()
-        if file.is_file() and _head(file) in (text, _signed(text)):
-            return
-        kind = FileKind("a recipe that sparsefn wrote and nobody edited", _is_signed)
+        if file.is_file() and head(file, 4 * MAX_BYTES) in (text.encode(), signed(text).encode()):
+            return  # it holds this recipe already
+        kind = FileKind("a recipe that sparsefn wrote and nobody edited", is_signed)
         inputs = [self._source] if self._source else []
         with replacing_file(file, kind, overwrite=overwrite, inputs=inputs) as draft:
-            draft.write_text(_signed(text), "utf-8")
+            draft.write_text(signed(text), "utf-8")
 
     def build(
         self,
@@ -433,17 +429,3 @@ def _position(link: Link) -> int:
     if stage == "any" and (link.masks or link.view):
         stage = "prune" if link.masks else "quantize"
     return get_args(protocol.Stage).index(stage)
-
-
-def _signed(text: str) -> str:
-    return f"{text}\n# Saved by sparsefn, CRC-32 {zlib.crc32(text.encode()):08x}\n"
-
-
-def _is_signed(path: Path) -> bool:
-    text = _head(path)
-    return text == _signed(SIGNATURE.sub("", text))
-
-
-def _head(path: Path) -> str:
-    with path.open(encoding="utf-8", errors="replace") as file:
-        return file.read(2 * MAX_BYTES)
