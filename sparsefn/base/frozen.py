@@ -6,6 +6,8 @@ frozen one carries a mark instead. `tx.init` reads the marks into the state, whi
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from torch import nn
 
 from sparsefn.base.trees import Leaves, is_trainable
@@ -16,6 +18,8 @@ _MARK = "sparsefn_frozen"
 
 def frozen_names(leaves: Leaves) -> list[str]:
     """The frozen leaves. If all are, the module was frozen only to run it, and none counts."""
+    if is_traced():
+        return []
     floats = {name: leaf for name, leaf in leaves.items() if is_trainable(leaf)}
     frozen = [
         name
@@ -25,8 +29,13 @@ def frozen_names(leaves: Leaves) -> list[str]:
     return frozen if len(frozen) < len(floats) else []
 
 
-def marked_like(leaves: Leaves, source: Leaves) -> Leaves:
-    """Marks those of the new `leaves` whose namesakes in `source` are frozen, and returns `leaves`."""
-    for name in () if is_traced() else frozen_names(source):
+def mark_frozen(leaves: Leaves, names: Iterable[str]) -> Leaves:
+    """Marks the named ones of `leaves`, which must be new tensors, and returns `leaves`."""
+    for name in names:
         setattr(leaves[name], _MARK, True)
     return leaves
+
+
+def marked_like(leaves: Leaves, source: Leaves) -> Leaves:
+    """Marks those of the new `leaves` whose namesakes in `source` are frozen, and returns `leaves`."""
+    return mark_frozen(leaves, frozen_names(source))

@@ -15,6 +15,7 @@ import optree
 import torch
 from torch import Tensor
 
+from sparsefn.torch_compat.memory import base_address
 from sparsefn.torch_compat.tracing import is_traced
 
 Tree: TypeAlias = Any
@@ -127,6 +128,13 @@ def tensors(tree: Tree) -> Leaves:
     return found
 
 
+def first_tensor(state: Any) -> Tensor | None:
+    """The first tensor in nested dicts, found without visiting the others."""
+    if not isinstance(state, dict):
+        return state if isinstance(state, Tensor) else None
+    return next((leaf for leaf in map(first_tensor, state.values()) if leaf is not None), None)
+
+
 def replace(tree: Tree, leaves: Mapping[str, Any]) -> Tree:
     """`tree` with the named leaves swapped in."""
     return map_named(leaves.get, tree)
@@ -143,7 +151,7 @@ def without_aliasing(result: Tree, *inputs: Tree) -> Tree:
     def memory(leaf: Tensor) -> object:
         if traced or type(leaf) not in (Tensor, torch.nn.Parameter):
             return leaf  # no address to ask for
-        return (leaf if leaf._base is None else leaf._base).data_ptr()
+        return base_address(leaf)
 
     def own(leaf: Tensor) -> Tensor:
         if (address := memory(leaf)) in taken:

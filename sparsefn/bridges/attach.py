@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,22 +15,21 @@ from torch.optim import Optimizer
 
 from sparsefn.base import collectives, trees
 from sparsefn.base.schedules import Number
+from sparsefn.base.selectors import Selector
 from sparsefn.base.sharding import is_sharded, shard_like
 from sparsefn.base.trees import State, Tree
-from sparsefn.bridges import param_groups
-from sparsefn.bridges.forward import Scopes
+from sparsefn.bridges import host
+from sparsefn.bridges.copies import CopyTracker, release_copy, update_copies
+from sparsefn.bridges.forward import ViewedForward
 from sparsefn.bridges.fsdp import reshard
-from sparsefn.bridges.loss_terms import Terms
-from sparsefn.bridges.optimizer import Stepper, hosted_by
+from sparsefn.bridges.loss_terms import LossTerms
+from sparsefn.bridges.optimizer import HostedUpdate
+from sparsefn.bridges.param_groups import ScheduledGroups
+from sparsefn.bridges.stepping import StepHooks
 from sparsefn.core import learned_tensors
 from sparsefn.core.finalize import finalize
-from sparsefn.core.phases import (
-    check_state,
-    compute_view,
-    enter_contexts,
-    merge_across_ranks,
-    penalties,
-)
+from sparsefn.core.phases import check_state, enter_contexts
+from sparsefn.core.state import FROZEN
 from sparsefn.core.transform import Transform, from_links
 from sparsefn.models import state as model_state
 from sparsefn.models.state import OwnHook
@@ -43,21 +42,28 @@ _attached: weakref.WeakSet[Any] = weakref.WeakSet()
 def attach(
     tx: Transform,
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     *,
     state: State | None = None,
     example: Any = None,
     seed: int = 0,
     group: collectives.ProcessGroup = None,
 ) -> Handle:
-    """Drive `tx` from `optimizer.step()`, until the handle is detached.
+    """Runs a chain inside an ordinary torch.optim loop, so that `optimizer.step()` also compresses.
 
     Args:
-        tx: a chain with no optimizer, or one that a recipe has built.
+        tx: a chain with no optimizer and no gate, or one that a recipe has built.
+        model: the module that trains. It may be wrapped in DDP or `torch.compile`.
+        optimizer: its optimizer, or a list of those that share its parameters, such as Muon and AdamW.
+            The steps that they take after one backward pass count as one update.
         state: one to go on from, such as that of `sf.oneshot`, whose parameters `model` holds.
         example: one batch, for links that must see the model run.
+        seed: for the links that draw random numbers.
         group: the ranks that train this model together. By default, if there are several, those of DDP
             or else all. False is this one alone.
+
+    Returns:
+        A handle, which holds the chain's state. The chain runs until it is detached.
 
     >>> model = torch.nn.Linear(4, 4)
     >>> optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -74,14 +80,15 @@ class Handle:
     """What `sf.attach` returns. As a context manager it detaches at the end.
 
     Attributes:
-        tx, state: the chain without any optimizer, and its state, for the pure functions to read.
+        tx: the chain without any optimizer, for the pure functions to read.
+        state: its state, whose entries are replaced at each update.
     """
 
     def __init__(
         self,
         tx: Transform,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         *,
         state: State | None = None,
         example: Any = None,
@@ -90,46 +97,42 @@ class Handle:
         constant_scheduler: bool = False,
         loss_in_output: bool = True,
     ) -> None:
-        self.model, self.optimizer = _unwrapped(model), _innermost(optimizer)
-        if self.model in _attached or self.optimizer in _attached:
+        self.model = _unwrapped(model)
+        self._optimizers = host.host_optimizers(optimizer, self.model)
+        if any(part in _attached for part in (self.model, *self._optimizers)):
             raise ValueError(
                 "this model or optimizer is attached already. Detach that, and chain the two."
             )
-        if (
-            group is None
-            and dist.is_available()
-            and dist.is_initialized()
-            and dist.get_world_size() > 1
-        ):
-            group = getattr(model, "process_group", dist.group.WORLD)
-        self._group = group or None
-        reshard(self.model)
-        self._clock, hosted = hosted_by(tx.links)
-        replaced = hosted.optimizer if hosted else None
+        self._group = _ranks(model) if group is None else group or None
+        self._clock = next((key for key, link in tx.links.items() if link.traits.host), None)
+        settings = tx.links[self._clock].traits.host if self._clock else None
+        replaced = settings.optimizer if settings else None
         self.tx = from_links({key: link for key, link in tx.links.items() if key != replaced})
-        _require_hostable(self.tx, self.model, self.optimizer)
-        params, links = dict(self.model.named_parameters()), self.tx.links
-        if state is None:
-            given = {} if example is None else {"model": self.model, "example": example}
-            state = self.tx.init(params, seed, **given)
-        elif any(map(is_sharded, params.values())):
-            on_weights = from_links({key: link for key, link in links.items() if not link.probes})
-            state = _placed(state, on_weights.init(params))
-        self.state = _copied({key: own for key, own in state.items() if key != replaced})
-        check_state(links, dict(params), self.state)
-        self._scheduled = param_groups.Scheduled(
-            hosted, self.model, self.optimizer, constant_scheduler
+        _require_hostable(self.tx)
+        release_copy(self.model)
+        reshard(self.model)
+        self.state = self._first_state(state, replaced, example, seed)
+
+        links, optimizer_at = self.tx.links, list(tx.links).index(replaced) if replaced else None
+        learned = learned_tensors.learned(links, self.state)
+        self._learned = {name: leaf.clone().requires_grad_() for name, leaf in learned.items()}
+        self._learner = host.for_any_shape(self._optimizers)
+        self._scheduled = ScheduledGroups(
+            settings, self.model, self._optimizers, constant_scheduler
         )
-        self._learned = {
-            n: x.clone().requires_grad_()
-            for n, x in learned_tensors.learned(links, self.state).items()
-        }
-        self._stepper = Stepper(
-            links, self.state, list(tx.links).index(replaced) if replaced else None
-        )
-        self._scopes = Scopes(links, self.state, self.model, self._learned)
-        self._terms, self._applies = Terms(self._scopes), False
+        self._update = HostedUpdate(links, self.state, optimizer_at)
+        self._forward = ViewedForward(links, self.state, self.model, self._learned)
+        self._terms = LossTerms(self._forward)
         self._terms.in_output = loss_in_output
+        self._steps = StepHooks(
+            self._optimizers,
+            self._update,
+            self._forward,
+            self._terms,
+            self._scheduled,
+            self._group,
+            self._await_forward,
+        )
         self._contexts, self._hooks = contextlib.ExitStack(), contextlib.ExitStack()
         self._install()
         self._start()
@@ -141,37 +144,59 @@ class Handle:
         self.detach()
 
     def loss(self, loss: Tensor, share: Number = 1.0) -> Tensor:
-        """`loss` with `share` of the chain's distillation and penalties, over the passes since the last.
+        """Adds the chain's distillation and penalties, over the forward passes since the last call.
 
-        A `loss` in the model's output has them already.
+        Args:
+            loss: your own. A `loss` in the model's output has the terms already, and is returned as it is.
+            share: what the terms are multiplied by, if `loss` is already divided among micro-batches.
+
+        Returns:
+            The loss to call `backward` on.
         """
         return self._terms.added_to(loss, share)
 
     def scope(self) -> contextlib.AbstractContextManager[None]:
-        """For code that reads the model's weights outside any `forward`: inside, they are the view."""
-        return self._scopes.opened(self.model)
+        """Returns a context for code that reads weights outside any `forward`. Inside, they are the view."""
+        return self._forward.scope(self.model)
 
     def metrics(self) -> dict[str, float]:
-        """As `sf.metrics`, with the learning rate if the recipe sets it."""
-        rates = {"learning_rate": self._scheduled.rates[0]} if "lr" in self._scheduled.own else {}
+        """Returns what `sf.metrics` does, with the learning rate if the recipe sets it."""
+        rates = {"learning_rate": self._scheduled.rates[0]} if self._scheduled.rates else {}
         return {**metrics(self.tx, self.state), **rates}
 
-    def finalize(self, *, partial: bool = False) -> Tree:
-        """`sf.finalize` of the model's parameters and buffers, as they are now."""
-        self._scopes.in_place.restore()
-        params, buffers = self._scopes.params(), model_state.buffers(self.model)
-        small = finalize(self.tx, params, self.state, buffers=buffers, partial=partial)
+    def finalize(self, *, partial: bool = False, infinite: Selector | None = None) -> Tree:
+        """Calls `sf.finalize` on the model's parameters and buffers, as they are now.
+
+        Args:
+            partial: ship things as they stand, though a schedule has not finished.
+            infinite: parameters that hold infinities on purpose.
+
+        Returns:
+            The tree to save or export.
+        """
+        self._steps.end_update()
+        self._forward.in_place.restore()
+        params, buffers = self._forward.params(), model_state.buffers(self.model)
+        small = finalize(
+            self.tx, params, self.state, buffers=buffers, partial=partial, infinite=infinite
+        )
         return {_WRAPPERS.sub("", name): leaf for name, leaf in small.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of all that resuming needs, beside the model's and the optimizer's own."""
-        moments = {name: self.optimizer.state.get(leaf, {}) for name, leaf in self._learned.items()}
+        """Returns a copy of all that resuming needs, beside the model's and the optimizer's own."""
+        self._steps.end_update()
+        moments = {name: self._learner.state.get(leaf, {}) for name, leaf in self._learned.items()}
         return _copied({"state": self.state, "moments": moments, "own": self._scheduled.own})
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Goes on from an earlier run. Load the model's own state first.
+
+        Args:
+            saved: what `state_dict` returned.
+        """
         if not isinstance(saved, Mapping) or set(saved) != {"state", "moments", "own"}:
             raise ValueError("this is not what handle.state_dict() returned. Pass that.")
-        check_state(self.tx.links, self._scopes.params(), saved["state"])
+        check_state(self.tx.links, self._forward.params(), saved["state"])
         self.state.update(_copied(_placed(saved["state"], self.state)))
         self._scheduled.own = {
             key: saved["own"].get(key, own) for key, own in self._scheduled.own.items()
@@ -179,127 +204,79 @@ class Handle:
         for name, value in learned_tensors.learned(self.tx.links, self.state).items():
             leaf = self._learned[name]
             leaf.detach().copy_(value)
-            self.optimizer.state[leaf] = trees.map_tensors(
+            self._learner.state[leaf] = trees.map_tensors(
                 lambda x: x.to(value.device if x.ndim == value.ndim else x.device, copy=True),  # noqa: B023
                 saved["moments"][name],
             )
         self._start()
 
     def detach(self) -> None:
-        """Remove every trace. The model keeps its zeros, and its weights are not rounded."""
+        """Removes every trace. The model keeps its zeros, and its weights are not rounded."""
         self._hooks.close()
 
+    def _first_state(
+        self, state: State | None, replaced: str | None, example: Any, seed: int
+    ) -> State:
+        params, links = dict(self.model.named_parameters()), self.tx.links
+        if state is None:
+            given = {} if example is None else {"model": self.model, "example": example}
+            state = self.tx.init(params, seed, **given)
+        elif any(map(is_sharded, params.values())):
+            on_weights = from_links({key: link for key, link in links.items() if not link.probes})
+            state = _placed(state, on_weights.init(params))
+        check_state(links, dict(params), {k: own for k, own in state.items() if k != replaced})
+        # Here `requires_grad` says what is frozen, and it may change during the run.
+        return _copied({key: own for key, own in state.items() if key not in (replaced, FROZEN)})
+
     def _install(self) -> None:
-        undo = self._hooks
-        undo.enter_context(self.optimizer.register_step_pre_hook(self._on_step))
-        undo.enter_context(self.optimizer.register_step_post_hook(self._after_step))
+        undo, model, forward = self._hooks, self.model, self._forward
+        for optimizer in self._optimizers:
+            undo.enter_context(optimizer.register_step_pre_hook(self._steps.before_step))
+            undo.enter_context(optimizer.register_step_post_hook(self._steps.after_step))
+        if len(self._optimizers) > 1:
+            hook = OwnHook(self._steps.before_forward)
+            undo.enter_context(model.register_forward_pre_hook(hook))
         if self._learned:
-            undo.enter_context(param_groups.also_training(self.optimizer, self._learned))
-            undo.enter_context(
-                self.model.register_forward_pre_hook(OwnHook(self._follow_zero_grad))
-            )
-        if self._scopes.shards and any(link.view for link in self.tx.links.values()):
-            self._scopes.in_place.install(self.model, undo)
-        if self._group is not None:
-            for leaf in self._learned.values():  # DDP knows only the model's own
-                undo.enter_context(
-                    leaf.register_hook(
-                        lambda grad: collectives.all_reduce_mean({"": grad}, self._group)[""]
-                    )
-                )
-        undo.callback(self._scopes.remove)
+            undo.enter_context(host.also_training(self._learner, self._learned))
+            undo.enter_context(model.register_forward_pre_hook(OwnHook(self._follow_zero_grad)))
+        if not forward.shards:
+            tracker = CopyTracker(forward, self.state)
+            undo.enter_context(model.register_load_state_dict_post_hook(tracker))
+        elif any(link.view for link in self.tx.links.values()):
+            forward.in_place.install(model, undo)
+        for leaf in self._learned.values() if self._group else ():  # DDP knows only the model's own
+            undo.enter_context(leaf.register_hook(self._mean_over_ranks))
+        undo.callback(forward.remove)
         undo.callback(self._scheduled.write, None)
         undo.callback(self._contexts.close)
-        for part in (self.model, self.optimizer):
+        undo.callback(self._steps.end_update)
+        for part in (model, *self._optimizers):
             _attached.add(part)
             undo.callback(_attached.discard, part)
 
     def _start(self) -> None:
         with torch.no_grad():
-            self._stepper.start(self._scopes.params())
+            self._update.start(self._forward.params())
         self._await_forward()
 
     def _await_forward(self) -> None:
-        self._scopes.reset()
-        terms = self._terms
+        """Gets ready for the passes of the next update."""
+        terms, links = self._terms, self.tx.links
+        self._contexts.close()
+        self._forward.reset()
+        self._forward.set_masking(False)
         terms.reset()
+        update_copies(self.state)
         if self._clock:
             self._scheduled.write(self.state[self._clock]["step"])
-        if terms.needed or any(link.context for link in self.tx.links.values()):
-            self._contexts.close()
-            self._contexts.enter_context(enter_contexts(self.tx.links, self.state, terms.watched))
-            if terms.needed:  # after the contexts' own hooks
-                hook = OwnHook(terms.after_forward)
-                self._contexts.enter_context(
-                    self.model.register_forward_hook(hook, with_kwargs=True)
-                )
+        if any(link.context for link in links.values()):
+            self._contexts.enter_context(enter_contexts(links, self.state, terms.watched))
+        if terms.needed:  # after the contexts' own hooks
+            hook = self.model.register_forward_hook(OwnHook(terms.after_forward), with_kwargs=True)
+            self._contexts.enter_context(hook)
 
-    def _on_step(self, _: Optimizer, args: Any, kwargs: Any) -> Any:
-        closure, self._applies = kwargs.get("closure", args[1] if len(args) > 1 else None), False
-        if closure is None:
-            return self._before_step()
-
-        def then_links() -> Any:  # the gradients exist only once it has run
-            loss = closure()
-            if self._applies:
-                self._add_penalties()
-            else:
-                self._before_step()
-            return loss
-
-        return args[:1], {**kwargs, "closure": then_links}
-
-    @torch.no_grad()
-    def _before_step(self) -> None:
-        self._scopes.in_place.restore()
-        if param_groups.is_idle(self.optimizer):
-            return
-        if not self._scopes.shards and any(map(is_sharded, self._scopes.params().values())):
-            raise ValueError("the model was sharded after sf.attach. Shard it first.")
-        self._scheduled.require_sole_say()
-        if self._clock and (self._scheduled.found_new_groups() or self._scheduled.tolerated):
-            self._scheduled.write(self.state[self._clock]["step"])
-        if self._terms.needed and not self._terms.taken:
-            raise ValueError(
-                f"{self._terms.needed[0]} adds to the loss, and this step's loss went without. Before "
-                "backward, write: loss = handle.loss(loss)"
-            )
-        if self._stepper.reads_gradients:
-            param_groups.unscale(self.optimizer)
-        self._add_penalties()
-        if self._group is not None:
-            device = next(self.model.parameters()).device
-            self._scopes.seen = merge_across_ranks(
-                self.tx.links, self._scopes.seen, self._group, device
-            )
-        self._stepper.before(self._scopes.params(), self._learned, self._scopes.seen)
-        self._applies = True
-
-    def _add_penalties(self) -> None:
-        """Penalties on weights need no forward pass, so their gradients can be added now."""
-        links = self.tx.links
-        if self._terms.taken or not any(link.penalty for link in links.values()):
-            return
-        param_groups.unscale(self.optimizer)
-        leaves = [
-            x for x in (*self._scopes.params().values(), *self._learned.values()) if x.requires_grad
-        ]
-        with torch.enable_grad():
-            state = learned_tensors.with_learned(links, self.state, self._learned)
-            total = sum(
-                penalties(links, compute_view(links, self._scopes.params(), state), state),
-                torch.zeros(()),
-            )
-        grads = torch.autograd.grad(total, leaves, allow_unused=True) if total.requires_grad else ()
-        for leaf, grad in zip(leaves, grads, strict=False):
-            if grad is not None:
-                leaf.grad = grad if leaf.grad is None else leaf.grad + grad
-
-    @torch.no_grad()
-    def _after_step(self, *_: Any) -> None:
-        if self._applies:
-            self._stepper.after(self._scopes.params(), self._learned, self._scopes.seen)
-            self._await_forward()
+    def _mean_over_ranks(self, grad: Tensor) -> Tensor:
+        return collectives.all_reduce_mean({"": grad}, self._group)[""]
 
     def _follow_zero_grad(self, *_: Any) -> None:
         """`model.zero_grad()` does not reach what links learn, and a skipped step leaves infinities there."""
@@ -326,27 +303,20 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     """Leaves keep the names that they have without DDP and `torch.compile`."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
-    inner = model._modules.get("_orig_mod")
+    inner = dict(model.named_children()).get("_orig_mod")
     return model if inner is None else _unwrapped(inner)
 
 
-def _innermost(optimizer: Any) -> Optimizer:
-    """accelerate and Lightning wrap the optimizer that takes the step."""
-    inner = getattr(optimizer, "optimizer", None)
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"attach needs a torch.optim optimizer, not {type(optimizer).__name__}")
-    return _innermost(inner) if isinstance(inner, Optimizer) else optimizer
+def _ranks(model: nn.Module) -> collectives.ProcessGroup:
+    """Those of DDP, or else all, if there are several."""
+    several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return getattr(model, "process_group", dist.group.WORLD) if several else None
 
 
-def _require_hostable(tx: Transform, model: nn.Module, optimizer: Optimizer) -> None:
+def _require_hostable(tx: Transform) -> None:
     for key, link in tx.links.items():
-        if link.stage in ("optimizer", "gate"):
+        if link.traits.is_optimizer or link.gate:
             raise ValueError(
                 f"{key} is the training loop's job here: it has its own optimizer, and accumulates or "
                 "skips steps itself. Leave that link out of the chain."
             )
-    own = set(model.parameters())
-    if not any(leaf in own for group in optimizer.param_groups for leaf in group["params"]):
-        raise ValueError(
-            "the optimizer holds none of this model's parameters. Pass the pair that trains."
-        )

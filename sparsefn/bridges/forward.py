@@ -1,52 +1,51 @@
 """A module's own `forward`, run on a chain's view and under its probes.
 
-The outermost call opens a scope. So a submodule that is called alone gets one too, as does a layer that
-gradient checkpointing runs again.
+The outermost call opens a scope, in which the view stands in for the parameters. So a submodule that is
+called alone gets one too, as does a layer that gradient checkpointing runs again.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import inspect
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sparsefn.base.masks import mask_straight_through
 from sparsefn.base.sharding import is_sharded, require_unsharded
 from sparsefn.base.trees import Leaves, State
 from sparsefn.bridges.fsdp import RoundedInPlace
 from sparsefn.core import learned_tensors
 from sparsefn.core.link import Links
-from sparsefn.core.phases import Seen, add_observation, compute_view, probe_hooks
+from sparsefn.core.phases import Seen, add_observation, chain_masks, compute_view, probe_hooks
 from sparsefn.models.sites import split_site
 from sparsefn.models.tap import Hook, Tap
-from sparsefn.quantization.weights import WeightQuantizer
+from sparsefn.torch_compat.autograd import in_backward
 
 
-class Scopes:
-    """Installed on a model until `remove`. A copy of the model takes a copy, with the state of the time.
+class ViewedForward:
+    """Stands in for the `forward` of a model and of its layers, whenever the chain changes that pass.
 
     Attributes:
         learned: the tensors that links learn, as an optimizer holds them.
         seen: what the probes have observed since the last update.
-        view, penalised: the last view, and what penalties have observed since the loss was last taken.
+        view: that of the last pass that trained.
+        penalised: what penalties have observed since the loss was last taken.
+        shards: under FSDP, the parameters, as other tensors are in their slots while a layer runs.
+        before_pass: called as each scope opens.
     """
 
     def __init__(self, links: Links, state: State, model: nn.Module, learned: Leaves) -> None:
         self.links, self.state, self.model, self.learned = links, state, model, learned
-        self.seen: Seen = {}
-        self.view: Leaves = {}
-        self.penalised: Seen = {}
-        self._open = self._trained = False
-        self._acts = any(link.view or link.probes for link in links.values())
-        self._straight = all(
-            isinstance(link.spec, WeightQuantizer) and link.learn is None
-            for link in links.values()
-            if link.view
-        )
+        self.before_pass: Callable[[], None] | None = None
+        self.acts = any(link.view or link.probes for link in links.values())
+        self.installed = self.is_masking = False
         names = {leaf: name for name, leaf in model.named_parameters()}
         self._slots: list[tuple[dict[str, Any], str, str]] = [
             (module._parameters, key, names[leaf])
@@ -54,101 +53,136 @@ class Scopes:
             for key, leaf in module._parameters.items()
             if leaf is not None
         ]
-        self._tap: Tap | None = None
-        params = self.params()
-        # FSDP puts other tensors in the slots while a layer runs.
-        self.shards = params if any(map(is_sharded, params.values())) else None
-        self.in_place = RoundedInPlace(links, state, self.shards or {})
-        if self.shards and not self._straight:
-            require_unsharded(params, "a view that does more than round")
-        for module in model.modules() if self._acts else ():
-            if next(module.parameters(), None) is not None:
-                vars(module)["forward"] = _Scoped(self, module)
+        self._closed()
+        self.shards: Leaves = {}
+        if any(map(is_sharded, self.params().values())):
+            self.shards = self.params()
+        self.in_place = RoundedInPlace(links, state, self.shards)
+        if any(link.view and not link.traits.straight_through for link in links.values()):
+            require_unsharded(self.shards, "a view that does more than round")
+        self.set_masking(False)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Scopes:
+    def __deepcopy__(self, memo: dict[int, Any]) -> ViewedForward:
         twin = memo[id(self)] = copy.copy(self)
-        twin.reset()
-        for key in ("state", "model", "learned", "_slots"):
-            setattr(twin, key, copy.deepcopy(getattr(self, key), memo))
+        twin._closed()
+        twin.state, twin.learned, twin.before_pass = dict(self.state), {}, None
+        twin.model, twin._slots = copy.deepcopy((self.model, self._slots), memo)
         return twin
 
+    def params(self) -> Leaves:
+        return self.shards or {name: slots[key] for slots, key, name in self._slots}
+
     def reset(self) -> None:
-        self.seen, self.view, self.penalised, self._trained = {}, {}, {}, False
+        """Forgets the passes since the last update."""
+        self.seen: Seen = {}
+        self.view: Leaves = {}
+        self.penalised: Seen = {}
+        self._trained = False
+
+    def set_masking(self, masking: bool) -> None:
+        """Whether the view applies the masks too. It need not while pruned weights are really zero."""
+        self.is_masking = masking and any(link.masks for link in self.links.values())
+        if not (self.acts or self.is_masking):
+            self.remove()
+        elif not self.installed:
+            for module in self.model.modules():
+                if next(module.parameters(), None) is not None:
+                    vars(module)["forward"] = _ScopedForward(self, module)
+            self.installed = True
+
+    def mask_if_needed(self) -> None:
+        params, masks = self.params(), chain_masks(self.links, self.state)
+        self.set_masking(any(params[n][~m.to(params[n].device)].any() for n, m in masks.items()))
 
     def remove(self) -> None:
-        for module in self.model.modules():
+        for module in self.model.modules() if self.installed else ():
             scoped = vars(module).get("forward")
-            if isinstance(scoped, _Scoped) and scoped.scopes is self:
+            if isinstance(scoped, _ScopedForward) and scoped.owner is self:
                 del vars(module)["forward"]
                 vars(module).update({"forward": scoped.own} if scoped.own else {})
+        self.installed = False
 
-    def params(self) -> Leaves:
-        return getattr(self, "shards", None) or {
-            name: slots[key] for slots, key, name in self._slots
-        }
+    @property
+    def is_open(self) -> bool:
+        """Whether the caller is inside a scope. Autograd may run a backward pass on its own thread."""
+        return self._thread is not None and (self._thread == threading.get_ident() or in_backward())
 
     @contextlib.contextmanager
-    def opened(self, module: nn.Module) -> Iterator[None]:
-        if self._open or not self._acts:
+    def scope(self, module: nn.Module) -> Iterator[None]:
+        """Inside, the model's parameters are the view, and the probes are in force."""
+        if self.is_open or not self.installed:
             yield
             return
-        params, state = (
-            self.params(),
-            learned_tensors.with_learned(self.links, self.state, self.learned),
-        )
-        again = torch._C._current_graph_task_id() != -1 and bool(
-            self.view
-        )  # inside a backward pass
-        trains = torch.is_grad_enabled() and not again
-        # Kept from checkpointing, which must find the same tensors saved in both of its runs.
-        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-            view = params if self.shards else self.view if again else self._viewed(params, state)
-            hooks, seen = probe_hooks(self.links, params, view, state)
-        tap = Tap(view, self._guarded(hooks, view) if trains else hooks)
-        self._open, self._tap, swapped = True, tap, [] if self.shards else self._slots
+        with self._lock:
+            if self.before_pass is not None:
+                self.before_pass()
+            params, state = self.params(), self.state
+            if self.learned:
+                state = learned_tensors.with_learned(self.links, state, self.learned)
+            recomputing = in_backward() and bool(self.view)
+            trains = torch.is_grad_enabled() and not recomputing
+            # Kept from checkpointing, which must find the same tensors saved in both of its runs.
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                view = self.view if recomputing else self._view_of(params, state)
+                hooks, seen = probe_hooks(self.links, params, view, state)
+            tap = Tap(view, self._guarded(hooks, view) if trains else hooks)
+            with self._swapped(params, view, tap), tap if hooks else contextlib.nullcontext():
+                yield
+            if module is self.model:
+                tap.require_reached()
+            if trains:
+                self._note(view, seen, module.training)
+
+    def follow_fsdp(self) -> None:
+        """Tells the tap of the weights that FSDP has just gathered."""
+        if (tap := self._tap) is not None:
+            for slots, key, name in self._slots:
+                if name in tap.owners or tap.follows:
+                    tap.names[slots[key]] = name
+
+    def _closed(self) -> None:
+        self._lock = threading.RLock()
+        self._thread: int | None = None
+        self._tap: Tap | None = None
+        self.reset()
+
+    def _view_of(self, params: Leaves, state: State) -> Leaves:
+        if self.shards:
+            return params  # they are rounded in place
+        masks = chain_masks(self.links, state) if self.is_masking else {}
+        pruned = {
+            name: mask_straight_through(params[name], mask.to(params[name].device))
+            for name, mask in masks.items()
+        }
+        return compute_view(self.links, {**params, **pruned}, state)
+
+    @contextlib.contextmanager
+    def _swapped(self, params: Leaves, view: Leaves, tap: Tap) -> Iterator[None]:
         try:
+            self._thread, self._tap = threading.get_ident(), tap
             if self.shards:
                 self.in_place.before_forward()
-                self.follow()
-            for slots, key, name in swapped:
-                slots[key] = view[name]
-            with tap if hooks else contextlib.nullcontext():
-                yield
+                self.follow_fsdp()
+            else:
+                self._fill(view)
+            yield
         finally:
-            self._open, self._tap = False, None
-            if self.shards:
-                self.in_place.after_forward()
-            for slots, key, name in swapped:
-                slots[key] = params[name]
-        if module is self.model:
-            tap.require_reached()
-        # A pass in eval mode counts only if no pass of this step trains.
-        if trains and (module.training or not self._trained):
-            if module.training and not self._trained:
-                self.seen, self.penalised, self._trained = {}, {}, True
-            self.view = view
-            self._note(seen)
+            try:
+                self._close(params)
+            except KeyboardInterrupt:  # the module must never keep a part of the view
+                self._close(params)
+                raise
 
-    def follow(self) -> None:
-        """Tell the tap of the weights that FSDP has just gathered."""
-        if self._tap is not None:
-            self._tap.names.update(
-                {
-                    slots[key]: name
-                    for slots, key, name in self._slots
-                    if name in self._tap.owners or self._tap.follows
-                }
-            )
+    def _close(self, params: Leaves) -> None:
+        if not self.shards:
+            self._fill(params)
+        elif self._thread is not None:
+            self.in_place.after_forward()
+        self._thread = self._tap = None
 
-    def _viewed(self, params: Leaves, state: State) -> Leaves:
-        if not self._straight:
-            return compute_view(self.links, params, state)
-        view = dict(params)
-        for key, link in self.links.items():
-            if isinstance(link.spec, WeightQuantizer):
-                rounded = link.spec.rounded(params, state[key])
-                view |= {name: _straight(params[name], x) for name, x in rounded.items()}
-        return view
+    def _fill(self, leaves: Leaves) -> None:
+        for slots, key, name in self._slots:
+            slots[key] = leaves[name]
 
     def _guarded(self, hooks: dict[str, Hook], view: Leaves) -> dict[str, Hook]:
         if not any(link.probes and link.penalty for link in self.links.values()):
@@ -167,24 +201,26 @@ class Scopes:
 
         return {site: guarded(site, hook) for site, hook in hooks.items()}
 
-    def _note(self, seen: Seen) -> None:
+    def _note(self, view: Leaves, seen: Seen, training_mode: bool) -> None:
+        """Keeps a pass's observations. One in eval mode counts only if none of this step is in training."""
+        if self._trained and not training_mode:
+            return
+        if training_mode and not self._trained:
+            self.reset()
+            self._trained = True
+        self.view = view
         for key, observed in seen.items():
             link = self.links[key]
-            kept = self.penalised if link.penalty else self.seen
+            kept = (self.penalised if link.penalty else self.seen).setdefault(key, {})
             for site, value in observed.items():
-                add_observation(
-                    kept.setdefault(key, {}),
-                    site,
-                    value if link.penalty else value.detach(),
-                    link.merge,
-                )
+                add_observation(kept, site, value if link.penalty else value.detach(), link.merge)
 
 
-class _Scoped:
-    """Stands in for one module's `forward`."""
+class _ScopedForward:
+    """One module's `forward`, inside a scope."""
 
-    def __init__(self, scopes: Scopes, module: nn.Module) -> None:
-        self.scopes, self.module, self.own = scopes, module, vars(module).get("forward")
+    def __init__(self, owner: ViewedForward, module: nn.Module) -> None:
+        self.owner, self.module, self.own = owner, module, vars(module).get("forward")
 
     @property
     def __signature__(self) -> inspect.Signature:  # transformers reads it
@@ -195,36 +231,24 @@ class _Scoped:
         return self.own or type(self.module).forward.__get__(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.scopes._open:
-            if self.scopes.shards and hasattr(self.module, "unshard"):
-                self.scopes.follow()
-            return self._forward(*args, **kwargs)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self)(*args, **kwargs)
-        with self.scopes.opened(self.module):
+        if self.owner.is_open:
+            if self.owner.shards and hasattr(self.module, "unshard"):
+                self.owner.follow_fsdp()
+            return self._forward(*args, **kwargs)
+        with self.owner.scope(self.module):
             return self._forward(*args, **kwargs)
 
     def __reduce__(self) -> Any:
-        raise TypeError(
-            "an attached model cannot be pickled. Save its state_dict and the handle's."
-        )
+        if self.owner.acts:
+            raise TypeError(
+                "an attached model cannot be pickled. Save its state_dict and the handle's."
+            )
+        plain = (self.own,) if self.own else (type(self.module).forward, self.module)
+        return functools.partial, plain
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Scoped:
-        twin = memo[id(self)] = object.__new__(_Scoped)
+    def __deepcopy__(self, memo: dict[int, Any]) -> _ScopedForward:
+        twin = memo[id(self)] = object.__new__(_ScopedForward)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
-
-
-class _Straight(torch.autograd.Function):
-    """The rounded values, whose gradient goes to the weight. It makes no pass over either."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, rounded: Tensor) -> Tensor:
-        return rounded.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
-_straight: Any = _Straight.apply

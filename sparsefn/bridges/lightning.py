@@ -14,6 +14,7 @@ from torch import Tensor
 from sparsefn.base.sharding import gather_full
 from sparsefn.base.trees import Tree, map_tensors
 from sparsefn.bridges.attach import Handle
+from sparsefn.bridges.host import parameters_of
 from sparsefn.core.transform import Transform
 from sparsefn.recipes.recipe import Recipe
 
@@ -21,11 +22,16 @@ from sparsefn.recipes.recipe import Recipe
 class Compression(Callback):
     """Runs a chain or a recipe inside Lightning's `Trainer(callbacks=[Compression(recipe)])`.
 
-    Its state goes into each checkpoint, and its metrics to the loggers. Further keywords go to
-    `recipe.build`.
+    Its state goes into each checkpoint, and its metrics to the loggers.
 
     Args:
+        plan: a chain with no optimizer, or a recipe.
         submodule: the part of the `LightningModule` whose names the chain uses, such as "model".
+        example: one batch, for links that must see the model run.
+        **options: for `recipe.build`, such as `teacher=`.
+
+    Attributes:
+        handle: that of `sf.attach`, once training has begun.
     """
 
     def __init__(
@@ -37,15 +43,12 @@ class Compression(Callback):
         self._steps_per_epoch: int | None = None
 
     def finalize(self, *, partial: bool = False) -> Tree:
+        """Returns the tree to save or export. `partial` is as in `sf.finalize`."""
         if self.handle is None:
             raise ValueError("there is nothing to finalize before trainer.fit()")
         return self.handle.finalize(partial=partial)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        if len(trainer.optimizers) != 1:
-            raise ValueError(
-                "this callback needs one optimizer. Call sf.attach on the one that compresses."
-            )
         if self.handle is not None:
             self._saved = self._saved or (self.handle.state_dict() if trainer.global_step else None)
         if trainer.global_step and not self._saved:
@@ -55,7 +58,7 @@ class Compression(Callback):
             )
         steps = trainer.num_training_batches / trainer.accumulate_grad_batches
         self._steps_per_epoch = math.ceil(steps) if math.isfinite(steps) else None
-        handle = self._attach(module, trainer.optimizers[0])
+        handle = self._attach(module, self._own_optimizers(trainer, module))
         if module.automatic_optimization:
             module.training_step = _with_chain(type(module).training_step.__get__(module), handle)
 
@@ -94,6 +97,11 @@ class Compression(Callback):
         if self._saved:
             with torch.inference_mode(False):
                 self._attach(module, torch.optim.SGD(module.parameters()), schedules=False)
+
+    def _own_optimizers(self, trainer: Any, module: Any) -> list[Any]:
+        """Those that train the submodule. A GAN's other half has its own."""
+        leaves = set(module.get_submodule(self.submodule).parameters())
+        return [one for one in trainer.optimizers if not leaves.isdisjoint(parameters_of(one))]
 
     def _attach(self, module: Any, optimizer: Any, **options: Any) -> Handle:
         if self.handle is not None:

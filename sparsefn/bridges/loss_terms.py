@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from sparsefn.base.schedules import Number
-from sparsefn.bridges.forward import Scopes
+from sparsefn.bridges.forward import ViewedForward
 from sparsefn.core.phases import Seen, add_observation, objective
+from sparsefn.torch_compat.autograd import graph_nodes
 
 
 class _Pass(NamedTuple):
@@ -22,7 +22,7 @@ class _Pass(NamedTuple):
     loss: Tensor | None
 
 
-class Terms:
+class LossTerms:
     """Keeps each forward pass's observations until a loss takes them.
 
     Attributes:
@@ -32,10 +32,12 @@ class Terms:
         in_output: whether to add them to an output's own `loss`.
     """
 
-    def __init__(self, scopes: Scopes) -> None:
-        self.scopes, self.links = scopes, scopes.links
+    def __init__(self, forward: ViewedForward) -> None:
+        self.forward, self.links = forward, forward.links
         self.needed = [
-            key for key, link in self.links.items() if link.loss or (link.penalty and link.probes)
+            key
+            for key, link in self.links.items()
+            if link.loss or link.loss_scale or (link.penalty and link.probes)
         ]
         self.watched: Seen = {}
         self.taken, self.in_output = False, True
@@ -74,14 +76,14 @@ class Terms:
         self._passes, self.taken = [], True
 
     def _added(self, loss: Tensor, seen: Seen, share: Number) -> Tensor:
-        scopes = self.scopes
+        forward = self.forward
         return objective(
-            self.links, loss, scopes.view or scopes.params(), scopes.state, seen, share
+            self.links, loss, forward.view or forward.params(), forward.state, seen, share
         )
 
     def _drained(self) -> Seen:
-        seen = {**self.scopes.penalised, **{key: dict(own) for key, own in self.watched.items()}}
-        self.scopes.penalised = {}
+        seen = {**self.forward.penalised, **{key: dict(own) for key, own in self.watched.items()}}
+        self.forward.penalised = {}
         for observed in self.watched.values():
             observed.clear()
         return seen
@@ -95,11 +97,4 @@ def _share(kwargs: Mapping[str, Any]) -> Number:
 
 def _comes_from(loss: Tensor, sources: list[Tensor | None]) -> bool:
     wanted = {source.grad_fn for source in sources if source is not None} - {None}
-    waiting, reached = collections.deque([loss.grad_fn] if wanted else []), set()
-    while waiting:
-        if (node := waiting.popleft()) in wanted:
-            return True
-        if node is not None and node not in reached:
-            reached.add(node)
-            waiting.extend(earlier for earlier, _ in node.next_functions)
-    return False
+    return bool(wanted) and any(node in wanted for node in graph_nodes(loss))

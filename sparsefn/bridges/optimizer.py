@@ -1,150 +1,197 @@
-"""A chain's updates, around the step of a torch.optim optimizer."""
+"""The phases of a chain's update, run around the step of a torch.optim optimizer."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Collection
+from dataclasses import replace
 
 import torch
 
+from sparsefn.base import trees
 from sparsefn.base.dtypes import upcast
 from sparsefn.base.trees import Leaves, State
-from sparsefn.bridges.zeroing import Holder
+from sparsefn.bridges.masking import InPlaceMasks
 from sparsefn.core import learned_tensors
-from sparsefn.core.link import Link, Links
-from sparsefn.core.phases import Seen, add_updates, chain_masks, compute_view, update_links
-from sparsefn.core.traits import HostSettings
-from sparsefn.pruning.pruner import Pruner
+from sparsefn.core.link import Link, Links, pass_update
+from sparsefn.core.phases import (
+    Seen,
+    add_updates,
+    chain_masks,
+    compute_view,
+    observe,
+    update_links,
+)
+from sparsefn.core.state import unfrozen
 
-_AHEAD = ("gradient", "any", "penalty")
-_READ_ONLY = ("sparsify", "adapt", "fold", "quantize", "skip", "penalty")
 
+class HostedUpdate:
+    """A chain's update, cut in two where a host's optimizer takes its step.
 
-class Stepper:
-    """`before` and `after` one applied update. They replace the entries of `state`, and write `params`.
+    `before` and `after` replace the entries of `state`, and write to the parameters and their gradients.
+    Links ahead of the optimizer change the gradients. Links behind it get the optimizer's step, which is
+    found by copying the weights first. If all of those pass their updates, no copy is needed.
 
-    Most links never read the update itself. Then no copy of the weights is taken: pruners run first, as
-    their scores see the weights before the update, and the others run on its result.
+    Attributes:
+        masks: those in force, ready to apply.
+        reads_gradients: whether any link does.
     """
 
-    def __init__(self, links: Links, state: State, ahead: int | None) -> None:
-        keys = list(links)
-        if ahead is None:
-            ahead = len(list(itertools.takewhile(lambda key: links[key].stage in _AHEAD, keys)))
+    def __init__(self, links: Links, state: State, optimizer_at: int | None) -> None:
+        """`optimizer_at` is the number of links before the optimizer, if the chain says so."""
+        if optimizer_at is None:
+            optimizer_at = len(list(itertools.takewhile(_may_precede_optimizer, links.values())))
         self.links, self.state = links, state
-        self.ahead = {k: links[k] for k in keys[:ahead] if links[k].stage != "penalty"}
-        self.behind = {k: links[k] for k in keys if k not in self.ahead}
-        self.copies = not all(map(_ignores_updates, self.behind.values()))
-        self.reads_gradients = (
-            bool(self.ahead)
-            or self.copies
-            or any(
-                isinstance(link.spec, Pruner) and link.spec.needs_gradients
-                for link in links.values()
-            )
+        early = list(links)[:optimizer_at]
+        self._ahead = [key for key in early if not links[key].traits.passes_updates]
+        self._behind = [key for key in links if key not in self._ahead]
+        behind = [links[key] for key in self._behind]
+        # A link that reads the view after the step cannot also choose masks before it.
+        self._copies = any(
+            not link.traits.passes_updates or (link.masks and link.asks_for("update", "viewed"))
+            for link in behind
         )
-        self._earlier: tuple[Leaves, Leaves] = {}, {}
+        self._late = [key for key in self._behind if links[key].asks_for("update", "viewed")]
+        self._keeps_gradients = any(
+            links[key].asks_for("update", "grads")
+            for key in (self._behind if self._copies else self._late)
+        )
+        self.reads_gradients = bool(self._ahead) or any(
+            link.asks_for("update", "grads") for link in behind
+        )
+        self._grads: Leaves = {}
+        self._weights: Leaves = {}
 
     def start(self, params: Leaves) -> None:
-        """Call this whenever the state has been replaced."""
-        self._hold = Holder(chain_masks(self.links, self.state), params)
-        self._hold(params)
+        """Applies the masks. Call this whenever the state has been replaced."""
+        self.masks = InPlaceMasks(chain_masks(self.links, self.state), params)
+        self.masks.apply(params)
 
     def before(self, params: Leaves, learned: Leaves, seen: Seen) -> None:
-        state = self.state
-        for key, link in self.links.items():
-            if link.observe is not None:
-                state[key] = link.observe(state[key], seen.get(key, {}))
-        for name in (
-            params.keys() - learned_tensors.unfrozen(self.links, params, params, state).keys()
-        ):
+        self.state.update(observe(self.links, self.state, seen))
+        grads, ahead = self.transform_gradients(params, learned, seen)
+        self.state.update(ahead)
+        if self._keeps_gradients:  # an optimizer may overwrite them
+            self._grads = {name: grad.clone() for name, grad in grads.items()}
+        if self._copies:
+            self._weights = {name: leaf.detach().clone() for name, leaf in params.items()}
+        else:  # scores see the weights before the update
+            keys = [key for key in self._behind if key not in self._late]
+            self._update_states(keys, params, seen, grads)
+
+    def transform_gradients(
+        self, params: Leaves, learned: Leaves, seen: Seen
+    ) -> tuple[Leaves, State]:
+        """Puts in each `.grad` what the optimizer must read.
+
+        Returns the raw gradients, if a link reads them, and the next state of the links ahead.
+        """
+        free = unfrozen(self.links, params, params, self.state)
+        for name in params.keys() - free.keys():
             params[name].grad = None
-        grads = self._gradients({**params, **learned}) if self.reads_gradients else {}
-        if self.copies:
-            self._earlier = {name: leaf.detach().clone() for name, leaf in params.items()}, grads
-            return
-        changed = False
-        for key, link in self.behind.items():
-            if link.masks:
-                earlier = {k: self.links[k] for k in itertools.takewhile(key.__ne__, self.links)}
-                was = link.masks(state[key])
-                extras = {"grads": grads, "masks": chain_masks(earlier, state)}
-                state[key] = link.call("update", {}, state[key], params, **extras)[1]
-                changed |= any(
-                    mask is not was[name] for name, mask in link.masks(state[key]).items()
-                )
-        if changed:
-            self._hold = Holder(chain_masks(self.links, state), params)
+        if not self.reads_gradients:
+            return {}, {}
+        leaves = {n: leaf for n, leaf in {**free, **learned}.items() if leaf.requires_grad}
+        raw = {n: torch.zeros_like(x) if x.grad is None else x.grad for n, x in leaves.items()}
+        if not self._ahead:
+            return raw, {}
+        links = {key: self.links[key] for key in self._ahead}
+        changed, after = update_links(
+            links,
+            raw,
+            self.state,
+            params,
+            seen,
+            raw,
+            {},
+            learned,
+            viewed=lambda: compute_view(links, params, self.state),
+        )
+        after = trees.without_aliasing(after, params, learned, raw, changed)
+        for name, leaf in leaves.items():
+            if leaf.grad is not None:
+                leaf.grad = changed[name].to(leaf.dtype) if name in changed else None
+        return raw, after
 
     def after(self, params: Leaves, learned: Leaves, seen: Seen) -> None:
-        state = self.state
-        if self.copies:
-            self._run_on_updates(params, seen)
+        grads, self._grads = self._grads, {}
+        old = learned_tensors.learned(self.links, self.state)
+        updates = {name: learned[name].detach() - value for name, value in old.items()}
+        if self._copies:
+            updates = self._transform_step(params, updates, old, seen, grads)
         else:
-            self._hold(params)
-            done: dict[str, Link] = {}
-            for key, link in self.behind.items():
-                if not link.masks:
-                    extras = {"seen": seen.get(key, {}), "viewed": _viewer(done, params, state)}
-                    state[key] = link.call(
-                        "update", {}, state[key], params, grads={}, masks={}, **extras
-                    )[1]
-                done[key] = link
-        for key, link in self.links.items():
-            if link.learn is not None:
-                old = state[key]["learned"]
-                state[key] = link.learn(
-                    state[key], {n: learned[n].detach() - x for n, x in old.items()}
+            self.masks.apply(params)
+            self._update_states(self._late, params, seen, grads)
+        if learned:
+            self.state.update(learned_tensors.apply_learned(self.links, self.state, updates))
+            for name, value in learned_tensors.learned(self.links, self.state).items():
+                learned[name].copy_(value)
+                learned[name].grad = None
+
+    def between_optimizers(self, params: Leaves) -> None:
+        """Keeps the zeros after one of several optimizers, unless links are waiting to read its step."""
+        if not self._copies:
+            self.masks.apply(params)
+
+    def _update_states(self, keys: list[str], params: Leaves, seen: Seen, grads: Leaves) -> None:
+        """Calls `update`, with no updates, on links that would only pass them."""
+        earlier: dict[str, Link] = {}
+        for key, link in self.links.items() if keys else ():
+            if key in keys:
+                was = self.state[key]
+                masks = chain_masks(earlier, self.state) if link.asks_for("update", "masks") else {}
+                _, self.state[key] = link.call(
+                    "update",
+                    {},
+                    was,
+                    params,
+                    seen=seen.get(key, {}),
+                    grads=grads,
+                    masks=masks,
+                    viewed=lambda: compute_view(earlier, _detached(params), self.state),
                 )
-                for name, value in state[key]["learned"].items():
-                    learned[name].copy_(value)
-                    learned[name].grad = None
+                self._note_masks({key: was}, params)
+            earlier[key] = link
 
-    def _gradients(self, leaves: Leaves) -> Leaves:
-        """The raw gradients. Those that the optimizer will read go through the links ahead of it."""
-        raw = {
-            name: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
-            for name, leaf in leaves.items()
-            if leaf.requires_grad
-        }
-        if self.ahead:
-            own = {key: self.state[key] for key in self.ahead}
-            changed, own = update_links(self.ahead, raw, own, leaves, {}, raw, {})
-            self.state.update(own)
-            for name, leaf in leaves.items():
-                if leaf.grad is not None:
-                    leaf.grad = changed[name].to(leaf.dtype) if name in changed else None
-        return raw
-
-    def _run_on_updates(self, params: Leaves, seen: Seen) -> None:
-        (earlier, grads), self._earlier = self._earlier, ({}, {})
-        moves = {
-            n: upcast(leaf.detach()) - earlier[n]
-            for n, leaf in params.items()
-            if leaf.is_floating_point()
-        }
-        own = {key: self.state[key] for key in self.behind}
-        updates, own = update_links(self.behind, moves, own, earlier, seen, grads, {})
-        self.state.update(own)
-        changed = {
-            name: update for name, update in updates.items() if update is not moves.get(name)
-        }
-        for name, value in add_updates(earlier, changed).items():
+    def _transform_step(
+        self, params: Leaves, updates: Leaves, learned: Leaves, seen: Seen, grads: Leaves
+    ) -> Leaves:
+        """Runs the links behind the optimizer on the step that it took, and writes what they change."""
+        weights, self._weights, was = self._weights, {}, dict(self.state)
+        moving = unfrozen(self.links, params, params, self.state)
+        steps = {n: upcast(x.detach()) - weights[n] for n, x in moving.items() if x.requires_grad}
+        links = _only_running(self.links, self._behind)
+        updates, after = update_links(
+            links, steps | updates, self.state, weights, seen, grads, {}, learned
+        )
+        self.state.update(after)
+        self._note_masks(was, params)
+        changed = {n: u for n, u in updates.items() if n in params and u is not steps.get(n)}
+        dropped = {name: weights[name] for name in steps.keys() - updates.keys()}
+        for name, value in (dropped | add_updates(weights, changed)).items():
             params[name].copy_(value)
+        return updates
+
+    def _note_masks(self, earlier: State, params: Leaves) -> None:
+        """Makes the masks ready again, if any link's differ from those in its `earlier` state."""
+        for key, was in earlier.items():
+            if masks_of := self.links[key].masks:
+                old = masks_of(was)
+                if any(mask is not old[name] for name, mask in masks_of(self.state[key]).items()):
+                    self.masks = InPlaceMasks(chain_masks(self.links, self.state), params)
+                    return
 
 
-def _ignores_updates(link: Link) -> bool:
-    if isinstance(link.spec, Pruner):
-        return not link.spec.moves_weights
-    return link.stage in _READ_ONLY or link.name in ("keep_zeros", "keep_mask")
+def _may_precede_optimizer(link: Link) -> bool:
+    return (link.traits.on_gradients or link.traits.training_only) and link.masks is None
 
 
-def _viewer(links: Links, params: Leaves, state: State) -> Callable[[], Leaves]:
-    return lambda: compute_view(
-        links, {name: leaf.detach() for name, leaf in params.items()}, state
-    )
+def _only_running(links: Links, keys: Collection[str]) -> Links:
+    """The chain, in which the other links still show their views but have no update to make."""
+    return {
+        k: link if k in keys else replace(link, update=pass_update) for k, link in links.items()
+    }
 
 
-def hosted_by(links: Links) -> tuple[str | None, HostSettings | None]:
-    found = ((key, link.traits.host) for key, link in links.items() if link.traits.host)
-    return next(found, (None, None))
+def _detached(params: Leaves) -> Leaves:
+    return {name: leaf.detach() for name, leaf in params.items()}

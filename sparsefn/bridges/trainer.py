@@ -22,8 +22,15 @@ _FILE = "sparsefn.safetensors"
 class Compression(TrainerCallback):
     """Runs a chain or a recipe inside a `Trainer`: `Compression(recipe).add_to(trainer)`.
 
-    Its state goes into each checkpoint, and its metrics into each log. Further keywords go to
-    `recipe.build`.
+    Its state goes into each checkpoint, and its metrics into each log.
+
+    Args:
+        plan: a chain with no optimizer, or a recipe.
+        example: one batch, for links that must see the model run.
+        **options: for `recipe.build`, such as `teacher=`.
+
+    Attributes:
+        handle: that of `sf.attach`, once training has begun.
     """
 
     def __init__(self, plan: Transform | Recipe, *, example: Any = None, **options: Any) -> None:
@@ -33,9 +40,10 @@ class Compression(TrainerCallback):
         self._added = False
 
     def add_to(self, trainer: Any) -> Compression:
-        """Ahead of the loggers, so that they get its metrics."""
+        """Adds this callback to `trainer`, ahead of the loggers so that they get its metrics. Returns it."""
         trainer.callback_handler.callbacks.insert(0, self)
-        train, compute_loss, self._added = trainer.train, trainer.compute_loss, True
+        train, compute_loss, save_model = trainer.train, trainer.compute_loss, trainer.save_model
+        self._added = True
 
         @functools.wraps(train)
         def noting_checkpoint(resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -52,10 +60,22 @@ class Compression(TrainerCallback):
                 return self.handle.loss(result[0], share), *result[1:]
             return self.handle.loss(result, share)
 
+        # `on_save` is not called for a just-in-time checkpoint, and for others only after old ones are gone.
+        @functools.wraps(save_model)
+        def with_state(output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+            if (
+                output_dir
+                and Path(output_dir).name == _checkpoint(trainer.args, trainer.state).name
+            ):
+                self._save(Path(output_dir), trainer.args.should_save)
+            save_model(output_dir, *args, **kwargs)
+
         trainer.train, trainer.compute_loss = noting_checkpoint, with_terms
+        trainer.save_model = with_state
         return self
 
     def finalize(self, *, partial: bool = False) -> Tree:
+        """Returns the tree to save or export. `partial` is as in `sf.finalize`."""
         if self.handle is None:
             raise ValueError("there is nothing to finalize before trainer.train()")
         return self.handle.finalize(partial=partial)
@@ -86,15 +106,6 @@ class Compression(TrainerCallback):
             named = not isinstance(self._resumed, bool | None)
             self._load(Path(self._resumed) if named else _checkpoint(args, state))
 
-    def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        saved = self.handle and map_tensors(
-            gather_full, self.handle.state_dict()
-        )  # all ranks take part
-        if saved and args.should_save:
-            save(_checkpoint(args, state) / _FILE, saved)
-            if isinstance(self.plan, Recipe):
-                self.plan.save(_checkpoint(args, state))
-
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **given: Any) -> None:
         if self.handle is not None and "loss" in logs:
             found = {key: value for key, value in self.handle.metrics().items() if key != "step"}
@@ -104,6 +115,15 @@ class Compression(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if args.load_best_model_at_end and state.best_model_checkpoint:
             self._load(Path(state.best_model_checkpoint))
+
+    def _save(self, folder: Path, writes: bool) -> None:
+        saved = self.handle and map_tensors(
+            gather_full, self.handle.state_dict()
+        )  # all ranks take part
+        if saved and writes:
+            save(folder / _FILE, saved)
+            if isinstance(self.plan, Recipe):
+                self.plan.save(folder)
 
     def _load(self, folder: Path) -> None:
         if not (folder / _FILE).exists():

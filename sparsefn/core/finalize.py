@@ -10,9 +10,12 @@ import torch
 
 from sparsefn.base import trees
 from sparsefn.base.masks import apply_mask
+from sparsefn.base.norms import all_finite
+from sparsefn.base.selectors import Selector, select
 from sparsefn.base.sharding import gather_full
 from sparsefn.base.trees import Leaves, State, Tree
 from sparsefn.base.validation import format_names
+from sparsefn.core.donated import require_not_donated
 from sparsefn.core.phases import chain_masks, check_state
 from sparsefn.core.transform import Transform
 from sparsefn.formats.compressed import Compressed
@@ -25,25 +28,42 @@ def finalize(
     *,
     buffers: Leaves | None = None,
     partial: bool = False,
+    infinite: Selector | None = None,
 ) -> Tree:
-    """`params` with each pruned or quantized leaf as a `Compressed`, equal to its view.
+    """Turns parameters and state into the compressed tree that is saved, run or exported.
 
     Args:
-        buffers: shipped beside the parameters, as `sf.load_into` needs them.
+        tx: the chain.
+        params: its parameters. Any that hold NaN or infinity are refused.
+        state: its state. A schedule that has not finished is refused.
+        buffers: those that training left, such as BatchNorm's statistics. They ship beside the
+            parameters, and `sf.load_into` and the exports need them.
         partial: ship things as they stand, though a schedule has not finished.
+        infinite: parameters that hold infinities on purpose, such as a bias that rules classes out.
+
+    Returns:
+        `params` with each pruned or quantized leaf as an `sf.Compressed` that equals its view.
+
+    >>> tx = sf.chain(sf.prune("w", 0.5), sf.quantize("w", sf.formats.integer(8)))
+    >>> sf.finalize(tx, *sf.oneshot(tx, {"w": torch.randn(4, 4)}))
+    {'w': Compressed((4, 4), int8, 50.0% pruned)}
     """
+    require_not_donated(trees.tensors(params), state)
     leaves = {name: gather_full(leaf.detach()) for name, leaf in trees.tensors(params).items()}
     check_state(tx.links, leaves, state)
+    may_be_infinite = set() if infinite is None else set(select(infinite, leaves))
+    # A buffer may well hold infinities, as a causal mask does, unless it is a statistic.
+    stored = trees.tensors(buffers)
+    _require_finite(
+        {**leaves, **stored}, may_be_infinite | {n for n in stored if "running_" not in n}
+    )
     # What ships is whole on every rank. An optimizer's moments have no part in it.
     state = {
-        k: own if tx.links[k].stage == "optimizer" else trees.map_tensors(gather_full, own)
-        for k, own in state.items()
+        key: trees.map_tensors(gather_full, state[key])
+        for key, link in tx.links.items()
+        if link.masks or link.view or link.finalize
     }
     masks = chain_masks(tx.links, state)
-    if broken := [name for name in masks if leaves[name].max().isnan()]:
-        raise ValueError(
-            f"{format_names(broken)} hold NaN. Training has diverged: go back to a checkpoint."
-        )
     shipped = {
         name: Compressed(apply_mask(leaf, masks[name]), leaf.dtype, masks[name].clone())
         if name in masks
@@ -64,6 +84,8 @@ def finalize(
                     functools.partial(link.call, "view", masks=masks), shipped, state[key]
                 )
             )
+    changed = {n: x.values for n, x in shipped.items() if x.values is not leaves.get(n)}
+    _require_finite(changed, may_be_infinite)  # such as by adapters that have diverged
     small = trees.replace(params, {name: _simplest(leaf) for name, leaf in shipped.items()})
     # A link may ship buffers of its own, as folding does for a BatchNorm's statistics.
     buffers = {
@@ -79,6 +101,21 @@ def finalize(
             f"{format_names(both)} are among both the parameters and the buffers. Keep one."
         )
     return {**small, **trees.map_tensors(lambda leaf: leaf.detach().clone(), buffers)}
+
+
+def _require_finite(leaves: Leaves, may_be_infinite: set[str]) -> None:
+    broken = [
+        name
+        for name, leaf in leaves.items()
+        if trees.is_trainable(leaf)
+        and leaf.itemsize > 1  # 8-bit floats have no arithmetic
+        and (leaf.isnan().any() if name in may_be_infinite else not all_finite(leaf))
+    ]
+    if broken:
+        raise ValueError(
+            f"{format_names(broken)} hold NaN or infinity. Training has diverged: go back to a "
+            "checkpoint. If infinities are meant, name those leaves in infinite=."
+        )
 
 
 def viewed_leaves(

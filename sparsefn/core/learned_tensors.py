@@ -13,7 +13,10 @@ from sparsefn.base.validation import format_names
 from sparsefn.core.link import Links
 
 GRADIENTS = ":gradients"
-"""Their gradients' key in `seen`. Micro-batches add up there, so their number is kept too."""
+"""Their gradients' key in `seen`. Micro-batches add up there, so their number is kept too.
+
+That number is a scalar, which also shows whether `vmap` has given all observations a further axis.
+"""
 _BATCHES = ":batches"
 
 
@@ -36,23 +39,16 @@ def with_learned(links: Links, state: State, leaves: Leaves) -> State:
     return {**state, **swapped}
 
 
-def unfrozen(links: Links, leaves: Leaves, params: Leaves, state: State) -> Leaves:
-    """Those of `leaves` that no link freezes. Of several links that freeze, any may spare a leaf."""
-    frozen = [set(k.frozen(params, state[key])) for key, k in links.items() if k.frozen is not None]
-    if not frozen:
-        return leaves
-    return {name: leaf for name, leaf in leaves.items() if not all(name in f for f in frozen)}
-
-
 def differentiated(
     links: Links, run: Callable[[State], tuple[Tensor, tuple[Any, dict[str, Leaves]]]], state: State
 ) -> tuple[Tensor, tuple[Any, dict[str, Leaves]]]:
     """`run(state)`, with the gradients of the learned tensors added to what it has seen.
 
-    Its caller differentiates only by the parameters.
+    This is for the hand-written step, whose caller differentiates only by the parameters.
     """
     if not (leaves := learned(links, state)):
-        return run(state)
+        total, (out, seen) = run(state)
+        return total, (out, _counted(seen, {}, total) if seen else seen)
     results = []
 
     def objective(leaves: Leaves) -> tuple[Tensor, list[Tensor]]:
@@ -64,17 +60,30 @@ def differentiated(
     grads, tensors = torch.func.grad(objective, has_aux=True)(leaves)
     unwrapped = iter(tensors)
     total, (out, seen) = map_tensors(lambda _: next(unwrapped), results[0])
-    return total, (out, with_gradients(seen, grads))
+    return total, (out, _counted(seen, grads, total))
 
 
-def with_gradients(seen: dict[str, Leaves], grads: Leaves) -> dict[str, Leaves]:
-    return {**seen, GRADIENTS: {**grads, _BATCHES: torch.ones(())}} if grads else seen
+def apply_learned(links: Links, state: State, updates: Leaves) -> State:
+    """`state` after each link's `learn` hook has applied the optimizer's updates."""
+    steps = {name: updates.get(name, 0.0) for name in learned(links, state)}
+    return {**state, **{key: k.learn(state[key], steps) for key, k in links.items() if k.learn}}
 
 
 def gradients_in(seen: dict[str, Leaves], wanted: Leaves) -> Leaves:
+    """The mean gradients of the `wanted` learned tensors, as `differentiated` left them."""
     sums = seen.get(GRADIENTS, {})
     if missing := [name for name in wanted if name not in sums]:
         raise ValueError(
             f"seen holds no gradients for {format_names(missing)}. Pass the one that tx.wrap returned."
         )
+    if sums and sums[_BATCHES].ndim:
+        raise ValueError(
+            "seen has a row for each sample, as it comes out of vmap. Join the rows first: "
+            "functools.reduce(tx.merge, (optree.tree_map(lambda x: x[i], seen) for i in range(rows)))."
+        )
     return {name: sums[name] / sums[_BATCHES] for name in wanted}
+
+
+def _counted(seen: dict[str, Leaves], grads: Leaves, loss: Tensor) -> dict[str, Leaves]:
+    one = torch.ones((), dtype=torch.float32, device=loss.device)
+    return {**seen, GRADIENTS: {**grads, _BATCHES: one}}

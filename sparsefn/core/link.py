@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Protocol, get_args
 
 import torch
@@ -97,32 +97,46 @@ class Link:
                 f"stage must be one of {', '.join(get_args(Stage))}, not {self.stage!r}"
             )
         asks_for = {
-            role: named_extras(getattr(self, role), extras)
-            for role, extras in _EXTRAS.items()
-            if getattr(self, role) is not None
+            hook: named_extras(getattr(self, hook), extras)
+            for hook, extras in _EXTRAS.items()
+            if getattr(self, hook) is not None
         }
         object.__setattr__(self, "_asks_for", asks_for)
         implied = _IMPLIED_TRAITS.get(self.stage, {})
         object.__setattr__(self, "traits", replace(self.traits, **implied))
 
     @property
+    def hooks(self) -> list[str]:
+        """The names of the optional hooks that it has."""
+        return [f.name for f in fields(self) if f.default is None and getattr(self, f.name)]
+
+    @property
     def needs_forward(self) -> bool:
         return any(
             hook is not None
-            for hook in (self.view, self.probes, self.penalty, self.loss_scale, self.context)
+            for hook in (
+                self.view,
+                self.probes,
+                self.penalty,
+                self.loss,
+                self.loss_scale,
+                self.context,
+            )
         )
 
     @property
-    def optimizes(self) -> bool:
-        """Whether it is part of turning gradients into updates, and so sees learned tensors too."""
+    def sees_learned(self) -> bool:
+        """Whether it is given the tensors that other links learn, as if they were parameters."""
         return self.traits.on_gradients and self.learn is None
 
-    def asks_for(self, role: str, extra: str) -> bool:
-        return extra in self._asks_for[role]
+    optimizes = sees_learned
 
-    def call(self, role: str, *args: Any, **extras: Any) -> Any:
-        """Run the function called `role` with the extras that it asks for."""
-        return getattr(self, role)(*args, **{key: extras[key] for key in self._asks_for[role]})
+    def asks_for(self, hook: str, extra: str) -> bool:
+        return extra in self._asks_for[hook]
+
+    def call(self, hook: str, *args: Any, **extras: Any) -> Any:
+        """Runs the named hook with the extras that it asks for."""
+        return getattr(self, hook)(*args, **{key: extras[key] for key in self._asks_for[hook]})
 
 
 Links = Mapping[str, Link]
@@ -137,6 +151,18 @@ def named_extras(fn: Callable[..., Any], extras: tuple[str, ...]) -> tuple[str, 
     return tuple(extra for extra in extras if extra in parameters)
 
 
+def without_extras(hook: Callable[..., Any], **fixed: Any) -> Callable[..., Any]:
+    """`hook` with these extras given, so that no driver works them out for it."""
+
+    def bound(*args: Any, **extras: Any) -> Any:
+        return hook(*args, **extras, **fixed)
+
+    signature = inspect.signature(hook)
+    kept = [parameter for name, parameter in signature.parameters.items() if name not in fixed]
+    bound.__signature__ = signature.replace(parameters=kept)  # type: ignore[attr-defined]
+    return bound
+
+
 def counter(step: int | Tensor) -> Tensor:
     """A count of applied updates. It lives on the CPU, where reading it stalls no device."""
     return torch.zeros((), dtype=torch.int64, device="cpu") + step
@@ -145,6 +171,11 @@ def counter(step: int | Tensor) -> Tensor:
 def start_count(params: Leaves, step: int | Tensor) -> State:
     """The `init` of a link whose only state is the count."""
     return {"step": counter(step)}
+
+
+def pass_update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
+    """The `update` of a link that does nothing at a step."""
+    return updates, state
 
 
 def count_step(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:

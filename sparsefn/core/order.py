@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from sparsefn.base.trees import State
-from sparsefn.core.link import Link, Links
+from sparsefn.core.link import Link, Links, Stage
 
 _CHANGING = ("gradient", "optimizer", "weights", "prune")
 _WRONG_ORDERS = {
@@ -45,6 +45,22 @@ def require_order(earlier: Links, link: Link) -> None:
     for key, before in earlier.items():
         if harm := _WRONG_ORDERS.get((before.stage, link.stage)):
             raise ValueError(f"{link.name} after {key} {harm}. {_RIGHT_ORDER}")
+
+
+def stage_of_wrapper(wrapper: str, links: list[Link]) -> Stage:
+    """The place in a chain of a link that holds these."""
+    stages = {link.stage for link in links}
+    if last := [link.name for link in links if link.stage == "average"]:
+        raise ValueError(
+            f"{wrapper} cannot hold {last[0]}, which acts on the whole step. Put it in the outer chain."
+        )
+    if {"gradient", "weights"} <= stages and "optimizer" not in stages:
+        raise ValueError(
+            f"{wrapper} holds links from before and after the optimizer. Use one for each."
+        )
+    order: tuple[Stage, ...] = ("optimizer", "weights", "gradient", "any")
+    others = [link.stage for link in links if link.stage != "penalty"]
+    return next((stage for stage in (*order, *others) if stage in stages), "penalty")
 
 
 def require_separate_claims(links: Links, state: State) -> None:

@@ -1,10 +1,16 @@
-"""Running links over flat leaves, with no copies. `Transform` and `make_step` share all of it."""
+"""The phases of a step, over flat leaves and with no copies.
+
+The hand-written step, `make_step` and `attach` all call these, in this order: `compute_view`; the model,
+under `probe_hooks` and `enter_contexts`; `objective`; the backward pass; `observe`; `update_links`; and
+`learned_tensors.apply_learned`. `forward` and `compute_updates` join several of them.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection
+import threading
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -14,28 +20,26 @@ from sparsefn.base import collectives, trees
 from sparsefn.base.branching import any_member, where_tree
 from sparsefn.base.masks import hold_at_zero, intersect_masks
 from sparsefn.base.schedules import Number
-from sparsefn.base.selectors import Selector, select
 from sparsefn.base.sharding import require_unsharded, shard_like
 from sparsefn.base.trees import Leaves, State, Tree
 from sparsefn.base.validation import format_names
 from sparsefn.core import learned_tensors
+from sparsefn.core.donated import require_not_donated
 from sparsefn.core.link import Links, Probe
+from sparsefn.core.state import FROZEN, unfrozen
 from sparsefn.models.site_selection import Survey
 from sparsefn.models.tap import Hook, Tap
+from sparsefn.torch_compat.tracing import graph_break
 
 T = TypeVar("T")
 Seen = dict[str, Leaves]
+"""What the probes of each link have observed, by the link's key and then by site."""
+
+_MODULE_LOCK = threading.RLock()  # a context changes a module, which threads may share
 
 
 def add_updates(params: Leaves, updates: Leaves) -> Leaves:
     return {name: (params[name] + u).to(params[name].dtype) for name, u in updates.items()}
-
-
-def trainable_leaves(
-    params: Leaves, trainable: Selector | None, earlier: Collection[str] | None = None
-) -> Leaves:
-    names = params if trainable is None else select(trainable, params, earlier=earlier)
-    return {name: params[name] for name in names if trees.is_trainable(params[name])}
 
 
 def _no_survey() -> NoReturn:
@@ -52,30 +56,42 @@ def init_links(
     step: int | Tensor,
     trainable: Leaves,
     survey: Survey | None = None,
+    previous: State | None = None,
 ) -> State:
+    """Each link's first state, or the one that it has in `previous`."""
     state: State = {}
+    previous = previous or {}
     for key, link in links.items():
-        if link.learn is not None or link.stage == "fold":
+        if link.learn is not None:
             require_unsharded(params, key)
 
     def viewed() -> Leaves:
         return compute_view({key: links[key] for key in state}, params, state)
 
-    def init(key: str, params: Leaves, trainable: Leaves) -> None:
+    def init(key: str, params: Leaves, trainable: Leaves) -> State:
         extras = {"seed": seed, "step": step, "survey": survey or _no_survey, "viewed": viewed}
-        state[key] = links[key].call("init", params, trainable=trainable, **extras)
+        first: State = links[key].call("init", params, trainable=trainable, **extras)
+        return first
 
     # An optimizer needs moments for what other links learn, so it comes last.
-    for key in [key for key, link in links.items() if not link.optimizes]:
-        init(key, params, trainable)
+    for key in [key for key, link in links.items() if not link.sees_learned]:
+        state[key] = previous[key] if key in previous else init(key, params, trainable)
     learned = learned_tensors.learned(links, state)
-    trainable = {**learned_tensors.unfrozen(links, trainable, params, state), **learned}
+    trainable = {**unfrozen(links, trainable, params, state), **learned}
     for key in [key for key in links if key not in state]:
-        init(key, {**params, **learned}, trainable)
+        state[key] = _overlaid(init(key, {**params, **learned}, trainable), previous.get(key))
     return {key: state[key] for key in links}
 
 
+def _overlaid(fresh: Any, old: Any) -> Any:
+    """The entries of `fresh`, with the values of `old` where it has them."""
+    if isinstance(fresh, dict) and isinstance(old, dict):
+        return {key: _overlaid(entry, old.get(key)) for key, entry in fresh.items()}
+    return fresh if old is None else old
+
+
 def check_state(links: Links, params: Leaves, state: State) -> None:
+    require_not_donated(params, state)
     if problem := state_problem(links, params, state):
         raise ValueError(
             f"the state is from another model or chain: it {problem}. "
@@ -84,41 +100,40 @@ def check_state(links: Links, params: Leaves, state: State) -> None:
 
 
 def state_problem(links: Links, params: Leaves, state: State) -> str | None:
-    if not isinstance(state, dict) or set(state) != set(links):
+    """A description of the mismatch if `state` was not initialised for `params`, else None."""
+    if not isinstance(state, dict) or {key for key in state if key != FROZEN} != set(links):
         found = format_names(state) if isinstance(state, dict) else f"a {type(state).__name__}"
         return f"holds {found}, and this chain's links are {format_names(links)}"
     everything = {**params, **learned_tensors.learned(links, state)}
     for key, link in links.items():
-        seen = everything if link.optimizes else params
-        if link.check is not None and (problem := link.check(seen, state[key])):
+        known = everything if link.sees_learned else params
+        if link.check is not None and (problem := link.check(known, state[key])):
             return f"{problem}, in {key!r}"
     return None
 
 
 def compute_updates(
-    links: Links, grads: Leaves, state: State, params: Leaves, seen: Seen | None
+    links: Links, grads: Leaves, state: State, params: Leaves, seen: Seen
 ) -> tuple[Leaves, State]:
-    """Every link's update in turn."""
+    """All that follows the backward pass. `grads` has those of the learned tensors too."""
+    state = observe(links, state, seen)
+    learned = learned_tensors.learned(links, state)
+    free = unfrozen(links, {n: g for n, g in grads.items() if n in params}, params, state)
+    grads = {name: shard_like(grad, params[name]) for name, grad in free.items()} | {
+        name: grads[name] for name in learned
+    }
+    updates, after = update_links(links, grads, state, params, seen, grads, {}, learned)
+    after = learned_tensors.apply_learned(links, {**state, **after}, updates)
+    return {name: update for name, update in updates.items() if name not in learned}, after
+
+
+def observe(links: Links, state: State, seen: Seen) -> State:
+    """`state` after each link's `observe` hook."""
     state = dict(state)
     for key, link in links.items():
-        if seen is None and link.needs_forward:
-            raise ValueError(
-                f"{key} acts in the forward pass, so its gradients must come through tx.wrap:\n"
-                "    grads, (loss, seen) = grad(tx.wrap(loss_fn, state), has_aux=True)"
-                "(params, *batch)\n"
-                "    updates, state = tx.update(grads, state, params, seen=seen)"
-            )
         if link.observe is not None:
-            state[key] = link.observe(state[key], (seen or {}).get(key, {}))
-    grads = learned_tensors.unfrozen(links, grads, params, state)
-    grads = {name: shard_like(grad, params[name]) for name, grad in grads.items()}
-    learned = learned_tensors.learned(links, state)
-    grads = {**grads, **learned_tensors.gradients_in(seen or {}, learned)}
-    updates, state = update_links(links, grads, state, params, seen or {}, grads, {}, learned)
-    for key, link in links.items():
-        if link.learn is not None:
-            state[key] = link.learn(state[key], {n: updates.get(n, 0.0) for n in learned})
-    return {name: update for name, update in updates.items() if name not in learned}, state
+            state[key] = link.observe(state[key], seen.get(key, {}))
+    return state
 
 
 def update_links(
@@ -130,25 +145,34 @@ def update_links(
     grads: Leaves,
     masks: Leaves,
     learned: Leaves | None = None,
+    viewed: Callable[[], Leaves] | None = None,
 ) -> tuple[Leaves, State]:
+    """Calls each link's `update` in turn, and keeps pruned weights at zero after each.
+
+    Args:
+        masks: those of links that ran before these.
+        learned: the learned tensors, whose updates are among `updates`.
+        viewed: what to give the links for that extra, if not the view of the earlier ones of these.
+    """
     after: State = {}
     everything = {**params, **learned} if learned else params
 
-    def viewed() -> Leaves:
+    def view_so_far() -> Leaves:
         # Ahead of the optimizer, updates are still gradients.
-        early = any(link.stage == "optimizer" for key, link in links.items() if key not in after)
-        moved = (
-            {} if early else add_updates(params, {n: u for n, u in before.items() if n in params})
-        )
-        return compute_view({key: links[key] for key in after}, {**params, **moved}, after)
+        early = any(link.traits.is_optimizer for key, link in links.items() if key not in after)
+        steps = {} if early else {n: u for n, u in before.items() if n in params}
+        moved = {**params, **add_updates(params, steps)}
+        return compute_view({key: links[key] for key in after}, moved, after)
 
     for key, link in links.items():
-        extras = {"seen": seen.get(key, {}), "grads": grads, "masks": masks, "viewed": viewed}
+        extras = {"seen": seen.get(key, {}), "grads": grads, "masks": masks}
         before = updates
-        known = everything if link.optimizes else params
+        known = everything if link.sees_learned else params
         aside = {n: updates[n] for n in learned or () if n not in known and n in updates}
         updates = {n: u for n, u in updates.items() if n not in aside} if aside else updates
-        updates, after[key] = link.call("update", updates, state[key], known, **extras)
+        updates, after[key] = link.call(
+            "update", updates, state[key], known, viewed=viewed or view_so_far, **extras
+        )
         _require_leaves(updates, known, f"{key}'s update")
         updates = {**updates, **aside} if aside else updates
         if link.gate is not None:
@@ -187,14 +211,20 @@ def objective(
     links: Links, loss: Tensor, view: Leaves, state: State, seen: Seen, share: Number | None = None
 ) -> Tensor:
     """What is differentiated: the loss plus `share` of every penalty, times any loss scale."""
-    for key, link in links.items():
-        if link.loss is not None:
-            loss = link.loss(loss, state[key], seen.get(key, {}), 1.0 if share is None else share)
+    loss = replaced_loss(links, loss, state, seen, 1.0 if share is None else share)
     terms = penalties(links, view, state, seen)
     loss = sum(terms if share is None else (share * term for term in terms), loss)
     for key, link in links.items():
         if link.loss_scale is not None:
             loss = loss * link.loss_scale(state[key])
+    return loss
+
+
+def replaced_loss(links: Links, loss: Tensor, state: State, seen: Seen, share: Number) -> Tensor:
+    """`loss` after each link's `loss` hook."""
+    for key, link in links.items():
+        if link.loss is not None:
+            loss = link.loss(loss, state[key], seen.get(key, {}), share)
     return loss
 
 
@@ -207,6 +237,7 @@ def penalties(links: Links, view: Leaves, state: State, seen: Seen | None = None
 
 
 def chain_masks(links: Links, state: State) -> Leaves:
+    """By leaf, what all the links keep."""
     found = [link.masks(state[key]) for key, link in links.items() if link.masks]
     return functools.reduce(intersect_masks, found, {})
 
@@ -236,9 +267,8 @@ def forward(
     run = functools.partial(Tap(view, hooks).run, fn, trees.replace(params, view))
     if not any(link.context for link in links.values()):
         return run(*args, **kwargs), seen
-    if torch.compiler.is_compiling():
-        torch._dynamo.graph_break("distill and skip_layers hook the module")
-    with enter_contexts(links, state, seen):
+    graph_break("a link's context, such as that of distill or skip_layers, hooks the module")
+    with _MODULE_LOCK, enter_contexts(links, state, seen):
         return run(*args, **kwargs), seen
 
 

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from sparsefn.base import trees
+from sparsefn.base.frozen import frozen_names, marked_like
 from sparsefn.base.masks import mask_straight_through
 from sparsefn.base.selectors import Selector
 from sparsefn.base.trees import Leaves, State, Tree
 from sparsefn.base.validation import describe_mismatch
 from sparsefn.core import learned_tensors
-from sparsefn.core.checkpointing import no_checkpointing
+from sparsefn.core.donated import require_not_donated
 from sparsefn.core.link import Link, Links, Probe, Stage, Target
 from sparsefn.core.order import require_order, require_separate_claims
 from sparsefn.core.phases import (
@@ -34,10 +35,11 @@ from sparsefn.core.phases import (
     init_links,
     objective,
     scalar_loss,
-    trainable_leaves,
 )
+from sparsefn.core.state import FROZEN, trainable_leaves
 from sparsefn.core.traits import Traits
 from sparsefn.models.graph import trace_operations
+from sparsefn.torch_compat.autograd import no_checkpointing, require_no_recomputation
 from sparsefn.torch_compat.tracing import is_traced
 
 T = TypeVar("T")
@@ -154,58 +156,132 @@ class Transform:
         self,
         params: Tree,
         seed: int | Tensor = 0,
-        step: int | Tensor = 0,
+        step: int | Tensor | None = None,
         *,
         trainable: Selector | None = None,
         model: nn.Module | None = None,
         example: Any = None,
+        previous: State | None = None,
     ) -> State:
-        """The first state, as if `step` updates were done. Only `trainable` leaves get moments.
+        """Makes the first state. Selectors and shapes are checked here.
 
-        Links that need the shapes of activations, or operations with no weight, run `model` once on
-        the batch `example`.
+        Args:
+            params: any pytree of tensors, such as `sf.params(model)`.
+            seed: for the links that draw random numbers.
+            step: the updates that count as done already. By default none, or those of `previous`.
+            trainable: the leaves to train. The others are frozen and get no moments. By default all
+                are trained, except those that came from the frozen part of a module.
+            model: for links that need the shapes of activations, or operations with no weight.
+            example: one batch, on which `model` is run once.
+            previous: the state of a run that this chain takes over. Links whose keys are in it go on
+                from there, and the others start at `step`. This adds or drops links in mid-run.
+
+        Returns:
+            Nested dicts of tensors, by link.
+
+        >>> params, sgd = {"w": torch.randn(4, 4)}, sf.sgd(0.1, momentum=0.9)
+        >>> _, state = sgd.update(params, sgd.init(params), params)
+        >>> state = sf.chain(sgd, sf.prune("w", 0.5, end=10)).init(params, previous=state)
+        >>> int(state["sgd"]["step"]), int(state["prune"]["step"])
+        (1, 1)
         """
         if (model is None) != (example is None):
             raise ValueError("model= and example= go together: pass the model and one batch")
-        leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
-        if not leaves:
+        given, previous = trees.tensors(params), previous or {}
+        if not given:
             raise ValueError("the parameters hold no tensors. For a module, pass sf.params(model).")
+        require_not_donated(given, previous)
+        leaves = {name: leaf.detach() for name, leaf in given.items()}
+        trained = trainable_leaves(leaves, trainable)
         run = None if model is None else functools.cache(lambda: trace_operations(model, example))
-        state = init_links(self.links, leaves, seed, step, trainable_leaves(leaves, trainable), run)
+        step = _step_of(previous) if step is None else step
+        state = init_links(self.links, leaves, seed, step, trained, run, previous)
+        if previous:
+            check_state(self.links, leaves, state)
         require_separate_claims(self.links, state)
-        return dict(trees.without_aliasing(state, leaves))
+        if trainable is None:
+            frozen = [*frozen_names(given), *previous.get(FROZEN, ())]
+        else:
+            frozen = [name for name in trainable_leaves(leaves, None) if name not in trained]
+        if frozen:
+            state[FROZEN] = {name: {} for name in frozen}
+        return dict(trees.without_aliasing(state, leaves, previous))
 
     def update(
         self, updates: Tree, state: State, params: Tree, seen: Seen | None = None
     ) -> tuple[Tree, State]:
-        """Turn gradients into updates for `sf.apply_updates`. A gradient of None freezes its leaf."""
+        """Turns gradients into updates for `sf.apply_updates`.
+
+        Args:
+            updates: the gradients, in the structure of `params`. A gradient of None freezes its leaf.
+            state: from `init`, or from the last update.
+            params: the parameters before this update.
+            seen: what `wrap` returned. A chain that only optimizes and prunes needs none.
+
+        Returns:
+            `(updates, state)`.
+
+        >>> tx, params = sf.sgd(0.5), {"w": torch.zeros(2)}
+        >>> tx.update({"w": torch.ones(2)}, tx.init(params), params)[0]
+        {'w': tensor([-0.5000, -0.5000])}
+        """
         leaves = trees.tensors(params)
         check_state(self.links, leaves, state)
-        stepped, after = compute_updates(
-            self.links, _by_leaf(updates, leaves, "gradients"), state, leaves, seen
-        )
+        seen = _required_seen(self.links, seen)
+        frozen = state.get(FROZEN, {})
+        grads = {n: g for n, g in _by_leaf(updates, leaves, "gradients").items() if n not in frozen}
+        grads |= learned_tensors.gradients_in(seen, learned_tensors.learned(self.links, state))
+        stepped, after = compute_updates(self.links, grads, state, leaves, seen)
         stepped, after = trees.without_aliasing((stepped, after), state, leaves)
         return trees.map_named(lambda name, _: stepped.get(name), params), after
 
     def view(self, params: Tree, state: State) -> Tree:
-        """The weights that the forward pass uses, with straight-through gradients."""
+        """Computes the weights that the forward pass uses: masked, adapted and rounded.
+
+        Args:
+            params: the parameters.
+            state: this chain's state for them.
+
+        Returns:
+            A tree like `params`, through which gradients pass straight.
+
+        >>> tx, params = sf.quantize("w", sf.formats.integer(2)), {"w": torch.tensor([[1.0, 0.8]])}
+        >>> tx.view(params, tx.init(params))
+        {'w': tensor([[1., 1.]])}
+        """
         check_state(self.links, trees.tensors(params), state)
         return trees.replace(params, trees.without_aliasing(_viewed(self, params, state), params))
 
     def wrap(
         self, fn: Callable[..., Any], state: State, has_aux: bool = False
     ) -> Callable[..., tuple[Tensor, tuple[Any, Seen]]]:
-        """`fn(params, *args)` run on the view, returning `(objective, (out, seen))`."""
+        """Makes a loss function run on the view, with the chain's work on activations in force.
+
+        Args:
+            fn: `(params, *args) -> loss`.
+            state: this chain's state.
+            has_aux: `fn` returns `(loss, aux)`.
+
+        Returns:
+            A function of `(params, *args)` for `torch.func.grad(..., has_aux=True)`. It returns
+            `(objective, (out, seen))`: the loss plus any penalties, times any loss scale; what `fn`
+            returned; and the observations for `update`.
+
+        >>> tx, params = sf.group_lasso("w", 0.5), {"w": torch.tensor([[3.0, 4.0]])}
+        >>> objective, (loss, seen) = tx.wrap(lambda p: p["w"].sum(), tx.init(params))(params)
+        >>> float(loss), bool(objective > loss)
+        (7.0, True)
+        """
 
         def wrapped(params: Tree, /, *args: Any, **kwargs: Any) -> tuple[Tensor, tuple[Any, Seen]]:
             def run(state: State) -> tuple[Tensor, tuple[Any, Seen]]:
                 view = _viewed(self, params, state)
                 with contextlib.nullcontext() if is_traced() else no_checkpointing():
                     out, seen = forward(self.links, fn, params, view, state, args, kwargs)
-                return objective(self.links, scalar_loss(out, has_aux), view, state, seen), (
-                    out,
-                    seen,
-                )
+                loss = scalar_loss(out, has_aux)
+                if not is_traced():
+                    require_no_recomputation(loss)
+                return objective(self.links, loss, view, state, seen), (out, seen)
 
             check_state(self.links, trees.tensors(params), state)
             return learned_tensors.differentiated(self.links, run, state)
@@ -213,19 +289,42 @@ class Transform:
         return wrapped
 
     def apply(self, fn: Callable[..., T], state: State) -> Callable[..., T]:
-        """`fn(params, *args)` run on the view, for evaluation."""
+        """Makes a function run the forward pass that `wrap` trains, for evaluation.
+
+        Args:
+            fn: `(params, *args) -> anything`.
+            state: this chain's state.
+
+        Returns:
+            A function with the arguments and the result of `fn`.
+
+        >>> tx, params = sf.quantize("w", sf.formats.integer(2)), {"w": torch.tensor([[1.0, 0.8]])}
+        >>> tx.apply(lambda p: p["w"].sum(), tx.init(params))(params)
+        tensor(2.)
+        """
 
         def applied(params: Tree, /, *args: Any, **kwargs: Any) -> T:
-            # Kernels are chosen by strides, and shipped weights are contiguous.
             check_state(self.links, trees.tensors(params), state)
+            # Kernels are chosen by strides, and shipped weights are contiguous.
             view = {n: leaf.contiguous() for n, leaf in _viewed(self, params, state).items()}
-            acting = {key: link for key, link in self._links.items() if link.stage != "penalty"}
+            acting = {k: link for k, link in self._links.items() if not link.traits.training_only}
             return forward(acting, fn, params, view, state, args, kwargs)[0]
 
         return applied
 
     def merge(self, first: Seen, second: Seen) -> Seen:
-        """Join what two micro-batches or ranks observed."""
+        """Joins what two micro-batches or ranks observed.
+
+        Args:
+            first: the `seen` that `wrap` returned for one.
+            second: that of the other.
+
+        Returns:
+            One `seen` for `update`, in which ranges cover both.
+
+        >>> sf.sgd(0.1).merge({}, {})
+        {}
+        """
         merged = {key: dict(observed) for key, observed in first.items()}
         for key, observed in second.items():
             merge = torch.add if key == learned_tensors.GRADIENTS else self._links[key].merge
@@ -235,7 +334,18 @@ class Transform:
 
 
 def chain(*transforms: Transform) -> Transform:
-    """Run transforms one after another: gradient transforms, an optimizer, pruners, quantizers."""
+    """Runs transforms one after another, as `optax.chain` does.
+
+    Args:
+        *transforms: in the order gates, gradient transforms, an optimizer, edits, pruners, quantizers.
+            An order that would give a wrong result is refused. Nested chains are flattened.
+
+    Returns:
+        One transform, whose state has a key for each link.
+
+    >>> sf.chain(sf.adamw(1e-3), sf.prune("fc1.*", 0.5), sf.prune("fc2.*", 0.9))
+    Transform(adamw, prune, prune_1)
+    """
     links: dict[str, Link] = {}
     kinds: dict[str, int] = {}
     for transform in transforms:
@@ -259,12 +369,44 @@ def from_links(links: Links) -> Transform:
 
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
-    """`params + updates`, leaf by leaf, in the parameters' own dtypes."""
+    """Adds updates to parameters, leaf by leaf, in the parameters' own dtypes.
+
+    Args:
+        params: any pytree of tensors.
+        updates: what `tx.update` returned. None leaves a leaf as it is.
+
+    Returns:
+        New parameters, in the structure of `params`.
+
+    >>> sf.apply_updates({"w": torch.ones(2)}, {"w": torch.tensor([0.5, -1.0])})
+    {'w': tensor([1.5000, 0.0000])}
+    """
     leaves = trees.tensors(params)
     moved = add_updates(leaves, _by_leaf(updates, leaves, "updates"))
-    return trees.replace(
-        params, {name: moved[name] if name in moved else p.clone() for name, p in leaves.items()}
-    )
+    moved = {name: moved[name] if name in moved else p.clone() for name, p in leaves.items()}
+    return trees.replace(params, marked_like(moved, leaves))
+
+
+def _step_of(state: State) -> int | Tensor:
+    """The updates that a run has applied, as the first link that counts them has it."""
+    steps = [
+        leaf
+        for name, leaf in trees.tensors(state).items()
+        if name.endswith(".step") and not trees.is_trainable(leaf)
+    ]
+    return steps[0] if steps else 0
+
+
+def _required_seen(links: Links, seen: Seen | None) -> Seen:
+    for key, link in links.items():
+        if seen is None and link.needs_forward:
+            raise ValueError(
+                f"{key} acts in the forward pass, so its gradients must come through tx.wrap:\n"
+                "    grads, (loss, seen) = grad(tx.wrap(loss_fn, state), has_aux=True)"
+                "(params, *batch)\n"
+                "    updates, state = tx.update(grads, state, params, seen=seen)"
+            )
+    return seen or {}
 
 
 def _viewed(tx: Transform, params: Tree, state: State) -> Leaves:

@@ -8,6 +8,7 @@ import torch
 
 from sparsefn.base.trees import State
 from sparsefn.base.validation import format_names
+from sparsefn.core.state import FROZEN
 from sparsefn.core.transform import Transform
 
 
@@ -18,7 +19,7 @@ def metrics(tx: Transform, state: State) -> dict[str, float]:
     >>> sf.metrics(tx, sf.oneshot(tx, {"w": torch.randn(2, 2)})[1])
     {'step': 0, 'learning_rate': 0.1, 'target_sparsity': 0.5, 'sparsity': 0.5, 'churn': 0.0}
     """
-    if set(state) != set(tx.links):
+    if set(state) - {FROZEN} != set(tx.links):
         raise ValueError(
             f"the state holds {format_names(state)}, so it is from another chain than {tx}"
         )

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from sparsefn.base.branching import any_member
 from sparsefn.base.schedules import in_range
 from sparsefn.base.selectors import select
 from sparsefn.base.trees import Leaves, State
@@ -23,10 +24,15 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def drop_layers(model: M, layers: str | list[str]) -> M:
-    """A copy of `model` without the submodules whose names match, as globs or "re:" patterns.
+    """Makes a copy of a model without some of its layers.
 
-    Each must be an item of a `ModuleList` or a `Sequential`, and numbered ones close up. Take
-    `sf.params` from the copy.
+    Args:
+        model: the module to copy.
+        layers: globs or "re:" patterns over the names of submodules. Each match must be an item of a
+            `ModuleList` or a `Sequential`. Numbered ones close up.
+
+    Returns:
+        The smaller module. Take `sf.params` from it.
 
     >>> len(sf.drop_layers(torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(4))), "[13]"))
     2
@@ -55,19 +61,34 @@ def drop_layers(model: M, layers: str | list[str]) -> M:
 def skip_layers(
     model: nn.Module, layers: str | list[str], start: int = 0, end: int | None = None
 ) -> Transform:
-    """From `start` applied updates until `end`, the named submodules hand on their first argument.
+    """Skips whole layers from some step of training on: each hands on its first argument.
 
-    It hooks `model` while it runs, so a step with it is not one compiled graph. `sf.finalize` ships
-    their leaves empty, for `sf.drop_skipped`.
+    The link hooks `model` while it runs, so a step with it is not one compiled graph. `sf.finalize` ships
+    the leaves of those layers empty, for `sf.drop_skipped`.
+
+    Args:
+        model: the module that the loss function runs.
+        layers: globs or "re:" patterns over the names of its submodules.
+        start: the applied updates before they are skipped.
+        end: the applied updates after which they run again. None is never.
+
+    Returns:
+        A link, which goes after any quantizer.
+
+    >>> model, x = torch.nn.Sequential(torch.nn.Linear(2, 2)), torch.ones(2)
+    >>> tx, params = sf.skip_layers(model, "0"), sf.params(model)
+    >>> tx.apply(lambda params: sf.call(model, params, {}, x)[0], tx.init(params))(params)
+    tensor([1., 1.])
     """
     require_range(start, end)
     paths = _outermost(model, layers)
 
     @contextlib.contextmanager
     def context(state: State, seen: Leaves) -> Iterator[None]:
-        skipped = [
-            model.get_submodule(path) for path in paths if in_range(state["step"], start, end)
-        ]
+        active = in_range(state["step"], start, end)
+        if any_member(active) and any_member(~active):
+            raise ValueError("under vmap, skip_layers needs all members to be at the same step")
+        skipped = [model.get_submodule(path) for path in paths if any_member(active)]
         own = [vars(layer).get("forward") for layer in skipped]
         for layer in skipped:
             vars(layer)["forward"] = _handed_on
@@ -104,7 +125,21 @@ def skip_layers(
 
 
 def drop_skipped(model: M, small: dict[str, Any]) -> tuple[M, dict[str, Any]]:
-    """A copy of `model` without the layers that `sf.skip_layers` emptied, and `small` under its names."""
+    """Removes the layers that `sf.skip_layers` skipped, from a model and from its finalized tree.
+
+    Args:
+        model: the module that trained.
+        small: what `sf.finalize` returned.
+
+    Returns:
+        A smaller copy of `model`, and `small` under that copy's names.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    >>> tx = sf.skip_layers(model, "0")
+    >>> smaller, small = sf.drop_skipped(model, sf.finalize(tx, *sf.oneshot(tx, sf.params(model))))
+    >>> len(smaller), list(small)
+    (1, ['0.weight', '0.bias'])
+    """
 
     def is_empty(module: nn.Module, path: str) -> bool:
         names = [name for name, _ in module.named_parameters(path)]

@@ -18,3 +18,9 @@ def constant_when_traced(fn: F) -> F:
     """`torch.compiler.assume_constant_result`, without its second of importing dynamo."""
     fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return fn
+
+
+def graph_break(reason: str) -> None:
+    """Ends the graph that is being compiled, if one is."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.graph_break(reason)

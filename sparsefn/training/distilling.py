@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sparsefn.base.branching import any_member
 from sparsefn.base.schedules import Number, in_range
 from sparsefn.base.selectors import select
 from sparsefn.base.trees import Leaves, State
@@ -35,15 +37,32 @@ def distill(
     start: int = 0,
     end: int | None = None,
 ) -> Transform:
-    """Train on `(1 - hardness) * loss + gain * divergence`. `teacher` gets the inputs that `model` does.
+    """Adds knowledge distillation to the loss, with no change to the loss function (Hinton et al., 2015).
 
-    It hooks `model` while the loss function runs, so a step with it is not one compiled graph.
+    The objective becomes `(1 - hardness) * loss + gain * divergence`. The link hooks `model` while the loss
+    function runs, so a step with it is not one compiled graph.
 
     Args:
-        teacher: if it is `model`, a copy is taken now.
-        outputs: the outputs to compare by `sf.losses.distillation`. By default, all logits.
+        model: the student, which the loss function runs.
+        teacher: it gets the inputs that `model` does, in eval mode. If it is `model`, a copy is taken now.
+        hardness: the teacher's share of the objective, from 0 to 1.
+        temperature: what both sets of logits are divided by.
+        outputs: the keys or positions of the outputs to compare by `sf.losses.distillation`. By default,
+            all logits.
         layers: names of submodules to compare instead, by `sf.losses.layer_distillation`.
-        gain: by default the hardness.
+        gain: the weight of the divergence. By default the hardness.
+        start: the applied updates before it begins.
+        end: the applied updates after which it stops. None is never.
+
+    Returns:
+        A link, which may go anywhere in a chain after the gates.
+
+    >>> model, teacher = torch.nn.Linear(4, 3), torch.nn.Linear(4, 3)
+    >>> tx, params = sf.distill(model, teacher, hardness=1.0), sf.params(teacher)
+    >>> loss_fn = lambda params, x: sf.call(model, params, {}, x)[0].sum()
+    >>> objective, _ = tx.wrap(loss_fn, tx.init(params))(params, torch.randn(2, 4))
+    >>> round(float(objective), 5)  # with the teacher's own weights
+    0.0
     """
     require_within("hardness", hardness, 0, 1)
     require_within("temperature", temperature, 1e-12)
@@ -74,7 +93,7 @@ def distill(
             add_observation(seen, "calls", torch.ones(()), torch.add)
             ours.clear()
 
-        if not in_range(state["step"], start, end):
+        if not any_member(in_range(state["step"], start, end)):
             yield
             return
         with (
@@ -84,7 +103,8 @@ def distill(
             yield
 
     def loss(loss: Tensor, state: State, seen: Leaves, share: Number) -> Tensor:
-        if not in_range(state["step"], start, end) or not torch.is_grad_enabled():
+        active = in_range(state["step"], start, end)
+        if not any_member(active) or not torch.is_grad_enabled():
             return loss
         if "divergence" not in seen:
             raise ValueError(
@@ -92,7 +112,8 @@ def distill(
                 "loss function runs."
             )
         mean = seen["divergence"] / seen["calls"]
-        return (1 - hardness) * loss + share * (hardness if gain is None else gain) * mean
+        taught = (1 - hardness) * loss + share * (hardness if gain is None else gain) * mean
+        return torch.where(active, taught, loss)
 
     return Transform(
         start_count,
@@ -117,14 +138,13 @@ def _shared_paths(model: nn.Module, teacher: nn.Module, layers: str | list[str])
 
 @contextlib.contextmanager
 def _keeping(model: nn.Module, paths: list[str], kept: Leaves) -> Iterator[None]:
-    named = {model.get_submodule(path): path for path in paths}
-
-    def keep(module: nn.Module, args: Any, out: Any) -> None:
-        kept[named[module]] = next(iter(output_tensors(out).values())).clone()
+    def keep(path: str, module: nn.Module, args: Any, out: Any) -> None:
+        kept[path] = next(iter(output_tensors(out).values())).clone()
 
     with contextlib.ExitStack() as hooks:
-        for layer in named:
-            hooks.enter_context(layer.register_forward_hook(OwnHook(keep)))
+        for path in paths:
+            hook = OwnHook(functools.partial(keep, path))
+            hooks.enter_context(model.get_submodule(path).register_forward_hook(hook))
         yield
 
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from sparsefn.base import trees
 from sparsefn.base.sharding import local_shard
-from sparsefn.base.trees import Tree
+from sparsefn.base.trees import Leaves, State, Tree
+from sparsefn.core.donated import mark_donated
 
 
 def written_over(old: Tree, new: Tree) -> Tree:
@@ -29,6 +33,28 @@ def written_over(old: Tree, new: Tree) -> Tree:
     values.update({name: values[name].clone() for name in aliases})
     values.update({name: slots[name].copy_(values[name]) for name in moved})
     return trees.replace(new, values)
+
+
+def handed_over(old: Leaves, old_state: State, new: Leaves, state: State) -> tuple[Leaves, State]:
+    """The results of a donated step, told apart from its inputs, which are marked as used up.
+
+    They are mostly the same tensors. So the first of each tree gets a new Python object, which is enough
+    to know the trees apart and costs the same for any size of model.
+    """
+    name, counter = next(iter(old)), trees.first_tensor(old_state)
+    new = {**new, name: new[name].detach()}
+    mark_donated(old[name])
+    if counter is not None:
+        state = _with_alias(state, counter) if trees.first_tensor(state) is counter else state
+        mark_donated(counter)
+    return new, state
+
+
+def _with_alias(state: Any, first: Tensor) -> Any:
+    if state is first:
+        return first.detach()
+    key = next(key for key, child in state.items() if trees.first_tensor(child) is first)
+    return {**state, key: _with_alias(state[key], first)}
 
 
 def refuse_shared_memory(tree: Tree) -> None:

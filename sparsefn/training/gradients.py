@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from sparsefn.base.trees import Leaves
-from sparsefn.core.checkpointing import no_checkpointing
+from sparsefn.torch_compat.autograd import no_checkpointing
+from sparsefn.torch_compat.memory import storage_id
 
 _IMPURE = (
     "the loss function changes a tensor that it did not make, as BatchNorm does to its buffers in "
@@ -52,10 +53,12 @@ def guard_graph(graph: torch.fx.Graph) -> None:
     ends = [
         at for at, node in enumerate(nodes) if "grad" in _operation(node.target).split("_")[-1:]
     ]
-    inputs = {_memory(node.meta.get("example_value")) for node in nodes if node.op == "placeholder"}
+    inputs = {
+        storage_id(node.meta.get("example_value")) for node in nodes if node.op == "placeholder"
+    }
     for node in nodes[: max(ends, default=0)]:
         target = _written(_operation(node.target), node.args, node.kwargs)
-        if isinstance(target, torch.fx.Node) and _memory(
+        if isinstance(target, torch.fx.Node) and storage_id(
             target.meta.get("example_value")
         ) in inputs - {None}:
             raise ValueError(_IMPURE)
@@ -74,13 +77,13 @@ class _WriteGuard(TorchFunctionMode):
         if (
             isinstance(target, Tensor)
             and target.grad_fn is None
-            and _memory(target) not in self.made
+            and storage_id(target) not in self.made
         ):
             raise ValueError(_IMPURE)
         out = func(*args, **kwargs)
         for result in out if isinstance(out, (tuple, list)) else [out]:
-            if (memory := _memory(result)) not in self.made and not (
-                args and memory == _memory(args[0])
+            if (memory := storage_id(result)) not in self.made and not (
+                args and memory == storage_id(args[0])
             ):
                 self.made.add(memory)
         return out
@@ -105,9 +108,3 @@ def _written(operation: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -
     if args and (in_place or operation.strip("_") in _AUGMENTED or kwargs.get("inplace")):
         return args[0]
     return kwargs.get("out")
-
-
-def _memory(value: Any) -> int | None:
-    if not isinstance(value, Tensor) or not torch._C._has_storage(value):
-        return None
-    return int(value.untyped_storage()._cdata)

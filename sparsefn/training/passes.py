@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
 from sparsefn.base.matmul import LARGE, by_onednn, onednn_is_faster
+from sparsefn.torch_compat.compiler import inductor_backend
 
 aten = torch.ops.aten
 
@@ -24,20 +25,19 @@ torch.library.register_fake(
 )
 
 
-class StepPasses(CustomGraphPass):
-    def __init__(self) -> None:
-        self.onednn = onednn_is_faster()
+def step_backend() -> Callable[..., Any]:
+    """Inductor, with these changes as its last pass."""
+    onednn = onednn_is_faster()
 
-    def __call__(self, graph: torch.fx.Graph) -> None:
+    def edit(graph: torch.fx.Graph) -> None:
         _read_before_writing(graph)
         for node in graph.nodes:
             if node.target is aten.convolution_backward.default:
                 _prefer_channels_last(node)
-            elif self.onednn and node.target in (aten.mm.default, aten.addmm.default):
+            elif onednn and node.target in (aten.mm.default, aten.addmm.default):
                 _multiply_with_onednn(node)
 
-    def uuid(self) -> bytes:
-        return get_hash_for_files((__file__,), extra=str(self.onednn))
+    return inductor_backend(edit, __file__, str(onednn))
 
 
 def _read_before_writing(graph: torch.fx.Graph) -> None:

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from sparsefn.base import collectives, trees
 from sparsefn.base.dtypes import upcast
+from sparsefn.base.frozen import frozen_names, mark_frozen
 from sparsefn.base.masks import apply_mask
 from sparsefn.base.selectors import Selector
 from sparsefn.base.sharding import is_sharded
 from sparsefn.base.trees import Leaves, State, Tree
 from sparsefn.base.validation import require_count
 from sparsefn.core import learned_tensors
+from sparsefn.core.donated import require_not_donated
 from sparsefn.core.phases import (
     Seen,
     add_updates,
@@ -30,12 +32,13 @@ from sparsefn.core.phases import (
     merge_across_ranks,
     objective,
     scalar_loss,
-    trainable_leaves,
 )
+from sparsefn.core.state import FROZEN, trainable_leaves, unfrozen
 from sparsefn.core.transform import Transform
+from sparsefn.torch_compat.autograd import version_of
+from sparsefn.torch_compat.compiler import CannotCompile, missing_compiler
 from sparsefn.training import compiling, microbatches
-from sparsefn.training.compiling import CannotCompile
-from sparsefn.training.donation import refuse_shared_memory, written_over
+from sparsefn.training.donation import handed_over, refuse_shared_memory, written_over
 from sparsefn.training.gradients import gradients, guarded
 from sparsefn.training.microbatches import Batch
 from sparsefn.training.workspace import Workspace
@@ -53,6 +56,12 @@ class Step:
         path: how the last call ran. "compiled" is one graph; "compiled update" runs the model eagerly
             between a compiled view and a compiled update; "eager" compiles nothing.
         reason: why the path is not "compiled".
+
+    >>> tx, params = sf.sgd(0.1), {"w": torch.ones(2)}
+    >>> step = sf.make_step(lambda params: params["w"].sum(), tx, compile=False)
+    >>> params, state, loss = step(params, tx.init(params))
+    >>> step
+    Step(path='eager', reason='compile=False')
     """
 
     def __init__(
@@ -73,23 +82,50 @@ class Step:
         self._loss_fn, self._tx, self._has_aux, self._donate = loss_fn, tx, has_aux, donate
         self._accumulate, self._autocast, self._trainable = accumulate, autocast, trainable
         self._shared, self._compile, self._group = shared, compile, group or None
-        self._returned: Callable[[], object] = object
+        self._returned: list[tuple[weakref.ref[Tensor], int]] = []
 
     def __repr__(self) -> str:
         return f"Step(path={self.path!r}, reason={self.reason!r})"
 
     def __call__(self, params: Tree, state: State, *batch: Any) -> Result:
-        if self._returned() is not _first(params):
-            params = self._admitted(params, state)
-        result = self._on_best_path(params, state, batch)
-        self._returned = weakref.ref(_first(result[0]))
-        return result
+        given = trees.tensors(params)
+        if not self._just_returned(given, state):
+            params, self._marked = self._admitted(params, state), frozen_names(given)
+        params, after, out = self._on_best_path(params, state, batch)
+        leaves = trees.tensors(params)
+        if self._donate:
+            leaves, after = handed_over(given, state, leaves, after)
+            params = trees.replace(params, leaves)
+        mark_frozen(leaves, self._marked)
+        self._returned = [(weakref.ref(x), version_of(x)) for x in self._watched(leaves, after)]
+        return params, after, out
+
+    def _watched(self, leaves: Leaves, state: State) -> list[Tensor]:
+        """The tensors that show whether the caller has changed anything that `_admitted` checks."""
+        links, first = self._tx.links, trees.first_tensor(state)
+        masks = [link.masks(state[key]) for key, link in links.items() if link.masks]
+        found = [*leaves.values(), *(mask for own in masks for mask in own.values())]
+        return found if first is None else [*found, first]
+
+    def _just_returned(self, leaves: Leaves, state: State) -> bool:
+        if (
+            not self._returned
+            or not isinstance(state, dict)
+            or self._tx.links.keys() - state.keys()
+        ):
+            return False
+        now = self._watched(leaves, state)
+        return len(now) == len(self._returned) and all(
+            leaf is was() and version_of(leaf) == version
+            for leaf, (was, version) in zip(now, self._returned, strict=True)
+        )
 
     def _admitted(self, params: Tree, state: State) -> Tree:
-        """Parameters that this step did not just return, made like those that it did.
+        """Checks parameters that this step did not just return, and applies the masks to them.
 
         An update leaves pruned weights at zero, so no later forward pass has to apply the masks.
         """
+        require_not_donated(trees.tensors(params), state)
         leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
         check_state(self._tx.links, leaves, state)
         if self._donate:
@@ -108,7 +144,7 @@ class Step:
                 return self._run(params, state, batch)
             for last_try in (False, True):
                 try:
-                    marked = compiling.with_free_sizes(batch)
+                    marked = compiling.with_dynamic_sizes(batch)
                     return cast("Result", self._compiled["_run"](params, state, marked))
                 except CannotCompile as error:
                     reason = f"the step could not be traced whole: {error}"
@@ -125,20 +161,22 @@ class Step:
         devices = [] if self._device.type == "cpu" else [self._device]
         with torch.random.fork_rng(devices), guarded():
             view = compute_view(self._tx.links, trees.tensors(params), state)
-            wanted = {n: p.detach().requires_grad_() for n, p in self._learning(view).items()}
+            wanted = {
+                n: p.detach().requires_grad_() for n, p in self._trainable_of(view, state).items()
+            }
             forward(self._tx.links, self._loss_fn, params, {**view, **wanted}, state, batch, {})
 
     def _prepare(self, leaves: Leaves) -> None:
-        self._first_learning = tuple(trainable_leaves(leaves, self._trainable))
+        self._first_trainable = tuple(trainable_leaves(leaves, self._trainable))
         self._device = next(iter(leaves.values())).device
         if not self._compile:
             self.path, self.reason = "eager", "compile=False"
         elif any(map(is_sharded, leaves.values())):
             self.path, self.reason = "eager", "the parameters are DTensors"
-        elif reason := compiling.missing_compiler(self._device):
+        elif reason := missing_compiler(self._device):
             self._fall_back("eager", reason)
         else:
-            compiling.begin(self._device)
+            compiling.announce(self._device)
             parts = (self._run, self._view, self._commit)
             # Without donation results would come from it too, and stay in it once they are dropped.
             self._workspace = Workspace(leaves.values() if self._donate else ())
@@ -214,12 +252,15 @@ class Step:
             seen = self._tx.merge(seen, observed)
         return total, microbatches.join(outs, rows, batch, whole), seen
 
-    def _learning(self, leaves: Leaves) -> Leaves:
-        return trainable_leaves(leaves, self._trainable, self._first_learning)
+    def _trainable_of(self, leaves: Leaves, state: State) -> Leaves:
+        """Those that `trainable=` names, or else those that were not frozen at `tx.init`."""
+        frozen = state.get(FROZEN, {}) if self._trainable is None else {}
+        chosen = trainable_leaves(leaves, self._trainable, self._first_trainable)
+        return {name: leaf for name, leaf in chosen.items() if name not in frozen}
 
     def _wanted(self, leaves: Leaves, state: State) -> Leaves:
         """All that gets a gradient: trainable parameters, and what links learn."""
-        free = learned_tensors.unfrozen(self._tx.links, self._learning(leaves), leaves, state)
+        free = unfrozen(self._tx.links, self._trainable_of(leaves, state), leaves, state)
         return {**free, **learned_tensors.learned(self._tx.links, state)}
 
     def _view(self, leaves: Leaves, state: State) -> Leaves:
@@ -229,10 +270,6 @@ class Step:
     def _commit(
         self, leaves: Leaves, state: State, grads: Leaves, seen: Seen
     ) -> tuple[Leaves, State]:
-        seen = learned_tensors.with_gradients(
-            seen, {n: g for n, g in grads.items() if n not in leaves}
-        )
-        grads = {name: grad for name, grad in grads.items() if name in leaves}
         updates, after = compute_updates(self._tx.links, grads, state, leaves, seen)
         result = ({**leaves, **add_updates(leaves, updates)}, after)
         owned: tuple[Leaves, State] = (
@@ -256,25 +293,40 @@ def make_step(
     compile: bool = True,
     group: collectives.ProcessGroup = None,
 ) -> Step:
-    """One training step: `step(params, state, *batch) -> (params, state, out)`.
+    """Makes the training step of a loss function and a chain, compiled where that is possible.
+
+    It is the arithmetic of the hand-written step, tuned. It is not for use under `grad` or `vmap`.
 
     Args:
-        loss_fn: `(params, *batch) -> loss`, or `(loss, aux)` with `has_aux`. `out` is its result.
-        donate: the caller gives up `params` and `state`, and their memory is reused.
+        loss_fn: `(params, *batch) -> loss`. It must be pure.
+        tx: a chain with an optimizer.
+        has_aux: `loss_fn` returns `(loss, aux)`.
+        donate: the caller gives up `params` and `state`, and the step writes its results over them.
+            Passing them anywhere again is an error.
         accumulate: run the batch as this many micro-batches, and update once.
         shared: positions in the batch that `accumulate` must not cut.
         autocast: a dtype for `torch.autocast`, such as `torch.bfloat16`.
-        trainable: the leaves to train. Give `tx.init` the same, and the others cost no moments.
+        trainable: the leaves to train. By default, all that were not frozen at `tx.init`.
         compile: False starts at once and runs slower.
         group: for data parallelism, such as `torch.distributed.group.WORLD`. Each rank passes its own
-            batch, and gets the update of all of them joined. `out` is its own.
+            batch, and gets the update of all of them joined.
+
+    Returns:
+        An `sf.Step`, called as `step(params, state, *batch)`. That returns `(params, state, out)`, where
+        `out` is what `loss_fn` returned on this rank.
+
+    >>> tx, params = sf.sgd(0.25), {"w": torch.ones(2)}
+    >>> step = sf.make_step(lambda params, x: (params["w"] * x).sum(), tx, compile=False)
+    >>> params, state, loss = step(params, tx.init(params), torch.tensor([1.0, 2.0]))
+    >>> params, loss
+    ({'w': tensor([0.7500, 0.5000])}, tensor(3.))
     """
     require_count("accumulate", accumulate, least=1)
     if not isinstance(tx, Transform):
         raise TypeError(f"make_step(loss_fn, tx) needs a Transform as tx, not {type(tx).__name__}")
     if autocast is not None and not isinstance(autocast, torch.dtype):
         raise TypeError(f"autocast must be a dtype such as torch.bfloat16, not {autocast!r}")
-    if not any(link.stage in ("optimizer", "any") for link in tx.links.values()):
+    if not any(link.traits.may_optimize for link in tx.links.values()):
         raise ValueError(
             f"{tx} has no optimizer, so its step would climb the loss. Chain one before it: "
             "sf.chain(sf.adamw(1e-3), tx)."
@@ -284,7 +336,3 @@ def make_step(
     return Step(
         loss_fn, tx, has_aux, donate, accumulate, tuple(shared), autocast, trainable, compile, group
     )
-
-
-def _first(params: Tree) -> Tensor | None:
-    return next(iter(trees.tensors(params).values()), None)

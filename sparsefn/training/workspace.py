@@ -14,6 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsefn.torch_compat.compiler import allocating_with
+from sparsefn.torch_compat.memory import is_unused
+
 _LARGE = 2**25
 _in_use: contextvars.ContextVar[Workspace | None] = contextvars.ContextVar(
     "workspace", default=None
@@ -36,15 +39,9 @@ class Workspace:
         finally:
             _in_use.reset(token)
 
-    @contextlib.contextmanager
-    def adopting(self) -> Iterator[None]:
+    def adopting(self) -> contextlib.AbstractContextManager[None]:
         """Code that the compiler loads meanwhile will allocate from whichever workspace is in use."""
-        from torch._inductor.codecache import PyCodeCache
-
-        earlier = len(PyCodeCache.modules)
-        yield
-        for module in PyCodeCache.modules[earlier:] if self.kept else ():
-            vars(module)["empty_strided_cpu"] = _empty
+        return allocating_with(_empty) if self.kept else contextlib.nullcontext()
 
 
 def _empty(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
@@ -52,7 +49,7 @@ def _empty(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
     if workspace is None or size not in workspace.kept:
         return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     for storage in workspace.kept[size]:
-        if torch._C._storage_Use_Count(storage._cdata) == 1:  # no tensor has it
+        if is_unused(storage):
             return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
     fresh = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     workspace.kept[size].append(fresh.untyped_storage())

@@ -63,6 +63,25 @@ def test_trainer_compresses_logs_and_resumes(tmp_path):
     assert_same(sf.dense(resumed.finalize()), sf.dense(whole.finalize()))
 
 
+@pytest.mark.slow
+def test_trainer_resumes_from_a_just_in_time_checkpoint(tmp_path):
+    trainer, whole, _ = hf_trainer(tmp_path / "whole", save_strategy="no")
+    trainer.train()
+    trainer, _, _ = hf_trainer(tmp_path / "cut", save_strategy="no", enable_jit_checkpoint=True)
+    (jit,) = (c for c in trainer.callback_handler.callbacks if hasattr(c, "jit_manager"))
+
+    class Preempt(hf.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, **given):
+            jit.jit_manager.is_checkpoint_requested = state.global_step == 2
+
+    trainer.add_callback(Preempt())
+    trainer.train()
+    assert trainer.state.global_step == 3
+    trainer, resumed, _ = hf_trainer(tmp_path / "cut", save_strategy="no")
+    trainer.train(resume_from_checkpoint=True)
+    assert_same(sf.dense(resumed.finalize()), sf.dense(whole.finalize()))
+
+
 def test_trainer_may_not_schedule_too(tmp_path):
     with pytest.raises(ValueError, match="lr_scheduler_type='constant'"):
         hf_trainer(tmp_path, lr_scheduler_type="linear")[0].train()

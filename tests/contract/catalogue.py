@@ -1,15 +1,18 @@
 """Every public transform, as the contract suite runs it. A new one is added here."""
 
+import copy
+
 import torch
 from hypothesis import assume
 from hypothesis import strategies as st
 
 import sparsefn as sf
 from sparsefn.core.link import SET
+from tests.contract import custom_links as custom
 from tests.support import INT4, INT8, MODEL
 
 STEPS = 6  # every schedule below has finished by then
-W = "*weight"
+W, ANY = "*weight", lambda name, leaf: True
 RAMP = {"start": 1, "end": 5, "every": 3}
 UINT3 = sf.formats.integer(3, symmetric=False, group=3)
 
@@ -26,6 +29,13 @@ GRADIENT = {
     "normalize_gradients": sf.chain(sf.normalize_gradients(), sf.clip_by_global_norm(0.5)),
     "group_lasso": sf.group_lasso(W, 0.01),
     "activation_penalty": sf.activation_penalty(W, 0.01, "hoyer", at=("inputs", "outputs")),
+    "custom gradient": custom.squashing("any"),
+    "custom loss": custom.reshaping_the_loss(),
+    "custom loss during": sf.during(custom.reshaping_the_loss(), 1, 4),
+    "custom loss by_leaf": sf.by_leaf({W: custom.reshaping_the_loss(), ANY: sf.chain()}),
+    "custom offloaded": sf.offload(
+        sf.chain(custom.reshaping_the_loss(), custom.squashing("gradient"))
+    ),
     "during": sf.during(sf.chain(sf.group_lasso(W, 0.01), sf.clip_by_global_norm(0.1)), 1, 4),
 }
 OPTIMIZERS = {
@@ -33,13 +43,15 @@ OPTIMIZERS = {
     "sgd nesterov": sf.sgd(sf.schedules.cosine(0.1, 20), 0.9, nesterov=True, weight_decay=0.01),
     "adamw": ADAMW,
     "adam": sf.adam(0.02, weight_decay={"*bias": 0.0, "*": 0.1}, stochastic_rounding=True),
-    "by_leaf": sf.by_leaf({W: ADAMW, lambda name, leaf: True: sf.sgd(0.1)}),
+    "by_leaf": sf.by_leaf({W: ADAMW, ANY: sf.sgd(0.1)}),
     "during otherwise": sf.during(ADAMW, 0, 3, otherwise=sf.sgd(0.1, 0.9)),
     "offload": sf.offload(ADAMW),
 }
 EDITS = {
     "freeze": sf.freeze(W, 1, 3),
     "assign": sf.assign(W, sf.schedules.linear(0.1, 0.2, 2), 4, 5),
+    "custom edit": custom.squashing("weights"),
+    "custom edit during": sf.during(custom.squashing("weights"), 1, 4),
     "rewind": sf.rewind(W, every=2, end=4, to=1),
 }
 PRUNERS = {
@@ -70,6 +82,14 @@ NAMED = {
     "keep_mask": sf.keep_mask({"fc1.weight": torch.arange(8) % 2}),
     "prune together": sf.prune(
         W, 0.5, **RAMP, pattern={"fc1.*": P.heads(2), "*": P.heads(2, inputs=True)}, together=[W]
+    ),
+}
+NAMED |= {
+    "custom pruner": custom.pruning_small_weights(),
+    "custom view": custom.learning_a_gain(),
+    "custom watcher": sf.chain(PRUNERS["prune gradually"], custom.watching("penalty")),
+    "custom watcher during": sf.chain(
+        PRUNERS["prune gradually"], sf.quantize(W, INT4), sf.during(custom.watching("penalty"), 1)
     ),
 }
 ADAPTERS = {"lora": sf.lora(W, 2, also_train="*bias")}
@@ -129,9 +149,20 @@ CHAINS = {
     ),
     "average": sf.chain(ADAMW, PRUNERS["prune gradually"], AVERAGE["average"]),
 }
+CHAINS["custom watcher ahead"] = sf.chain(custom.watching("gradient"), ADAMW, COMPRESS)
+
+# These hook the module while it runs, so they are never one graph.
+TEACHER = copy.deepcopy(MODEL)
+torch.nn.init.eye_(TEACHER.fc2.weight)
+TEACHER.register_forward_pre_hook(lambda _, args: args[0].float())  # one law trains in float64
+HOOKING = {
+    "distill": sf.chain(ADAMW, sf.distill(MODEL, TEACHER, start=1, end=5), COMPRESS),
+    "distill layers": sf.chain(ADAMW, sf.distill(MODEL, TEACHER, layers="fc2")),
+    "skip_layers": sf.chain(ADAMW, COMPRESS, sf.skip_layers(MODEL, "act", start=2, end=4)),
+}
 # By its nature the first cannot meet law 4, and the second needs a model with BatchNorm.
-# tests/optim/test_adapter.py and tests/quantization/test_folding.py hold them to the laws.
-EXEMPT = ["from_torchopt", "fold_batch_norm", "distill", "skip_layers"]
+# tests/optim/test_torchopt.py and tests/quantization/test_folding.py hold them to the laws.
+EXEMPT = ["from_torchopt", "fold_batch_norm"]
 
 
 @st.composite
@@ -165,7 +196,7 @@ def chains(draw, forward=True):
 def _first_states(tx):
     params = sf.params(MODEL)
     return [
-        (k, k.call("init", params, seed=0, step=0, trainable=params))
+        (k, k.call("init", params, seed=0, step=0, trainable=params, survey=None))
         for k in tx.links.values()
         if k.stage in ("weights", "prune")
     ]

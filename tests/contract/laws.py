@@ -1,5 +1,6 @@
 """The laws that can be checked on any chain, each as a function of that chain."""
 
+import contextlib
 import copy
 import tempfile
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from torch.func import functional_call, grad, vmap
 
 import sparsefn as sf
+from sparsefn.core.transform import from_links
 from tests.contract.catalogue import PRUNERS, SCORED, STEPS
 from tests.support import (
     MODEL,
@@ -160,10 +162,41 @@ def keeps_oneshot_work(tx):
 
 
 def steps_alike_through_make_step(tx):
+    by_hand = train(tx, STEPS)
     for donate in (False, True):
         step = sf.make_step(loss_fn, tx, donate=donate, compile=False)
-        (params, state), (by_hand, its_state) = train(tx, STEPS, step=step), train(tx, STEPS)
-        assert_near((params, tx.view(params, state)), (by_hand, tx.view(by_hand, its_state)))
+        params, state = train(tx, STEPS, step=step)
+        assert_near((params, state, tx.view(params, state)), (*by_hand, tx.view(*by_hand)))
+
+
+@contextlib.contextmanager
+def put_back(model):
+    """Links such as `distill` know this very module, so it is trained itself and not a copy."""
+    before = sf.params(model)
+    try:
+        yield
+    finally:
+        sf.load_into(model, before)
+        model.zero_grad()
+
+
+def steps_alike_when_attached(tx):
+    """The loop has its own optimizer and no gates, so both sides take the same SGD in their place."""
+    links = {key: link for key, link in tx.links.items() if not link.gate}
+    hosted = {key: link for key, link in links.items() if not link.traits.is_optimizer}
+    sgd = sf.sgd(0.1, 0.9, nesterov=True).links["sgd"]
+    params, state = train(from_links({key: hosted.get(key, sgd) for key in links}), STEPS)
+    # This kind overwrites the gradients, as zero_grad does too.
+    optimizer = torch.optim.SGD(MODEL.parameters(), 0.1, 0.9, nesterov=True, foreach=True)
+    with (
+        put_back(MODEL),
+        sf.attach(from_links(hosted), MODEL, optimizer, example=batch()[0]) as handle,
+    ):
+        for x, y in map(batch, range(STEPS)):
+            handle.loss((MODEL(x) - y).square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+        assert_near((sf.params(MODEL), handle.state), (params, {key: state[key] for key in hosted}))
 
 
 LAWS = [
@@ -176,4 +209,5 @@ LAWS = [
     ships_what_it_trained,
     keeps_oneshot_work,
     steps_alike_through_make_step,
+    steps_alike_when_attached,
 ]

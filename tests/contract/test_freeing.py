@@ -14,7 +14,6 @@ from tests.support import MODEL, idle, loss_fn, train
 
 def tensors_left_in_cycles(job):
     job()  # first calls import modules and fill caches
-    gc.collect()
     gc.freeze()  # so that only what the job makes is searched
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import sparsefn as sf
-from tests.contract.catalogue import CHAINS, EXEMPT, STEPS, chains
-from tests.contract.laws import LAWS
+from tests.contract.catalogue import CHAINS, EXEMPT, HOOKING, STEPS, chains
+from tests.contract.laws import LAWS, ships_what_it_trained
 from tests.support import MODEL, assert_near, assert_same, batch, hand_written, loss_fn, mlp, train
 
 each_chain = pytest.mark.parametrize("tx", CHAINS.values(), ids=CHAINS)
@@ -32,12 +32,29 @@ def test_each_transform(law, tx):
 
 
 @each_law
+@pytest.mark.parametrize("name", HOOKING)
+def test_links_that_hook_the_module(law, name):
+    if (name, law) == ("skip_layers", ships_what_it_trained):
+        pytest.skip("it ships a smaller model: see test_skipped_layers_train_and_ship")
+    law(HOOKING[name])
+
+
+@pytest.mark.parametrize("name", HOOKING)
+def test_links_that_hook_the_module_refuse_to_be_one_graph(name):
+    torch.compiler.reset()
+    step = torch.compile(hand_written(HOOKING[name]), fullgraph=True, backend="eager")
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="hooks the module"):
+        train(HOOKING[name], 1, step=step)
+
+
+@each_law
 @settings(max_examples=12)
 @given(tx=chains())
 def test_generated_chains(law, tx):
     law(tx)
 
 
+@pytest.mark.slow
 @each_chain
 def test_a_whole_run_is_one_graph(tx):
     torch.compiler.reset()
@@ -47,6 +64,7 @@ def test_a_whole_run_is_one_graph(tx):
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 def test_every_chain_resumes_in_a_new_process(tmp_path):
     path = tmp_path / "runs.safetensors"
     sf.save(path, {name: train(tx, 2) for name, tx in CHAINS.items()})

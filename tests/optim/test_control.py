@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import pytest
@@ -6,6 +7,7 @@ from torch._subclasses import FakeTensorMode
 from torch.func import grad
 
 import sparsefn as sf
+from sparsefn.core.link import Link
 from tests.support import (
     INT8,
     MODEL,
@@ -212,3 +214,22 @@ def test_metrics_keep_their_keys_under_routing():
         {"step": 1, "learning_rate": 0, "1/learning_rate": 0},
         {"step": 2, "learning_rate": 0.1, "1/learning_rate": 0.2},
     ]
+
+
+@pytest.mark.parametrize("wrap", [sf.during, sf.offload, lambda tx: sf.by_leaf({"*": tx})])
+@pytest.mark.parametrize("hook", [f.name for f in dataclasses.fields(Link) if f.default is None])
+def test_a_wrapper_has_every_hook_of_its_link_or_refuses_it(wrap, hook):
+    link = sf.Transform(lambda params: {}, lambda u, s, p: (u, s), **{hook: lambda *args: None})
+    try:
+        (wrapper,) = wrap(link).links.values()
+    except ValueError as refusal:
+        assert f"through '{hook}'" in str(refusal)  # noqa: PT017
+    else:
+        assert hook in wrapper.hooks
+
+
+def test_during_replaces_the_loss_only_in_its_range():
+    double = sf.Transform(lambda p: {}, lambda u, s, p: (u, s), loss=lambda loss, *_: 2 * loss)
+    tx, params = sf.during(double, 1, 2), {"w": torch.ones(())}
+    losses = [tx.wrap(lambda p: p["w"], tx.init(params, step=n))(params)[0] for n in range(3)]
+    assert losses == [1, 2, 1]

@@ -12,7 +12,8 @@ from torch._dynamo.utils import counters
 from torch.func import functional_call
 
 import sparsefn as sf
-from sparsefn.training import compiling, passes, workspace
+from sparsefn.torch_compat.compiler import missing_compiler
+from sparsefn.training import passes, workspace
 from tests.contract.catalogue import LINKS
 from tests.contract.laws import through_a_file
 from tests.support import (
@@ -30,8 +31,9 @@ from tests.support import (
 from tests.training.test_step import checkpointed, normed
 
 needs_compiler = pytest.mark.skipif(
-    bool(compiling.missing_compiler(torch.device("cpu"))), reason="needs a C++ compiler"
+    bool(missing_compiler(torch.device("cpu"))), reason="needs a C++ compiler"
 )
+pytestmark = pytest.mark.slow
 BEST = "compiled" if torch.__version__ >= "2.13" else "compiled update"
 needs_one_graph = pytest.mark.skipif(
     BEST != "compiled", reason="earlier compilers cannot trace the backward pass of a step"

@@ -51,6 +51,50 @@ def test_donation_reuses_memory_and_spares_what_was_returned():
     assert_same(bias, MODEL.fc1.bias.detach())
 
 
+@pytest.mark.parametrize("steps_before", [0, 2])
+@pytest.mark.parametrize(
+    "tx", [TX, sf.sgd(0.1), sf.chain(sf.accumulate(2), sf.adamw(0.1))], ids=repr
+)
+def test_what_was_donated_is_refused_everywhere(tx, steps_before):
+    step = eager(loss_fn, tx, donate=True)
+    old_params, old_state = train(tx, steps_before, step=step)
+    copied = copy.deepcopy((old_params, old_state))
+    params, state, _ = step(old_params, old_state, *batch())
+    for use in (
+        lambda: step(old_params, state, *batch()),
+        lambda: step(params, old_state, *batch()),
+        lambda: tx.init(dict(old_params)),
+        lambda: tx.view(old_params, state),
+        lambda: sf.finalize(tx, old_params, state, partial=True),
+    ):
+        with pytest.raises(ValueError, match="donated"):
+            use()
+    assert_same(step(*copied, *batch())[:2], (params, state))
+
+
+def _replace_leaf(params, state):
+    return {**params, "fc2.weight": torch.ones(4, 16)}, state
+
+
+def _write_leaf(params, state):
+    params["fc2.weight"].add_(1)
+    return params, state
+
+
+def _replace_mask(params, state):
+    state["prune"]["mask"]["fc2.weight"] = torch.eye(4, 16).bool()
+    return params, state
+
+
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("edit", [_replace_leaf, _write_leaf, _replace_mask])
+def test_what_the_caller_changes_between_steps_is_masked(edit, donate):
+    step = eager(loss_fn, TX, donate=donate)
+    params, state = edit(*train(TX, 4, step=step))
+    wanted = hand_written(TX)(params, state, *batch())[2]
+    assert_near(step(params, state, *batch())[2], wanted)
+
+
 def test_donating_one_tensor_twice_is_refused():
     params = {**sf.params(MODEL), "twin": None}
     params["twin"] = params["fc1.bias"]
@@ -123,8 +167,9 @@ def test_frozen_leaves_get_no_moments_and_no_updates_but_are_pruned():
     assert_same(params["fc1.weight"], sf.oneshot(tx, start)[0]["fc1.weight"])
     assert_same(params["fc1.bias"], start["fc1.bias"])
     assert zeros(params["fc2.bias"] - start["fc2.bias"]) == 0
+    assert_same(eager(loss_fn, tx)(params, state, *batch())[0]["fc1.bias"], start["fc1.bias"])
     with pytest.raises(ValueError, match=r"no state for 'fc1\.weight'"):
-        eager(loss_fn, tx)(params, state, *batch())
+        eager(loss_fn, tx, trainable="*")(params, state, *batch())
 
 
 def test_autocast_goes_around_the_whole_step():
@@ -207,7 +252,9 @@ def test_a_chain_that_could_not_train_is_refused():
         sf.make_step(loss_fn, TX, autocast=torch.float16)
 
 
-def test_wrap_under_plain_autograd_refuses_checkpointing():
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("layer", [0, 2])
+def test_wrap_under_plain_autograd_refuses_checkpointing(reentrant, layer):
     params = {name: leaf.requires_grad_() for name, leaf in sf.params(MODEL).items()}
     with pytest.raises(ValueError, match="gradient checkpointing"):
-        TX.wrap(checkpointed(False, 2), TX.init(params))(params, *batch())
+        TX.wrap(checkpointed(reentrant, layer), TX.init(params))(params, *batch())
