@@ -91,8 +91,9 @@ def test_convolutions_stay_in_int8(chain, path):
         "folded": lambda w: sf.chain(sf.fold_batch_norm(model, x), quantizer(INT8, UINT8)(w)),
     }
     small = compressed(model, (others.get(chain) or CHAINS[chain][0])(sf.weights(model)), x)
-    sf.save(path, small)
-    sf.export.onnx(model, sf.load(path), x[:2], path)
+    saved = path.with_suffix(".safetensors")
+    sf.save(saved, small)
+    sf.export.onnx(model, sf.load(saved), x[:2], path)
     assert error(run(path, x), reference(model, small, x)) < 0.03
     assert not operators(path)["BatchNormalization"]
     assert operators(f"{path}.optimized")["QLinearConv"] == 5
