@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsefn.models import huggingface
+from sparsefn.torch_compat.modules import uncompiled
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 """A model's positional and keyword arguments."""
@@ -30,25 +31,15 @@ def batch_arguments(batch: Any) -> Call:
 def call_of(model: nn.Module, batch: Any) -> Call:
     """The model's arguments in `batch`, without any labels that its `forward` does not take."""
     args, kwargs = batch_arguments(batch)
-    signature = inspect.signature(model.forward)
-    kinds = {p.kind for p in signature.parameters.values()}
-    if len(args) > 1 and inspect.Parameter.VAR_POSITIONAL not in kinds:
-        slots = [p for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        if (
-            len(args) == 2
-            and isinstance(args[0], Mapping)
-            and args[0].keys() <= {p.name for p in slots}
-        ):
-            args, kwargs = batch_arguments(args[0])  # (keywords, labels)
-        args = args[: max(1, len(slots))]
+    signature = _signature(model)
+    takes = signature.parameters
+    if len(args) == 2 and isinstance(args[0], Mapping) and args[0].keys() <= takes.keys():
+        args, kwargs = batch_arguments(args[0])  # (keywords, labels)
+    if len(args) > 1:
         # A DataLoader collates each sample's tuple into a list.
-        if len(args) > 1 and _is_label(
-            args[-1], slots[len(args) - 1], args[0], isinstance(batch, list)
-        ):
-            args = args[:-1]
-    if inspect.Parameter.VAR_KEYWORD not in kinds:
-        unwanted = set(_LABEL_NAMES) - set(signature.parameters)
-        kwargs = {key: value for key, value in kwargs.items() if key not in unwanted}
+        args = _without_labels(args, signature, collated=isinstance(batch, list))
+    if not any(p.kind is p.VAR_KEYWORD for p in takes.values()):
+        kwargs = {k: v for k, v in kwargs.items() if k in takes or k not in _LABEL_NAMES}
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -59,34 +50,58 @@ def call_of(model: nn.Module, batch: Any) -> Call:
     return args, kwargs
 
 
+def _signature(model: nn.Module) -> inspect.Signature:
+    """That of `forward`. For the wrapper that `torch.compile` returns, that of the module inside."""
+    return inspect.signature(uncompiled(model).forward)
+
+
+def _without_labels(
+    args: tuple[Any, ...], signature: inspect.Signature, collated: bool
+) -> tuple[Any, ...]:
+    slots = [p for p in signature.parameters.values() if p.kind <= p.VAR_POSITIONAL]
+    if slots and slots[-1].kind is inspect.Parameter.VAR_POSITIONAL:
+        slots += slots[-1:] * len(args)
+    count = max(1, min(len(args), len(slots)))
+    while count > 1 and _is_label(args[count - 1], slots[count - 1], args[0], collated):
+        count -= 1
+    return args[:count]
+
+
 def _is_label(value: Any, slot: inspect.Parameter, first: Any, collated: bool) -> bool:
-    """Whether a batch's last item is its labels, and not meant for the argument in its position."""
-    if slot.default is slot.empty or slot.name in _LABEL_NAMES or not isinstance(value, Tensor):
+    """Whether a batch's last item is its labels, and not meant for the argument in its position.
+
+    Raises where it could be either.
+    """
+    is_required = slot.default is slot.empty and slot.kind is not slot.VAR_POSITIONAL
+    wants_labels = slot.name in _LABEL_NAMES or "label" in slot.name
+    if is_required or wants_labels or not isinstance(value, Tensor) or not value.ndim:
         return False
-    if isinstance(slot.default, bool | str):
+    hint = str(slot.annotation)
+    if isinstance(slot.default, bool | str) or ("bool" in hint and "Tensor" not in hint):
         return True
-    one_for_each_sample = value.ndim > 0 and value.numel() == len(value)
-    if isinstance(first, Tensor) and first.ndim and value.shape == first.shape:
-        one_for_each_sample = one_for_each_sample and value.ndim == 1  # not a sequence of one token
-    is_integer = not value.is_floating_point()
+    shape = first.shape if isinstance(first, Tensor) else torch.Size()
+    # A column is one value for each sample too, unless the inputs are sequences of one token.
+    one_per_sample = value.ndim == 1 or (value.numel() == len(value) and value.shape != shape)
+    if isinstance(slot.default, int | float) and collated and one_per_sample:
+        return True
     if "mask" in slot.name:
         is_binary = bool(((value == 0) | (value == 1)).all())
-        sizes = first.shape if isinstance(first, Tensor) else value.shape
-        if one_for_each_sample or (is_integer and not is_binary):
+        if one_per_sample or not (is_binary or value.is_floating_point()):
             return True
-        if (is_binary or bool((value <= 0).all())) and (not value.ndim or value.shape[-1] in sizes):
+        if (is_binary or bool((value <= 0).all())) and value.shape[-1] in (shape or value.shape):
             return False
-    elif slot.name.endswith("_ids") and (one_for_each_sample or bool((value < 0).any())):
+    elif slot.name.endswith("_ids") and (one_per_sample or bool((value < 0).any())):
         return True
     elif "length" in slot.name or slot.name.endswith("lens"):
         return False
-    if not collated and not one_for_each_sample:
-        return False
-    raise ValueError(
-        f"the last item of a batch could be labels, or the optional argument {slot.name!r} of the "
-        "model. Leave labels out, as in (x for x, y in loader), or pass each batch as a mapping of "
-        "the model's keywords."
-    )
+    # What goes to *args has no keyword, so a tuple there is taken at its word.
+    if collated or (one_per_sample and slot.kind is not slot.VAR_POSITIONAL):
+        raise ValueError(
+            f"the last item of a batch could be labels, or the optional argument {slot.name!r} of "
+            "the model. Leave labels out, as in (x for x, y in loader), or pass each batch as a "
+            "mapping of the model's keywords."
+        )
+    return False
 
 
 def require_several(batches: Iterable[Any]) -> Iterable[Any]:
@@ -127,7 +142,7 @@ def calls_of(model: nn.Module, batches: Iterable[Any]) -> list[Call]:
 def _by_name(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, Any] | None:
-    parameters = inspect.signature(model.forward).parameters.values()
+    parameters = _signature(model).parameters.values()
     names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     return {**dict(zip(names, args, strict=False)), **kwargs} if len(args) <= len(names) else None
 

@@ -15,7 +15,7 @@ import functools
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from types import FunctionType, MethodType
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,7 @@ from sparsefn.base.validation import format_names
 from sparsefn.torch_compat.modules import TENSOR_TABLES, buffer_table, cached_weights
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 
 def run_swapped(
@@ -83,12 +84,24 @@ def _take_turn(model: nn.Module, run: Callable[[_Turn], T]) -> T:
         turn.end()
 
 
+def _never_compiled(fn: Callable[P, T]) -> Callable[P, T]:
+    """`torch.compiler.disable`, without importing the compiler until it is in use."""
+
+    @functools.wraps(fn)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        eager = torch.compiler.disable(fn) if torch.compiler.is_dynamo_compiling() else fn
+        return eager(*args, **kwargs)
+
+    return run
+
+
 _queue: dict[_Turn, None] = {}  # the turns that are running or waiting, oldest first
 
 
 class _Turn:
     """One thread's sole use of a model's modules, and how to undo what it changed in them."""
 
+    @_never_compiled
     def __init__(self, model: nn.Module) -> None:
         self.modules = dict(model.named_modules())
         self.thread = threading.get_ident()
@@ -98,6 +111,7 @@ class _Turn:
         self.running = threading.Lock()
         self.running.acquire()
 
+    @_never_compiled
     def begin(self) -> None:
         _queue[self] = None
         turns = list(_queue)
@@ -109,6 +123,7 @@ class _Turn:
                 if other.running.acquire(timeout=1):
                     other.running.release()
 
+    @_never_compiled
     def end(self) -> None:
         """It may be interrupted anywhere and called again."""
         while self.undo:
@@ -169,6 +184,7 @@ class _SwappedTable(dict[str, Any]):
         return dict, (list(self.items()),)
 
 
+@_never_compiled
 def _swap_in(
     model: nn.Module, values: Mapping[str, Tensor], turn: _Turn
 ) -> dict[str, tuple[Any, str]]:
@@ -229,6 +245,7 @@ def _can_stand_in(module: nn.Module, table: Any) -> bool:
     )
 
 
+@_never_compiled
 def _set_modes(training: bool, turn: _Turn) -> None:
     # Not `model.eval()`: a module may override it to do what resetting the flag would not undo.
     for module in turn.modules.values():

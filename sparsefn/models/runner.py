@@ -25,7 +25,7 @@ from sparsefn.models.isolation import own_tensors, require_own_names, run_in_eva
 from sparsefn.models.layer_call import WEIGHT_VIEWS, LayerCall, decode_call
 from sparsefn.models.sites import activation_hooks
 from sparsefn.models.tap import Hook, Tap, Trace, tensors_in
-from sparsefn.torch_compat.modules import TENSOR_TABLES
+from sparsefn.torch_compat.modules import TENSOR_TABLES, uncompiled
 
 T = TypeVar("T")
 Load = Callable[[str], Tensor]
@@ -90,7 +90,10 @@ def call(
     """
     given = {**tensors(params), **{name: leaf.clone() for name, leaf in buffers.items()}}
     if torch.compiler.is_dynamo_compiling():
-        out, after = _traced_call(model, given, args, kwargs)
+        # At a graph break inside a loop, the compiler gives up on this frame and the other branch
+        # runs. Outside one, it would swap the tensors for real, unseen by other threads' turns.
+        for _ in range(1):
+            out, after = _traced_call(model, given, args, kwargs)
     else:
         out, after = run_swapped(model, given, lambda: model(*args, **kwargs))
     return out, {name: after.get(name, given[name]).detach() for name in buffers}
@@ -191,7 +194,7 @@ class Runner:
         # The tap is the inner mode, so it knows each layer by the module's own parameter.
         tap = Tap(params, self.hooks, trace, opens_attention=opens_attention)
         with _LoadingMode(self, watched, pause):
-            return tap.watch(self.model, *args, **kwargs)
+            return tap.watch(uncompiled(self.model), *args, **kwargs)
 
 
 def copy_call(call: Call, device: torch.device | None = None) -> Call:

@@ -22,6 +22,11 @@ def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module inside the wrapper that `torch.compile` returns, or else `model`."""
+    return model.get_submodule("_orig_mod") if type(model).__name__ == "OptimizedModule" else model
+
+
 def replace_modules(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
     """Replaces submodules of `model` in place, under every name that each has."""
     for parent in list(model.modules()):

@@ -268,3 +268,10 @@ def test_an_rnn_counts_in_the_total_flops():
     assert table.summary["flops"] == 2 * 15 * (4 * 4 + 32 * 4 + 32 * 8)
     assert table["1.weight_ih_l0"]["flops"] is None
     assert "weight_ih_l0" in sf.report(model, sf.params(model), batches=[torch.randn(5, 3, 4)]).html
+
+
+def test_a_capture_leaves_a_file_of_its_name_alone(tmp_path):
+    (mine := tmp_path / "weights.safetensors").write_text("mine")
+    with pytest.raises(ValueError, match=r"weights\.safetensors"):
+        sf.analysis.capture(torch.nn.Linear(2, 2), [torch.ones(1, 2)], folder=tmp_path)
+    assert mine.read_text() == "mine"

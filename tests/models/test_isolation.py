@@ -142,6 +142,22 @@ def test_call_traces_as_one_graph_and_runs_compiled_modules():
         assert_same(sf.call(inside, params, {}, x)[0], twin(x))
 
 
+@pytest.mark.slow
+def test_a_graph_break_inside_a_compiled_call_hides_the_weights_from_other_threads():
+    model, x, found = network().eval(), torch.randn(8, 4), []
+    (params, twin), own = scaled(model, 2), sf.params(model)
+
+    @torch.compiler.disable
+    def meanwhile(*_):
+        with ThreadPoolExecutor(1) as pool:
+            found.append(pool.submit(sf.params, model).result())
+
+    model[1].register_forward_hook(meanwhile)
+    run = torch.compile(lambda params: sf.call(model, params, {}, x)[0], backend="eager")
+    assert_same(run(params), twin(x))
+    assert_same(found, [own])
+
+
 def test_a_call_in_training_mode_waits_for_another_threads_eval_mode():
     model, x = nn.BatchNorm1d(4), torch.randn(8, 4)
     with ThreadPoolExecutor(1) as pool:
