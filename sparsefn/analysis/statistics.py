@@ -56,7 +56,9 @@ def activations(
             f"bins must be a multiple of 4, and statistics among {format_names(STATISTICS, 9)}"
         )
     sites, runner = sites_of(model, where, at), runner_for(model, tree)
-    tallies = {name: _Tally(name, axis, set(statistics), bins, samples) for name in sites}
+    tallies = {
+        name: _RunningStatistics(name, axis, set(statistics), bins, samples) for name in sites
+    }
     runner = runner.watching({sites[name]: tally.add for name, tally in tallies.items()})
     for call in calls_in(model, batches, "Watching activations"):
         runner.run(call)
@@ -68,7 +70,7 @@ def activations(
     return Table({name: tally.row() for name, tally in tallies.items()}, "Activations")
 
 
-class _Tally:
+class _RunningStatistics:
     """One site's running sums, each with an entry for each index along the axis."""
 
     def __init__(

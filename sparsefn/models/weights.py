@@ -35,7 +35,7 @@ def weights(
     ['0.weight']
     """
     aliases: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
-    layouts, on_request = _survey(model)
+    layouts, on_request = _known_layouts(model)
 
     def matched(where: Selector, matrices: bool) -> set[Tensor]:
         return {aliases[name] for name in select(where, aliases, matrices=matrices)}
@@ -75,11 +75,11 @@ def embedding_names(model: nn.Module) -> set[str]:
 
 def product_names(model: nn.Module) -> set[str]:
     """The weights that a known kind of layer multiplies by."""
-    layouts, _ = _survey(model)
+    layouts, _ = _known_layouts(model)
     return {name for name, leaf in model.named_parameters() if leaf in layouts and is_matrix(leaf)}
 
 
-def _survey(model: nn.Module) -> tuple[dict[Tensor, Layout], set[Tensor]]:
+def _known_layouts(model: nn.Module) -> tuple[dict[Tensor, Layout], set[Tensor]]:
     """The layouts of known weights, and the parameters that are left alone by default."""
     layouts: dict[Tensor, Layout] = {}
     on_request: set[Tensor] = set()

@@ -16,12 +16,16 @@ _CAP = 10  # no row counts for more than this many typical ones
 
 
 class HessianAccumulator:
-    """Running sums over the calls of one layer. `weight` is its stack of matrices."""
+    """Sums `X^T X` over the calls of one layer, whose stack of matrices is `weight`.
+
+    Given the dense model's matching call, it also sums the drift `(Y_dense - Y)^T X`, which lets a
+    solver make up for the error of earlier layers.
+    """
 
     def __init__(self, weight: Tensor, *, evens_rows: bool, sizes: bool) -> None:
         stack, _, inputs = weight.shape
         self.evens_rows = evens_rows
-        self.lost = 0  # rows that are not finite
+        self.nonfinite_rows = 0
         self.gram, self.rows = weight.new_zeros(stack, inputs, inputs), weight.new_zeros(stack)
         self.sizes = weight.new_zeros(2, stack, inputs) if sizes else None
         self.input_drift: Tensor | None = None  # it serves every layer that reads this input
@@ -34,19 +38,24 @@ class HessianAccumulator:
             if len(weight) == 1 and call.residual.numel() == rows * weight.shape[1]:
                 scale = upcast(dense.residual).reshape(1, rows, -1)
                 shift = scale - call.residual.reshape(1, rows, -1)
-        twins = None if dense is None else rows_of(dense, goal)
+        dense_rows = None if dense is None else rows_of(dense, goal)
         for some, x in rows_of(call, goal):
-            x, away = upcast(x), None if twins is None else upcast(next(twins)[1]) - x
+            x, difference = (
+                upcast(x),
+                None if dense_rows is None else upcast(next(dense_rows)[1]) - x,
+            )
             if x.numel() == 0:
                 continue
             norms = torch.linalg.vector_norm(x, dim=2, keepdim=True)
             if not (
-                finite := (norms if away is None else norms + away.sum(2, True)).isfinite()
+                finite := (
+                    norms if difference is None else norms + difference.sum(2, True)
+                ).isfinite()
             ).all():
-                x, norms, away, shift = x.where(finite, 0), norms.where(finite, 0), None, None
+                x, norms, difference, shift = x.where(finite, 0), norms.where(finite, 0), None, None
                 self.rows[some] -= (~finite).sum((1, 2))
-                self.lost += int((~finite).sum())
-            counted = x * _shares(norms, scale) if self.evens_rows else x
+                self.nonfinite_rows += int((~finite).sum())
+            counted = x * _row_weights(norms, scale) if self.evens_rows else x
             for start in range(0, x.shape[2], _BAND):  # the lower half mirrors the upper
                 band = slice(start, start + _BAND)
                 self.gram[some, band, start:] += multiply(
@@ -56,12 +65,12 @@ class HessianAccumulator:
             if self.sizes is not None:
                 self.sizes[0, some] += x.abs().sum(1)
                 self.sizes[1, some] = self.sizes[1, some].maximum(x.abs().amax(1))
-            if away is None:
+            if difference is None:
                 continue
             if shift is None and 2 * weight.shape[1] > weight.shape[2]:
-                self.input_drift = _plus(self.input_drift, multiply_roughly(away.mT, counted))
+                self.input_drift = _plus(self.input_drift, multiply_roughly(difference.mT, counted))
             else:
-                missed = multiply_roughly(away, weight.mT)
+                missed = multiply_roughly(difference, weight.mT)
                 missed = missed if shift is None else missed.add_(shift)
                 self.output_drift = _plus(self.output_drift, multiply_roughly(missed.mT, counted))
 
@@ -75,7 +84,7 @@ class HessianAccumulator:
         return Statistics(self.gram.triu() + self.gram.triu(1).mT, self.rows, drift, sizes)
 
 
-def _shares(norms: Tensor, residual: Tensor | None) -> Tensor:
+def _row_weights(norms: Tensor, residual: Tensor | None) -> Tensor:
     """How much each row counts. A few tokens of a language model are thousands of times the rest."""
     shares = 1 / (1 + _relative(norms).square() / _CAP)
     if residual is not None:  # the next norm will divide this row's error by as much

@@ -35,16 +35,28 @@ def layer_statistics(
     evens_rows: bool = False,
     sizes: bool = False,
 ) -> Iterator[Layer]:
-    """Each goal that runs and is not `done`. Once the caller has one, `compressed` must give it as solved."""
+    """Yields the Hessian of each layer in `goals`, in the order in which the layers run.
+
+    Before the caller takes the next layer, `compressed.load` must give the last one as solved.
+
+    Args:
+        compressed: the leaves and hooks of the model that is being compressed.
+        done: layers that are solved already, and so are skipped.
+        follows_dense: also run the dense model, and measure how far the inputs have drifted from it.
+        evens_rows: count rows of a very large norm for less.
+        sizes: also gather the mean and the largest magnitude of each input feature.
+    """
     times = running_times(data.operations)
     # Every call runs through the same leaves from one stop to the next, so they are read once.
-    mine, dense = (functools.cache(data.on_device(load)) for load in (compressed.load, data.dense))
-    runners = [Runner(data.model, mine, compressed.hooks, data.device, compressed.rough)]
+    current, dense = (
+        functools.cache(data.on_device(load)) for load in (compressed.load, data.dense)
+    )
+    runners = [Runner(data.model, current, compressed.hooks, data.device, compressed.rough)]
     if follows_dense:
         runners.append(Runner(data.model, dense, {}, data.device, compressed.rough))
     partners = residual_partners(data.operations) if follows_dense else {}
     left = {name: None for name in goals if name not in done}
-    layers = _OpenLayers(dense, evens_rows, sizes)
+    layers = _PendingLayers(dense, evens_rows, sizes)
     if data.group is not None and len(data.calls) < data.group.size():
         raise ValueError(
             f"{len(data.calls)} batches cannot be shared by {data.group.size()} ranks. Pass more."
@@ -55,7 +67,7 @@ def layer_statistics(
         return (
             goal,
             weight,
-            statistics if data.group is None else _over_ranks(data, name, weight, statistics),
+            statistics if data.group is None else _sum_over_ranks(data, name, weight, statistics),
         )
 
     for name, calls, together in run_in_lockstep(runners, data.share(data.calls), goals, partners):
@@ -73,12 +85,12 @@ def layer_statistics(
             yield close(finished)
         if not left:
             return
-        mine.cache_clear()
+        current.cache_clear()
         dense.cache_clear()
     yield from map(close, list(layers.sums))
 
 
-def _over_ranks(data: Calibration, name: str, weight: Tensor, own: Statistics) -> Statistics:
+def _sum_over_ranks(data: Calibration, name: str, weight: Tensor, own: Statistics) -> Statistics:
     notes = collectives.all_gather_text(f"{int(own.drift is not None)}{name}", data.group)
     if any(note[1:] != name for note in notes):
         raise ValueError(
@@ -93,19 +105,18 @@ def _over_ranks(data: Calibration, name: str, weight: Tensor, own: Statistics) -
     return Statistics(data.total(own.gram), rows, drift, sizes)
 
 
-class _OpenLayers:
-    """The layers whose sums are still growing."""
+class _PendingLayers:
+    """The layers whose Hessians are still being accumulated."""
 
     def __init__(self, dense: Load, evens_rows: bool, sizes: bool) -> None:
         self.dense, self.options = dense, {"evens_rows": evens_rows, "sizes": sizes}
         self.sums: dict[str, tuple[Goal, Tensor, HessianAccumulator]] = {}
-        self.last: tuple[list[Tensor], HessianAccumulator] | None = (
-            None  # for a next layer with the same inputs
-        )
+        # The last layer's inputs and sums, which a next layer with the same inputs shares.
+        self.last: tuple[list[Tensor], HessianAccumulator] | None = None
 
-    def add(self, goal: Goal, sides: list[list[LayerCall | None]], again: bool) -> bool:
-        """Take in the products that wait at one stop. Returns whether those were all of this leaf's."""
-        calls = [call for call in sides[0] if call is not None]
+    def add(self, goal: Goal, by_runner: list[list[LayerCall | None]], again: bool) -> bool:
+        """Accumulates the calls that wait at one stop. Returns whether the layer is now complete."""
+        calls = [call for call in by_runner[0] if call is not None]
         if not calls:
             return False
         if goal.name not in self.sums:
@@ -115,16 +126,16 @@ class _OpenLayers:
         goal, weight, sums = self.sums[goal.name]
         once = not again and calls[0].weight.numel() == weight.numel()
         plain = once and len(goal.shape) == 2 and calls[0].residual is None
-        if plain and self.last and _same(self.last[0], calls):
+        if plain and self.last and _same_inputs(self.last[0], calls):
             next(rows_of(calls[0], goal))  # it checks the layout
             self.sums[goal.name] = goal, weight, self.last[1]
             return True
         # A router may send the two models' rows to different experts.
-        shapes = [[call and call.input.shape for call in side] for side in sides]
+        shapes = [[call and call.input.shape for call in row] for row in by_runner]
         paired = once and not goal.layout.stack_axis and shapes[1:] == shapes[:1]
-        for at, call in enumerate(sides[0]):
+        for at, call in enumerate(by_runner[0]):
             if call is not None:
-                sums.add(goal, weight, call, sides[1][at] if paired else None)
+                sums.add(goal, weight, call, by_runner[1][at] if paired else None)
         self.last = (
             ([call.input for call in calls], sums) if plain and sums.output_drift is None else None
         )
@@ -132,7 +143,11 @@ class _OpenLayers:
 
     def close(self, name: str, over_ranks: Callable[[Tensor], Tensor]) -> Layer:
         goal, weight, sums = self.sums.pop(name)
-        spare = (sums.rows.sum() - sums.lost).double().where(sums.gram.isfinite().all(), -math.inf)
+        spare = (
+            (sums.rows.sum() - sums.nonfinite_rows)
+            .double()
+            .where(sums.gram.isfinite().all(), -math.inf)
+        )
         if over_ranks(spare) < 0:
             raise ValueError(
                 f"the input of {name!r} is mostly NaN, infinite or too large to square. Check the "
@@ -141,7 +156,7 @@ class _OpenLayers:
         return goal, weight, sums.statistics(weight)
 
 
-def _same(inputs: list[Tensor], calls: list[LayerCall]) -> bool:
+def _same_inputs(inputs: list[Tensor], calls: list[LayerCall]) -> bool:
     return len(inputs) == len(calls) and all(
         x is call.input for x, call in zip(inputs, calls, strict=True)
     )

@@ -1,4 +1,4 @@
-"""Figures for each layer, from running a model on batches."""
+"""The share of outlying Wanda scores in each block, from which OWL sets its sparsity."""
 
 from __future__ import annotations
 
@@ -47,5 +47,6 @@ def outliers(
 
 
 def block_of(name: str) -> str:
+    """A leaf's name up to its first number, such as "model.layers.3."."""
     found = re.match(r"(.*?\.)?\d+\.", name)
     return found[0] if found else name
