@@ -110,6 +110,8 @@ def parse(text: str, overrides: Mapping[str, Any] | None = None) -> Any:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or getattr(error, "reason", error)
+        if mark and (lines := text.split("\n")[mark.line :]) and lines[0]:
+            problem = f"{problem}, in {lines[0][:60]!r}"  # which shows a tab or an invisible space
         raise RecipeError(f"this is not valid YAML: {problem}", mark and mark.line + 1) from None
     except UnicodeError:
         raise RecipeError("it is not text") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import fnmatch
 import re
 from collections.abc import Sequence
@@ -38,7 +39,8 @@ def layers(
     Args:
         model: the module to select from.
         include: each entry must match something, unless the selector is `optional`.
-        exclude: leaves to leave out. An entry may match nothing.
+        exclude: leaves to leave out. An entry may match nothing, unless it looks like a
+            misspelling of a layer that is selected.
         within: a leaf must also match one of these.
         kinds: only the weights of layers whose class, or a base class, has one of these in its name.
         vectors: take biases and norms too.
@@ -94,6 +96,9 @@ def layers(
         for name, leaf in model.named_parameters()
         if leaf in chosen and fits(name, leaf)
     }
+    for entry in [exclude] if isinstance(exclude, str) else exclude:
+        if entry not in modules and not matched([entry]):
+            _refuse_near_miss(entry, {path for name in found for path in _paths(name)})
     if not found and optional:
         raise SkipLink("an optional selector chose nothing")
     if not found:
@@ -101,6 +106,25 @@ def layers(
             f"no weight is left of {format_names(include or ['the model'])}. Use the model that it is for."
         )
     return Weights(found)
+
+
+def _refuse_near_miss(entry: str, selected: set[str]) -> None:
+    """Exclusions are written for many models, so only one that nearly names a selected layer is wrong."""
+    for path in sorted(selected):
+        if path.endswith(f".{entry}") or _is_misspelling(entry, path):
+            raise RecipeError(
+                f"{entry!r} is to be left out, but matches nothing, so {path!r} would be "
+                "compressed. Write that name or a 're:' pattern, or remove the entry."
+            )
+
+
+def _is_misspelling(entry: str, path: str) -> bool:
+    """Whether one part of the path differs slightly, and not just in a layer's number."""
+    written, real = (re.sub(r"\d+", "", name).split(".") for name in (entry, path))
+    if len(written) != len(real):
+        return False
+    differences = [(a, b) for a, b in zip(written, real, strict=True) if a != b]
+    return len(differences) == 1 and difflib.SequenceMatcher(None, *differences[0]).ratio() > 0.85
 
 
 def _compiled(entry: str) -> re.Pattern[str]:

@@ -269,6 +269,19 @@ def test_a_scheme_with_targets_quantizes_only_what_it_names():
     assert not small["fc2.weight"].activations
 
 
+def test_an_ignore_list_may_name_other_models_layers_but_not_misspell_this_ones():
+    model = torch.nn.ModuleDict({"body": MODEL, "lm_head": torch.nn.Linear(4, 4)})
+
+    def build(ignore):
+        text = untagged(f"QuantizationModifier: {{scheme: W4A16, ignore: [{ignore}]}}")
+        return sf.recipes.load(text).build(model)
+
+    build("lm_head, vision_tower, 're:.*visual.*', SiLU, body.fc3, fc1, 're:.*fc1'")
+    for ignore, meant in (("lm_haed", "lm_head"), ("fc1", "body.fc1")):
+        with pytest.raises(ValueError, match=f"line 3: '{ignore}'.*matches nothing.*'{meant}'"):
+            build(ignore)
+
+
 def test_sparseml_keeps_the_last_of_a_repeated_number():
     assert sf.recipes.load(tagged("EpochRange end_epoch: 2, end_epoch: 3")).steps(1) == 3
 
