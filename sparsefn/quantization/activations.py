@@ -93,10 +93,8 @@ class ActivationQuantizer:
 
     def update(self, updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
         learning = self.timing.started(state) & self.timing.learns
-        sites = {
-            site: ranges.update(tracked, self.scales, state["fixed"], learning) if tracked else {}
-            for site, tracked in state["sites"].items()
-        }
+        static = {site: tracked for site, tracked in state["sites"].items() if tracked}
+        sites = {**state["sites"], **ranges.update(static, self.scales, state["fixed"], learning)}
         after = {**self.timing.advanced(state), "sites": sites}
         if "outputs" in state:
             after["outputs"] = {n: torch.zeros_like(span) for n, span in state["outputs"].items()}

@@ -10,6 +10,7 @@ seen       with no range, whether zeros have come; with one, whether the last st
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -112,15 +113,37 @@ def observe(site: Leaves, span: Tensor) -> Leaves:
     return {**site, "pending": union(site["pending"], span), "seen": seen}
 
 
-def update(site: Leaves, scales: Scales | None, fixed: Tensor, learning: Tensor) -> Leaves:
-    """The site's state after an update. Nothing moves once it is `fixed`.
+def update(
+    sites: Mapping[str, Leaves], scales: Scales | None, fixed: Tensor, learning: Tensor
+) -> dict[str, Leaves]:
+    """The sites' states after an update. Those of one device are stacked, as each is tiny."""
+    by_device: dict[torch.device, list[str]] = {}
+    for name, site in sites.items():
+        by_device.setdefault(site["range"].device, []).append(name)
+    after = {}
+    for names in by_device.values():
+        stacked = {key: torch.stack([sites[n][key] for n in names], -1) for key in sites[names[0]]}
+        span, seen = _next_range(stacked, scales, fixed, learning)
+        for name, own, flag in zip(names, span.unbind(-1), seen.unbind(), strict=True):
+            after[name] = {
+                "range": own.clone(),
+                "pending": torch.zeros_like(sites[name]["pending"]),
+                "seen": flag.clone(),
+            }
+    return after
+
+
+def _next_range(
+    site: Leaves, scales: Scales | None, fixed: Tensor, learning: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The next `range` and `seen`. Nothing moves once it is `fixed`.
 
     A range widens at once and narrows slowly, or moves at the `rate` of a moving average. While its
     scale is `learning`, it stands still. Unless `scales` asks for the extremes, one step cannot ruin
     it: a spike widens it only a little, and a first range gives way until two steps agree.
     """
     span, pending, seen = site["range"], site["pending"], site["seen"]
-    ratio = pending.abs().amax() / span.abs().amax()
+    ratio = pending.abs().amax(0) / span.abs().amax(0)
     restarts, spike = ~has_range(site), torch.zeros_like(seen)
     target = pending
     if scales is None or scales.span is not None:
@@ -133,8 +156,4 @@ def update(site: Leaves, scales: Scales | None, fixed: Tensor, learning: Tensor)
         moved = union(span.lerp(target, _FORGETTING), target)
     moved = torch.where(restarts, pending, torch.where(learning, span, moved))
     moves = (pending[0] < pending[1]) & ~fixed
-    return {
-        "range": torch.where(moves, moved, span),
-        "pending": torch.zeros_like(span),
-        "seen": torch.where(moves, ~(restarts | spike), seen),
-    }
+    return torch.where(moves, moved, span), torch.where(moves, ~(restarts | spike), seen)

@@ -217,7 +217,7 @@ def _spare_unranked(state: State, importance: Leaves) -> State:
 
 
 def _probe(site: str, mask: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """The masked activation, and each unit's sum and count of finite magnitudes."""
+    """The masked activation, and each unit's sum of magnitudes and their number."""
     sizes = values.shape[-mask.ndim :]
     if len(sizes) < mask.ndim or any(
         n not in (1, size) for n, size in zip(mask.shape, sizes, strict=True)
@@ -226,10 +226,11 @@ def _probe(site: str, mask: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             f"the activation at {site!r} has shape {tuple(values.shape)}, which its mask of "
             f"{tuple(mask.shape)} does not fit. Keep the example's shape, or prune by 'feature'."
         )
-    magnitudes = values.detach().abs().float()
-    total = magnitudes.nan_to_num(0.0, 0.0).sum_to_size(mask.shape)
-    count = (magnitudes < torch.inf).float().sum_to_size(mask.shape)
-    return Activation(mask)(values), torch.stack([total, count])
+    # A unit with nothing finite sums to less than zero, and is not counted.
+    marker = -torch.finfo(values.dtype).tiny
+    total = values.detach().abs().nan_to_num(marker, marker).float().sum_to_size(mask.shape)
+    count = (total >= 0).float() * (values.numel() // mask.numel())
+    return Activation(mask)(values), torch.stack([total.clamp(min=0), count])
 
 
 def _mean(sums: Tensor) -> Tensor:
