@@ -95,7 +95,7 @@ def quantize_activations(
         dynamic: work out a scale at each call, for the whole "tensor" or for each "token". A format
             with groups is always dynamic.
         scales: one of `sf.scales`. By default, training takes min-max from 8 bits and least squares
-            below; calibration tries three, and keeps the one that changes the model's output least.
+            below; calibration tries several, and keeps what changes the model's output least.
         start: the applied updates before rounding begins. Ranges are observed from the first.
         freeze: the applied updates after which scales no longer change.
 

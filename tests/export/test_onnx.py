@@ -91,7 +91,7 @@ def test_convolutions_stay_in_int8(chain, path):
         "folded": lambda w: sf.chain(sf.fold_batch_norm(model, x), quantizer(INT8, UINT8)(w)),
     }
     small = compressed(model, (others.get(chain) or CHAINS[chain][0])(sf.weights(model)), x)
-    saved = path.with_suffix(".safetensors")
+    saved = f"{path}.safetensors"
     sf.save(saved, small)
     sf.export.onnx(model, sf.load(saved), x[:2], path)
     assert error(run(path, x), reference(model, small, x)) < 0.03
