@@ -16,7 +16,7 @@ from sparsefn.base.trees import Leaves, Tree, named
 from sparsefn.base.validation import describe_mismatch, format_names
 from sparsefn.formats.compressed import Compressed, dense
 from sparsefn.models.batch_norm import require_statistics
-from sparsefn.torch_compat.dispatch import storage_id
+from sparsefn.torch_compat.memory import storage_id
 
 M = TypeVar("M", bound=nn.Module)
 

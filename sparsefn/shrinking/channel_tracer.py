@@ -19,7 +19,8 @@ from sparsefn.base.trees import Leaves
 from sparsefn.models.tap import tensors_in
 from sparsefn.pruning.channels import Role
 from sparsefn.shrinking.units import FIXED, Labels, Slices, varying
-from sparsefn.torch_compat.dispatch import DispatchMode, argument_defaults, is_mutating, storage_id
+from sparsefn.torch_compat.dispatch import DispatchMode, argument_defaults, is_mutating
+from sparsefn.torch_compat.memory import storage_id
 
 
 class Tagged(NamedTuple):

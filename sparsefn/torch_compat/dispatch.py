@@ -1,4 +1,4 @@
-"""torch's dispatcher: modes that see ATen operators, the operators' schemas, and storages.
+"""torch's dispatcher: modes that see ATen operators, and the operators themselves.
 
 Each function raises an ImportError or an AttributeError if torch renames what it reads.
 """
@@ -38,11 +38,6 @@ def argument_defaults(operator: Any) -> dict[str, Any]:
 def grouped_mm_operator() -> Any:
     """The ATen operator that multiplies by a stack of experts."""
     return torch.ops.aten._grouped_mm
-
-
-def storage_id(tensor: Tensor) -> int | None:
-    """A number that all views of one storage share, even an empty one. None for a sparse tensor."""
-    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else None
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:
