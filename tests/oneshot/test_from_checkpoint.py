@@ -1,6 +1,7 @@
 import dataclasses
 
 import pytest
+import safetensors.torch
 import torch
 
 import sparsefn as sf
@@ -85,3 +86,52 @@ def test_what_cannot_be_streamed_is_refused_before_anything_is_written(tmp_path)
     with pytest.raises(ValueError, match="truncated"):
         sf.oneshot_checkpoint(tx, empty, *paths)
     assert not paths[1].exists()
+
+
+@pytest.fixture
+def stored(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(16, 8), torch.nn.Tanh(), torch.nn.Linear(8, 8))
+    safetensors.torch.save_model(model, tmp_path / "dense.safetensors")
+    return model, tmp_path / "dense.safetensors"
+
+
+def only_masking(weight, statistics, goal):
+    mask = goal.select(weight)
+    return sf.solvers.Solution(weight * mask, mask)
+
+
+@pytest.mark.parametrize(
+    "solver", [sf.solvers.gptq(), sf.solvers.Solver("masks", only_masking, chooses_masks=True)]
+)
+def test_a_solver_that_does_half_the_work_streams_all_of_it(stored, solver, tmp_path):
+    (model, source), batches = stored, [torch.randn(32, 16)]
+    tx = sf.chain(sf.prune("*", 0.5), sf.quantize("*", INT4))
+    sf.oneshot_checkpoint(tx, model, source, tmp_path / "small", batches=batches, solver=solver)
+    result = sf.oneshot(tx, sf.params(model), model=model, batches=batches, solver=solver)
+    assert_same(sf.dense(sf.load(tmp_path / "small")), sf.dense(sf.finalize(tx, *result)))
+
+
+def test_no_link_is_passed_over_in_streaming(stored, tmp_path):
+    model, source = stored
+    for tx in (
+        sf.skip_layers(model, "2"),
+        sf.keep_zeros("*"),
+        sf.threshold_activations("*", 0.1),
+        sf.chain(sf.prune("*", 0.25), sf.prune("*", 0.5)),
+    ):
+        with pytest.raises(ValueError, match="cannot be streamed"):
+            sf.oneshot_checkpoint(tx, model, source, tmp_path / "small")
+
+
+def test_a_destination_that_is_not_ours_is_refused_before_any_batch_is_run(stored, tmp_path):
+    model, source = stored
+    sf.save(tmp_path / "run" / "run.safetensors", torch.ones(3))
+    (tmp_path / "notes.txt").write_text("mine")
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
+    model.register_forward_pre_hook(lambda *_: pytest.fail("the work has begun"))
+    for place in ("", "run", "notes.txt", "dense.safetensors", "notes.txt/small"):
+        with pytest.raises((ValueError, OSError), match="other files|is a file|could not write"):
+            sf.oneshot_checkpoint(
+                sf.prune("*", 0.5), model, source, tmp_path / place, batches=[torch.ones(2, 16)]
+            )
+    assert {file: file.read_bytes() for file in tmp_path.rglob("*.*")} == before
