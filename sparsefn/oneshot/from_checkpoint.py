@@ -26,7 +26,8 @@ from sparsefn.core.transform import Transform
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed, dense
 from sparsefn.models.batches import Call, calls_of
-from sparsefn.models.lockstep import Load, ModelVariant
+from sparsefn.models.lockstep import ModelVariant
+from sparsefn.models.runner import Load
 from sparsefn.models.sites import site_name
 from sparsefn.models.weights import embedding_names
 from sparsefn.oneshot.calibration import Calibration

@@ -95,6 +95,8 @@ def apply_oneshot(
                 for n, mask in own.items()
                 if needed or n not in solved
             }
+            followed = [name for name in weights if key in plan.followers.get(name, ())]
+            weights |= {name: apply_mask(weights[name], own[name]) for name in followed}
         earlier[key] = link
     return {**leaves, **weights}, state
 
@@ -102,7 +104,7 @@ def apply_oneshot(
 def require_final_masks(links: Links, params: Leaves, state: State) -> None:
     """Raises if a pruner with no `oneshot` hook would choose its masks only in training."""
     for key, link in links.items():
-        if link.masks is None or link.oneshot is not None:
+        if link.masks is None or link.oneshot is not None or is_traced():
             continue
         masks = link.masks(state[key])
         if all(mask.all() for mask in masks.values()):

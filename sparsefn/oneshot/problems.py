@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from sparsefn.base.layout import Layout
-from sparsefn.base.masks import intersect_masks
 from sparsefn.base.trees import Leaves, State
 from sparsefn.base.validation import format_names
 from sparsefn.core.link import ROUNDED_ACTIVATIONS, Link, Links
@@ -35,6 +34,8 @@ class Plan:
         goals: what each weight must become.
         mask_owners: the link that takes the mask which the solver chooses.
         grid_owners: the link that takes the grid which the solver chooses.
+        followers: the links that come after that one and ask nothing of a solver, as `keep_zeros`
+            does. They choose their masks once it has chosen its own.
         masked_later: the link whose mask comes after one that the solver could have chosen.
         viewed_earlier: the link that changes the values before they are rounded. A solver cannot
             work back from that, so the goal has no format.
@@ -43,6 +44,7 @@ class Plan:
     goals: dict[str, Goal] = field(default_factory=dict)
     mask_owners: dict[str, str] = field(default_factory=dict)
     grid_owners: dict[str, str] = field(default_factory=dict)
+    followers: dict[str, list[str]] = field(default_factory=dict)
     masked_later: dict[str, str] = field(default_factory=dict)
     viewed_earlier: dict[str, str] = field(default_factory=dict)
 
@@ -90,10 +92,14 @@ def make_plan(
     if state is not None:
         plan.viewed_earlier.update(_viewed_before_rounding(links, params, state, targets))
 
-    for key in links:
+    for key, link in links.items():
         # The solver stands in only for the last link that masks a leaf.
         for name in masks[key].keys() & plan.mask_owners.keys():
+            if link.problem and name not in targets[key]:
+                plan.followers.setdefault(name, []).append(key)
+                continue
             del plan.mask_owners[name]
+            plan.followers.pop(name, None)
             plan.masked_later[name] = key
             plan.goals[name] = replace(plan.goals[name], pattern=None, sparsity=0.0)
         for name, target in targets[key].items():
@@ -119,9 +125,9 @@ def make_plan(
 
     held: Leaves = {}
     for key, own in masks.items():
-        held = intersect_masks(
-            held, {n: m for n, m in own.items() if plan.mask_owners.get(n) != key}
-        )
+        for name, mask in own.items():
+            if key != plan.mask_owners.get(name) and key not in plan.followers.get(name, ()):
+                held[name] = held[name] & mask if name in held else mask
     plan.goals.update({n: replace(plan.goals[n], held=held[n]) for n in held if n in plan.goals})
     return plan
 

@@ -12,10 +12,12 @@ from torch import Tensor
 from sparsefn.base.dtypes import downcast, upcast
 from sparsefn.base.progress import progress
 from sparsefn.base.trees import Leaves
-from sparsefn.models.graph import Operation, eval_mode
-from sparsefn.models.lockstep import Load, ModelVariant
+from sparsefn.models.graph import Operation
+from sparsefn.models.lockstep import ModelVariant
+from sparsefn.models.outputs import main_output
+from sparsefn.models.runner import Load
 from sparsefn.models.tap import Hook
-from sparsefn.oneshot.calibration import Calibration, main_output
+from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.layerwise import layer_statistics
 from sparsefn.oneshot.structure import UNCHANGED
 from sparsefn.solving.problem import Goal, Statistics
@@ -61,10 +63,7 @@ def rescale_inputs(
             leaf = result[name]
             by_row = leaf.ndim == 2 and not goals[name].layout.transposed
             result[name] = downcast(leaf / (factors[:, None] if by_row else factors), leaf.dtype)
-
-    def load(name: str) -> Tensor:
-        return result[name] if name in result else data.dense(name)
-
+    load = data.loader(result)
     if changes_output(data, result, load, {}):
         raise ValueError(
             "rescaling inputs against their weights changes this model's output, so some leaf has "
@@ -77,9 +76,8 @@ def changes_output(
     data: Calibration, params: Leaves, load: Load, hooks: Mapping[str, Hook]
 ) -> bool:
     """Whether `load` and `hooks` change the dense model's output by more than `params` round."""
-    with eval_mode(data.model):
-        before = main_output(data.run(data.calls[0], data.dense, {}))
-        after = main_output(data.run(data.calls[0], load, hooks))
+    before = main_output(data.run(data.calls[0], data.dense, {}))
+    after = main_output(data.run(data.calls[0], load, hooks))
     if before is None or after is None:
         return False
     eps = max(torch.finfo(leaf.dtype).eps for leaf in params.values() if leaf.is_floating_point())

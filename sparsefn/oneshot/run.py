@@ -142,9 +142,10 @@ def _calibrate(
         return apply_oneshot(links, params, state, data)
 
     # The masks that the solver works under must be the ones that ship, so they are not chosen again.
-    owners = {*plan.mask_owners.values(), *plan.grid_owners.values()}
+    waiting = {*plan.mask_owners.values(), *plan.grid_owners.values()}
+    waiting.update(*plan.followers.values())
     held = {
-        key: plain_state[key] for key, link in links.items() if link.masks and key not in owners
+        key: plain_state[key] for key, link in links.items() if link.masks and key not in waiting
     }
     # The solved model will follow the dense one, so it can be solved for that one's activation ranges.
     calibrated = {

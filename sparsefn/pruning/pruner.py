@@ -49,7 +49,7 @@ class Pruner:
         """Whether it has no ranking or grouping of its own, so that a solver may choose its masks."""
         rule = self.rule
         own = rule.together or rule.coupled or any(p.padded for p in setting_values(rule.pattern))
-        return self.scores["score"].name == "magnitude" and not own
+        return self.scores["score"].is_magnitude and not own
 
     @property
     def moves_weights(self) -> bool:

@@ -77,7 +77,13 @@ class Score:
         object.__setattr__(self, "update_extras", of_update)
 
     @property
+    def is_magnitude(self) -> bool:
+        """Whether it is the default score, which a solver may replace by its own."""
+        return self.value is _itself
+
+    @property
     def needs_gradients(self) -> bool:
+        """Whether it reads gradients, which only training has."""
         return self.update is not None or "grad" in self.value_extras
 
 
@@ -89,7 +95,7 @@ def magnitude() -> Score:
 
     >>> tx = sf.prune("*", 0.5, score=sf.scores.magnitude())
     """
-    return Score(lambda weight: weight, absolute=True, name="magnitude")
+    return Score(_itself, absolute=True, name="magnitude")
 
 
 def random() -> Score:
@@ -246,6 +252,10 @@ def mfac(gradients: int = 32, *, damping: Number = 0.1) -> Score:
         lambda weight, mask, state: curvature.window_correction(weight, mask, state, damping),
         name=f"mfac_{gradients}",
     )
+
+
+def _itself(weight: Tensor) -> Tensor:
+    return weight
 
 
 def _stored(weight: Tensor, state: Tensor) -> Tensor:

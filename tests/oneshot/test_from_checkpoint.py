@@ -130,7 +130,7 @@ def test_a_destination_that_is_not_ours_is_refused_before_any_batch_is_run(store
     before = {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
     model.register_forward_pre_hook(lambda *_: pytest.fail("the work has begun"))
     for place in ("", "run", "notes.txt", "dense.safetensors", "notes.txt/small"):
-        with pytest.raises((ValueError, OSError), match="other files|is a file|could not write"):
+        with pytest.raises((ValueError, OSError), match=r"other files|is a file|could not write"):
             sf.oneshot_checkpoint(
                 sf.prune("*", 0.5), model, source, tmp_path / place, batches=[torch.ones(2, 16)]
             )
