@@ -104,7 +104,8 @@ def _row_errors(out: Tensor | None, wanted: Tensor) -> Tensor:
     """The squared error along the last axis: of each sample's or each token's logits."""
     assert out is not None
     difference = (upcast(out) - wanted).nan_to_num_(0, 0, 0)
-    return torch.linalg.vector_norm(difference, dim=-1).flatten().cpu().double().square()
+    norms: Tensor = torch.linalg.vector_norm(difference, dim=-1)
+    return norms.flatten().cpu().double().square()
 
 
 def _trimmed_error(errors: Tensor) -> float:

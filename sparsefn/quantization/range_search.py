@@ -33,9 +33,9 @@ def outlier_limits(
     """
     # A tie goes to the first: outliers that the compared batches do not miss are left out.
     options: dict[str, list[float | None]] = {
-        site: [*limits, None]
+        site: [*found, None]
         for site, counted in histograms.items()
-        if (limits := histogram.outlier_limits(counted))
+        if (found := histogram.outlier_limits(counted))
     }
     if not options:
         return {}

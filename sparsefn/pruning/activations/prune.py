@@ -111,7 +111,8 @@ def prune_activations(
     ) -> State:
         """Runs `hook` of each pruner on its sites' importance, and joins the states into one."""
         index_of = chosen.settings(params, importance)
-        masks, after = {}, {}
+        masks: Leaves = {}
+        after: State = {}
         for index, pruner in enumerate(pruners):
             if leaves := {site: importance[site] for site in importance if index_of[site] == index}:
                 own = shared and state_for(pruner, shared, {s: shared["mask"][s] for s in leaves})
