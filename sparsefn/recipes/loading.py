@@ -123,7 +123,7 @@ def _apply_overrides(document: Map, overrides: dict[str, Any], functions: Functi
         name: settings_of("link", links[name]) for name in [*PRUNERS, *functions] if name in links
     }
     settings = {name: keys for name, keys in settings.items() if "sparsity" in keys}
-    nodes = []
+    nodes: list[Any] = []
     for chain in (stage.get("chain") or [] for stage in stages_of(document)):
         chain[:] = [{node: {}} if node in list(settings) else node for node in chain]
         nodes += chain

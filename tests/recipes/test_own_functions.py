@@ -122,3 +122,19 @@ def test_the_schema_describes_them():
     validator = jsonschema.Draft202012Validator(sf.recipes.json_schema(OWN))
     assert validator.is_valid({"chain": [{"halve": {"by_row": True}}]})
     assert not validator.is_valid({"chain": [{"halve": {"by_row": 3}}]})
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+def test_a_trainer_runs_saves_and_resumes_them(tmp_path):
+    from tests.bridges.test_callbacks import hf_trainer
+
+    recipe = load("unit: epochs\nchain: [halve: {end: 1.5}]")
+    trainer, whole, logs = hf_trainer(tmp_path / "whole", recipe)
+    trainer.train()
+    checkpoint = tmp_path / "whole" / "checkpoint-3"
+    assert logs[2]["sparsity"] < logs[5]["sparsity"] == 0.5
+    assert load(checkpoint) == recipe
+    trainer, resumed, _ = hf_trainer(tmp_path / "resumed", recipe)
+    trainer.train(resume_from_checkpoint=str(checkpoint))
+    assert_same(sf.dense(resumed.finalize()), sf.dense(whole.finalize()))
