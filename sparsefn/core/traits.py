@@ -37,8 +37,9 @@ class Traits:
         is_optimizer: it takes gradients and returns steps. Implied by "optimizer".
         may_optimize: it might do that. Implied by "optimizer" and "any".
         training_only: it only shapes the loss, so evaluation leaves it out. Implied by "penalty".
-        passes_updates: `update` returns the updates without reading them. If it takes `viewed`, it
-            reads values only from there. `sf.attach` then need not copy the weights at each step.
+        passes_updates: `update` returns the updates without reading them, and keeps none of its
+            arguments. If it takes `viewed`, it reads the weights only from there. `sf.attach` then need
+            not copy the weights at each step.
         straight_through: the gradient of its view is the identity, so the view can be written into
             the shards of FSDP.
         rescales: its view multiplies each weight by a factor that does not depend on that weight,
