@@ -32,8 +32,10 @@ from sparsefn.core.phases import check_state, enter_contexts
 from sparsefn.core.state import FROZEN
 from sparsefn.core.transform import Transform, from_links
 from sparsefn.models import state as model_state
+from sparsefn.models.attached import reworking
 from sparsefn.models.state import OwnHook
 from sparsefn.optim.metrics import metrics
+from sparsefn.torch_compat.modules import uncompiled
 
 _WRAPPERS = re.compile(r"\b(_checkpoint_wrapped_module|_orig_mod)\.")
 _attached: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -246,6 +248,9 @@ class Handle:
             forward.in_place.install(model, undo)
         for leaf in self._learned.values() if self._group else ():  # DDP knows only the model's own
             undo.enter_context(leaf.register_hook(self._mean_over_ranks))
+        if forward.reworks:
+            reworking.add(model)
+            undo.callback(reworking.discard, model)
         undo.callback(forward.remove)
         undo.callback(self._scheduled.write, None)
         undo.callback(self._contexts.close)
@@ -303,8 +308,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     """Leaves keep the names that they have without DDP and `torch.compile`."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
-    inner = dict(model.named_children()).get("_orig_mod")
-    return model if inner is None else _unwrapped(inner)
+    return model if (inner := uncompiled(model)) is model else _unwrapped(inner)
 
 
 def _ranks(model: nn.Module) -> collectives.ProcessGroup:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from sparsefn.base.trees import State
 from sparsefn.bridges.forward import ViewedForward
+from sparsefn.models.attached import AFTER_COPY
 from sparsefn.models.state import OwnHook
 from sparsefn.torch_compat.autograd import version_of
 
@@ -42,7 +43,9 @@ class CopyTracker:
         if self in _copies or self.forward.state is self.run:
             self.forward.mask_if_needed()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> CopyTracker:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if AFTER_COPY in memo:
+            return copy.deepcopy(OwnHook(self))
         twin = CopyTracker(copy.deepcopy(self.forward, memo), self.run)
         twin.forward.before_pass = twin.follow_if_changed
         twin._take_snapshot(self.forward.state)

@@ -24,9 +24,11 @@ from sparsefn.bridges.fsdp import RoundedInPlace
 from sparsefn.core import learned_tensors
 from sparsefn.core.link import Links
 from sparsefn.core.phases import Seen, add_observation, chain_masks, compute_view, probe_hooks
+from sparsefn.models.attached import AFTER_COPY, running_on
 from sparsefn.models.sites import split_site
 from sparsefn.models.tap import Hook, Tap
 from sparsefn.torch_compat.autograd import in_backward
+from sparsefn.torch_compat.modules import parameter_table
 
 
 class ViewedForward:
@@ -37,6 +39,7 @@ class ViewedForward:
         seen: what the probes have observed since the last update.
         view: that of the last pass that trained.
         penalised: what penalties have observed since the loss was last taken.
+        reworks: whether the view does more than round.
         shards: under FSDP, the parameters, as other tensors are in their slots while a layer runs.
         before_pass: called as each scope opens.
     """
@@ -48,9 +51,9 @@ class ViewedForward:
         self.installed = self.is_masking = False
         names = {leaf: name for name, leaf in model.named_parameters()}
         self._slots: list[tuple[dict[str, Any], str, str]] = [
-            (module._parameters, key, names[leaf])
+            (parameter_table(module), key, names[leaf])
             for module in model.modules()
-            for key, leaf in module._parameters.items()
+            for key, leaf in parameter_table(module).items()
             if leaf is not None
         ]
         self._closed()
@@ -58,7 +61,8 @@ class ViewedForward:
         if any(map(is_sharded, self.params().values())):
             self.shards = self.params()
         self.in_place = RoundedInPlace(links, state, self.shards)
-        if any(link.view and not link.traits.straight_through for link in links.values()):
+        self.reworks = any(k.view and not k.traits.straight_through for k in links.values())
+        if self.reworks:
             require_unsharded(self.shards, "a view that does more than round")
         self.set_masking(False)
 
@@ -67,6 +71,7 @@ class ViewedForward:
         twin._closed()
         twin.state, twin.learned, twin.before_pass = dict(self.state), {}, None
         twin.model, twin._slots = copy.deepcopy((self.model, self._slots), memo)
+        memo.get(AFTER_COPY, []).append(twin.remove)
         return twin
 
     def params(self) -> Leaves:
@@ -110,7 +115,7 @@ class ViewedForward:
     @contextlib.contextmanager
     def scope(self, module: nn.Module) -> Iterator[None]:
         """Inside, the model's parameters are the view, and the probes are in force."""
-        if self.is_open or not self.installed:
+        if self.is_open or not self.installed or self._holds_given_leaves():
             yield
             return
         with self._lock:
@@ -139,6 +144,12 @@ class ViewedForward:
             for slots, key, name in self._slots:
                 if name in tap.owners or tap.follows:
                     tap.names[slots[key]] = name
+
+    def _holds_given_leaves(self) -> bool:
+        if (given := running_on.get()) is None:
+            return False
+        slots, key, _ = self._slots[0]
+        return any(leaf is slots[key] for leaf in given.values())
 
     def _closed(self) -> None:
         self._lock = threading.RLock()

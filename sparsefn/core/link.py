@@ -88,7 +88,6 @@ class Link:
     gate: Callable[[State], Tensor] | None = None
     metrics: Callable[[State], dict[str, Any]] | None = None
     claims: Callable[[State], dict[str, str]] | None = None
-    spec: object = None
     _asks_for: dict[str, tuple[str, ...]] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -128,8 +127,6 @@ class Link:
     def sees_learned(self) -> bool:
         """Whether it is given the tensors that other links learn, as if they were parameters."""
         return self.traits.on_gradients and self.learn is None
-
-    optimizes = sees_learned
 
     def asks_for(self, hook: str, extra: str) -> bool:
         return extra in self._asks_for[hook]

@@ -79,7 +79,7 @@ class Transform:
             see over the calibration batches; `compare(sets_of_probes)`, which returns how much each
             set changes the model's output.
         problem: `(params, state)` returns, by leaf, the `sf.MaskTarget` or `sf.GridTarget` that a
-            solver must meet. `state` is that of `oneshot` with no data. It is None in
+            solver must meet. `state` is that of its `oneshot` hook. It is None in
             `sf.oneshot_checkpoint`, where the parameters have only their shapes.
         finalize: `(leaves, state, partial)` returns leaves to ship in place of some. It is given
             each parameter as an `sf.Compressed`, with the work of earlier links done.
@@ -139,7 +139,6 @@ class Transform:
         gate: Callable[[State], Tensor] | None = None,
         metrics: Callable[[State], dict[str, Any]] | None = None,
         claims: Callable[[State], dict[str, str]] | None = None,
-        spec: object = None,
     ) -> None:
         link = Link(**{key: value for key, value in locals().items() if key != "self"})
         object.__setattr__(self, "_links", {link.name: link})

@@ -15,6 +15,7 @@ from sparsefn.base.sharding import gather_full, shard_like
 from sparsefn.base.trees import Leaves, Tree, named
 from sparsefn.base.validation import describe_mismatch, format_names
 from sparsefn.formats.compressed import Compressed, dense
+from sparsefn.models.attached import AFTER_COPY, reworking
 from sparsefn.models.batch_norm import require_statistics
 from sparsefn.torch_compat.memory import storage_id
 
@@ -77,6 +78,11 @@ def load_into(model: nn.Module, tree: Tree) -> None:
     given, slots = named(tree), _slots(model)
     filled = _filling(model, given, slots)
     _require_no_activations(given)
+    if not reworking.isdisjoint(model.modules()):
+        raise ValueError(
+            "the model is attached to a chain that would add its adapters or factors to these weights "
+            "again. Call handle.detach() first."
+        )
     if empty := [name for name, slot in slots.items() if slot.is_meta]:
         raise ValueError(
             f"{format_names(empty)} have no memory. Call model.to_empty(device=...) first."
@@ -105,14 +111,18 @@ def by_own_name(model: nn.Module, tree: Tree, *, will_run: bool = True) -> dict[
 
 
 def copy_with(model: M, leaves: Leaves) -> M:
-    """A copy of `model` that holds `leaves` themselves, of any shapes, in place of its own."""
+    """A copy of `model`, attached to no chain, that holds `leaves` themselves, of any shapes."""
     swapped: dict[int, Any] = {
         id(slot): nn.Parameter(leaves[name], slot.requires_grad)
         for name, slot in model.named_parameters()
         if name in leaves
     }
     swapped |= {id(slot): leaves[name] for name, slot in model.named_buffers() if name in leaves}
-    return copy.deepcopy(model, swapped)
+    steps: list[Callable[[], None]] = []
+    copied = copy.deepcopy(model, {**swapped, AFTER_COPY: steps})
+    for step in steps:
+        step()
+    return copied
 
 
 def _require_no_activations(leaves: dict[str, Any]) -> None:

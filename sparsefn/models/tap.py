@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sparsefn.base.trees import Leaves
 from sparsefn.base.validation import format_names
 from sparsefn.models import attention
+from sparsefn.models.attached import running_on
 from sparsefn.models.layer_call import PRODUCTS, WEIGHT_VIEWS, LayerCall, decode_call
 from sparsefn.models.sites import split_site
 
@@ -57,7 +58,7 @@ class Tap(TorchFunctionMode):
         opens_attention: bool = False,
     ) -> None:
         super().__init__()
-        self.hooks, self.trace = hooks, trace
+        self.weights, self.hooks, self.trace = weights, hooks, trace
         located = [split_site(site, weights) for site in hooks]
         self.owners = dict.fromkeys(weight for weight, _ in located)
         self.follows = trace is not None or any(p not in ("input", "output") for _, p in located)
@@ -73,13 +74,22 @@ class Tap(TorchFunctionMode):
         """`fn`, under the tap only if there is anything to do."""
         if self.hooks or self.trace:
             return self.watch(fn, *args, **kwargs)
-        return fn(*args, **kwargs)
+        return self._call(fn, args, kwargs)
 
     def watch(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         with self:
-            out = fn(*args, **kwargs)
+            out = self._call(fn, args, kwargs)
         self.require_reached()
         return out
+
+    def _call(self, fn: Callable[..., T], args: Any, kwargs: Any) -> T:
+        if torch.compiler.is_compiling():
+            return fn(*args, **kwargs)
+        token = running_on.set(self.weights)
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            running_on.reset(token)
 
     def require_reached(self) -> None:
         if hidden := [name for name in self.hidden if name not in self.counts]:

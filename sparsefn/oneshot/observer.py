@@ -18,7 +18,7 @@ from sparsefn.core.phases import compute_view, probe_hooks, recording_hook
 from sparsefn.models.batches import Call
 from sparsefn.models.graph import eval_mode
 from sparsefn.models.tap import Hook
-from sparsefn.oneshot.calibration import Calibration, main_output, with_buffers
+from sparsefn.oneshot.calibration import Calibration, main_output
 
 _LEAST_SAMPLES = 8  # that candidates are compared on, where there are so many
 _RARE = 0.01  # the share of an output's rows that may be outliers
@@ -29,7 +29,7 @@ class Observer:
 
     def __init__(self, data: Calibration, links: Links, params: Leaves, state: State) -> None:
         view = compute_view(links, params, state)
-        self.data, self.load = data, with_buffers(data.model, view)
+        self.data, self.load = data, data.loader(view)
         self.hooks = probe_hooks(links, params, view, state)[0]
 
     def observe(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -12,13 +11,16 @@ from torch import nn
 
 from sparsefn.base.branching import any_member
 from sparsefn.base.schedules import in_range
-from sparsefn.base.selectors import select
 from sparsefn.base.trees import Leaves, State
 from sparsefn.base.validation import format_names, require_range
 from sparsefn.core.link import count_step, start_count
 from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform
 from sparsefn.formats.compressed import Compressed
+from sparsefn.models.huggingface import note_dropped_layer
+from sparsefn.models.module_names import select_modules
+from sparsefn.models.state import copy_with
+from sparsefn.torch_compat.modules import child_table
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -37,8 +39,8 @@ def drop_layers(model: M, layers: str | list[str]) -> M:
     >>> len(sf.drop_layers(torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(4))), "[13]"))
     2
     """
-    smaller = copy.deepcopy(model)
-    outermost = _outermost(smaller, layers)
+    smaller = copy_with(model, {})
+    outermost = select_modules(smaller, layers, outermost=True)
     # From the last, so that closing up never renames a layer that is still to go.
     for name in reversed(outermost):
         path, _, key = name.rpartition(".")
@@ -48,11 +50,10 @@ def drop_layers(model: M, layers: str | list[str]) -> M:
                 f"{name!r} is called by name in {type(parent).__name__}, which cannot run without "
                 "it. Drop the whole block that a ModuleList or a Sequential holds."
             )
-        config = getattr(smaller, "config", None)
-        if getattr(config, "num_hidden_layers", None) == len(parent):
-            config.num_hidden_layers -= 1  # type: ignore[union-attr]
-        if all(child.isdigit() for child in parent._modules):
-            del parent[list(parent._modules).index(key)]
+        note_dropped_layer(smaller, parent)
+        keys = list(child_table(parent))
+        if all(child.isdigit() for child in keys):
+            del parent[keys.index(key)]
         else:
             delattr(parent, key)
     return smaller
@@ -81,7 +82,7 @@ def skip_layers(
     tensor([1., 1.])
     """
     require_range(start, end)
-    paths = _outermost(model, layers)
+    paths = select_modules(model, layers, outermost=True)
 
     @contextlib.contextmanager
     def context(state: State, seen: Leaves) -> Iterator[None]:
@@ -159,9 +160,3 @@ def drop_skipped(model: M, small: dict[str, Any]) -> tuple[M, dict[str, Any]]:
 
 def _handed_on(*args: Any, **kwargs: Any) -> Any:
     return next(iter((*args, *kwargs.values())))
-
-
-def _outermost(model: nn.Module, layers: str | list[str]) -> list[str]:
-    names = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
-    chosen = select(layers, dict.fromkeys(names, torch.empty(0)))
-    return [n for n in chosen if not any(n.startswith(f"{other}.") for other in chosen)]

@@ -13,6 +13,7 @@ from torch import Tensor
 from sparsefn.base.schedules import Number, Schedule
 from sparsefn.base.selectors import Selector, setting_values
 from sparsefn.base.validation import format_names, require_within
+from sparsefn.core.link import without_extras
 from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform
 from sparsefn.pruning import budgets, hidden, patterns, ramps, scores
@@ -121,7 +122,7 @@ def prune(
     levels = tuple(functools.partial(times.level_after, one) for one in setting_values(targets))
     return Transform(
         pruner.init,
-        pruner.update,
+        pruner.update if pruner.needs_gradients else without_extras(pruner.update, grads={}),
         name=name,
         stage="prune",
         traits=Traits(passes_updates=not pruner.moves_weights, sparsity_schedules=levels),
@@ -132,7 +133,6 @@ def prune(
         problem=pruner.problem,
         finalize=pruner.finalize,
         metrics=pruner.metrics,
-        spec=pruner,
     )
 
 

@@ -147,7 +147,6 @@ def _link(
         quantizer.update,
         name=name,
         stage="quantize",
-        spec=quantizer,
         traits=Traits(passes_updates=True, straight_through=not quantizer.timing.learns),
         metrics=quantizer.timing.metrics,
         learn=quantizer.timing.learn if quantizer.timing.learns else None,

@@ -3,7 +3,6 @@
 `load` reads our format and those of SparseML, llm-compressor and Neural Compressor.
 """
 
-from sparsefn.recipes.importers import neural_compressor as neural_compressor
 from sparsefn.recipes.loading import load
 from sparsefn.recipes.recipe import Recipe, join
 from sparsefn.recipes.schema import json_schema

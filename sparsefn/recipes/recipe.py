@@ -407,7 +407,7 @@ def _confined(chains: list[Transform], start: int, end: int | None) -> Iterator[
     """A stage's links. Gradient transforms and penalties on weights act only while it lasts."""
     for link in (link for tx in chains for link in tx.links.values()):
         is_gate = link.gate is not None
-        on_gradients = link.optimizes and not (is_gate or link.traits.may_optimize)
+        on_gradients = link.sees_learned and not (is_gate or link.traits.may_optimize)
         on_weights = link.penalty and not (link.probes or link.masks or link.view)
         if (on_gradients or on_weights) and (start or end is not None):
             (link,) = during(

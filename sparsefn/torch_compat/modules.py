@@ -22,6 +22,16 @@ def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The dict that holds the module's own parameters, not a copy of it."""
+    return module._parameters
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    """The dict that holds the module's children, each under every name that it has."""
+    return module._modules
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module inside the wrapper that `torch.compile` returns, or else `model`."""
     return model.get_submodule("_orig_mod") if type(model).__name__ == "OptimizedModule" else model

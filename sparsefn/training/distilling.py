@@ -13,14 +13,16 @@ from torch import Tensor, nn
 
 from sparsefn.base.branching import any_member
 from sparsefn.base.schedules import Number, in_range
-from sparsefn.base.selectors import select
 from sparsefn.base.trees import Leaves, State
 from sparsefn.base.validation import format_names, require_range, require_within
 from sparsefn.core.link import count_step, start_count
 from sparsefn.core.phases import add_observation
 from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform
-from sparsefn.models.graph import eval_mode, output_tensors
+from sparsefn.models.huggingface import is_encoder_decoder
+from sparsefn.models.isolation import run_in_eval_mode
+from sparsefn.models.module_names import select_modules
+from sparsefn.models.outputs import output_tensors
 from sparsefn.models.state import OwnHook
 from sparsefn.training import losses
 
@@ -70,9 +72,7 @@ def distill(
     teacher = copy.deepcopy(teacher) if teacher is model else teacher
     paths = [] if layers is None else _shared_paths(model, teacher, layers)
     # An encoder-decoder makes its decoder's inputs from the labels.
-    unneeded = (
-        () if getattr(getattr(model, "config", None), "is_encoder_decoder", 0) else ("labels",)
-    )
+    unneeded = () if is_encoder_decoder(model) else ("labels",)
 
     @contextlib.contextmanager
     def context(state: State, seen: Leaves) -> Iterator[None]:
@@ -82,8 +82,9 @@ def distill(
             if not torch.is_grad_enabled():
                 return
             theirs: Leaves = {}
-            with _keeping(teacher, paths, theirs), eval_mode(teacher):
-                wanted = teacher(*args, **{k: v for k, v in kwargs.items() if k not in unneeded})
+            given = {key: value for key, value in kwargs.items() if key not in unneeded}
+            with _keeping(teacher, paths, theirs):
+                wanted = run_in_eval_mode(teacher, lambda: teacher(*args, **given))
             divergence = (
                 losses.layer_distillation(ours, theirs)
                 if paths
@@ -127,8 +128,7 @@ def distill(
 
 
 def _shared_paths(model: nn.Module, teacher: nn.Module, layers: str | list[str]) -> list[str]:
-    names = [name for name, _ in model.named_modules() if name]
-    paths = list(select(layers, dict.fromkeys(names, torch.empty(0))))
+    paths = select_modules(model, layers)
     if missing := [path for path in paths if path not in dict(teacher.named_modules())]:
         raise ValueError(
             f"the teacher has no {format_names(missing)}. Choose layers that both have."

@@ -14,7 +14,7 @@ from sparsefn.base.layout import Layout
 from sparsefn.export.integers import is_integer
 from sparsefn.formats.format import Format
 from sparsefn.formats.packing import bytes_for
-from sparsefn.recipes.modifiers import call
+from sparsefn.recipes.documents import call
 from sparsefn.recipes.recipe import VERSION, Recipe
 
 integer = formats.integer

@@ -108,3 +108,30 @@ def test_threads_can_share_an_attached_model():
         thread.join()
     assert sum(right) == 300
     assert all(now is was for now, was in zip(model.parameters(), own, strict=True))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_finalized_tree_runs_the_same_on_a_model_that_is_still_attached(name):
+    model, optimizer, handle = attached(name)
+    loop(model, optimizer, handle, range(7))
+    small, wanted = handle.finalize(), shipped(model, handle)
+
+    def predict(params):
+        return sf.call(model, params, {}, X)[0]
+
+    assert_same(sf.apply(predict, small)(), wanted)
+    assert_same(handle.tx.apply(predict, handle.state)(sf.params(model)), wanted)
+    exported = sf.export.module(model, small, exact=True)
+    assert_near(exported(X), wanted)
+    assert "forward" not in vars(exported.fc1)
+
+
+def test_adapters_are_not_added_to_weights_that_have_them():
+    model, optimizer, handle = attached("lora")
+    loop(model, optimizer, handle, range(7))
+    small, wanted = handle.finalize(), model(X)
+    with pytest.raises(ValueError, match=r"handle\.detach"):
+        sf.load_into(model, small)
+    handle.detach()
+    sf.load_into(model, small)
+    assert_same(model(X), wanted)

@@ -240,10 +240,7 @@ def with_other_statistics():
     "activations",
     [
         {"dynamic": "token"},
-        pytest.param(
-            {},
-            marks=pytest.mark.xfail(reason="Observer loads the module's own buffers", strict=True),
-        ),
+        ({}),
     ],
 )
 def test_calibration_runs_on_the_given_buffers(solver, activations):

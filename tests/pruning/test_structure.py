@@ -119,7 +119,7 @@ def test_a_layer_that_its_parent_calls_by_name_cannot_be_dropped():
     layer = nn.TransformerEncoderLayer(4, 2, 4)
     with pytest.raises(ValueError, match="'self_attn' is called by name"):
         sf.drop_layers(layer, "self_attn")
-    with pytest.raises(ValueError, match="nearest names are 'linear"):
+    with pytest.raises(ValueError, match="Choose among 'linear"):
         sf.drop_layers(layer, "linear3")
 
 
