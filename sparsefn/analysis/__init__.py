@@ -2,15 +2,15 @@
 
 from sparsefn.analysis.checkpoints import checkpoint
 from sparsefn.analysis.curvature import hessian_traces
+from sparsefn.analysis.fusions import fusions
 from sparsefn.analysis.layer_errors import capture, compare, set_weight
+from sparsefn.analysis.outliers import outliers
 from sparsefn.analysis.rates import learning_rates
 from sparsefn.analysis.sensitivity import pruning_estimate, pruning_loss, quantization_error
 from sparsefn.analysis.sizes import layers, zeros
 from sparsefn.analysis.statistics import activations
+from sparsefn.analysis.thresholds import find_thresholds
 from sparsefn.base.norms import all_finite, global_norm
-from sparsefn.models.graph import fusions
-from sparsefn.oneshot.outliers import outliers
-from sparsefn.oneshot.thresholds import find_thresholds
 
 __all__ = [
     "activations",

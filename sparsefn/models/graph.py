@@ -22,7 +22,6 @@ __all__ = [
     "batch_arguments",
     "eval_mode",
     "fused_chains",
-    "fusions",
     "output_tensors",
     "record_operations",
     "trace_operations",
@@ -119,19 +118,6 @@ def record_operations(runner: Runner, call: Call, **options: bool) -> list[Opera
     """The operations of `runner.run(call, **options)`, in order."""
     recorder = _Recorder(dict(runner.model.named_parameters()))
     return recorder.finished(runner.run(call, recorder.trace, **options))
-
-
-def fusions(model: nn.Module, example: Any) -> dict[str, tuple[str, ...]]:
-    """For each layer and residual add, what an int8 kernel runs with it: "batch_norm", "relu".
-
-    >>> model = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 3), torch.nn.BatchNorm2d(2), torch.nn.ReLU())
-    >>> sf.analysis.fusions(model, torch.randn(1, 1, 4, 4))
-    {'0.weight': ('batch_norm', 'relu')}
-    """
-    return {
-        site.removesuffix(":output"): tuple(operation.kind for operation in chain[1:])
-        for site, chain in fused_chains(trace_operations(model, example)).items()
-    }
 
 
 def fused_chains(operations: list[Operation]) -> dict[str, list[Operation]]:
