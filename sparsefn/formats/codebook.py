@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.dtypes import to_device
+from sparsefn.formats.float_bits import codes_of, levels_of
 from sparsefn.formats.format import Format, Shared, block_fields
-from sparsefn.formats.levels import codes_of, levels_of
 
 _GROUP = 64
 

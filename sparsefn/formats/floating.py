@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.dtypes import upcast
+from sparsefn.formats.float_bits import codes_of, floor_power_of_two, levels_of
 from sparsefn.formats.format import Format, Grid, Shared, block_fields, nonzero_scale
-from sparsefn.formats.levels import codes_of, floor_power_of_two, levels_of
 
 
 def fp8(

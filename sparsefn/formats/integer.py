@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.dtypes import upcast
+from sparsefn.formats.float_bits import floor_power_of_two
 from sparsefn.formats.format import Format, Grid, Shared, Span, block_fields
-from sparsefn.formats.levels import floor_power_of_two
 from sparsefn.formats.packing import pack, unpack
 
 WIDTHS = range(1, 17)

@@ -12,17 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from sparsefn.base import collectives
-from sparsefn.base.trees import Leaves, named, tensors
+from sparsefn.base.trees import Leaves, tensors
 from sparsefn.models.batch_norm import require_statistics
 from sparsefn.models.batches import Call, calls_of
 from sparsefn.models.graph import Operation, record_operations
-from sparsefn.models.outputs import main_output
 from sparsefn.models.runner import Load, Runner, leaf_loader
 from sparsefn.models.tap import Hook
-
-__all__ = ["Calibration", "main_output", "with_buffers"]
-
-with_buffers = leaf_loader
 
 
 @dataclass(frozen=True)
@@ -54,10 +49,7 @@ class Calibration:
     @functools.cached_property
     def operations(self) -> list[Operation]:
         """Those of the largest call, which runs any loop the most times."""
-        largest = max(
-            self.calls,
-            key=lambda call: sum(x.numel() for x in named(call).values() if isinstance(x, Tensor)),
-        )
+        largest = max(self.calls, key=lambda call: sum(map(torch.numel, tensors(call).values())))
         return record_operations(self.runner(), largest)
 
     def loader(self, leaves: Leaves) -> Load:
@@ -66,12 +58,15 @@ class Calibration:
 
     def runner(self, load: Load | None = None, hooks: Mapping[str, Hook] | None = None) -> Runner:
         """The model on this device: dense, or on what `load` gives."""
-        return Runner(self.model, self.on_device(load or self.dense), hooks or {}, self.device)
+        source = load or self.dense
 
-    def run(self, call: Call, load: Load, hooks: Mapping[str, Hook]) -> Any:
-        return self.runner(load, hooks).run(call)
+        def on_device(name: str) -> Tensor:
+            return source(name).to(self.device).contiguous()
+
+        return Runner(self.model, on_device, hooks or {}, self.device)
 
     def shared_by(self, group: collectives.ProcessGroup) -> Calibration:
+        """This calibration over `group`. Raises unless all its ranks have the same calls."""
         if not group:
             return self
         sums = [f"{float(x.double().nansum()):.6g}" for x in tensors(list(self.calls)).values()]
@@ -82,10 +77,19 @@ class Calibration:
         return replace(self, group=group)
 
     def share(self, calls: Sequence[Call]) -> Sequence[Call]:
+        """Those of `calls` that this rank runs."""
         return calls if self.group is None else calls[self.group.rank() :: self.group.size()]
 
     def total(self, values: Tensor, how: str = "SUM") -> Tensor:
+        """`values` reduced over the ranks."""
         return values if self.group is None else collectives.all_reduce(values, [self.group], how)
 
-    def on_device(self, load: Load) -> Load:
-        return lambda name: load(name).to(self.device).contiguous()
+
+def ordered_by_content(calls: Sequence[Call]) -> list[Call]:
+    """The calls in an order of their own, so that a subset does not depend on how they came."""
+
+    def checksums(call: Call) -> list[float]:
+        flat = (x.flatten().double().nan_to_num(0, 0, 0) for x in tensors(call).values())
+        return [float(x.cumsum(0).sum()) for x in flat]  # which weighs each value by its position
+
+    return sorted(calls, key=checksums)

@@ -26,7 +26,6 @@ from sparsefn.core.transform import Transform
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed, dense
 from sparsefn.models.batches import Call, calls_of
-from sparsefn.models.lockstep import ModelVariant
 from sparsefn.models.runner import Load
 from sparsefn.models.sites import site_name
 from sparsefn.models.weights import embedding_names
@@ -133,9 +132,8 @@ def oneshot_checkpoint(
             if solver.follows_dense
         }
         done = [name for name in layers if name in shards.homes]
-        for name, solved in solved_layers(
-            solver, layers, data, ModelVariant(compressed, hooks), {}, done
-        ):
+        runner = data.runner(compressed, hooks)
+        for name, solved in solved_layers(solver, layers, data, runner, {}, done):
             shards.add(name, shipped(name, solved))
     shards.finish(stored)
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from sparsefn.base import collectives
 from sparsefn.base.dtypes import upcast
 from sparsefn.models.layer_call import LayerCall
-from sparsefn.models.lockstep import ModelVariant, run_in_lockstep
+from sparsefn.models.lockstep import run_in_lockstep
 from sparsefn.models.runner import Load, Runner
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.hessians import HessianAccumulator
@@ -28,7 +28,7 @@ Layer = tuple[Goal, Tensor, Statistics]
 def layer_statistics(
     data: Calibration,
     goals: Mapping[str, Goal],
-    compressed: ModelVariant | Runner,
+    compressed: Runner,
     *,
     done: Collection[str] = (),
     follows_dense: bool = False,
@@ -40,7 +40,7 @@ def layer_statistics(
     Before the caller takes the next layer, `compressed.load` must give the last one as solved.
 
     Args:
-        compressed: the leaves and hooks of the model that is being compressed.
+        compressed: the model that is being compressed.
         done: layers that are solved already, and so are skipped.
         follows_dense: also run the dense model, and measure how far the inputs have drifted from it.
         evens_rows: count rows of a very large norm for less.
@@ -48,12 +48,10 @@ def layer_statistics(
     """
     times = running_times(data.operations)
     # Every call runs through the same leaves from one stop to the next, so they are read once.
-    current, dense = (
-        functools.cache(data.on_device(load)) for load in (compressed.load, data.dense)
-    )
-    runners = [Runner(data.model, current, compressed.hooks, data.device, compressed.rough)]
+    current, dense = functools.cache(compressed.load), functools.cache(data.runner().load)
+    runners = [replace(compressed, load=current)]
     if follows_dense:
-        runners.append(Runner(data.model, dense, {}, data.device, compressed.rough))
+        runners.append(replace(compressed, load=dense, hooks={}))
     partners = residual_partners(data.operations) if follows_dense else {}
     left = {name: None for name in goals if name not in done}
     layers = _PendingLayers(dense, evens_rows, sizes)
@@ -120,7 +118,7 @@ class _PendingLayers:
         if not calls:
             return False
         if goal.name not in self.sums:
-            goal = dataclasses.replace(goal, pieces=pieces_of(calls[0], goal))
+            goal = replace(goal, pieces=pieces_of(calls[0], goal))
             weight = goal.matrices(upcast(self.dense(goal.name)))
             self.sums[goal.name] = goal, weight, HessianAccumulator(weight, **self.options)
         goal, weight, sums = self.sums[goal.name]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,9 +16,9 @@ from sparsefn.base.trees import Leaves, State, tensors
 from sparsefn.core.link import Links, Probe
 from sparsefn.core.phases import compute_view, probe_hooks, recording_hook
 from sparsefn.models.batches import Call
-from sparsefn.models.graph import eval_mode
-from sparsefn.models.tap import Hook
-from sparsefn.oneshot.calibration import Calibration, main_output
+from sparsefn.models.outputs import main_output
+from sparsefn.models.runner import Runner
+from sparsefn.oneshot.calibration import Calibration, ordered_by_content
 
 _LEAST_SAMPLES = 8  # that candidates are compared on, where there are so many
 _RARE = 0.01  # the share of an output's rows that may be outliers
@@ -29,75 +29,64 @@ class Observer:
 
     def __init__(self, data: Calibration, links: Links, params: Leaves, state: State) -> None:
         view = compute_view(links, params, state)
-        self.data, self.load = data, data.loader(view)
-        self.hooks = probe_hooks(links, params, view, state)[0]
+        self.data = data
+        self.runner = data.runner(data.loader(view), probe_hooks(links, params, view, state)[0])
 
     def observe(
         self, probes: Mapping[str, Probe], merge: Callable[[Tensor, Tensor], Tensor]
     ) -> Leaves:
         """What `probes` see over all calls."""
         seen: Leaves = {}
-        hooks = self._with(probes, seen, merge)
-        with eval_mode(self.data.model):
-            for call in progress(self.data.share(self.data.calls), "Calibrating"):
-                self.data.run(call, self.load, hooks)
-        group = self.data.group
-        return (
-            seen if group is None else collectives.all_merge(seen, merge, group, self.data.device)
-        )
+        runner, data = self._probed(probes, seen, merge), self.data
+        for call in progress(data.share(data.calls), "Calibrating"):
+            runner.run(call)
+        if data.group is None:
+            return seen
+        return collectives.all_merge(seen, merge, data.group, data.device)
 
     def compare(self, choices: Sequence[Mapping[str, Probe]]) -> list[float]:
         """How much each set of probes changes the model's output, by `_trimmed_error`.
 
         It runs so few calls that all the choices together cost about one pass over the data.
         """
-        sides = [(self.load, self._with(probes, {}, max)) for probes in choices]
+        candidates = [self._probed(probes, {}, max) for probes in choices]
         calls = _spread_subset(self.data.calls, 1 / (1 + len(choices)))
-        return self._errors(calls, (self.load, self.hooks), sides, "Comparing scales")
+        return self._errors(calls, self.runner, candidates, "Comparing scales")
 
     def distance(self, calls: Sequence[Call]) -> float:
         """How far the model's output is from the dense model's, by `_trimmed_error`."""
-        sides = [(self.load, self.hooks)]
-        return self._errors(calls, (self.data.dense, {}), sides, "Comparing weights")[0]
+        return self._errors(calls, self.data.runner(), [self.runner], "Comparing weights")[0]
 
     def _errors(
-        self, calls: Sequence[Call], reference: Any, sides: Sequence[Any], label: str
+        self, calls: Sequence[Call], reference: Runner, candidates: list[Runner], label: str
     ) -> list[float]:
-        """The error of each `(load, hooks)` in `sides`, against those of `reference`."""
-        errors = [torch.zeros(0, len(sides), dtype=torch.float64, device="cpu")]
-        with eval_mode(self.data.model):
-            for call in progress(self.data.share(calls), label):
-                wanted = main_output(self.data.run(call, *reference))
-                if wanted is not None:
-                    outs = (main_output(self.data.run(call, *side)) for side in sides)
-                    errors.append(torch.stack([_row_errors(out, wanted) for out in outs], 1))
+        errors = [torch.zeros(0, len(candidates), dtype=torch.float64, device="cpu")]
+        for call in progress(self.data.share(calls), label):
+            wanted = main_output(reference.run(call))
+            if wanted is not None:
+                outs = (main_output(candidate.run(call)) for candidate in candidates)
+                errors.append(torch.stack([_row_errors(out, wanted) for out in outs], 1))
         rows = {"errors": torch.cat(errors)}
         if self.data.group is not None:
             rows = collectives.all_merge(rows, _concatenated, self.data.group, torch.device("cpu"))
         return [_trimmed_error(column) for column in rows["errors"].unbind(1)]
 
-    def _with(
+    def _probed(
         self, probes: Mapping[str, Probe], seen: Leaves, merge: Callable[..., Tensor]
-    ) -> dict[str, Hook]:
-        added = {
-            site: recording_hook(p, seen, site, merge, self.hooks.get(site))
-            for site, p in probes.items()
-        }
-        return {**self.hooks, **added}
+    ) -> Runner:
+        """The model with `probes` added, which record into `seen`."""
+        hooks = dict(self.runner.hooks)
+        for site, probe in probes.items():
+            hooks[site] = recording_hook(probe, seen, site, merge, first=hooks.get(site))
+        return replace(self.runner, hooks=hooks)
 
 
 def _spread_subset(calls: Sequence[Call], share: float) -> list[Call]:
     """About `share` of the calls, chosen by their contents so that their order does not matter."""
     samples = sum(next((len(x) for x in tensors(call).values() if x.ndim), 1) for call in calls)
     count = min(len(calls), math.ceil(len(calls) * max(share, _LEAST_SAMPLES / max(1, samples))))
-    ranked = sorted(calls, key=_fingerprint)
+    ranked = ordered_by_content(calls)
     return [ranked[(2 * at + 1) * len(calls) // (2 * count)] for at in range(count)]
-
-
-def _fingerprint(call: Call) -> list[float]:
-    """Sums that weigh each value by its position."""
-    flat = (x.flatten().double().nan_to_num(0, 0, 0) for x in tensors(call).values())
-    return [float(x.cumsum(0).sum()) for x in flat]
 
 
 def _row_errors(out: Tensor | None, wanted: Tensor) -> Tensor:

@@ -13,10 +13,8 @@ from sparsefn.base.dtypes import downcast, upcast
 from sparsefn.base.progress import progress
 from sparsefn.base.trees import Leaves
 from sparsefn.models.graph import Operation
-from sparsefn.models.lockstep import ModelVariant
 from sparsefn.models.outputs import main_output
-from sparsefn.models.runner import Load
-from sparsefn.models.tap import Hook
+from sparsefn.models.runner import Runner
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.layerwise import layer_statistics
 from sparsefn.oneshot.structure import UNCHANGED
@@ -48,9 +46,8 @@ def rescale_inputs(
             "norm's weight or a gated product. Leave smoothquant or awq out."
         )
     result = dict(params)
-    layers = layer_statistics(
-        data, {name: goals[name] for name in junctions}, ModelVariant(data.dense), sizes=True
-    )
+    firsts = {name: goals[name] for name in junctions}
+    layers = layer_statistics(data, firsts, data.runner(), sizes=True)
     for first, _, statistics in progress(layers, "Rescaling inputs", len(junctions)):
         readers, sources = junctions[first.name]
         chosen = [replace(goals[name], pattern=None, held=None) for name in readers]
@@ -63,21 +60,18 @@ def rescale_inputs(
             leaf = result[name]
             by_row = leaf.ndim == 2 and not goals[name].layout.transposed
             result[name] = downcast(leaf / (factors[:, None] if by_row else factors), leaf.dtype)
-    load = data.loader(result)
-    if changes_output(data, result, load, {}):
+    rescaled = replace(data, dense=data.loader(result))
+    if changes_output(data, result, rescaled.runner()):
         raise ValueError(
             "rescaling inputs against their weights changes this model's output, so some leaf has "
             "a use that could not be followed. Leave smoothquant or awq out."
         )
-    return result, replace(data, dense=load)
+    return result, rescaled
 
 
-def changes_output(
-    data: Calibration, params: Leaves, load: Load, hooks: Mapping[str, Hook]
-) -> bool:
-    """Whether `load` and `hooks` change the dense model's output by more than `params` round."""
-    before = main_output(data.run(data.calls[0], data.dense, {}))
-    after = main_output(data.run(data.calls[0], load, hooks))
+def changes_output(data: Calibration, params: Leaves, changed: Runner) -> bool:
+    """Whether `changed` differs from the dense model by more than the dtypes of `params` explain."""
+    before, after = (main_output(runner.run(data.calls[0])) for runner in (data.runner(), changed))
     if before is None or after is None:
         return False
     eps = max(torch.finfo(leaf.dtype).eps for leaf in params.values() if leaf.is_floating_point())

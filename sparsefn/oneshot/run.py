@@ -20,7 +20,6 @@ from sparsefn.core.link import Links
 from sparsefn.core.phases import compute_view, enter_contexts, probe_hooks
 from sparsefn.core.transform import Transform
 from sparsefn.models.batches import Call
-from sparsefn.models.lockstep import ModelVariant
 from sparsefn.models.weights import embedding_names, product_names, weights
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.link_hooks import apply_oneshot, require_final_masks, same_tensors
@@ -171,7 +170,7 @@ def _calibrate(
         solver,
         plan.goals,
         dataclasses.replace(data, calls=[*calls, *more]),
-        ModelVariant(load, probe_hooks(edits, params, params, state)[0]),
+        data.runner(load, probe_hooks(edits, params, params, state)[0]),
         _view_factors(links, params, state, plan),
         partly=bool(judged),
     ):
@@ -258,7 +257,7 @@ def _require_same_statistics(links: Links, params: Leaves, state: State, data: C
     for key, link in links.items():
         if link.traits.rescales and link.probes:
             folded = Observer(data, {key: link}, params, state)
-            if changes_output(data, params, folded.load, folded.hooks):
+            if changes_output(data, params, folded.runner):
                 raise ValueError(
                     f"{key} holds other statistics than buffers=. Give it the same ones: "
                     "sf.fold_batch_norm(model, example, buffers=buffers)."

@@ -12,7 +12,7 @@ from sparsefn.base.dtypes import downcast, upcast
 from sparsefn.base.progress import progress
 from sparsefn.base.trees import Leaves, map_tensors
 from sparsefn.formats.format import Grid
-from sparsefn.models.lockstep import ModelVariant
+from sparsefn.models.runner import Runner
 from sparsefn.models.site_selection import require_seen
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.layerwise import layer_statistics
@@ -34,7 +34,7 @@ def solved_layers(
     solver: Solver,
     goals: Mapping[str, Goal],
     data: Calibration,
-    compressed: ModelVariant,
+    compressed: Runner,
     factors: Leaves,
     done: Collection[str] = (),
     partly: bool = False,
@@ -52,7 +52,7 @@ def solved_layers(
     coarse = all(
         goal.sparsity >= 0.25 or (goal.format and goal.format.bits <= 4) for goal in goals.values()
     )
-    compressed = compressed._replace(rough=coarse and solver.evens_rows)
+    compressed = replace(compressed, rough=coarse and solver.evens_rows)
     layers = layer_statistics(
         data,
         goals,

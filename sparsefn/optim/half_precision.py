@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.dtypes import upcast
-from sparsefn.formats.levels import floor_power_of_two
+from sparsefn.formats.float_bits import floor_power_of_two
 
 
 def is_half(leaf: Tensor) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.chunking import CHUNK
-from sparsefn.formats.levels import upper_bits
+from sparsefn.formats.float_bits import upper_bits
 
 _BINS = 2**16
 _PEAK_BINS, _PEAK_SHIFT = 2**10, 21

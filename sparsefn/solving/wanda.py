@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from sparsefn.solving.nearest import round_to_nearest
 from sparsefn.solving.problem import Goal, Solution, Statistics, alive
 
 
@@ -12,8 +11,8 @@ def solve_wanda(weight: Tensor, statistics: Statistics, goal: Goal) -> Solution:
     """Keeps each output's weights of highest `|w| * ||x||`, and updates none of them."""
     weight = goal.holding(weight)
     if goal.pattern is None:
-        return round_to_nearest(weight, goal)
+        return goal.nearest(weight)
     scores = alive(weight, weight * statistics.gram.diagonal(dim1=1, dim2=2).sqrt()[:, None])
     if goal.pattern.cut is None and goal.pattern.keep is None:  # each output loses the same share
         scores = alive(weight, 1 + scores.argsort(dim=2, stable=True).argsort(2).to(scores.dtype))
-    return round_to_nearest(weight, goal, goal.select(scores))
+    return goal.nearest(weight, goal.select(scores))
