@@ -42,6 +42,8 @@ _IMPLIED_TRAITS: dict[Stage, dict[str, Any]] = {
     "optimizer": {"on_gradients": True, "may_optimize": True, "is_optimizer": True},
     "any": {"on_gradients": True, "may_optimize": True},
     "penalty": {"training_only": True},
+    "prune": {"compresses": True},
+    "quantize": {"compresses": True},
 }
 
 _EXTRAS = {

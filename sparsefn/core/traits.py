@@ -29,7 +29,7 @@ class HostSettings:
 class Traits:
     """Facts about a link that its hooks do not show. The defaults are always safe.
 
-    The link's stage switches on those of the first four that it implies.
+    The link's stage switches on those of the first five that it implies.
 
     Attributes:
         on_gradients: it helps to turn gradients into updates, so it is also given the tensors that
@@ -37,6 +37,8 @@ class Traits:
         is_optimizer: it takes gradients and returns steps. Implied by "optimizer".
         may_optimize: it might do that. Implied by "optimizer" and "any".
         training_only: it only shapes the loss, so evaluation leaves it out. Implied by "penalty".
+        compresses: it prunes or quantizes, so `sf.oneshot` raises if only training would do its work.
+            Implied by "prune" and "quantize".
         passes_updates: `update` returns the updates without reading them, and keeps none of its
             arguments. If it takes `viewed`, it reads the weights only from there. `sf.attach` then need
             not copy the weights at each step.
@@ -58,6 +60,7 @@ class Traits:
     is_optimizer: bool = False
     may_optimize: bool = False
     training_only: bool = False
+    compresses: bool = False
     passes_updates: bool = False
     straight_through: bool = False
     rescales: bool = False

@@ -156,7 +156,7 @@ def _require_streamable(links: Links, params: Leaves) -> dict[str, dict[str, Act
                     _refuse(f"{key} prunes {name!r} again")
                 pruned.add(name)
         acts = link.masks or link.view or link.probes or link.context or link.finalize
-        if acts and not targets and not link.traits.training_only:
+        if (acts or link.traits.compresses) and not targets and not link.traits.training_only:
             leaves |= _round_activations(key, link, params, leaves)
         elif link.masks and not any(isinstance(one, MaskTarget) for one in targets.values()):
             _refuse(f"{key} chooses its own masks")

@@ -32,47 +32,54 @@ class HessianAccumulator:
         self.output_drift: Tensor | None = None
 
     def add(self, goal: Goal, weight: Tensor, call: LayerCall, dense: LayerCall | None) -> None:
-        shift = scale = None
+        """Takes in one call of the layer, and the dense model's matching one if there is any."""
+        stream = stream_error = None  # the dense residual stream, and what this one lacks of it
         if dense is not None and call.residual is not None and dense.residual is not None:
             rows = call.input.numel() // weight.shape[2]
             if len(weight) == 1 and call.residual.numel() == rows * weight.shape[1]:
-                scale = upcast(dense.residual).reshape(1, rows, -1)
-                shift = scale - call.residual.reshape(1, rows, -1)
+                stream = upcast(dense.residual).reshape(1, rows, -1)
+                stream_error = stream - call.residual.reshape(1, rows, -1)
         dense_rows = None if dense is None else rows_of(dense, goal)
-        for some, x in rows_of(call, goal):
-            x, difference = (
-                upcast(x),
-                None if dense_rows is None else upcast(next(dense_rows)[1]) - x,
-            )
+        for matrices, x in rows_of(call, goal):
+            x = upcast(x)
+            error = None if dense_rows is None else upcast(next(dense_rows)[1]) - x
             if x.numel() == 0:
                 continue
-            norms = torch.linalg.vector_norm(x, dim=2, keepdim=True)
-            if not (
-                finite := (
-                    norms if difference is None else norms + difference.sum(2, True)
-                ).isfinite()
-            ).all():
-                x, norms, difference, shift = x.where(finite, 0), norms.where(finite, 0), None, None
-                self.rows[some] -= (~finite).sum((1, 2))
+            norms = _row_norms(x)
+            finite = (norms if error is None else norms + error.sum(2, True)).isfinite()
+            if not finite.all():
+                x, norms, error = x.where(finite, 0), norms.where(finite, 0), None
+                stream_error = None
+                self.rows[matrices] -= (~finite).sum((1, 2))
                 self.nonfinite_rows += int((~finite).sum())
-            counted = x * _row_weights(norms, scale) if self.evens_rows else x
-            for start in range(0, x.shape[2], _BAND):  # the lower half mirrors the upper
-                band = slice(start, start + _BAND)
-                self.gram[some, band, start:] += multiply(
-                    counted[:, :, band].mT, x[:, :, start:].contiguous()
-                )
-            self.rows[some] += x.shape[1]
-            if self.sizes is not None:
-                self.sizes[0, some] += x.abs().sum(1)
-                self.sizes[1, some] = self.sizes[1, some].maximum(x.abs().amax(1))
-            if difference is None:
-                continue
-            if shift is None and 2 * weight.shape[1] > weight.shape[2]:
-                self.input_drift = _plus(self.input_drift, multiply_roughly(difference.mT, counted))
-            else:
-                missed = multiply_roughly(difference, weight.mT)
-                missed = missed if shift is None else missed.add_(shift)
-                self.output_drift = _plus(self.output_drift, multiply_roughly(missed.mT, counted))
+            if (
+                error is not None
+            ):  # an outlier that was clipped here is still one in the dense model
+                norms = norms.maximum(_row_norms(error))
+            weighted = x * _row_weights(norms, stream) if self.evens_rows else x
+            self._add_inputs(matrices, x, weighted)
+            if error is not None:
+                self._add_drift(weight, error, stream_error, weighted)
+
+    def _add_inputs(self, matrices: slice, x: Tensor, weighted: Tensor) -> None:
+        for start in range(0, x.shape[2], _BAND):  # the lower half mirrors the upper
+            band, right = slice(start, start + _BAND), x[:, :, start:].contiguous()
+            self.gram[matrices, band, start:] += multiply(weighted[:, :, band].mT, right)
+        self.rows[matrices] += x.shape[1]
+        if self.sizes is not None:
+            self.sizes[0, matrices] += x.abs().sum(1)
+            self.sizes[1, matrices] = self.sizes[1, matrices].maximum(x.abs().amax(1))
+
+    def _add_drift(
+        self, weight: Tensor, error: Tensor, stream_error: Tensor | None, weighted: Tensor
+    ) -> None:
+        """Sums the error of the inputs or that of the outputs, whichever costs less."""
+        if stream_error is None and 2 * weight.shape[1] > weight.shape[2]:
+            self.input_drift = _plus(self.input_drift, multiply_roughly(error.mT, weighted))
+            return
+        missed = multiply_roughly(error, weight.mT)
+        missed = missed if stream_error is None else missed.add_(stream_error)
+        self.output_drift = _plus(self.output_drift, multiply_roughly(missed.mT, weighted))
 
     def statistics(self, weight: Tensor) -> Statistics:
         drift = self.output_drift
@@ -88,12 +95,18 @@ def _row_weights(norms: Tensor, residual: Tensor | None) -> Tensor:
     """How much each row counts. A few tokens of a language model are thousands of times the rest."""
     shares = 1 / (1 + _relative(norms).square() / _CAP)
     if residual is not None:  # the next norm will divide this row's error by as much
-        stream = _relative(torch.linalg.vector_norm(residual, dim=2, keepdim=True))
+        stream = _relative(_row_norms(residual))
         shares = shares.minimum(stream.clamp(min=0.5).pow(-2)).nan_to_num(0.0)
     return shares
 
 
+def _row_norms(rows: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=2, keepdim=True)
+    return norms
+
+
 def _relative(norms: Tensor) -> Tensor:
+    """Each norm over the median of those that are not zero."""
     return norms / norms.where(norms > 0, torch.nan).nanmedian(1, True).values.nan_to_num(1.0)
 
 

@@ -16,7 +16,7 @@ from sparsefn.base.masks import apply_mask, intersect_masks
 from sparsefn.base.trees import Leaves, State
 from sparsefn.base.validation import format_names
 from sparsefn.core.link import Link, Links
-from sparsefn.core.phases import compute_view
+from sparsefn.core.phases import chain_masks, compute_view
 from sparsefn.formats.format import Grid
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.observer import Observer
@@ -101,23 +101,37 @@ def apply_oneshot(
     return {**leaves, **weights}, state
 
 
-def require_final_masks(links: Links, params: Leaves, state: State) -> None:
-    """Raises if a pruner with no `oneshot` hook would choose its masks only in training."""
+def require_oneshot_hooks(links: Links, params: Leaves, state: State) -> None:
+    """Raises if a pruner or a quantizer with no `oneshot` hook would do its work only in training."""
     for key, link in links.items():
-        if link.masks is None or link.oneshot is not None or is_traced():
+        if link.oneshot or not (link.masks or link.traits.compresses) or is_traced():
             continue
-        masks = link.masks(state[key])
-        if all(mask.all() for mask in masks.values()):
-            cause = "its first masks prune nothing"
-        elif link.probes or _update_changes_state(link, params, state[key]):
-            cause = "its updates change its state"
-        else:
-            continue
-        raise ValueError(
-            f"sf.oneshot cannot run {key} on {format_names(masks)}: it has no oneshot hook, and "
-            f"{cause}. Give it oneshot=lambda params, state: ..., which returns the state with its "
-            "final masks."
-        )
+        if cause := _why_training_is_needed(link, params, state[key], chain_masks(links, state)):
+            leaves = f" on {format_names(link.masks(state[key]))}" if link.masks else ""
+            raise ValueError(
+                f"sf.oneshot cannot run {key}{leaves}: it has no oneshot hook, and {cause}. Give it "
+                "oneshot=lambda params, state: ..., which returns the state that training would "
+                "reach, and a masks or a view hook that applies it."
+            )
+
+
+def _why_training_is_needed(link: Link, params: Leaves, state: State, masks: Leaves) -> str | None:
+    if link.masks:
+        if all(mask.all() for mask in link.masks(state).values()):
+            return "its first masks prune nothing"
+        if link.probes or _update_changes_state(link, params, state):
+            return "its updates change its state"
+    elif link.probes:
+        if link.observe or link.asks_for("update", "seen"):
+            return "it observes activations only in training"
+    elif link.view:
+        view = link.call("view", params, state, masks=masks)
+        idle = all(torch.equal(values, params[name]) for name, values in view.items())
+        if idle and _update_changes_state(link, params, state):
+            return "its first view changes nothing"
+    elif not (link.finalize or link.context):
+        return "it acts only on updates"
+    return None
 
 
 def _update_changes_state(link: Link, params: Leaves, state: State) -> bool:

@@ -16,13 +16,15 @@ from sparsefn.base.layout import Layout
 from sparsefn.base.selectors import Selector
 from sparsefn.base.sharding import require_unsharded
 from sparsefn.base.trees import Leaves, State, Tree
+from sparsefn.core.donated import require_not_donated
 from sparsefn.core.link import Links
 from sparsefn.core.phases import compute_view, enter_contexts, probe_hooks
 from sparsefn.core.transform import Transform
 from sparsefn.models.batches import Call
+from sparsefn.models.isolation import run_swapped
 from sparsefn.models.weights import embedding_names, product_names, weights
-from sparsefn.oneshot.calibration import Calibration
-from sparsefn.oneshot.link_hooks import apply_oneshot, require_final_masks, same_tensors
+from sparsefn.oneshot.calibration import Calibration, ordered_by_content
+from sparsefn.oneshot.link_hooks import apply_oneshot, require_oneshot_hooks, same_tensors
 from sparsefn.oneshot.observer import Observer
 from sparsefn.oneshot.problems import (
     Plan,
@@ -89,17 +91,22 @@ def oneshot(
     if solver is not None:
         require_solver(solver)
     own = trees.tensors(params)
+    require_not_donated(own, {})
     given = marked_like({name: leaf.detach() for name, leaf in own.items()}, own)
     buffers = {name: leaf.detach() for name, leaf in trees.tensors(buffers or {}).items()}
-    data, init = None, functools.partial(tx.init, seed=seed, trainable=trainable)
+    folds = {k: link for k, link in tx.links.items() if link.traits.rescales and link.probes}
+    init: Callable[[Leaves], State] = functools.partial(tx.init, seed=seed, trainable=trainable)
+    data = None
     if model is not None and batches is not None:
         require_unsharded(given, "calibration")
         data = Calibration.of(model, batches, {**given, **buffers}, device).shared_by(group)
         init = functools.partial(init, model=model, example=data.calls[0][0] or data.calls[0][1])
+        if buffers and folds:  # they take their statistics from the module
+            init = functools.partial(_while_holding, model, {**given, **buffers}, init)
     elif solver is not None and (isinstance(solver, Rescaling) or solver.solve):
         raise ValueError("a solver needs data: pass model= and batches=, or leave solver= out")
     state = init(given)
-    require_final_masks(tx.links, given, state)
+    require_oneshot_hooks(tx.links, given, state)
 
     if data is None:
         leaves, state = apply_oneshot(tx.links, given, state, None)
@@ -114,7 +121,7 @@ def oneshot(
         # Solvers need every digit.
         with torch.autocast(data.device.type, enabled=False), enter_contexts(contexts, ended, {}):
             if buffers:
-                _require_same_statistics(tx.links, given, state, data)
+                _require_same_statistics(folds, given, state, data)
             leaves, state = _calibrate(tx.links, given, state, data, solver, int(seed))
     state = _reinitialised(tx.links, state, lambda: init(marked_like(leaves, given)))
     return trees.replace(params, marked_like(trees.without_aliasing(leaves, given), given)), state
@@ -236,8 +243,9 @@ def _held_out(
         g.pattern or g.held is not None or not g.format or g.format.bits < 8 for g in goals.values()
     ):
         return calls, ()
-    kept = [call for at, call in enumerate(calls, 1) if at % _HELD_OUT]
-    return kept, calls[_HELD_OUT - 1 :: _HELD_OUT] or calls
+    ordered = ordered_by_content(calls)
+    kept = [call for at, call in enumerate(ordered, 1) if at % _HELD_OUT]
+    return kept, ordered[_HELD_OUT - 1 :: _HELD_OUT] or ordered
 
 
 def _view_factors(links: Links, params: Leaves, state: State, plan: Plan) -> Leaves:
@@ -252,16 +260,21 @@ def _view_factors(links: Links, params: Leaves, state: State, plan: Plan) -> Lea
     return {name: factor for name, factor in factors.items() if factor is not ones[name]}
 
 
-def _require_same_statistics(links: Links, params: Leaves, state: State, data: Calibration) -> None:
+def _while_holding(
+    model: nn.Module, leaves: Leaves, init: Callable[[Leaves], State], params: Leaves
+) -> State:
+    """`init(params)`, with `leaves` in the module in place of its own."""
+    return run_swapped(model, leaves, lambda: init(params))[0]
+
+
+def _require_same_statistics(folds: Links, params: Leaves, state: State, data: Calibration) -> None:
     """Raises if a link has folded other statistics into the weights than the buffers hold."""
-    for key, link in links.items():
-        if link.traits.rescales and link.probes:
-            folded = Observer(data, {key: link}, params, state)
-            if changes_output(data, params, folded.runner):
-                raise ValueError(
-                    f"{key} holds other statistics than buffers=. Give it the same ones: "
-                    "sf.fold_batch_norm(model, example, buffers=buffers)."
-                )
+    for key, link in folds.items():
+        if changes_output(data, params, Observer(data, {key: link}, params, state).runner):
+            raise ValueError(
+                f"{key} holds other statistics than buffers= of sf.oneshot. Give it the same "
+                "ones, or leave its own buffers= out."
+            )
 
 
 def _reinitialised(links: Links, state: State, init: Callable[[], State]) -> State:

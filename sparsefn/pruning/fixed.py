@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from sparsefn.base import trees
 from sparsefn.base.branching import compute_if
 from sparsefn.base.schedules import Number, in_range
 from sparsefn.base.selectors import Selector, select, select_weights
-from sparsefn.base.sharding import shard_like
+from sparsefn.base.sharding import shard_like, sum_over_shards
 from sparsefn.base.trees import Leaves, State, Tree
 from sparsefn.base.validation import describe_mismatch, require_range, require_within
-from sparsefn.core.link import Link, counter
+from sparsefn.core.link import Link, counter, pass_update
 from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform, from_links
 from sparsefn.pruning.measuring import pruned_share
@@ -25,6 +26,7 @@ def keep_zeros(
 ) -> Transform:
     """Keeps the weights that are zero at zero, so that training does not refill a pruned checkpoint.
 
+    A leaf that is wholly zero, such as a new adapter or head, was not pruned, and is left free to train.
     In `sf.oneshot` it gives a solver nothing to refit. Solvers respect its zeros for other links.
 
     Args:
@@ -45,14 +47,14 @@ def keep_zeros(
     require_range(start, end)
 
     def mask_of(name: str, weight: Tensor) -> Tensor:
-        return ~(weight.abs() <= threshold)  # NaN is kept, and stays in sight
+        kept = ~(weight.abs() <= threshold)  # NaN is kept, and stays in sight
+        return kept | (sum_over_shards(torch.sum, [kept]) == 0)
 
     fixed = _fixed(
         "keep_zeros", lambda params, earlier: select_weights(where, params, earlier), mask_of
     )
-    link = replace(
-        fixed, problem=lambda params, state: {}
-    )  # nothing is lost, so nothing is refitted
+    # Nothing is lost, so a solver has nothing to refit.
+    link = replace(fixed, problem=lambda params, state: {})
     if (start, end) != (0, None):
         link = _timed(link, mask_of, start, end)
     return from_links({link.name: link})
@@ -133,7 +135,7 @@ def _fixed(
 
     return Link(
         init,
-        lambda updates, state, params: (updates, state),
+        pass_update,
         name=name,
         stage="prune",
         traits=Traits(passes_updates=True),

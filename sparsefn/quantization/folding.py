@@ -69,7 +69,8 @@ def fold_batch_norm(
         example: one batch for that run.
         freeze: the applied updates after which the statistics stand still, and serve in training too.
         buffers: the statistics to start from. By default they are the module's at `tx.init`, which
-            raises if its parameters were trained apart from the module.
+            raises if its parameters were trained apart from the module, or else the `buffers` of a
+            calibrating `sf.oneshot`.
 
     Returns:
         A transform, to chain before `sf.quantize`.

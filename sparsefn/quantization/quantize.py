@@ -42,7 +42,8 @@ def quantize(
             `sf.quantize_activations`, with the options below.
         dynamic: work out the scale of an input at each call, for the whole "tensor" or for each
             "token". By default inputs have static scales.
-        scales: one of `sf.scales`. By default min-max, or least squares for ternary weights.
+        scales: one of `sf.scales`. By default weights take min-max, or least squares if they are
+            ternary, and inputs take the default of `sf.quantize_activations`.
         start: the applied updates before rounding begins.
         freeze: the applied updates after which scales no longer change.
 
@@ -94,8 +95,9 @@ def quantize_activations(
             need `tx.init(params, model=model, example=batch)`.
         dynamic: work out a scale at each call, for the whole "tensor" or for each "token". A format
             with groups is always dynamic.
-        scales: one of `sf.scales`. By default, training takes min-max from 8 bits and least squares
-            below; calibration tries several, and keeps what changes the model's output least.
+        scales: one of `sf.scales`. By default, calibration tries several ranges and keeps the one
+            that changes the model's output least, and training follows each step's range but not a
+            lone spike. See docs/activations.md#how-ranges-are-chosen.
         start: the applied updates before rounding begins. Ranges are observed from the first.
         freeze: the applied updates after which scales no longer change.
 

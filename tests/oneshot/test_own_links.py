@@ -104,6 +104,23 @@ def counting(updates, state, params):
     return updates, {**state, "step": state["step"] + 1}
 
 
+def halving(updates, state, params):
+    kept = larger_half(params)["mask"]["weight"]
+    return {**updates, "weight": updates["weight"].where(kept, -params["weight"])}, state
+
+
+def late_rounder(start):
+    def view(params, state):
+        return {"weight": params["weight"].where(state["step"] < start, params["weight"].sign())}
+
+    return link(lambda params: {"step": torch.tensor(0)}, counting, stage="quantize", view=view)
+
+
+def test_a_view_that_acts_from_the_start_needs_no_oneshot_hook(layer):
+    small = sf.dense(compressed(layer, late_rounder(0)))
+    assert_same(small["weight"], layer[0].weight.detach().sign())
+
+
 @pytest.mark.parametrize("calibrated", [False, True])
 @pytest.mark.parametrize(
     ("own", "message"),
@@ -116,6 +133,12 @@ def counting(updates, state, params):
             "no oneshot hook, and its updates change its state",
         ),
         (pruner(problem=half, oneshot=lambda params, state: state), "prunes 0.0% where 50.0%"),
+        (link(update=halving, stage="prune"), "no oneshot hook, and it acts only on updates"),
+        (late_rounder(5), "no oneshot hook, and its first view changes nothing"),
+        (
+            link(stage="quantize", probes=lambda *_: {}, observe=lambda state, seen: state),
+            "no oneshot hook, and it observes activations only in training",
+        ),
         (link(problem=half), "gives no mask"),
         (link(problem=lambda *_: {"weight": sf.GridTarget(INT4)}), "no view"),
         (link(problem=lambda *_: {"weight": 0.5}), "must return a dict"),
@@ -251,11 +274,25 @@ def test_calibration_runs_on_the_given_buffers(solver, activations):
     assert_same(found, sf.oneshot(tx, sf.params(model), model=trained, **options))
 
 
+def test_folding_takes_the_given_buffers_with_weights_that_were_trained_apart():
+    model, trained, batches = with_other_statistics()
+    for leaf in trained.parameters():
+        leaf.data.normal_()
+    before, params = copy.deepcopy(model.state_dict()), sf.params(trained)
+    tx = sf.chain(sf.adamw(0.1), sf.fold_batch_norm(model, batches[0]))
+    result = sf.oneshot(tx, params, model=model, batches=batches, buffers=sf.buffers(trained))
+    small = sf.dense(sf.finalize(tx, *result, buffers=sf.buffers(trained)))
+    assert_same(model.state_dict(), before)
+    expected = trained.eval()(batches[0]).detach()
+    assert_near(sf.call(model.eval(), small, {}, batches[0])[0], expected, 1e-3)
+
+
 def test_folding_other_statistics_than_the_given_buffers_is_refused():
     model, trained, batches = with_other_statistics()
     data = {"model": model, "batches": batches, "buffers": sf.buffers(trained)}
+    tx = sf.fold_batch_norm(model, batches[0], buffers=sf.buffers(model))
     with pytest.raises(ValueError, match="holds other statistics than buffers="):
-        sf.oneshot(sf.fold_batch_norm(model, batches[0]), sf.params(model), **data)
+        sf.oneshot(tx, sf.params(model), **data)
     tx = sf.fold_batch_norm(model, batches[0], buffers=data["buffers"])
     state = sf.oneshot(tx, sf.params(model), **data)[1]
     assert_same(state["fold_batch_norm"]["layers"]["0.weight"]["mean"], trained[1].running_mean)

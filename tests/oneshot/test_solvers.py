@@ -232,6 +232,34 @@ def test_inputs_that_are_all_zero_infinite_or_huge_leave_the_weight_near_itself(
     assert (small["weight"].dense() - model.weight).norm() < 0.6 * model.weight.norm()
 
 
+def mlp():
+    return nn.Sequential(
+        nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 8)
+    )
+
+
+@pytest.mark.parametrize("outlier", [-1e4, 1e12, 1e30])
+@pytest.mark.parametrize("format", [INT4, INT8], ids=str)
+def test_the_default_solver_does_not_fit_the_row_of_an_outlier(format, outlier):
+    model, clean, x = mlp(), torch.randn(256, 16), torch.randn(512, 16)
+    tx, stray = sf.quantize(sf.weights(model), format, activations=INT8), clean.clone()
+    stray[70, 3] = outlier
+
+    def distance(rows):
+        params, state = sf.oneshot(tx, sf.params(model), model=model, batches=rows.split(64))
+        out = tx.apply(lambda params: sf.call(model, params, {}, x)[0], state)(params)
+        return (out - model(x)).norm()
+
+    assert distance(stray) < 1.3 * distance(clean)
+
+
+def test_the_batches_that_are_held_out_do_not_depend_on_their_order():
+    model, batches = mlp(), correlated(8 * 32, 16).split(32)
+    tx = sf.quantize(sf.weights(model), INT8, activations=F.integer(4))
+    first, second = (solved(model, some, None, tx) for some in (batches, batches[::-1]))
+    assert_same(sf.dense(first), sf.dense(second))
+
+
 @pytest.mark.parametrize(
     "solver", [S.refit(), S.refit("thorough"), S.gptq()], ids=lambda solver: solver.name
 )

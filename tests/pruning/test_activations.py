@@ -164,3 +164,12 @@ def test_another_sparsity_chooses_new_masks():
         sf.finalize(second, params, state)
     small = sf.finalize(second, *train(second, 1, params, state))
     assert small["fc2.weight"].activations["input"].mask.sum() == 8
+
+
+@pytest.mark.parametrize("outlier", [-1e5, 1e30])
+def test_one_outlier_in_calibration_does_not_decide_which_features_stay(outlier):
+    model, x = nn.Linear(8, 2), torch.randn(128, 8) * torch.tensor([0.1, 1.0]).repeat(4)
+    x[5, 0] = outlier
+    tx = sf.prune_activations("weight", 0.5)
+    small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model), model=model, batches=[x]))
+    assert small["weight"].activations["input"].mask.tolist() == [False, True] * 4

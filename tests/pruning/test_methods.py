@@ -124,6 +124,18 @@ def test_keep_zeros_holds_what_a_checkpoint_has():
         assert not torch.equal(params[name], start[name])
 
 
+@pytest.mark.parametrize("start", [0, 1])
+def test_keep_zeros_lets_a_leaf_that_starts_at_zero_train(start):
+    params = {"head": torch.zeros(2, 2), "body": torch.eye(2)}
+    tx = sf.chain(sf.sgd(1.0), sf.keep_zeros("*", start=start))
+    state = tx.init(params)
+    for size in (0.0, 0.5):
+        grads = {name: torch.full_like(leaf, size) for name, leaf in params.items()}
+        updates, state = tx.update(grads, state, params)
+        params = sf.apply_updates(params, updates)
+    assert_same(params, {"head": torch.full((2, 2), -0.5), "body": torch.eye(2) / 2})
+
+
 def test_a_mask_from_a_threshold_or_as_given():
     params = {"w": torch.tensor([[0.1, -0.5], [2.0, -0.7]])}
     assert (sf.oneshot(sf.keep_zeros("w", 0.5), params)[0]["w"] != 0).tolist() == [[0, 0], [1, 1]]

@@ -12,7 +12,15 @@ from tests.contract.laws import through_a_file
 from tests.support import INT8, assert_near, assert_same, hand_written
 
 UINT8 = sf.formats.integer(8, symmetric=False)
-each_model = pytest.mark.parametrize("name", MODELS)
+
+
+def slow_except(quick, cases):
+    return [
+        pytest.param(*case, marks=[] if case[0] == quick else pytest.mark.slow) for case in cases
+    ]
+
+
+each_model = pytest.mark.parametrize("name", slow_except("gpt2", [(name,) for name in MODELS]))
 
 
 def calibrated(name):
@@ -47,16 +55,19 @@ def test_it_is_close_to_float_and_ships_bit_for_bit(name):
 
 @pytest.mark.parametrize(
     ("name", "adds", "products"),
-    [
-        ("gpt2", 4, 4),
-        ("llama", 4, 4),
-        ("mixtral", 4, 4),
-        ("bert", 4, 4),
-        ("t5", 5, 6),
-        ("vit", 4, 4),
-        ("resnet", 2, 0),
-        ("transformer", 5, 6),
-    ],
+    slow_except(
+        "gpt2",
+        [
+            ("gpt2", 4, 4),
+            ("llama", 4, 4),
+            ("mixtral", 4, 4),
+            ("bert", 4, 4),
+            ("t5", 5, 6),
+            ("vit", 4, 4),
+            ("resnet", 2, 0),
+            ("transformer", 5, 6),
+        ],
+    ),
 )
 def test_just_the_residual_adds_and_attention_products_are_found(name, adds, products):
     sites = calibrated(name)[3]["quantize_activations"]["sites"]
@@ -90,6 +101,7 @@ def test_a_sweep_equals_its_members(name):
     assert_near(swept, torch.stack(alone), 1e-3)
 
 
+@pytest.mark.slow
 @each_model
 def test_a_step_is_one_graph_and_sees_the_same_sites(name):
     _, tx, params, state, forward, batch = calibrated(name)

@@ -64,6 +64,7 @@ def test_what_was_donated_is_refused_everywhere(tx, steps_before):
         lambda: step(old_params, state, *batch()),
         lambda: step(params, old_state, *batch()),
         lambda: tx.init(dict(old_params)),
+        lambda: sf.oneshot(tx, old_params),
         lambda: tx.view(old_params, state),
         lambda: sf.finalize(tx, old_params, state, partial=True),
     ):

@@ -26,6 +26,7 @@ from sparsefn.pruning.prune import prune
 _CUBIC = ramps.cubic()
 # The importance of a unit that has only been zero. Zero itself is for one that was never seen.
 _FLOOR = 1e-30
+_CAP = 10
 
 
 class _WeightPruner(NamedTuple):
@@ -52,7 +53,8 @@ def prune_activations(
     A unit's importance is a moving average of its magnitude:
     `importance = decay * importance + (1 - decay) * mean(|x|)`. Masks follow the schedule of
     `sf.prune`. An activation that has shown only zeros when masks are chosen cannot be ranked, and
-    stays whole. The masks' shapes come from `tx.init(params, model=model, example=batch)`.
+    stays whole. In `sf.oneshot`, no sample counts for more than ten typical ones of its batch.
+    The masks' shapes come from `tx.init(params, model=model, example=batch)`.
 
     Args:
         where: the layers whose activations are pruned, usually `sf.weights(model)`.
@@ -166,7 +168,8 @@ def prune_activations(
         }
 
     def oneshot(params: Leaves, state: State, observe: Callable[..., Leaves]) -> State:
-        seen = observe(probes(params, state), torch.add)
+        robust = {s: functools.partial(_robust_probe, p) for s, p in probes(params, state).items()}
+        seen = observe(robust, torch.add)
         unseen = [site for site in state["pending"] if site not in seen or not seen[site][1].any()]
         require_seen(unseen, params, "Calibrate on batches that reach them")
         importance = {site: _mean(seen[site]) for site in state["pending"]}
@@ -232,6 +235,16 @@ def _probe(site: str, mask: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     total = values.detach().abs().nan_to_num(marker, marker).float().sum_to_size(mask.shape)
     count = (total >= 0).float() * (values.numel() // mask.numel())
     return Activation(mask)(values), torch.stack([total.clamp(min=0), count])
+
+
+def _robust_probe(probe: Probe, values: Tensor) -> tuple[Tensor, Tensor | None]:
+    """`probe`, where no sample of the batch counts for more than `_CAP` typical ones."""
+    if values.ndim < 2 or values.numel() == 0:
+        return probe(values)
+    totals = values.abs().nan_to_num(0.0, 0.0).flatten(1).sum(1, dtype=torch.float32)
+    limit = _CAP * totals.where(totals > 0, torch.nan).nanmedian()
+    shares = torch.where(totals > limit, limit / totals, 1.0).view(-1, *[1] * (values.ndim - 1))
+    return probe(values)[0], probe((values * shares).to(values.dtype))[1]
 
 
 def _mean(sums: Tensor) -> Tensor:
