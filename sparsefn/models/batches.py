@@ -7,6 +7,7 @@ not even inside attention or a mixture of experts.
 from __future__ import annotations
 
 import inspect
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -132,7 +133,9 @@ def calls_of(model: nn.Module, batches: Iterable[Any]) -> list[Call]:
         for row in _rows(named, masks, size):
             outline = [(k, v[0].shape if isinstance(v, list) else id(v[0])) for k, v in row.items()]
             alike.setdefault(tuple(outline), []).append(row)
-    for rows in alike.values():
+    # In an order that does not depend on that of the batches.
+    groups = [sorted(rows, key=_checksum) for rows in alike.values()]
+    for rows in sorted(groups, key=lambda rows: _checksum(rows[0])):
         calls += [((), _stacked(rows[at : at + most])) for at in range(0, len(rows), most)]
     if not calls:
         raise ValueError("batches is empty, or all padding. Pass at least one batch of real data.")
@@ -166,7 +169,19 @@ def _padded(model: nn.Module, named: dict[str, Any]) -> dict[str, Tensor]:
         ]
         if set(along) - set(huggingface.ATTENTION_MASKS):
             found |= dict.fromkeys(along, mask.bool())
-    return found
+    return found or _key_padding(model, tensors)
+
+
+def _key_padding(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`_padded` for one of torch's masks, where the batch is first and all inputs run along the mask."""
+    names = [key for key in tensors if key.endswith("key_padding_mask")]
+    if len(names) != 1 or not all(getattr(m, "batch_first", True) for m in model.modules()):
+        return {}
+    mask = tensors[names[0]]
+    padding = mask if mask.dtype == torch.bool else mask.isneginf()
+    others = [key for key in tensors if key != names[0]]
+    is_plain = all(tensors[key].shape[:2] == mask.shape and "mask" not in key for key in others)
+    return dict.fromkeys(tensors, ~padding) if others and is_plain and padding.any() else {}
 
 
 def _rows(named: dict[str, Any], masks: dict[str, Tensor], size: int) -> Iterator[dict[str, Any]]:
@@ -179,6 +194,11 @@ def _rows(named: dict[str, Any], masks: dict[str, Tensor], size: int) -> Iterato
                 else (value,)
                 for key, value in named.items()
             }
+
+
+def _checksum(row: dict[str, Any]) -> list[int]:
+    parts = [value[0].detach().cpu() for value in row.values() if isinstance(value, list)]
+    return [zlib.crc32(x.contiguous().flatten().view(torch.uint8).numpy().tobytes()) for x in parts]
 
 
 def _stacked(rows: list[dict[str, Any]]) -> dict[str, Any]:

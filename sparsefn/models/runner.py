@@ -17,14 +17,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsefn.base.trees import Leaves, Tree, child_name, map_tensors, tensors
+from sparsefn.base.trees import replace as replace_leaves
 from sparsefn.formats.compressed import dense
 from sparsefn.models import huggingface
 from sparsefn.models.batch_norm import require_statistics
 from sparsefn.models.batches import Call
 from sparsefn.models.isolation import own_tensors, require_own_names, run_in_eval_mode, run_swapped
 from sparsefn.models.layer_call import WEIGHT_VIEWS, LayerCall, decode_call
+from sparsefn.models.parametrized import is_source
 from sparsefn.models.sites import activation_hooks
 from sparsefn.models.tap import Hook, Tap, Trace, tensors_in
+from sparsefn.models.weight_norm import fill_empty_slices
 from sparsefn.torch_compat.modules import TENSOR_TABLES, uncompiled
 
 T = TypeVar("T")
@@ -54,7 +57,8 @@ def apply(fn: Callable[..., T], tree: Tree) -> Callable[..., T]:
     torch.Size([3, 2])
     """
     params = dense(tree)
-    weights = tensors(params)
+    weights = fill_empty_slices(tensors(params))
+    params = replace_leaves(params, weights)
     hooks = activation_hooks(tree)
 
     def run(*args: Any, **kwargs: Any) -> T:
@@ -88,7 +92,7 @@ def call(
     >>> int(buffers["num_batches_tracked"]), int(model.num_batches_tracked)
     (1, 0)
     """
-    given = {**tensors(params), **{name: leaf.clone() for name, leaf in buffers.items()}}
+    given = fill_empty_slices(tensors(params)) | {name: x.clone() for name, x in buffers.items()}
     if torch.compiler.is_dynamo_compiling():
         # At a graph break inside a loop, the compiler gives up on this frame and the other branch
         # runs. Outside one, it would swap the tensors for real, unseen by other threads' turns.
@@ -219,7 +223,8 @@ class _LoadingMode(TorchFunctionMode):
         self.runner, self.watched, self.pause = runner, watched, pause
         model = runner.model
         self.names = {leaf: n for n, leaf in (*model.named_parameters(), *model.named_buffers())}
-        # For each view of a watched leaf: the leaf's name, its storage's address and its offset.
+        # For each view of a watched leaf: the leaf's name, its storage's address and its offset, and
+        # what a parametrization has multiplied it by, or None.
         self.views: Any = WeakIdKeyDictionary()
 
     def __torch_function__(
@@ -234,10 +239,22 @@ class _LoadingMode(TorchFunctionMode):
                 self._pause_at(layer.flipped())
             return layer.run_fast(self.runner.rough)
         out = func(*given, **kwargs)
+        if (
+            getattr(func, "__name__", "") == "_weight_norm"
+        ):  # a slice that is pruned whole gives 0 / 0
+            out = out.where(given[0] != 0, 0)
         is_view = getattr(func, "__name__", "") in WEIGHT_VIEWS
         if is_view and given and isinstance(given[0], Tensor) and given[0] in self.views:
             for piece in tensors_in([out]):
                 self.views[piece] = self.views[given[0]]
+        elif self.watched:
+            for operand in tensors_in(given):
+                name, _, _, factor = self.views.get(operand, (None,) * 4)
+                if is_source(name, operand, out):
+                    factor = (out / operand).where(operand != 0, 0) * (
+                        1 if factor is None else factor
+                    )
+                    self.views[out] = name, out.untyped_storage().data_ptr(), 0, factor
         return out
 
     def _load(self, name: str) -> Tensor:
@@ -252,18 +269,18 @@ class _LoadingMode(TorchFunctionMode):
             return value
         leaf = self._load(name)
         if name in self.watched:
-            self.views[leaf] = name, leaf.untyped_storage().data_ptr(), leaf.storage_offset()
+            self.views[leaf] = name, leaf.untyped_storage().data_ptr(), leaf.storage_offset(), None
         return leaf
 
     def _pause_at(self, layer: LayerCall) -> None:
         """Afterwards the leaf may have been solved, and the call gets the same view of the new one."""
         old = layer.weight
-        name, address, start = self.views[old]
+        name, address, start, factor = self.views[old]
         is_view = old.untyped_storage().data_ptr() == address
         offset = int(old.storage_offset() - start) if is_view else None
         if self.pause is not None:
             self.pause(layer._replace(name=name, offset=offset))
-        leaf = self._load(name)
+        leaf = self._load(name) if factor is None else self._load(name) * factor
         if leaf.untyped_storage().data_ptr() != address:
             view = leaf.as_strided(old.shape, old.stride(), leaf.storage_offset() + (offset or 0))
             layer.args[layer.weight_at] = view.to(old.dtype)

@@ -149,6 +149,6 @@ def require_seen(unseen: Sequence[str], weights: Container[str], fix: str) -> No
     if unseen:
         raise ValueError(
             f"the activations of {format_names(unseen)} were never seen: those layers did not run, got "
-            f"only zeros, or are no linear or convolution layers. {fix}, or leave them out with "
+            f"no rows or only NaN, or are no linear or convolution layers. {fix}, or leave them out with "
             f"sf.weights(model, exclude={split_site(unseen[0], weights)[0]!r})."
         )

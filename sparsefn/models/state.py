@@ -11,19 +11,32 @@ import torch
 from torch import Tensor, nn
 
 from sparsefn.base.frozen import marked_like
-from sparsefn.base.sharding import gather_full, shard_like
+from sparsefn.base.sharding import gather_full, is_sharded, shard_like
 from sparsefn.base.trees import Leaves, Tree, named
 from sparsefn.base.validation import describe_mismatch, format_names
 from sparsefn.formats.compressed import Compressed, dense
 from sparsefn.models.attached import AFTER_COPY, reworking
 from sparsefn.models.batch_norm import require_statistics
+from sparsefn.models.isolation import own_tensors
+from sparsefn.models.parametrized import (
+    parametrized_weights,
+    real_weight,
+    weight_name,
+    with_real_values,
+)
+from sparsefn.models.weight_norm import fill_empty_slices, fold_norms, norm_names
 from sparsefn.torch_compat.memory import storage_id
+from sparsefn.torch_compat.modules import cached_weights
+from sparsefn.torch_compat.parametrizations import replace_with_parameter
 
 M = TypeVar("M", bound=nn.Module)
 
 
 def params(model: nn.Module) -> Leaves:
     """Copies a model's parameters into a dict, the tree that transforms work on.
+
+    Under weight norm, spectral norm or `torch.nn.utils.prune`, the tensor that a layer rescales or masks
+    is given the values of the real weight. The model computes the same from it.
 
     Args:
         model: any module. It is not changed, and shares no memory with the result.
@@ -36,7 +49,23 @@ def params(model: nn.Module) -> Leaves:
     ['weight', 'bias']
     """
     own: Leaves = dict(model.named_parameters())
-    return marked_like({name: leaf.detach().clone() for name, leaf in own.items()}, own)
+    leaves = {name: leaf.detach().clone() for name, leaf in own.items()}
+    for name, found in parametrized_weights(model).items():
+        if name not in own or own[name].is_meta or is_sharded(own[name]):
+            continue
+        if found.kind == "weight_norm":
+            pair = [name.removesuffix(found.sources[-1]) + key for key in found.sources]
+            leaves |= fold_norms({key: leaves[key] for key in pair if key in leaves})
+        elif found.kind in ("prune", "spectral_norm") and _holders(model, own[name]) == 1:
+            weight = real_weight(found, {})
+            # Before its first step, the older spectral norm divides by a random number.
+            if found.kind == "prune" or weight.square().sum() <= 2 * min(weight.flatten(1).shape):
+                leaves[name] = weight
+    return marked_like(leaves, own)
+
+
+def _holders(model: nn.Module, leaf: Tensor) -> int:
+    return sum(own is leaf for m in model.modules() for own in m.parameters(recurse=False))
 
 
 def buffers(model: nn.Module) -> Leaves:
@@ -89,8 +118,18 @@ def load_into(model: nn.Module, tree: Tree) -> None:
         )
     with torch.no_grad():
         _require_agreement_on_shared_memory(filled, given)
+        given |= _runnable_norms(given, slots)
         for slot, name in filled.items():
             slot.copy_(shard_like(gather_full(dense(given[name])), slot))
+    for found in parametrized_weights(model).values():
+        if found.key in cached_weights(found.layer):  # its hook renews it only at the next call
+            setattr(found.layer, found.key, real_weight(found, {}))
+
+
+def _runnable_norms(given: dict[str, Any], slots: Leaves) -> Leaves:
+    """The leaves of weight norms as dense tensors, from which the layer computes no NaN."""
+    names = [name for pair in norm_names(slots).items() for name in pair if name in given]
+    return fill_empty_slices({name: gather_full(dense(given[name])) for name in names})
 
 
 def by_own_name(model: nn.Module, tree: Tree, *, will_run: bool = True) -> dict[str, Any]:
@@ -118,11 +157,44 @@ def copy_with(model: M, leaves: Leaves) -> M:
         if name in leaves
     }
     swapped |= {id(slot): leaves[name] for name, slot in model.named_buffers() if name in leaves}
+    for (
+        module
+    ) in model.modules():  # a weight that a hook computed has a graph, and cannot be copied
+        cached = [x for x in cached_weights(module).values() if isinstance(x, Tensor)]
+        swapped |= {id(weight): weight.detach() for weight in cached}
     steps: list[Callable[[], None]] = []
     copied = copy.deepcopy(model, {**swapped, AFTER_COPY: steps})
     for step in steps:
         step()
     return copied
+
+
+def without_parametrizations(
+    model: M, tree: Tree, *, keep_weight_norm: bool = False
+) -> tuple[M, Tree]:
+    """An equivalent model and tree for export, in which each layer holds its real weight as a parameter.
+
+    If no layer computes its weight, they are `model` and `tree` themselves.
+    """
+    if not parametrized_weights(model):
+        return model, tree
+    leaves = by_own_name(model, tree)
+    runnable = leaves | _runnable_norms(leaves, _slots(model))
+    plain = copy_with(model, {name: leaf.detach() for name, leaf in model.named_parameters()})
+    first_name = {leaf: name for name, leaf in (*plain.named_parameters(), *plain.named_buffers())}
+    for name, found in parametrized_weights(plain).items():
+        own = (*found.layer.named_parameters(), *found.layer.named_buffers())
+        sources = {key: first_name[leaf] for key, leaf in own if first_name.get(leaf) in leaves}
+        if keep_weight_norm and found.kind == "weight_norm":
+            leaves |= {n: runnable[n] for n in sources.values()}
+            continue
+        weight = real_weight(found, {key: dense(runnable[n]) for key, n in sources.items()})
+        source = leaves[sources[found.sources[-1]]]
+        leaves[weight_name(name, found)] = with_real_values(name, source, weight)
+        replace_with_parameter(found, weight)
+    left = own_tensors(plain)
+    kept = {first_name.get(leaf): name for name, leaf in left.items()} | {n: n for n in left}
+    return plain, {kept[name]: leaf for name, leaf in leaves.items() if name in kept}
 
 
 def _require_no_activations(leaves: dict[str, Any]) -> None:

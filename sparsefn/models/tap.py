@@ -1,8 +1,8 @@
 """Reaching activations without touching the model.
 
 While a function runs under the tap, each activation whose site has a hook is passed through it. A
-layer is known by the identity of its weight, through casts, views and slices. An operation with no
-weight is known by the last layer that its operands came through.
+layer is known by the identity of its weight, through casts, views, slices and parametrizations. An
+operation with no weight is known by the last layer that its operands came through.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from sparsefn.base.validation import format_names
 from sparsefn.models import attention
 from sparsefn.models.attached import running_on
 from sparsefn.models.layer_call import PRODUCTS, WEIGHT_VIEWS, LayerCall, decode_call
+from sparsefn.models.parametrized import is_source
 from sparsefn.models.sites import split_site
 
 T = TypeVar("T")
@@ -140,6 +141,8 @@ class Tap(TorchFunctionMode):
         if operation in WEIGHT_VIEWS or (perturbed and out.shape == operands[0].shape):
             for piece in tensors_in([out]) if first is not None else ():
                 self.names[piece] = first
+        elif sources := [x for x in operands if is_source(self.names.get(x), x, out)]:
+            self.names[out] = self.names[sources[0]]
         elif tensors_in([out]) and (len(operands) > 1 or _reworks(operation, operands[0], out)):
             for operand in operands:
                 if (name := self.names.get(operand)) in self.owners:

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from torch import Tensor, nn
 
 from sparsefn.base.layout import Layout
 from sparsefn.base.selectors import Selector, Weights, is_matrix, select
+from sparsefn.base.trees import child_name
 from sparsefn.base.validation import format_names
-from sparsefn.models import huggingface
+from sparsefn.models import huggingface, peft
+from sparsefn.models.parametrized import only_rescales, parametrized_weights, weight_name
+from sparsefn.torch_compat.parametrizations import parametrizations_of
 
 _PLAIN = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -20,28 +27,37 @@ def weights(
 ) -> Weights:
     """Selects the weights of a model's linear, convolution and attention layers.
 
+    Where a layer computes its weight, as under weight norm, spectral norm or `torch.nn.utils.prune`,
+    the parameter that it rescales or masks is selected. It answers to the weight's name too.
+
     Args:
         model: the module whose layers are searched.
         include: take only the weights that match. Embeddings, weights tied to them, a language
-            model's output head and matrices of unknown layers come only this way.
+            model's output head, PEFT's adapters and the matrices of other layers, such as recurrent
+            ones, come only this way.
         exclude: leave out the weights that match. A tied weight answers to any of its names.
 
     Returns:
         A selector for `sf.prune`, `sf.quantize` and others. It maps each weight's name to its
         `sf.Layout`, which says which axes are the layer's outputs and inputs.
 
+    Raises:
+        ValueError: if a selected layer's parametrization cannot keep zeros or levels.
+
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
     >>> list(sf.weights(model, exclude="1.*"))
     ['0.weight']
     """
-    aliases: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    aliases = {name: slot.leaf for slot in weight_slots(model) for name in slot.names}
+    aliases |= dict(model.named_parameters(remove_duplicate=False))
     layouts, on_request = _known_layouts(model)
 
     def matched(where: Selector, matrices: bool) -> set[Tensor]:
         return {aliases[name] for name in select(where, aliases, matrices=matrices)}
 
     excluded = matched(exclude, matrices=False) if exclude else set()
-    left = {n: p for n, p in model.named_parameters() if is_matrix(p) and p not in excluded}
+    everything = all_weights(model)
+    left = {name: aliases[name] for name in everything if aliases[name] not in excluded}
     if include is None:
         left = {name: leaf for name, leaf in left.items() if leaf not in on_request}
         chosen = {name: leaf for name, leaf in left.items() if leaf in layouts}
@@ -61,15 +77,73 @@ def weights(
             f"no weights of {type(model).__name__} are selected. Embeddings and output heads need "
             "include=; check too that exclude= does not cover everything."
         )
-    tables = embedding_names(model)
+    require_compressible(model, chosen)
+    return Weights({name: everything[name] for name in chosen})
+
+
+class WeightSlot(NamedTuple):
+    """The parameter that is, or stands for, the attribute `key` of `layer`, and the names it answers to."""
+
+    layer: nn.Module
+    key: str
+    leaf: Tensor
+    names: list[str]
+
+
+def weight_slots(model: nn.Module) -> list[WeightSlot]:
+    """Each parameter at each place that holds it. Of a parametrization's, only the source is listed."""
+    slots = []
+    inner: tuple[str, ...] = ()  # the modules that make up parametrizations
+    for path, layer in model.named_modules(remove_duplicate=False):
+        own = {key: key for key, _ in layer.named_parameters(recurse=False, remove_duplicate=False)}
+        for found in parametrizations_of(layer):
+            own = {key: name for key, name in own.items() if key not in found.sources}
+            own[found.key] = found.sources[-1]
+            inner += (child_name(path, f"parametrizations.{found.key}."),)
+        for key, name in own.items() if not f"{path}.".startswith(inner) else ():
+            leaf, plain = operator.attrgetter(name)(layer), child_name(path, key)
+            if nn.parameter.is_lazy(leaf):
+                raise ValueError(
+                    f"{plain!r} is lazy, and has no shape yet. Run the model once first."
+                )
+            names = [child_name(path, name), plain, peft.unwrapped_name(plain)]
+            slots.append(WeightSlot(layer, key, leaf, names))
+    return slots
+
+
+def all_weights(model: nn.Module) -> Weights:
+    """The layout of every matrix in `model`, whether or not it can be compressed."""
+    layouts, tables = _known_layouts(model)[0], embedding_names(model)
+    matrices = {slot.leaf for slot in weight_slots(model) if is_matrix(slot.leaf)}
     return Weights(
-        {name: layouts.get(leaf, Layout(lookup=name in tables)) for name, leaf in chosen.items()}
+        {
+            name: layouts.get(leaf, Layout(lookup=name in tables))
+            for name, leaf in model.named_parameters()
+            if leaf in matrices
+        }
     )
+
+
+def require_compressible(model: nn.Module, names: Iterable[str]) -> None:
+    """Raises if a layer would turn the zeros and levels of one of these leaves into other values."""
+    parametrized = parametrized_weights(model)
+    for name in names:
+        if name in parametrized and not only_rescales(found := parametrized[name]):
+            weight = weight_name(name, found)
+            raise ValueError(
+                f"{weight!r} is computed by {found.kind}, which keeps neither zeros nor levels. Call "
+                f"torch.nn.utils.parametrize.remove_parametrizations(layer, {found.key!r}) first, or "
+                f"leave it out with exclude={weight!r}."
+            )
 
 
 def embedding_names(model: nn.Module) -> set[str]:
     """The weights whose rows are looked up, also where a head is tied to them."""
-    tables = {module.weight for module in model.modules() if isinstance(module, _EMBEDDINGS)}
+    tables = {
+        s.leaf
+        for s in weight_slots(model)
+        if isinstance(s.layer, _EMBEDDINGS) and s.key == "weight"
+    }
     return {name for name, leaf in model.named_parameters() if leaf in tables}
 
 
@@ -82,16 +156,15 @@ def product_names(model: nn.Module) -> set[str]:
 def _known_layouts(model: nn.Module) -> tuple[dict[Tensor, Layout], set[Tensor]]:
     """The layouts of known weights, and the parameters that are left alone by default."""
     layouts: dict[Tensor, Layout] = {}
-    on_request: set[Tensor] = set()
+    on_request = peft.adapter_parameters(model)
     for path, module in model.named_modules():
-        if isinstance(module, _EMBEDDINGS + _NORMS):
-            on_request.update(module.parameters(recurse=False))
         on_request.update(huggingface.head_parameters(path, module))
-        for name, leaf in module.named_parameters(recurse=False):
-            if "bias" in name:
-                on_request.add(leaf)
-            elif layout := _layout(module, name, leaf):
-                layouts[leaf] = layout
+    for layer, key, leaf, names in weight_slots(model):
+        is_head = names[-1].split(".")[-2:-1] == ["lm_head"]
+        if is_head or "bias" in key or isinstance(layer, _EMBEDDINGS + _NORMS):
+            on_request.add(leaf)
+        if "bias" not in key and (layout := _layout(layer, key, leaf)):
+            layouts[leaf] = layout
     return layouts, on_request
 
 

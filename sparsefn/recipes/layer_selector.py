@@ -5,15 +5,15 @@ from __future__ import annotations
 import difflib
 import fnmatch
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Sequence, Set
 
 from torch import Tensor, nn
 
 from sparsefn.base.layout import Layout
 from sparsefn.base.selectors import Weights, is_matrix
 from sparsefn.base.validation import format_names
-from sparsefn.models.weights import weights
+from sparsefn.models.peft import adapter_parameters
+from sparsefn.models.weights import WeightSlot, all_weights, require_compressible, weight_slots
 from sparsefn.recipes.errors import RecipeError, unknown_name
 
 
@@ -34,7 +34,8 @@ def layers(
 ) -> Weights:
     """Selects weights by the names and classes of their layers.
 
-    Each entry is a class's name, or a glob or "re:" pattern for a leaf or any module around it.
+    Each entry is a class's name, or a glob or "re:" pattern for a leaf or any module around it. PEFT's
+    adapters are taken only by an entry of `include` that matches nothing else.
 
     Args:
         model: the module to select from.
@@ -46,23 +47,28 @@ def layers(
         vectors: take biases and norms too.
         divisible: only weights whose outputs and inputs these two numbers divide.
         optional: if nothing is selected, the link is left out.
+
+    Returns:
+        A selector, as from `sf.weights`.
     """
-    layouts = weights(model, include="*")
+    layouts, adapters = all_weights(model), adapter_parameters(model)
     modules = dict(model.named_modules(remove_duplicate=False))
     kinds = [kinds] if isinstance(kinds, str) else kinds
-    aliases: dict[Any, list[str]] = {}
-    for name, leaf in model.named_parameters(remove_duplicate=False):
-        aliases.setdefault(leaf, []).append(name)
+    slots: dict[Tensor, list[WeightSlot]] = {}
+    for slot in weight_slots(model):
+        slots.setdefault(slot.leaf, []).append(slot)
     known: dict[str, set[Tensor]] = {}  # the leaves that each path and each class stands for
     classes: dict[str, set[Tensor]] = {}
-    for leaf, names in aliases.items():
-        for name in names:
+    for leaf, places in slots.items():
+        for name in {name for slot in places for name in slot.names}:
             for path in _paths(name):
                 known.setdefault(path, set()).add(leaf)
                 for kind in _classes(modules[path]) if path in modules else ():
                     classes.setdefault(kind, set()).add(leaf)
 
-    def matched(entries: str | Sequence[str], strict: bool = False) -> set[Tensor]:
+    def matched(
+        entries: str | Sequence[str], strict: bool = False, last: Set[Tensor] = frozenset()
+    ) -> set[Tensor]:
         found: set[Tensor] = set()
         for entry in [entries] if isinstance(entries, str) else entries:
             if entry in known:
@@ -73,15 +79,12 @@ def layers(
             own += [classes[entry]] if entry in classes else []
             if strict and not own:
                 raise unknown_name("leaf or layer of this model", entry, [*known, *classes], None)
-            found.update(*own)
+            matches = set[Tensor]().union(*own)
+            found |= matches - last or matches
         return found
 
     def fits(name: str, leaf: Tensor) -> bool:
-        holders = [
-            modules[alias.rpartition(".")[0]]
-            for alias in aliases[leaf]
-            if "weight" in alias.rpartition(".")[2]
-        ]
+        holders = [slot.layer for slot in slots[leaf] if "weight" in slot.key]
         sizes = layouts.layout_of(name).features(leaf.shape) if leaf.ndim else ()
         return (
             (is_matrix(leaf) or (vectors and leaf.is_floating_point() and leaf.ndim > 0))
@@ -89,7 +92,7 @@ def layers(
             and not any(size % unit for size, unit in zip(sizes, divisible or (), strict=False))
         )
 
-    chosen = set(aliases) if include is None else matched(include, strict=not optional)
+    chosen = set(slots) - adapters if include is None else matched(include, not optional, adapters)
     chosen = (chosen if within is None else chosen & matched(within)) - matched(exclude)
     found: dict[str, Layout] = {
         name: layouts.layout_of(name)
@@ -105,6 +108,7 @@ def layers(
         raise ValueError(
             f"no weight is left of {format_names(include or ['the model'])}. Use the model that it is for."
         )
+    require_compressible(model, found)
     return Weights(found)
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import sparsefn as sf
-from sparsefn.models.batches import call_of
+from sparsefn.models.batches import call_of, calls_of
 from tests.architectures import tiny, tokens
 from tests.support import INT8, assert_near
 
@@ -82,3 +82,25 @@ def test_a_loader_with_labels_calibrates_as_its_inputs_do():
     loader = torch.utils.data.DataLoader(list(zip(x, range(16), strict=True)), 8)
     tx, params = sf.prune("weight", 0.5), sf.params(model)
     assert_near(*(sf.oneshot(tx, params, model=model, batches=b) for b in (loader, x.split(8))))
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_padding_under_a_key_padding_mask_enters_no_statistic(additive):
+    model = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    x, lengths = torch.randn(3, 5, 8), torch.tensor([5, 2, 3])
+    mask = torch.arange(5) >= lengths[:, None]
+    x[mask] = 100.0
+    mask = torch.zeros(3, 5).masked_fill(mask, -torch.inf) if additive else mask
+    tx = sf.quantize_activations(sf.weights(model), INT8, scales=sf.scales.min_max())
+    padded = [{"src": x, "src_key_padding_mask": mask}]
+    rows = [row[None, :length] for row, length in zip(x, lengths, strict=True)]
+    assert_near(
+        *(sf.oneshot(tx, sf.params(model), model=model, batches=b)[1] for b in (padded, rows))
+    )
+
+
+def test_padded_rows_are_grouped_alike_in_any_order_of_batches():
+    model = tiny("bert")[0]
+    mask = (torch.arange(6) < torch.tensor([[6], [3], [3]])).long()
+    batches = [{"input_ids": ids, "attention_mask": mask} for ids in tokens(9, 6).split(3)]
+    torch.testing.assert_close(calls_of(model, batches), calls_of(model, batches[::-1]))
