@@ -19,4 +19,5 @@ nav:
   - Train: [step.md, loops.md, optimizers.md, losses.md, distributed.md]
   - Ship: [export.md, file-format.md]
   - Tools: [recipes.md, command-line.md, analysis.md, migration.md]
+  - Extend: [extending.md, own-pruner.md, own-format.md, architecture.md]
   - Look up: [transforms.md, reference.md, figures.md, contributing.md]

@@ -22,6 +22,7 @@ from sparsefn.base.validation import describe_mismatch
 from sparsefn.formats.compressed import Compressed, recipe_of
 from sparsefn.storage.decoding import decode
 from sparsefn.storage.encoding import encode
+from sparsefn.storage.migration import from_version_1
 from sparsefn.storage.shards import INDEX
 
 VERSION = 3
@@ -158,7 +159,8 @@ def _read(path: PathLike) -> Tree:
     with _as_damage(path):
         if header["version"] < 1 or _checksum(header, stored) != header["crc32"]:
             raise ValueError("its checksum does not match")
-        return decode(header["tree"], stored, header.get("recipe"))
+        tree = decode(header["tree"], stored, header.get("recipe"))
+        return from_version_1(tree) if header["version"] == 1 else tree
 
 
 @contextlib.contextmanager

@@ -118,6 +118,19 @@ def test_other_tools_can_read_it_and_equal_trees_give_equal_bytes(path):
     assert path.read_bytes() == first
 
 
+def test_a_version_1_run_with_quantized_inputs_resumes():
+    saved = sf.load(Path(__file__).with_name("version-1-state.safetensors"))
+    int4, int8, linear = sf.formats.integer(4), sf.formats.integer(8), torch.nn.functional.linear
+    tx = sf.chain(sf.sgd(0.1, 0.9), *(sf.quantize(name, int4, activations=int8) for name in "ab"))
+
+    def loss_fn(params):
+        return linear(linear(saved["x"], params["a"]).tanh(), params["b"]).square().mean()
+
+    assert list(saved["run"][1]) == list(tx.links)
+    loss = sf.make_step(loss_fn, tx, compile=False)(*saved["run"])[2]
+    torch.testing.assert_close(loss, saved["next loss"])
+
+
 def test_a_version_1_file_opens():
     tree = sf.load(Path(__file__).with_name("version-1.safetensors"))
     assert {name: leaf.tolist() for name, leaf in sf.dense(tree["small"]).items()} == {
