@@ -12,7 +12,8 @@ from torch import nn
 
 import sparsefn as sf
 from benchmarks.timing import show
-from sparsefn.recipes.importers import documents, neural_compressor
+from sparsefn.recipes import documents
+from sparsefn.recipes.importers import neural_compressor
 
 EPOCH = 4
 SPARSEML = """acdc_resnet_test_recipe.yaml pr_ac_dc_recipy.md bert-base-12layers_prune80.md

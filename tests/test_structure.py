@@ -26,7 +26,10 @@ def lines_matching(pattern, but):
             r"(?<!self)\._(parameters|buffers|modules|forward_\w*hooks|cdata|base)\b",
             ("torch_compat/",),
         ),
-        (r"\.stage\b", ("core/order.py", "core/link.py", "recipes/recipe.py", "recipes/builder.py")),
+        (
+            r"\.stage\b",
+            ("core/order.py", "core/link.py", "recipes/recipe.py", "recipes/builder.py"),
+        ),
     ],
     ids=["private functions of torch", "private attributes of torch", "stages"],
 )
