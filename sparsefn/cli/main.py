@@ -10,7 +10,7 @@ import typer
 from sparsefn import analysis, recipes
 from sparsefn.base import outputs
 from sparsefn.base.table import Table
-from sparsefn.cli import language, timelines
+from sparsefn.cli import language_model, timelines
 from sparsefn.export.huggingface.folder import check_destination
 from sparsefn.recipes.documents import parse
 from sparsefn.reporting.page import REPORT
@@ -70,11 +70,11 @@ def compress(
     inputs = [path for path in (Path(model), data, recipe) if path is not None]
     check_destination(out, overwrite=overwrite, inputs=inputs)
     plan = None if recipe is None else _recipe(recipe, overrides)
-    pruning = language.pruning_links(sparsity)
-    loaded, tokenizer = language.load_model(model, device)
-    calibration, tests = language.token_windows(loaded, tokenizer, data, samples, length)
-    plan = plan or language.recipe_for(loaded, pruning, bits, group)
-    table = language.compress(
+    pruning = language_model.pruning_links(sparsity)
+    loaded, tokenizer = language_model.load_model(model, device)
+    calibration, tests = language_model.token_windows(loaded, tokenizer, data, samples, length)
+    plan = plan or language_model.recipe_for(loaded, pruning, bits, group)
+    table = language_model.compress(
         loaded, tokenizer, plan, calibration, tests, out, overwrite=overwrite, inputs=inputs
     )
     _show(table, as_json)
@@ -104,13 +104,15 @@ def report(
 ) -> None:
     """Write one page that compares a compressed model with the float one."""
     outputs.check_file(out, REPORT, overwrite=overwrite, inputs=filter(None, [small, data]))
-    loaded, tokenizer = language.load_model(model, "cpu", causal=False, tokenizes=data is not None)
+    loaded, tokenizer = language_model.load_model(
+        model, "cpu", causal=False, tokenizes=data is not None
+    )
     stored = analysis.checkpoint(small) if (small / "config.json").exists() else None
-    tree = load(small) if stored is None else language.exported_weights(loaded, small)
+    tree = load(small) if stored is None else language_model.exported_weights(loaded, small)
     batches = (
         None
         if data is None
-        else language.token_windows(loaded, tokenizer, data, samples, length)[0]
+        else language_model.token_windows(loaded, tokenizer, data, samples, length)[0]
     )
     page = make_report(loaded, tree, batches=batches, stored=stored, title=model)
     page.save(out, overwrite=overwrite)

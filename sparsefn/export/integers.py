@@ -13,7 +13,7 @@ from sparsefn.formats.compressed import Compressed
 from sparsefn.formats.format import Format
 
 
-class Integers(NamedTuple):
+class IntegerWeight(NamedTuple):
     """A weight as `(codes - zero) * scale`, with outputs first.
 
     Attributes:
@@ -29,29 +29,29 @@ class Integers(NamedTuple):
     group: int | None
 
     def centred(self) -> Tensor | None:
-        """`codes - zero`, if that is one scale for each output and fits int8."""
+        """Returns `codes - zero`, if each output has one scale and the difference fits int8."""
         if self.group is not None or self.zero is None:
             return None if self.group else self.codes
         centred = self.codes.short() - self.zero.view(-1, *[1] * (self.codes.ndim - 1))
         return centred.to(torch.int8) if centred.min() >= -128 and centred.max() < 128 else None
 
-    def block_among(self, sizes: tuple[int, ...]) -> int | None:
-        """Which of a kernel's block sizes serves: the largest that needs the least padding."""
+    def best_block(self, sizes: tuple[int, ...]) -> int | None:
+        """Of a kernel's block `sizes` that divide the group, the largest with the least padding."""
         inputs = self.codes.shape[1]
         fitting = [size for size in sizes if self.group is None or self.group % size == 0]
         return min(fitting, key=lambda size: (-inputs % size, -size), default=None)
 
-    def in_blocks(self, size: int) -> Integers:
+    def in_blocks(self, size: int) -> IntegerWeight:
         """The same matrix with a scale for each `size` inputs, which are padded to fill the last."""
         codes = F.pad(self.codes, (0, -self.codes.shape[1] % size))
         starts = torch.arange(0, codes.shape[1], size, device=codes.device)
         index = starts // (self.group or codes.shape[1])
         zero = None if self.zero is None else self.zero[:, index]
-        return Integers(codes, self.scale[:, index], zero, self.bits, size)
+        return IntegerWeight(codes, self.scale[:, index], zero, self.bits, size)
 
 
 def can_saturate(codes: Any) -> bool:
-    """Whether two of these, each times 255, pass the 16 bits in which x86 without VNNI adds them."""
+    """Whether a sum of two products with uint8 inputs can overflow int16, as x86 without VNNI adds."""
     return bool(codes.min() < -64 or codes.max() > 64)
 
 
@@ -69,8 +69,8 @@ def is_static_integer(activation: Activation | None) -> bool:
     return activation is not None and is_integer(activation.format) and activation.dynamic is None
 
 
-def integers(leaf: Tensor | Compressed) -> Integers | None:
-    """None unless the leaf is one matrix or convolution of integer codes that fit a byte."""
+def integer_weight(leaf: Tensor | Compressed) -> IntegerWeight | None:
+    """Returns the leaf's codes, if it is one matrix or convolution of integers of at most 8 bits."""
     if isinstance(leaf, Tensor) or leaf.format is None:
         return None
     bits = byte_integer_bits(leaf.format)
@@ -78,15 +78,18 @@ def integers(leaf: Tensor | Compressed) -> Integers | None:
         return None
     codes = leaf.values * leaf.mask if leaf.mask is not None and leaf.needs_mask else leaf.values
     codes = codes.transpose(0, 1) if leaf.layout.transposed else codes
-    scale, zero = by_output(leaf, "scale").float(), None
+    scale, zero = grid_by_output(leaf, "scale").float(), None
     if not leaf.format.symmetric:
         half = 2 ** (bits - 1)
-        codes, zero = codes.short() - half, (by_output(leaf, "zero_point") - half).to(torch.int8)
+        codes, zero = (
+            codes.short() - half,
+            (grid_by_output(leaf, "zero_point") - half).to(torch.int8),
+        )
     group = leaf.format.group if scale.shape[1] > 1 else None
-    return Integers(codes.to(torch.int8).contiguous(), scale, zero, bits, group)
+    return IntegerWeight(codes.to(torch.int8).contiguous(), scale, zero, bits, group)
 
 
-def by_output(leaf: Compressed, key: str) -> Tensor:
+def grid_by_output(leaf: Compressed, key: str) -> Tensor:
     """A part of the grid as `[outputs, groups]`."""
     assert leaf.format is not None
     part = leaf.grid[key][0, :, 0, :, 0, 0, 0]

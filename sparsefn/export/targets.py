@@ -15,13 +15,13 @@ from sparsefn.export.torch import module
 from sparsefn.models import state as model_state
 
 _COLUMNS = ("layers", "weights", "inputs", "fusions")
-_INTEGERS = "integers, a scale for each output"
+_INTEGERS = "integers of up to 8 bits, a scale for each output"
 _KERNELS = {
     "module": {
         "int8": (
             "linear, convolution",
             _INTEGERS,
-            "integers; static for a convolution",
+            "integers of up to 8 bits; static for a convolution",
             "BatchNorm, ReLU",
         ),
         "int4 weights": ("linear", "integers of up to 4 bits, groups a multiple of 32", "any", ""),
@@ -37,23 +37,28 @@ _KERNELS = {
         "QDQ": (
             "linear, convolution",
             _INTEGERS,
-            "static integers",
+            "static integers of up to 8 bits",
             "BatchNorm, ReLU, residual add",
         ),
-        "MatMulNBits": ("linear", "integers, groups a multiple of 16", "floats, or integers", ""),
+        "MatMulNBits": (
+            "linear",
+            "integers of up to 8 bits, groups a multiple of 16",
+            "floats, or integers",
+            "",
+        ),
         "float": ("any", "any", "floats, or integers", ""),
     },
     "huggingface": {
         "pack-quantized": (
             "Linear, Embedding",
-            "integers; groups divide the inputs",
-            "floats, or integers",
+            "integers of up to 8 bits; groups divide the inputs",
+            "floats, or integers of up to 8 bits",
             "",
         ),
         "naive-quantized": (
             "Linear",
             "integers in bytes, where a model loads no packed ones",
-            "floats, or integers",
+            "floats, or integers of up to 8 bits",
             "",
         ),
         "int-quantized": ("Linear", "8-bit integers", "8-bit integers", ""),
@@ -63,7 +68,11 @@ _KERNELS = {
         "dense": ("any", "floats, pruned or not", "floats", ""),
     },
 }
-_PLANS = {"module": module.plan, "onnx": file.plan, "huggingface": folder.plan}
+_SUPPORT_TABLES = {
+    "module": module.module_support,
+    "onnx": file.onnx_support,
+    "huggingface": folder.folder_support,
+}
 
 
 def support(
@@ -71,9 +80,17 @@ def support(
     model: nn.Module | None = None,
     small: Tree = None,
 ) -> Table:
-    """The layers, formats and fusions that each kernel of a target takes.
+    """Lists what a target supports, or what it would make of one model. Nothing is exported.
 
-    Given `model` and `small`, what each compressed layer would become, or why it is `refused`.
+    Args:
+        target: "module", "onnx" or "huggingface", after the function of `sf.export`.
+        model: the module to ask about. It goes with `small`.
+        small: its compressed weights, from `sf.finalize`.
+
+    Returns:
+        With no model, a row for each kernel, with the `layers`, `weights`, `inputs` and `fusions`
+        that it takes. With one, a row for each compressed weight, with its `kernel` or the reason
+        why it is `refused`.
 
     >>> sf.export.support("onnx")["QDQ"]["fusions"]
     'BatchNorm, ReLU, residual add'
@@ -83,6 +100,6 @@ def support(
     if (model is None) != (small is None):
         raise ValueError("model and small go together: pass both, or neither")
     if model is not None:
-        return _PLANS[target](model, model_state.by_own_name(model, small))
+        return _SUPPORT_TABLES[target](model, model_state.by_own_name(model, small))
     rows = {name: dict(zip(_COLUMNS, row, strict=True)) for name, row in _KERNELS[target].items()}
     return Table(rows, f"sf.export.{target}")

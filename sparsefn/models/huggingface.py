@@ -71,6 +71,16 @@ def cache_argument(model: nn.Module, out: Mapping[str, Any]) -> dict[str, Any]:
     return {key: out[key] for key in keys[:1]}
 
 
+def cache_keyword(model: nn.Module) -> str | None:
+    """The keyword by which the model takes a KV cache, if it takes one."""
+    return next((key for key in _CACHE_ARGUMENTS if key in _arguments(model)), None)
+
+
+def has_adapters(model: nn.Module) -> bool:
+    """Whether PEFT has put adapters in the model."""
+    return bool(getattr(model, "peft_config", None))
+
+
 def is_cache(value: Any) -> bool:
     return hasattr(value, "get_seq_length")
 

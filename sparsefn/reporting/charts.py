@@ -19,7 +19,7 @@ _NAMED, _SIDE = 5, 128
 
 
 def by_layer(before: Sequence[float], after: Sequence[float], unit: str) -> str:
-    figure, axes = _blank()
+    figure, axes = _new_figure()
     edges = [at + 0.5 for at in range(len(before) + 1)]
     for values, colour, label in ((before, PALE, "dense"), (after, MAIN, "compressed")):
         if len(values) > 80:
@@ -32,11 +32,11 @@ def by_layer(before: Sequence[float], after: Sequence[float], unit: str) -> str:
     axes.yaxis.set_major_formatter(
         import_optional("matplotlib.ticker", "analysis").EngFormatter(unit)
     )
-    return _finished(figure, axes, "layer", whole=True)
+    return _render(figure, axes, "layer", whole=True)
 
 
 def errors(rows: Sequence[Mapping[str, Any]]) -> str:
-    figure, axes = _blank()
+    figure, axes = _new_figure()
     for key, colour in (("weight_error", PALE), ("output_error", MAIN)):
         points = [(at, row[key]) for at, row in enumerate(rows, 1) if key in row]
         if points:
@@ -55,16 +55,16 @@ def errors(rows: Sequence[Mapping[str, Any]]) -> str:
     axes.yaxis.set_major_formatter(
         import_optional("matplotlib.ticker", "analysis").PercentFormatter(1)
     )
-    return _finished(figure, axes, "layer", whole=True)
+    return _render(figure, axes, "layer", whole=True)
 
 
 def sensitivity(curves: Table, numbers: Mapping[str, int]) -> str:
     """Every layer, with the most sensitive ones named."""
-    figure, axes = _blank()
+    figure, axes = _new_figure()
     ranked = sorted(curves, key=lambda name: -sum(curves[name].values()))
     for at, name in reversed(list(enumerate(ranked))):
         levels, values = [0, *map(float, curves[name])], [0, *curves[name].values()]
-        label = f"{numbers[name]}: {_short(name)}"
+        label = f"{numbers[name]}: {_short_name(name)}"
         style = (
             {"label": label, "linewidth": 1.5, "color": f"C{at}"}
             if at < _NAMED
@@ -75,11 +75,11 @@ def sensitivity(curves: Table, numbers: Mapping[str, int]) -> str:
         axis.set_major_formatter(
             import_optional("matplotlib.ticker", "analysis").PercentFormatter(1, 0)
         )
-    return _finished(figure, axes, "sparsity", inside=True)
+    return _render(figure, axes, "sparsity", inside=True)
 
 
 def search(trials: Table) -> str:
-    figure, axes = _blank()
+    figure, axes = _new_figure()
     axes.axhline(
         trials.summary["float_score"], color=INK, linestyle=":", linewidth=1, label="float model"
     )
@@ -99,7 +99,7 @@ def search(trials: Table) -> str:
     axes.xaxis.set_major_formatter(
         import_optional("matplotlib.ticker", "analysis").EngFormatter("B")
     )
-    return _finished(figure, axes, "size of the file")
+    return _render(figure, axes, "size of the file")
 
 
 def mask(kept: Tensor) -> str:
@@ -112,10 +112,10 @@ def mask(kept: Tensor) -> str:
         format="png",
         metadata={"Software": None},
     )
-    return _url("png", file)
+    return _data_url("png", file)
 
 
-def _blank() -> tuple[Any, Any]:
+def _new_figure() -> tuple[Any, Any]:
     figure = import_optional("matplotlib.figure", "analysis").Figure(
         (5.6, 2.7), layout="constrained"
     )
@@ -128,7 +128,7 @@ def _blank() -> tuple[Any, Any]:
     return figure, axes
 
 
-def _finished(figure: Any, axes: Any, label: str, whole: bool = False, inside: bool = False) -> str:
+def _render(figure: Any, axes: Any, label: str, whole: bool = False, inside: bool = False) -> str:
     axes.set_xlabel(label, color=INK, fontsize=8)
     if whole:
         axes.xaxis.get_major_locator().set_params(integer=True)
@@ -150,13 +150,13 @@ def _finished(figure: Any, axes: Any, label: str, whole: bool = False, inside: b
             format="svg",
             metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"]),
         )
-    return _url("svg+xml", file)
+    return _data_url("svg+xml", file)
 
 
-def _short(name: str) -> str:
+def _short_name(name: str) -> str:
     name = "".join(filter(str.isprintable, name.removesuffix(".weight")))
     return name if len(name) <= 34 else f"…{name[-33:]}"
 
 
-def _url(kind: str, file: io.BytesIO) -> str:
+def _data_url(kind: str, file: io.BytesIO) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

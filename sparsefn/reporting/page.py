@@ -19,6 +19,7 @@ from sparsefn.base.trees import Tree
 from sparsefn.formats.compressed import Compressed, recipe_of
 from sparsefn.models import state as model_state
 from sparsefn.models.batches import require_several
+from sparsefn.models.huggingface import config_value
 from sparsefn.models.weights import weights
 from sparsefn.reporting import charts
 from sparsefn.tuning.search import Tuned
@@ -46,6 +47,10 @@ class Report:
     Attributes:
         html: the page, which needs no other file and no network.
         tables: the tables behind the page, by name.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8))
+    >>> list(sf.report(model, sf.params(model)).tables)
+    ['dense', 'layers', 'sensitivity']
     """
 
     html: str
@@ -136,7 +141,7 @@ def report(
     page = environment.from_string(
         files(__package__).joinpath("page.html").read_text("utf-8")
     ).render(
-        title=title or getattr(model, "name_or_path", None) or type(model).__name__,
+        title=title or config_value(model, "name_or_path") or type(model).__name__,
         tables=tables,
         rows=rows,
         charts=_charts(tables, rows),
@@ -187,7 +192,7 @@ def _charts(tables: dict[str, Table], rows: list[dict[str, Any]]) -> list[tuple[
 def _masks(
     leaves: dict[str, Any], rows: list[dict[str, Any]]
 ) -> list[tuple[int, dict[str, Any], str]]:
-    """Of pruned layers, spread evenly over the model."""
+    """Pictures of the masks of some pruned layers, spread evenly over the model."""
     pruned = [
         (number, row)
         for number, row in enumerate(rows, 1)

@@ -32,6 +32,11 @@ def child_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether a hook of its own runs before or after the module's `forward`."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module inside the wrapper that `torch.compile` returns, or else `model`."""
     return model.get_submodule("_orig_mod") if type(model).__name__ == "OptimizedModule" else model

@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 
 import sparsefn as sf
-from sparsefn.cli import language
+from sparsefn.cli import language_model
 from sparsefn.cli.main import main
 from tests.export.test_huggingface import llama
 from tests.recipes.test_importers import GRADUAL, tagged
@@ -125,7 +125,9 @@ def test_options_that_would_do_nothing_and_damaged_models_are_refused(run, tmp_p
 def test_compress_refuses_the_users_files_before_it_solves(mine, run, tmp_path, monkeypatch):
     (tmp_path / "other").mkdir()
     (tmp_path / "other" / mine).write_text("mine")
-    monkeypatch.setattr(language, "_perplexity", lambda *_: pytest.fail("the long work began"))
+    monkeypatch.setattr(
+        language_model, "_perplexity", lambda *_: pytest.fail("the long work began")
+    )
     code, _, err = run(f"{COMPRESS} other --bits 4")
     assert (code, mine in err, "--overwrite" in err) == (1, True, True)
     assert [file.read_text() for file in (tmp_path / "other").iterdir()] == ["mine"]
@@ -156,19 +158,19 @@ def test_a_plot_replaces_a_plot_but_not_the_users_picture(suffix, start, run, tm
 def test_json_lines_give_their_text(name, tmp_path):
     lines = '\ufeff{"text": "a\u2028b"}\r\n\r\n{"id": 1, "text": "é"}'
     (tmp_path / name).write_bytes(lines.encode())
-    assert language.read_text(tmp_path / name) == "a\u2028b\n\né\n\n"
+    assert language_model.read_text(tmp_path / name) == "a\u2028b\n\né\n\n"
 
 
 def test_a_stray_nul_does_not_make_text_binary(tmp_path):
     (tmp_path / "text.txt").write_text("scraped\0 from a page")
-    assert language.read_text(tmp_path / "text.txt") == "scraped\0 from a page"
+    assert language_model.read_text(tmp_path / "text.txt") == "scraped\0 from a page"
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32-be"])
 def test_text_in_another_encoding_is_refused(encoding, tmp_path):
     (tmp_path / "text.txt").write_text("plain words", encoding)
     with pytest.raises(ValueError, match="not UTF-8"):
-        language.read_text(tmp_path / "text.txt")
+        language_model.read_text(tmp_path / "text.txt")
 
 
 def test_convert_replaces_the_users_file_or_its_source_only_on_request(run, tmp_path):

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -6,11 +7,13 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import sparsefn as sf
 from sparsefn.base.matmul import has_bfloat16, has_int8, has_narrow_int8
-from sparsefn.export.torch import weight_only
-from sparsefn.export.torch.rounding import Rounding
+from sparsefn.export.torch import kernel_choice, weight_only
+from sparsefn.export.torch.activation_quantizer import ActivationQuantizer
+from sparsefn.torch_compat import kernels
 from tests import architectures
 from tests.export.cases import (
     CHAINS,
@@ -34,32 +37,144 @@ needs_int8 = pytest.mark.skipif(not has_narrow_int8(), reason="needs AVX2")
 VNNI = has_int8(torch.device("cpu"))
 
 
+# For each kernel, the operators of which it must call one. A probe is no proof that it ran.
+OPERATORS = {
+    "int8": {"_int_mm", "qlinear_pointwise", "qconv_pointwise"},
+    "int4 weights": {"_weight_int4pack_mm_for_cpu"},
+    "int8 weights": {"_weight_int8pack_mm"},
+    "csr": {"sparse_compressed_tensor", "embedding_bag"},
+    "dense": {"linear", "conv1d", "conv2d", "conv3d", "conv_transpose2d"},
+}
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+def calls(fast, x):
+    """The torch functions that a module calls once it is warm."""
+    fast(x)
+    with Calls() as recorder:
+        fast(x)
+    return recorder.names
+
+
 def chosen(fast):
     return set(sf.export.kernels(fast).column("kernel").values())
+
+
+def assert_runs(kernel, fast, x):
+    assert chosen(fast) == {kernel}
+    assert OPERATORS[kernel] & set(calls(fast, x))
+
+
+def chain_and_kernel(name):
+    """Skips a chain whose linear kernel this CPU cannot run."""
+    make, kernel, _ = CHAINS[name]
+    if kernel == "int8" and not VNNI:
+        pytest.skip("the int8 linear kernel needs AVX-512 VNNI or AMX")
+    return make, kernel
 
 
 @pytest.mark.parametrize("rows", [(1,), (3,), (), (7, 11)])
 @pytest.mark.parametrize("name", CHAINS)
 def test_each_chain_gets_its_kernel_and_its_result(name, rows):
-    (model, x), (make, kernel, _) = mlp(), CHAINS[name]
-    if kernel == "int8" and not VNNI:
-        kernel = "int4 weights" if name == "w4a4" else "int8 weights"
+    (model, x), (make, kernel) = mlp(), chain_and_kernel(name)
     small = compressed(model, make(sf.weights(model)), x)
     x = torch.randn(*rows, 96)
     fast, exact = sf.export.module(model, small), sf.export.module(model, small, exact=True)
-    assert chosen(fast) == {kernel}
+    assert_runs(kernel, fast, torch.randn(3, 96))
     assert sf.export.support("module", model, small) == sf.export.kernels(fast)
     close = 1e-2 if kernel == "int8" else 1e-3  # an input may round to the next code
-    rough = 0.1 if name in ("w4a4", "thresholded") else 0.02  # where a small error makes a jump
-    assert error(fast(x), reference(model, small, x)) < (rough if "weights" in kernel else close)
+    assert error(fast(x), reference(model, small, x)) < (0.02 if "weights" in kernel else close)
     assert error(exact(x), reference(model, small, x)) < close
     assert fast(x).is_contiguous()
 
 
+@pytest.mark.parametrize("name", [name for name in CHAINS if CHAINS[name][1] == "int8"])
+def test_a_cpu_that_would_saturate_gets_a_weight_only_kernel(name, monkeypatch):
+    monkeypatch.setattr(kernel_choice, "has_int8", lambda device: False)
+    model, x = mlp()
+    small = compressed(model, CHAINS[name][0](sf.weights(model)), x)
+    fast, exact = sf.export.module(model, small), sf.export.module(model, small, exact=True)
+    assert_runs("int4 weights" if name == "w4a4" else "int8 weights", fast, x)
+    rough = 0.1 if name in ("w4a4", "thresholded") else 0.02  # where a small error makes a jump
+    assert error(fast(x), reference(model, small, x)) < rough
+    assert error(exact(x), reference(model, small, x)) < 1e-3
+
+
+@needs_int8
+@pytest.mark.parametrize(("rows", "operator"), [(2, "_int_mm"), (20, "qlinear_pointwise")])
+def test_the_int8_linear_kernel_is_exact_on_weights_that_cannot_saturate(
+    rows, operator, monkeypatch
+):
+    monkeypatch.setattr(kernel_choice, "has_int8", lambda device: True)
+    model, x = nn.Linear(96, 24), torch.randn(rows, 96)
+    small = compressed(model, quantizer(integer(7), UINT8)("weight"), x)
+    fast = sf.export.module(model, small)
+    assert operator in calls(fast, x)
+    assert error(fast(x), reference(model, small, x)) < 1e-5
+
+
+@pytest.fixture
+def remove_operator(monkeypatch):
+    """Makes torch look like a build without one of its private operators."""
+    probes = [getattr(kernels, name) for name in dir(kernels) if name.startswith("has_")]
+
+    def forget():
+        for probe in probes:
+            probe.cache_clear()
+
+    forget()
+    yield monkeypatch
+    forget()
+
+
+@pytest.mark.parametrize(
+    ("operator", "format", "lost", "kernel"),
+    [
+        ("_weight_int4pack_mm_for_cpu", integer(4), "int4 weights", "int8 weights"),
+        ("_convert_weight_to_int4pack_for_cpu", integer(4, group=32), "int4 weights", "dense"),
+        ("_weight_int8pack_mm", INT8, "int8 weights", "dense"),
+    ],
+)
+def test_a_torch_without_a_kernel_takes_the_next_and_says_so(
+    operator, format, lost, kernel, remove_operator
+):
+    remove_operator.delattr(torch, operator)
+    model, x = mlp()
+    small = compressed(model, sf.quantize(sf.weights(model), format))
+    fast = sf.export.module(model, small)
+    assert_runs(kernel, fast, x)
+    assert sf.export.kernels(fast)["0.weight"]["unavailable"] == lost
+    assert error(fast(x), reference(model, small, x)) < 0.02
+    with pytest.raises(ValueError, match=f"'{lost}', which this torch lacks"):
+        sf.export.module(model, small, kernels={"0.weight": lost})
+
+
+@needs_int8
+def test_a_torch_without_onednn_keeps_rounding_inputs(remove_operator):
+    remove_operator.setattr(torch.ops, "onednn", None)
+    remove_operator.setattr(kernel_choice, "has_int8", lambda device: True)
+    model, x = cnn()
+    small = compressed(model, quantizer(integer(7), integer(4))(sf.weights(model)), x)
+    fast = sf.export.module(model, small, exact=True)
+    assert_runs("dense", fast, x)
+    assert set(sf.export.kernels(fast).column("unavailable").values()) == {"int8"}
+    assert error(fast(x), reference(model, small, x)) < 1e-5
+
+
 @pytest.mark.parametrize("name", ["w8a8", "w4", "w8", "90%"])
 def test_an_empty_batch_gives_an_empty_result(name):
-    model, x = mlp()
-    fast = sf.export.module(model, compressed(model, CHAINS[name][0](sf.weights(model)), x))
+    (model, x), (make, kernel) = mlp(), chain_and_kernel(name)
+    fast = sf.export.module(model, compressed(model, make(sf.weights(model)), x))
+    assert_runs(kernel, fast, x)
     assert fast(x[:0]).shape == (0, 5, 21)
 
 
@@ -70,40 +185,63 @@ def test_an_empty_batch_gives_an_empty_result(name):
 def test_convolutions(name):
     model, x = cnn()
     small = compressed(model, CHAINS[name][0](sf.weights(model)), x)
-    fast = sf.export.module(model, small)
-    assert sf.export.kernels(fast)["stem.weight"]["kernel"] == (
-        "dense" if name in ("w8", "by token") else "int8"
-    )
+    fast, is_int8 = sf.export.module(model, small), name not in ("w8", "by token")
+    assert sf.export.kernels(fast)["stem.weight"]["kernel"] == ("int8" if is_int8 else "dense")
+    assert error(fast(x), reference(model, small, x)) < 5e-3
+    assert ("qconv_pointwise" in calls(fast, x)) == is_int8
     assert error(fast(x), reference(model, small, x)) < 5e-3
     assert error(copy.deepcopy(fast)(x[:1]), reference(model, small, x[:1])) < 5e-3
 
 
-@needs_int8
-def test_batch_norm_runs_inside_the_convolution():
-    model, x = cnn()
-    format = INT8 if VNNI else integer(7)  # so that the grouped convolutions get the kernel too
-    small = compressed(model, quantizer(format, UINT8)(sf.weights(model)), x)
-    fast, calls = sf.export.module(model, small), []
-    fast.blocks[0].norm.register_forward_hook(lambda *_: calls.append(1))
-    assert error(fast(x), reference(model, small, x)) < 5e-3
-    assert not calls
+def exported_in_int8(model, x):
+    """With weights that every CPU's kernel takes, in grouped convolutions too."""
+    small = compressed(model, quantizer(INT8 if VNNI else integer(7), UINT8)(sf.weights(model)), x)
+    return sf.export.module(model, small), small
 
 
 @needs_int8
 @pytest.mark.parametrize(
-    ("layer", "shape"),
+    "copied", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+def test_batch_norm_runs_inside_the_convolution(copied):
+    model, x = cnn()
+    fast, small = exported_in_int8(model, x)
+    fast = copied(fast)
+    names = calls(fast, x)
+    assert (names.count("qconv_pointwise"), names.count("batch_norm")) == (5, 0)
+    assert sf.export.kernels(fast)["blocks.0.first.weight"]["fused"] == "BatchNorm, ReLU, rounding"
+    assert error(fast(x), reference(model, small, x)) < 5e-3
+
+
+@needs_int8
+def test_hooks_and_edits_after_the_export_take_effect():
+    model, x = cnn()
+    (fast, _), seen = exported_in_int8(model, x), []
+    assert "batch_norm" not in calls(fast, x)
+    with fast.blocks[0].norm.register_forward_hook(lambda *_: seen.append(1)):
+        assert calls(fast, x).count("batch_norm") == len(seen) == 2  # the other block stays fused
+        assert "fused" not in sf.export.kernels(fast)["blocks.0.first.weight"]
+    assert "batch_norm" not in calls(fast, x)
+    fast.head = nn.Identity()
+    assert fast(x).shape == (6, 200)
+
+
+@needs_int8
+@pytest.mark.parametrize(
+    ("layer", "shape", "kernel"),
     [
-        (lambda: nn.Conv1d(4, 6, 3, dilation=2), (2, 4, 9)),
-        (lambda: nn.Conv2d(4, 8, (1, 3), groups=4, padding=(0, 1)), (4, 5, 6)),
-        (lambda: nn.Conv3d(2, 3, 2, stride=2, bias=False), (2, 2, 4, 5, 6)),
-        (lambda: nn.Conv2d(2, 3, 3, padding=1, padding_mode="reflect"), (2, 2, 5, 5)),
-        (lambda: nn.ConvTranspose2d(2, 4, 3), (2, 2, 5, 5)),
+        (lambda: nn.Conv1d(4, 6, 3, dilation=2), (2, 4, 9), "int8"),
+        (lambda: nn.Conv2d(4, 8, (1, 3), groups=4, padding=(0, 1)), (4, 5, 6), "int8"),
+        (lambda: nn.Conv3d(2, 3, 2, stride=2, bias=False), (2, 2, 4, 5, 6), "int8"),
+        (lambda: nn.Conv2d(2, 3, 3, padding=1, padding_mode="reflect"), (2, 2, 5, 5), "dense"),
+        (lambda: nn.ConvTranspose2d(2, 4, 3), (2, 2, 5, 5), "dense"),
     ],
 )
-def test_other_convolutions(layer, shape):
+def test_other_convolutions(layer, shape, kernel):
     model, x = layer(), torch.randn(shape)
-    small = compressed(model, quantizer(INT8, UINT8)(sf.weights(model)), x)
-    assert error(sf.export.module(model, small)(x), reference(model, small, x)) < 1e-5
+    fast, small = exported_in_int8(model, x)
+    assert_runs(kernel, fast, x)
+    assert error(fast(x), reference(model, small, x)) < 1e-5
 
 
 @pytest.mark.parametrize("format", [UINT8, integer(4, symmetric=False)])
@@ -121,9 +259,9 @@ def test_real_architectures(name, chain):
     model, make_batch, _ = architectures.tiny(name)
     before, batch = copy.deepcopy(model.state_dict()), make_batch(16)
     small = compressed(model, CHAINS[chain][0](sf.weights(model)), batch)
-    assert (
-        error(logits(sf.export.module(model, small), batch), reference(model, small, batch)) < 0.02
-    )
+    fast, expected = sf.export.module(model, small), reference(model, small, batch)
+    for _ in range(2):  # fusion starts with the second call
+        assert error(logits(fast, batch), expected) < 0.02
     assert_same(model.state_dict(), before)
 
 
@@ -159,24 +297,28 @@ def test_block_sparse_on_request(rows):
         sf.export.module(model, small, kernels={"*": "int8"})
 
 
-@pytest.mark.parametrize(("name", "most"), [("w4", 0.2), ("w8a8", 0.3), ("90%", 0.25)])
+@pytest.mark.parametrize(("name", "most"), [("w4", 0.2), ("w8", 0.3), ("w8a8", 0.3), ("90%", 0.25)])
 def test_the_module_is_smaller_and_its_state_loads(name, most):
     model, other, x = nn.Linear(256, 256), nn.Linear(256, 256), torch.randn(9, 256)
+    make, kernel = chain_and_kernel(name)
     fast, target = (
-        sf.export.module(m, compressed(m, CHAINS[name][0]("weight"), x * k))
+        sf.export.module(m, compressed(m, make("weight"), x * k))
         for k, m in ((1, model), (2, other))
     )
+    assert_runs(kernel, fast, x)
     assert sum(leaf.nbytes for leaf in fast.state_dict().values()) < most * model.weight.nbytes
     target(x)
     target.load_state_dict(fast.state_dict())
     assert_same(target(x), fast(x))
 
 
-@pytest.mark.parametrize("name", ["w8a8", "w4", "90%"])
+@pytest.mark.parametrize("name", ["w8a8", "w8", "w4", "90%"])
 def test_half_precision_models(name):
     model, x = (part.bfloat16() for part in mlp())
-    small = compressed(model, CHAINS[name][0](sf.weights(model)), x)
-    out = sf.export.module(model, small)(x)
+    make, kernel = chain_and_kernel(name)
+    small = compressed(model, make(sf.weights(model)), x)
+    assert_runs(kernel, fast := sf.export.module(model, small), x)
+    out = fast(x)
     assert out.dtype == torch.bfloat16
     assert error(out, reference(model, small, x)) < 0.02
 
@@ -190,7 +332,7 @@ def test_bytes_are_rounded_as_in_training(zero, symmetric, bits):
     }
     values = torch.cat([torch.arange(-600, 600) / 8, torch.tensor([torch.inf, -torch.inf, 1e30])])
     activation = sf.Activation(format=format, grid=grid)
-    codes, step, zero = Rounding(activation).as_bytes(values)
+    codes, step, zero = ActivationQuantizer(activation).as_bytes(values)
     assert_same((codes.int() - zero) * step, activation(values))
 
 
@@ -210,16 +352,19 @@ def test_a_model_that_reads_a_weight_is_told_what_to_pass():
         sf.export.module(model, small)(x, True)
 
 
+@needs_int8
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["convolutions", "mixed", "tapped"])
 def test_it_compiles_whole(case):
     model, x = mlp() if case == "mixed" else cnn()
     weights = sf.weights(model)
     tx = {
-        "convolutions": quantizer(INT8, UINT8)(weights),
+        "convolutions": quantizer(INT8 if VNNI else integer(7), UINT8)(weights),
         "mixed": sf.chain(sf.prune("0.weight", 0.9), sf.quantize(weights, integer(4))),
         "tapped": whole_graph(integer(6))(weights),
     }[case]
     fast = sf.export.module(model, compressed(model, tx, x))
+    assert chosen(fast) >= ({"csr", "int4 weights"} if case == "mixed" else {"int8"})
     compiled = torch.compile(
         fast, fullgraph=True, backend="aot_eager" if case == "tapped" else "inductor"
     )
@@ -272,13 +417,60 @@ class Written(Block):
         return self.second(y)
 
 
-@pytest.mark.parametrize("kind", [Helped, Typed, Written])
+class Conditional(Block):
+    def forward(self, x):
+        if torch.is_tensor(x) and x.max() > 1:
+            x = x / 2
+        return self.second(self.first(x))
+
+
+@needs_int8
+@pytest.mark.parametrize("kind", [Helped, Typed, Written, Conditional])
 def test_code_that_a_trace_would_misread_is_left_as_it_is(kind):
     model, x = kind().eval(), torch.randn(2, 8, 5, 5)
-    small = compressed(model, quantizer(INT8, UINT8)(sf.weights(model)), x)
-    assert error(sf.export.module(model, small)(x), reference(model, small, x)) < 1e-3
+    fast, small = exported_in_int8(model, x)
+    assert_runs("int8", fast, torch.zeros_like(x))  # on zeros, a wrong trace gives the right result
+    assert error(fast(x), reference(model, small, x)) < 1e-3
+    assert not sf.export.kernels(fast).column("fused")
 
 
+class Keeping(Block):
+    def forward(self, x):
+        self.kept["features"].append(out := self.second(self.first(x)))
+        return out
+
+
+class Counting(Block):
+    def forward(self, x):
+        self.count += 1
+        return self.second(self.first(x))
+
+
+@needs_int8
+@pytest.mark.parametrize("kind", [Keeping, Counting])
+def test_side_effects_of_forward_happen_once_for_each_call(kind):
+    model, x = kind().eval(), torch.randn(2, 8, 5, 5)
+    model.kept, model.count = {"features": []}, 0
+    small = compressed(copy.deepcopy(model), quantizer(integer(7), UINT8)(sf.weights(model)), x)
+    fast = sf.export.module(model, small)
+    assert_runs("int8", fast, x)
+    assert fast.count + len(fast.kept["features"]) == 2
+
+
+@needs_int8
+def test_blocks_are_fused_inside_a_model_that_a_trace_misreads():
+    class Checked(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x + 1 if isinstance(x, torch.Tensor) else x)
+
+    model, x = Checked(Block()).eval(), torch.randn(2, 8, 5, 5)
+    fast, small = exported_in_int8(model, x)
+    fast(x)
+    assert "batch_norm" not in calls(fast, x)
+    assert error(fast(x), reference(model, small, x)) < 5e-3
+
+
+@needs_int8
 @settings(max_examples=150)
 @given(st.data())
 def test_convolutions_of_any_geometry(data):
@@ -292,10 +484,13 @@ def test_convolutions_of_any_geometry(data):
     model = getattr(nn, f"Conv{axes}d")(
         inputs * groups, outputs * groups, kernel, stride, padding, dilation, groups
     )
+    format = INT8 if VNNI or groups == 1 else integer(7)
     small = compressed(
-        model, quantizer(INT8, UINT8, scales=sf.scales.min_max())(sf.weights(model)), x
+        model, quantizer(format, UINT8, scales=sf.scales.min_max())(sf.weights(model)), x
     )
-    assert error(sf.export.module(model, small)(x), reference(model, small, x)) < 1e-4
+    fast, mostly_padding = sf.export.module(model, small), 2 * padding > dilation * (kernel - 1) + 1
+    assert_runs("dense" if mostly_padding else "int8", fast, x)
+    assert error(fast(x), reference(model, small, x)) < 1e-4
 
 
 def test_tied_layers_both_round_their_outputs():
@@ -314,11 +509,13 @@ def test_tied_layers_both_round_their_outputs():
 @pytest.mark.parametrize("bfloat16", [False, True])
 @pytest.mark.parametrize("name", ["w4", "w4 short group", "ternary", "w8", "w8 unsigned"])
 def test_many_rows_meet_weights_that_are_decoded_in_pieces(name, bfloat16, monkeypatch):
-    monkeypatch.setattr(weight_only, "_PIECE", 64 * 128)
+    monkeypatch.setattr(weight_only, "_CHUNK", 64 * 128)
     monkeypatch.setattr(weight_only, "_BFLOAT16", bfloat16)
     model, x = nn.Linear(100, 200), torch.randn(2, 70, 100)
     small = compressed(model, CHAINS[name][0]("weight"))
     fast = sf.export.module(model, small)
+    assert chosen(fast) == {CHAINS[name][1]}
+    assert not OPERATORS[CHAINS[name][1]] & set(calls(fast, x))
     for run in (fast, torch.compile(fast, fullgraph=True, backend="aot_eager")):
         assert error(run(x), reference(model, small, x)) < 0.01
     torch.compiler.reset()

@@ -4,6 +4,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 
 import sparsefn as sf
@@ -46,7 +47,13 @@ def path(tmp_path):
     return str(tmp_path / "model.onnx")
 
 
-@pytest.mark.parametrize("name", CHAINS)
+QUICK = ("w8a8 unsigned inputs", "w4", "nf4")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CHAINS],
+)
 def test_each_chain_gets_its_operator_and_its_result(name, path):
     (model, x), (make, _, operator) = mlp(), CHAINS[name]
     small = compressed(model, make(sf.weights(model)), x)
@@ -83,6 +90,7 @@ def test_ties_round_as_in_training(path):
     assert error(run(path, x), reference(model, small, x)) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chain", ["w8a8", "w8a8 unsigned inputs", "whole graph", "folded"])
 def test_convolutions_stay_in_int8(chain, path):
     model, x = cnn()
@@ -101,6 +109,18 @@ def test_convolutions_stay_in_int8(chain, path):
     assert error(run(path, x), reference(model, small, x)) < 0.01
 
 
+def test_the_factors_of_addmm_are_kept(path):
+    class Scaled(hf.pytorch_utils.Conv1D):
+        def forward(self, x):
+            return torch.addmm(self.bias, x, self.weight, alpha=3.0)
+
+    Scaled.__name__ = "Conv1D"
+    model, x = Scaled(8, 32), torch.randn(4, 32)
+    small = compressed(model, quantizer(INT8, UINT8)(sf.weights(model)), x)
+    sf.export.onnx(model, small, x, path)
+    assert error(run(path, x), reference(model, small, x)) < 1e-3
+
+
 def test_training_makes_recorded_ranges_stale():
     model, x = cnn()
     tx = sf.chain(sf.sgd(0.1), quantizer(INT8, UINT8)(sf.weights(model)))
@@ -114,6 +134,7 @@ def test_training_makes_recorded_ranges_stale():
     assert sf.finalize(tx, params, state)["stem.weight"].output_range is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "chain"), [("bert", "w8a8 unsigned inputs"), ("gpt2", "w4"), ("transformer", "w8a8")]
 )
@@ -125,6 +146,7 @@ def test_real_architectures(name, chain, path):
     assert error(run(path, batch), reference(model, small, batch)) < 0.02
 
 
+@pytest.mark.slow
 def test_decoding_with_a_cache(path):
     model, make_batch, _ = architectures.tiny("llama")
     small, batch = compressed(model, CHAINS["w4"][0](sf.weights(model))), make_batch(1)
@@ -145,6 +167,7 @@ def test_decoding_with_a_cache(path):
     assert error(torch.cat(steps, 1), reference(model, small, batch)) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_large_model_keeps_its_weights_beside_it(path, tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_file, "_LARGEST", 0)
     model, x = mlp()
@@ -178,6 +201,7 @@ def test_the_largest_codes_do_not_saturate(layer, path):
     assert error(run(path, x), reference(model, small, x)) < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exact", [True, False])
 def test_either_kind_of_cpu_folds_the_guard_into_int8_kernels(exact, path):
     model, x = cnn()

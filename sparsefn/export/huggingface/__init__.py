@@ -1,1 +1,1 @@
-"""Folders in the compressed-tensors format, for transformers and vLLM."""
+"""Exports for transformers models: compressed-tensors folders, and the KV cache in ONNX."""

@@ -20,9 +20,10 @@ from sparsefn.base.table import Table
 from sparsefn.base.trees import Leaves, Tree
 from sparsefn.base.validation import describe_mismatch
 from sparsefn.export.huggingface import tensors as layer_tensors
-from sparsefn.export.refusals import listed, require_support
+from sparsefn.export.layer_table import layer_of, layer_table, require_support
 from sparsefn.formats.compressed import Compressed, dense, recipe_of
 from sparsefn.models import state as model_state
+from sparsefn.models.huggingface import has_adapters, is_pretrained_model
 from sparsefn.storage.shards import RECIPE
 
 # What `from_pretrained` reads. One of these from another model would be mixed into ours.
@@ -68,7 +69,8 @@ def huggingface(
 
     Args:
         model: a transformers model, which gives the architecture and the config.
-        small: its compressed weights, from `sf.finalize`.
+        small: its compressed weights, from `sf.finalize`. If they were trained apart from `model`,
+            they must come with their buffers.
         folder: where to write. It is created if it does not exist.
         tokenizer: a tokenizer or a processor to save beside the model.
         max_shard_size: the most bytes in one weight file, as `save_pretrained` takes it.
@@ -94,37 +96,40 @@ def huggingface(
     'pack-quantized'
     """
     leaves = model_state.by_own_name(model, small)
-    planned = plan(model, leaves)
-    require_support("compressed-tensors", planned)
+    table = folder_support(model, leaves)
+    require_support("compressed-tensors", table)
     _require_config_fits(model)
     inputs = [getattr(model.config, "name_or_path", "")]
     recipe = recipe_of(leaves)
-    leads = not dist.is_initialized() or dist.get_rank() == 0
-    if leads:
+    is_rank_zero = not dist.is_initialized() or dist.get_rank() == 0
+    if is_rank_zero:
         check_destination(folder, tokenizer, recipe, overwrite=overwrite, inputs=inputs)
-    kinds = planned.column("kernel")
+    kinds = table.column("kernel")
     tensors: Leaves = {}
     schemes: dict[str, list[str]] = collections.defaultdict(list)
     for name, leaf in leaves.items():
         if (kind := kinds.get(name, "dense")) != "dense":
-            layer, stored = name.rpartition(".")[0], layer_tensors.stored(leaf.moved("cpu"), kind)
+            layer, stored = (
+                name.rpartition(".")[0],
+                layer_tensors.stored_tensors(leaf.moved("cpu"), kind),
+            )
             tensors |= {f"{layer}.{key}": part for key, part in stored.items()}
-            schemes[json.dumps(layer_tensors.scheme(leaf, kind))].append(layer)
+            schemes[json.dumps(layer_tensors.quantization_scheme(leaf, kind))].append(layer)
         else:
             tensors[name] = dense(leaf).cpu() if isinstance(leaf, Compressed) else leaf.cpu()
     writer: Any = copy.copy(model)  # saving writes to the config
     writer.config = copy.deepcopy(model.config)
     if schemes:
-        writer.config.quantization_config = _config(model, schemes)
+        writer.config.quantization_config = _quantization_config(model, schemes)
 
     def write(draft: Path) -> None:
         writer.save_pretrained(draft, state_dict=tensors, max_shard_size=max_shard_size)
         if any("fp4" in json.loads(scheme)["format"] for scheme in schemes):
             writer.config.dtype = "bfloat16"  # the only dtype that the loader decodes FP4 to
             writer.config.save_pretrained(draft)
-        _write_companions(draft, tokenizer, recipe)
+        _write_tokenizer_and_recipe(draft, tokenizer, recipe)
 
-    if leads:
+    if is_rank_zero:
         output = _folder_kind(Path(folder), tokenizer)
         with outputs.updating_folder(folder, output, overwrite=overwrite, inputs=inputs) as draft:
             write(draft)
@@ -150,13 +155,13 @@ def check_destination(
     with outputs.write_errors(folder):
         if Path(folder).is_dir():  # only writing them shows which files a tokenizer has
             with outputs.scratch_folder(Path(folder)) as rehearsal:
-                _write_companions(rehearsal, tokenizer, recipe)
+                _write_tokenizer_and_recipe(rehearsal, tokenizer, recipe)
                 new = outputs.checksums(rehearsal)
     kind = _folder_kind(Path(folder), tokenizer)
     outputs.check_folder(folder, kind, overwrite=overwrite, inputs=inputs, new=new)
 
 
-def _write_companions(draft: Path, tokenizer: Any, recipe: str | None) -> None:
+def _write_tokenizer_and_recipe(draft: Path, tokenizer: Any, recipe: str | None) -> None:
     if recipe:
         (draft / RECIPE).write_text(outputs.signed(recipe), "utf-8")
     if tokenizer is not None:
@@ -175,10 +180,10 @@ def _folder_kind(folder: Path, tokenizer: Any) -> outputs.FolderKind:
 
 
 def _is_export_without_manifest(folder: Path) -> bool:
-    """The first release wrote no manifest. Other tools write more keys than `_config` does."""
+    """The first release wrote no manifest. Other tools put more keys in their config."""
     try:
         found = json.loads((folder / "config.json").read_bytes())["quantization_config"]
-        ours = _config(nn.Module(), {})
+        ours = _quantization_config(nn.Module(), {})
         return (
             set(found) == set(ours)
             and found["quant_method"] == ours["quant_method"]
@@ -188,36 +193,36 @@ def _is_export_without_manifest(folder: Path) -> bool:
         return False
 
 
-def plan(model: nn.Module, leaves: dict[str, Any]) -> Table:
+def folder_support(model: nn.Module, leaves: dict[str, Any]) -> Table:
+    """The storage format of each compressed layer, or why it is refused."""
+    if has_adapters(model):
+        raise ValueError(
+            f"this {type(model).__name__} has PEFT adapters, which a compressed-tensors folder "
+            "cannot hold. Merge them with merge_and_unload() before you compress."
+        )
+    if not is_pretrained_model(model):
+        raise TypeError(f"{type(model).__name__} is no model of transformers. Use sf.save.")
     uses = collections.Counter(leaf for _, leaf in model.named_parameters(remove_duplicate=False))
     quantized = [n for n, leaf in leaves.items() if isinstance(leaf, Compressed) and leaf.format]
-    tables = {
-        n for n in quantized if isinstance(model.get_submodule(n.rpartition(".")[0]), nn.Embedding)
-    }
-    options: Any = quantized, [name for name in quantized if name not in tables], []
-    packed = set(next((names for names in options if _loads_without(model, names)), ()))
+    linear = [name for name in quantized if not isinstance(layer_of(model, name), nn.Embedding)]
+    # A packed layer has no `weight`. Pack as many as the model can be loaded without.
+    packed = set(next((n for n in (quantized, linear) if _loads_without_weights(model, n)), ()))
 
-    def judge(name: str, leaf: Compressed) -> tuple[str, str | None]:
-        kind, layer = (
-            layer_tensors.container(leaf, name in packed),
-            model.get_submodule(name.rpartition(".")[0]),
-        )
-        without = f"Leave it in float: sf.weights(model, exclude={name!r})"
+    def choose(name: str, leaf: Compressed) -> tuple[str, str | None]:
+        kind, layer = layer_tensors.storage_format(leaf, name in packed), layer_of(model, name)
+        fix = f"Leave it in float: sf.weights(model, exclude={name!r})"
         if kind != "dense" and not isinstance(layer, nn.Linear | nn.Embedding):
-            return (
-                kind,
-                f"a {type(layer).__name__} cannot be quantized. {without}, or export to ONNX",
-            )
+            return kind, f"a {type(layer).__name__} cannot be quantized. {fix}, or export to ONNX"
         if kind != "dense" and uses[model.get_parameter(name)] > 1:
-            return kind, f"a tied weight cannot be quantized. {without}"
+            return kind, f"a tied weight cannot be quantized. {fix}"
         if "fp4" in kind and name not in packed:
             return kind, f"{type(model).__name__} cannot load it packed. Use integers or FP8"
-        return kind, layer_tensors.refusal(leaf)
+        return kind, layer_tensors.unsupported_reason(leaf)
 
-    return listed(model, leaves, judge)
+    return layer_table(model, leaves, choose)
 
 
-def _config(model: nn.Module, schemes: dict[str, list[str]]) -> dict[str, Any]:
+def _quantization_config(model: nn.Module, schemes: dict[str, list[str]]) -> dict[str, Any]:
     linear = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
     groups = [{**json.loads(scheme), "targets": layers} for scheme, layers in schemes.items()]
     quantized = {layer for layers in schemes.values() for layer in layers}
@@ -233,17 +238,15 @@ def _config(model: nn.Module, schemes: dict[str, list[str]]) -> dict[str, Any]:
     }
 
 
-def _described(model: Any) -> Any:
-    """What the config alone builds."""
+def _model_from_config(model: Any) -> Any:
+    """The model that the config alone builds, on the meta device."""
     with torch.device("meta"):
         return type(model)(copy.deepcopy(model.config))
 
 
-def _loads_without(model: nn.Module, names: list[str]) -> bool:
-    """Loading runs the model's own initialisation. Some, as T5's, fail on a layer with no `weight`."""
-    if not hasattr(model, "save_pretrained"):
-        raise TypeError(f"{type(model).__name__} is no model of transformers. Use sf.save.")
-    blank = _described(model)
+def _loads_without_weights(model: nn.Module, names: list[str]) -> bool:
+    """Whether the initialisation that loading runs works without the weights `names`. T5's fails."""
+    blank = _model_from_config(model)
     for name, layer in blank.named_modules():
         if f"{name}.weight" in names:
             del layer.weight
@@ -255,7 +258,7 @@ def _loads_without(model: nn.Module, names: list[str]) -> bool:
 
 
 def _require_config_fits(model: nn.Module) -> None:
-    if problem := describe_mismatch(model.state_dict(), _described(model).state_dict()):
+    if problem := describe_mismatch(model.state_dict(), _model_from_config(model).state_dict()):
         raise ValueError(
             f"its config does not describe this model: it {problem}. If sf.shrink made it, prune "
             "every layer alike, and only what the config has a size for, such as "

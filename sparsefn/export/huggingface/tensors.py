@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparsefn import formats
 from sparsefn.base.trees import Leaves
-from sparsefn.export.integers import by_output, byte_integer_bits, integers, is_integer
+from sparsefn.export.integers import byte_integer_bits, grid_by_output, integer_weight, is_integer
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed
 from sparsefn.formats.format import Format
@@ -36,8 +36,8 @@ def _is_fp8(format: Format) -> bool:
     return replace(format, group=None, outputs=1) == formats.fp8()
 
 
-def container(leaf: Compressed, packs: bool = True) -> str:
-    """The name of the layout on disk. Unless it `packs`, an integer takes a byte."""
+def storage_format(leaf: Compressed, packs: bool = True) -> str:
+    """compressed-tensors' name for how the leaf is stored. Without `packs` a code takes a byte."""
     format, inputs = leaf.format, leaf.activations.get("input", Activation()).format
     if format is None or not format.grid_keys:
         return "dense"
@@ -47,7 +47,7 @@ def container(leaf: Compressed, packs: bool = True) -> str:
     return "int-quantized" if whole_bytes else "pack-quantized" if packs else "naive-quantized"
 
 
-def refusal(leaf: Compressed) -> str | None:
+def unsupported_reason(leaf: Compressed) -> str | None:
     format, inputs = leaf.format, leaf.activations.get("input", Activation())
     if others := [place for place in leaf.activations if place != "input"]:
         return f"its {others[0]} is changed, and only inputs can be. Use at='inputs'"
@@ -79,10 +79,10 @@ def refusal(leaf: Compressed) -> str | None:
     return None
 
 
-def scheme(leaf: Compressed, kind: str) -> dict[str, Any]:
+def quantization_scheme(leaf: Compressed, kind: str) -> dict[str, Any]:
     assert leaf.format is not None
     format, inputs = leaf.format, leaf.activations.get("input", Activation())
-    weights = {**_numbers(format), **_sharing(format, leaf.shape), "dynamic": False}
+    weights = {**_number_fields(format), **_strategy_fields(format, leaf.shape), "dynamic": False}
     weights["num_bits"] = format.integer_bits or format.bits  # one bit is shipped in two
     found = {"weights": weights, "input_activations": None, "format": kind}
     if inputs.format is not None:
@@ -90,22 +90,22 @@ def scheme(leaf: Compressed, kind: str) -> dict[str, Any]:
             "strategy": "token" if inputs.dynamic else "tensor",
             "dynamic": inputs.dynamic is not None,
         }
-        found["input_activations"] = {**_numbers(inputs.format), **scope}
+        found["input_activations"] = {**_number_fields(inputs.format), **scope}
     return found
 
 
-def stored(leaf: Compressed, kind: str) -> Leaves:
-    """By their names inside the layer."""
+def stored_tensors(leaf: Compressed, kind: str) -> Leaves:
+    """The tensors that the file holds for this weight, by their names inside the layer."""
     assert leaf.format is not None
     format = leaf.format
-    strategy = _sharing(format, leaf.shape)["strategy"]
+    strategy = _strategy_fields(format, leaf.shape)["strategy"]
 
     def shaped(part: Tensor) -> Tensor:
         if strategy == "tensor":
             return part[0]
         return part[:: format.outputs or len(part)].contiguous() if strategy == "block" else part
 
-    scale = by_output(leaf, "scale")
+    scale = grid_by_output(leaf, "scale")
     found = {"weight_scale": shaped(scale), **_input_grid(leaf.activations.get("input"))}
     if format in _FP4:
         packed = format.pack_grid({"scale": scale})["scale"]
@@ -113,13 +113,13 @@ def stored(leaf: Compressed, kind: str) -> Leaves:
         found["weight_scale"] = packed.view(_FP4[format].scale_dtype)
         if "tensor_scale" in leaf.grid:
             found["weight_global_scale"] = 1 / leaf.grid["tensor_scale"].float().view(1)
-    elif (weight := integers(leaf)) is None:
+    elif (weight := integer_weight(leaf)) is None:
         found["weight"] = leaf.values.view(torch.float8_e4m3fn)
     else:
         packs = kind == "pack-quantized"
         found |= (
             {
-                "weight_packed": _words(weight.codes, weight.bits),
+                "weight_packed": _pack_int32(weight.codes, weight.bits),
                 "weight_shape": torch.tensor(leaf.shape),
             }
             if packs
@@ -127,17 +127,17 @@ def stored(leaf: Compressed, kind: str) -> Leaves:
         )
         if weight.zero is not None:
             down = packs and strategy != "tensor"
-            zero = _words(weight.zero.T, weight.bits).T if down else shaped(weight.zero)
+            zero = _pack_int32(weight.zero.T, weight.bits).T if down else shaped(weight.zero)
             found["weight_zero_point"] = zero
     return {key: part.clone(memory_format=torch.contiguous_format) for key, part in found.items()}
 
 
-def _numbers(format: Format) -> dict[str, Any]:
+def _number_fields(format: Format) -> dict[str, Any]:
     kind = "int" if format.integer_bits else "float"
     return {"num_bits": format.bits, "type": kind, "symmetric": format.symmetric}
 
 
-def _sharing(format: Format, shape: torch.Size) -> dict[str, Any]:
+def _strategy_fields(format: Format, shape: torch.Size) -> dict[str, Any]:
     if fp4 := _FP4.get(format):
         dtype = str(fp4.scale_dtype)
         return {"strategy": fp4.strategy, "group_size": format.group, "scale_dtype": dtype}
@@ -159,7 +159,7 @@ def _input_grid(inputs: Activation | None) -> Leaves:
     return found
 
 
-def _words(codes: Tensor, bits: int) -> Tensor:
+def _pack_int32(codes: Tensor, bits: int) -> Tensor:
     """Each row's codes, made unsigned, end to end in 32-bit words."""
     unsigned = F.pad((codes.short() + 2 ** (bits - 1)).byte(), (0, -codes.shape[1] % 32))
     words = pack(unsigned.contiguous(), bits).view(torch.int32).view(len(codes), -1)

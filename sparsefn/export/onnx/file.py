@@ -20,15 +20,16 @@ from sparsefn.base.outputs import PathLike
 from sparsefn.base.progress import spinner
 from sparsefn.base.table import Table
 from sparsefn.base.trees import Tree, map_tensors
+from sparsefn.export.huggingface.kv_cache import decoder_signature
+from sparsefn.export.layer_table import layer_table, require_support
 from sparsefn.export.onnx import saturation
-from sparsefn.export.onnx.graph import Graph
-from sparsefn.export.onnx.plan import in_float32, operator_for, refusal
-from sparsefn.export.onnx.plan import planned as plan_layers
-from sparsefn.export.onnx.signature import Signature, plain, with_cache
-from sparsefn.export.refusals import listed, require_support
+from sparsefn.export.onnx.plan import operator_for, plan_graph, to_cpu_float32, unsupported_reason
+from sparsefn.export.onnx.signature import Signature, forward_signature
+from sparsefn.export.onnx.traceable import TraceableModel
 from sparsefn.formats.compressed import dense, recipe_of
 from sparsefn.models import state as model_state
-from sparsefn.models.graph import eval_mode, trace_operations
+from sparsefn.models.graph import trace_operations
+from sparsefn.models.isolation import run_in_eval_mode
 
 _OPSET = 21
 _LARGEST = 2**31 - 2**26  # protobuf holds 2 GB
@@ -51,7 +52,8 @@ def onnx(
 
     Args:
         model: the module, which gives the computation.
-        small: its compressed weights, from `sf.finalize`.
+        small: its compressed weights, from `sf.finalize`. If they were trained apart from `model`,
+            they must come with their buffers.
         example: one batch. The batch and sequence axes stay free wherever the model allows.
         path: the file to write.
         cache: for a causal language model, take and return the KV cache, to decode token by token.
@@ -73,33 +75,33 @@ def onnx(
     """
     import_optional("onnx.checker", "onnx")
     import_optional("onnxscript", "onnx")
-    leaves = {n: in_float32(x) for n, x in model_state.by_own_name(model, small).items()}
-    require_support("ONNX", plan(model, leaves))
+    leaves = {n: to_cpu_float32(x) for n, x in model_state.by_own_name(model, small).items()}
+    require_support("ONNX", onnx_support(model, leaves))
     outputs.check_file(path, _EXPORT, overwrite=overwrite)
     with spinner("Exporting to ONNX"):
         model = model_state.copy_with(model, dense(leaves)).to("cpu", torch.float32).eval()
-        example = map_tensors(in_float32, example)
-        signature = (with_cache if cache else plain)(model, example)
-        with eval_mode(model):
-            output_names = list(signature.call(model, *signature.inputs.values()))
-        planned = plan_layers(model, leaves, trace_operations(model, example), exact)
-        graph = Graph(model, planned, lambda *args: tuple(signature.call(*args).values()), exact)
-        program = _traced(graph.eval(), signature, output_names)
-        saturation.guard(program.model.graph)
+        example = map_tensors(to_cpu_float32, example)
+        signature = (decoder_signature if cache else forward_signature)(model, example)
+        named = run_in_eval_mode(model, lambda: signature.call(model, *signature.inputs.values()))
+        plan = plan_graph(model, leaves, trace_operations(model, example), exact)
+        graph = TraceableModel(
+            model, plan, lambda *args: tuple(signature.call(*args).values()), exact
+        )
+        program = _trace(graph.eval(), signature, list(named))
+        saturation.add_saturation_guard(program.model.graph)
         if recipe := recipe_of(leaves):
             program.model.metadata_props["sparsefn.recipe"] = recipe
         _write(program.model, path, overwrite)
 
 
-def plan(model: nn.Module, leaves: dict[str, Any]) -> Table:
-    return listed(
-        model,
-        leaves,
-        lambda name, leaf: (operator_for(leaf), refusal(leaf)),
+def onnx_support(model: nn.Module, leaves: dict[str, Any]) -> Table:
+    """The operator of each compressed layer, or why it is refused."""
+    return layer_table(
+        model, leaves, lambda name, leaf: (operator_for(leaf), unsupported_reason(leaf))
     )
 
 
-def _traced(graph: Graph, signature: Signature, output_names: list[str]) -> Any:
+def _trace(graph: TraceableModel, signature: Signature, output_names: list[str]) -> Any:
     free = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in signature.axes.values())
     with torch.no_grad(), _quiet():
         program: Any = torch.onnx.export(
@@ -118,7 +120,7 @@ def _traced(graph: Graph, signature: Signature, output_names: list[str]) -> Any:
 
 
 def _name_axes(model: Any, signature: Signature) -> None:
-    """Say "batch" in place of the tracer's "s21"."""
+    """Gives the free axes names such as "batch", in place of the tracer's "s21"."""
     ir, graph = import_optional("onnx_ir", "onnx"), model.graph
     names: dict[Any, str | int] = {}
     for node in graph:  # the tracer cannot know that these operators fix a width
@@ -141,7 +143,7 @@ def _name_axes(model: Any, signature: Signature) -> None:
 
 
 def _write(model: Any, path: PathLike, overwrite: bool) -> None:
-    """Past protobuf's limit the weights go in a file of their own.
+    """Saves the model. Past protobuf's limit the weights go in a file of their own.
 
     Its name is new each time, so the earlier model stays whole until the one rename that replaces it.
     """
@@ -191,7 +193,7 @@ _EXPORT = outputs.FileKind("an ONNX file that sparsefn wrote", _is_export)
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter remarks on its own workings, and on packages that it could translate."""
+    """Silences the exporter's remarks on its own internals and on optional packages."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -15,8 +15,8 @@ from sparsefn.base.optional_imports import import_optional
 from sparsefn.export.integers import can_saturate
 
 
-def guard(graph: Any) -> None:
-    """Where products would saturate, have each int8 weight decoded from the same codes as uint8."""
+def add_saturation_guard(graph: Any) -> None:
+    """Adds the `If` that decodes each int8 weight from uint8 on a CPU that would saturate."""
     ir = import_optional("onnx_ir", "onnx")
     decoders = [node for node in graph if _needs_guard(node)]
     if not decoders:

@@ -3,44 +3,62 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from sparsefn.base.matmul import LARGE, has_bfloat16, has_int8, has_narrow_int8
-from sparsefn.export.integers import can_saturate, integers, is_integer, is_static_integer
+from sparsefn.export.integers import can_saturate, integer_weight, is_integer, is_static_integer
 from sparsefn.export.torch import quantized_kernels as quantized
 from sparsefn.export.torch import sparse_kernels as sparse
 from sparsefn.export.torch import weight_only
-from sparsefn.export.torch.convolution import Int8Convolution
-from sparsefn.export.torch.rounding import Rounding
+from sparsefn.export.torch.activation_quantizer import ActivationQuantizer
+from sparsefn.export.torch.int8_convolution import Int8Convolution
 from sparsefn.formats.compressed import Compressed
+from sparsefn.models.huggingface import is_conv1d
+from sparsefn.torch_compat import kernels
 
-Build = Callable[[], nn.Module]
-DENSE = "dense"
-# The density below which a sparse product beats each rival, at 1 row and at 256.
+# The density below which a sparse product beats each other kernel, at 1 row and at 256.
 _BEATS_INT8, _BEATS_WEIGHT_ONLY, _BEATS_FLOAT = 0.04, 0.1, 0.25
 
 
-def candidates(layer: nn.Module, leaf: Compressed) -> dict[str, Build | None]:
-    """By name, how to build each. "dense" is the layer as it was, and is always there."""
+class Kernel(NamedTuple):
+    """A way to run one layer.
+
+    Attributes:
+        build: makes the module that holds the weight. With None the layer stays as it is.
+        is_available: whether this build of torch has the operators that it needs.
+    """
+
+    name: str
+    build: Callable[[], nn.Module] | None
+    is_available: bool = True
+
+
+DENSE = Kernel("dense", None)
+
+
+def candidates(layer: nn.Module, leaf: Compressed) -> list[Kernel]:
+    """The kernels that fit `layer` with the weight `leaf`. `DENSE` is always among them."""
     if type(layer) in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
-        return dict(_for_convolution(layer, leaf))
-    if type(layer) is nn.Linear or type(layer).__name__ == "Conv1D":
-        return dict(_for_matrix(leaf, transposed=type(layer) is not nn.Linear))
-    if (
-        type(layer) is nn.Embedding
-        and layer.max_norm is None
-        and leaf.format
-        and not leaf.needs_mask
-    ):
-        return {"lookup": lambda: quantized.Lookup(leaf), DENSE: None}
-    return {DENSE: None}
+        return [*_convolution_kernels(layer, leaf), DENSE]
+    if type(layer) is nn.Linear or is_conv1d(layer):
+        return list(_linear_kernels(leaf, transposed=is_conv1d(layer)))
+    is_plain_table = type(layer) is nn.Embedding and layer.max_norm is None
+    if is_plain_table and leaf.format and not leaf.needs_mask:
+        return [Kernel("lookup", lambda: quantized.Lookup(leaf)), DENSE]
+    return [DENSE]
 
 
-def _for_convolution(layer: Any, leaf: Compressed) -> Iterator[tuple[str, Build | None]]:
-    weight, inputs = integers(leaf), leaf.activations.get("input")
+def fits_bfloat16(matrix: Tensor) -> bool:
+    """Whether a large float32 matrix holds only bfloat16 values, and the CPU multiplies those."""
+    suits = matrix.dtype == torch.float32 and matrix.is_cpu and has_bfloat16(matrix.device)
+    return suits and matrix.numel() >= LARGE and torch.equal(matrix.bfloat16().float(), matrix)
+
+
+def _convolution_kernels(layer: Any, leaf: Compressed) -> Iterator[Kernel]:
+    weight, inputs = integer_weight(leaf), leaf.activations.get("input")
     if (
         weight is not None
         and inputs is not None
@@ -58,37 +76,34 @@ def _for_convolution(layer: Any, leaf: Compressed) -> Iterator[tuple[str, Build 
     ):
         halved = not has_int8(codes.device) and can_saturate(codes)
         if layer.groups == 1 or not halved:
-            yield "int8", lambda: Int8Convolution(weight, Rounding(inputs), layer, halved)
-    yield DENSE, None
+            yield Kernel(
+                "int8",
+                lambda: Int8Convolution(weight, ActivationQuantizer(inputs), layer, halved),
+                kernels.has_int8_convolution(codes.device),
+            )
 
 
-def _for_matrix(leaf: Compressed, transposed: bool) -> Iterator[tuple[str, Build | None]]:
+def _linear_kernels(leaf: Compressed, transposed: bool) -> Iterator[Kernel]:
     # A glob takes every matrix to have its outputs first, so its scales may lie the wrong way.
-    rivals = list(_integer_kernels(leaf)) if leaf.layout.transposed == transposed else []
+    integer = list(_integer_kernels(leaf)) if leaf.layout.transposed == transposed else []
     matrix = leaf.dense().T if transposed else leaf.dense()
-    skipping = list(_sparse_kernels(matrix.contiguous()))
+    skip_zeros = list(_sparse_kernels(matrix.contiguous()))
     limit = _BEATS_FLOAT
-    if rivals:
-        limit = _BEATS_INT8 if rivals[0][0] == "int8" else _BEATS_WEIGHT_ONLY
+    if rivals := [kernel.name for kernel in integer if kernel.is_available]:
+        limit = _BEATS_INT8 if rivals[0] == "int8" else _BEATS_WEIGHT_ONLY
     if int(matrix.count_nonzero()) <= limit * matrix.numel() * (1 + 1e-2) and matrix.is_cpu:
-        yield from skipping
-    yield from rivals
+        yield from skip_zeros
+    yield from integer
     if fits_bfloat16(matrix):
-        yield "bfloat16 weights", lambda: weight_only.Bfloat16Weights(matrix)
+        yield Kernel("bfloat16 weights", lambda: weight_only.Bfloat16Weights(matrix))
     if not matrix.is_cpu:
-        yield from (kernel for kernel in skipping if kernel[0] != "csr")
-    yield DENSE, None
-    yield from skipping
+        yield from (kernel for kernel in skip_zeros if kernel.name != "csr")
+    yield DENSE
+    yield from skip_zeros  # slower than dense, so only on request
 
 
-def fits_bfloat16(matrix: Tensor) -> bool:
-    """Whether a large float32 matrix holds only bfloat16 values, and the CPU multiplies those."""
-    suits = matrix.dtype == torch.float32 and matrix.is_cpu and has_bfloat16(matrix.device)
-    return suits and matrix.numel() >= LARGE and torch.equal(matrix.bfloat16().float(), matrix)
-
-
-def _integer_kernels(leaf: Compressed) -> Iterator[tuple[str, Build]]:
-    weight, inputs, device = integers(leaf), leaf.activations.get("input"), leaf.values.device
+def _integer_kernels(leaf: Compressed) -> Iterator[Kernel]:
+    weight, inputs, device = integer_weight(leaf), leaf.activations.get("input"), leaf.values.device
     if weight is None or leaf.dtype == torch.float64:
         return
     if (
@@ -101,23 +116,30 @@ def _integer_kernels(leaf: Compressed) -> Iterator[tuple[str, Build]]:
         and weight.codes.shape[1] < 2**15  # so that no sum overflows
         and (device.type == "cpu" or not any(size % 8 for size in weight.codes.shape))
     ):
-        yield "int8", lambda: quantized.Int8Linear(weight, Rounding(inputs))
+        yield Kernel(
+            "int8",
+            lambda: quantized.Int8Linear(weight, ActivationQuantizer(inputs)),
+            kernels.has_int8_linear(device),
+        )
     if device.type != "cpu":
         return
-    if weight.bits <= 4 and (block := weight.block_among(weight_only.INT4_BLOCKS)):
-        yield "int4 weights", lambda: weight_only.Int4Weights(weight, block)
+    if weight.bits <= 4 and (block := weight.best_block(weight_only.INT4_BLOCKS)):
+        available = kernels.has_int4_weight_linear(device)
+        yield Kernel("int4 weights", lambda: weight_only.Int4Weights(weight, block), available)
     if weight.group is None:
-        yield "int8 weights", lambda: weight_only.Int8Weights(weight)
+        available = kernels.has_int8_weight_linear(device)
+        yield Kernel("int8 weights", lambda: weight_only.Int8Weights(weight), available)
 
 
-def _sparse_kernels(matrix: Tensor) -> Iterator[tuple[str, Build]]:
+def _sparse_kernels(matrix: Tensor) -> Iterator[Kernel]:
     kept = matrix != 0
     if matrix.dtype == torch.float64 or not 0 < 2 * int(kept.count_nonzero()) <= kept.numel():
         return
-    halved = matrix.is_cuda and matrix.itemsize == 2
-    if halved and torch.cuda.get_device_capability(matrix.device) >= (8, 0):  # noqa: SIM102
-        if sparse.is_two_of_four(kept) and not sparse.block_size(kept):
-            yield "2:4", lambda: sparse.TwoOfFour(matrix)
-    yield "csr", lambda: sparse.Sparse(matrix, None)
-    if side := sparse.block_size(kept):
-        yield "bsr", lambda: sparse.Sparse(matrix, side)
+    side = sparse.block_size(kept)
+    is_half = matrix.is_cuda and matrix.itemsize == 2
+    has_sparse_cores = is_half and torch.cuda.get_device_capability(matrix.device) >= (8, 0)
+    if has_sparse_cores and sparse.is_two_of_four(kept) and not side:
+        yield Kernel("2:4", lambda: sparse.SemiStructuredLinear(matrix))
+    yield Kernel("csr", lambda: sparse.SparseLinear(matrix, None))
+    if side:
+        yield Kernel("bsr", lambda: sparse.SparseLinear(matrix, side))

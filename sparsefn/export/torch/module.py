@@ -16,135 +16,195 @@ from sparsefn.base.table import Table
 from sparsefn.base.trees import Tree, map_tensors
 from sparsefn.base.validation import format_names
 from sparsefn.export.integers import is_integer
-from sparsefn.export.swapping import Swapping
-from sparsefn.export.torch.convolution import Int8Convolution
-from sparsefn.export.torch.fusing import fuse
-from sparsefn.export.torch.kernel_choice import DENSE, Build, candidates, fits_bfloat16
-from sparsefn.export.torch.packed import Packed
-from sparsefn.export.torch.rounding import Rounding
+from sparsefn.export.layer_table import layer_row
+from sparsefn.export.substitution import SubstituteProducts
+from sparsefn.export.torch.activation_quantizer import ActivationQuantizer
+from sparsefn.export.torch.fusing import FusedForward, fuse_blocks
+from sparsefn.export.torch.int8_convolution import Int8Convolution
+from sparsefn.export.torch.kernel_choice import DENSE, Kernel, candidates, fits_bfloat16
+from sparsefn.export.torch.kernel_layer import KernelLayer
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed, dense, meta_leaves
 from sparsefn.models import state as model_state
+from sparsefn.models.huggingface import is_pretrained_model
 from sparsefn.models.sites import activation_hooks, split_site
 from sparsefn.models.tap import Tap
+from sparsefn.torch_compat.modules import has_forward_hooks, replace_modules
 
 M = TypeVar("M", bound=nn.Module)
-_ROUGH = ("int4 weights", "int8 weights", "bfloat16 weights")
+_BFLOAT16_KERNELS = ("int4 weights", "int8 weights", "bfloat16 weights")
 
 
-class _Use(NamedTuple):
-    """One module's use of a compressed leaf, and the kernel that it gets."""
+class _Choice(NamedTuple):
+    """The kernel of one layer. A tied weight has a choice for each layer that uses it.
+
+    Attributes:
+        unavailable: the faster kernels that fit the layer, but that this torch lacks.
+    """
 
     name: str
+    path: str
     layer: nn.Module
     leaf: Compressed
-    kernel: str
-    build: Build | None
+    kernel: Kernel
+    unavailable: list[str]
+
+
+class _Exported(NamedTuple):
+    """What `kernels` reads from an exported module."""
+
+    table: Table
+    fused: list[FusedForward]
 
 
 @torch.inference_mode(False)  # so that a change to the codes can be noticed
 def module(
     model: M, small: Tree, *, kernels: Mapping[Selector, str] | None = None, exact: bool = False
 ) -> M:
-    """A copy of `model` for inference, with each compressed layer on the fastest kernel that fits.
+    """Makes a copy of `model` for inference, with each compressed layer on the fastest kernel.
 
-    `sf.export.kernels` lists the choices. Buffers that `small` lacks are the model's own.
+    The copy masks, thresholds and rounds activations as `small` says. It suits this machine's CPU,
+    so ship the `sf.save` file and export where the model will run.
 
     Args:
-        kernels: a kernel for some layers, in place of the fastest.
+        model: the module, which gives the computation. It is not changed.
+        small: its compressed weights, from `sf.finalize`. If they were trained apart from `model`,
+            they must come with their buffers.
+        kernels: for each selector, the name of a kernel to use in place of the fastest.
         exact: round just as `sf.apply` does, at a cost in speed. By default weight-only kernels work
             in bfloat16, and 8-bit outputs, adds and attention are left in float.
+
+    Returns:
+        A module in eval mode that needs no gradients. `sf.export.kernels` lists its kernels.
+
+    Raises:
+        ValueError: if `small` does not fit `model`, or a kernel in `kernels` does not fit its layer.
 
     >>> model = torch.nn.Linear(64, 16)
     >>> tx = sf.quantize(sf.weights(model), sf.formats.integer(4, group=32))
     >>> fast = sf.export.module(model, sf.finalize(tx, *sf.oneshot(tx, sf.params(model))))
-    >>> sf.export.kernels(fast).column("kernel")
-    {'weight': 'int4 weights'}
+    >>> fast(torch.randn(2, 64)).shape
+    torch.Size([2, 16])
     """
     leaves = model_state.by_own_name(model, small)
-    uses = list(_uses(model, leaves, kernels or {}, exact))
-    holders = collections.Counter(x for m in model.modules() for x in m.parameters(recurse=False))
-    built = collections.Counter(use.name for use in uses if use.build is not None)
-    unread = {name for name, count in built.items() if count == holders[model.get_parameter(name)]}
-    fast = model_state.copy_with(
-        model, {n: torch.empty(0) if n in unread else dense(x) for n, x in leaves.items()}
-    )
-    paths = {layer: path for path, layer in model.named_modules()}
-    packed: dict[nn.Module, Packed] = {}
-    for name, layer, leaf, _, build in uses:
-        if build is not None:
-            copy = fast.get_submodule(paths[layer])
-            packed[copy] = Packed(copy, name, leaf, build())
-    for parent in list(fast.modules()):
-        parent._modules.update({k: packed[c] for k, c in parent._modules.items() if c in packed})
-    result: Any = packed.get(fast, fast)
-
+    choices = list(_choose_kernels(model, leaves, kernels or {}, exact))
+    fast, layers = _copy_with_kernels(model, leaves, choices)
     hooks = {
         site: activation
         for site, activation in activation_hooks(leaves).items()
-        if _needs_tap(site, activation, leaves, uses, exact)
+        if _needs_tap(site, activation, leaves, choices, exact)
     }
-    for layer in packed.values():
+    for layer in layers:
         layer.tapped = bool(hooks) and not hasattr(layer, "num_embeddings")
-    images = any(isinstance(layer.kernel, Int8Convolution) for layer in packed.values())
-    result.eval().requires_grad_(False)
-    if hasattr(result, "save_pretrained"):
-        result.save_pretrained = _refuse_saving
-    if not hooks and not exact:
-        fuse(result)
-    if hooks or images:
-        result.forward = _Forward(result, hooks, images)
-    result._kernels = _listed(uses, paths)
-    return result  # type: ignore[no-any-return]
+    fast.eval().requires_grad_(False)
+    if is_pretrained_model(fast):
+        fast.save_pretrained = _refuse_saving
+    fused = [] if hooks or exact else fuse_blocks(fast)
+    channels_last = any(isinstance(layer.kernel, Int8Convolution) for layer in layers)
+    if hooks or channels_last:
+        fast.forward = _ExportedForward(fast, hooks, channels_last)
+    fast._exported = _Exported(_kernel_table(choices), fused)
+    for forward in fused:
+        forward.freeze()
+    return fast  # type: ignore[no-any-return]
 
 
 def kernels(fast: nn.Module) -> Table:
-    """The kernel of each compressed layer in a module that `sf.export.module` made."""
-    if not isinstance(found := getattr(fast, "_kernels", None), Table):
+    """Lists the kernel that each compressed layer of an exported module runs on.
+
+    Args:
+        fast: what `sf.export.module` returned.
+
+    Returns:
+        A row for each weight, with its `layer`, `format` and `kernel`. Some rows have two more:
+        `fused` is what runs inside a convolution's kernel at present, and `unavailable` names the
+        faster kernels that this build of torch lacks.
+
+    >>> model = torch.nn.Linear(64, 16)
+    >>> tx = sf.prune(sf.weights(model), 0.9)
+    >>> fast = sf.export.module(model, sf.finalize(tx, *sf.oneshot(tx, sf.params(model))))
+    >>> sf.export.kernels(fast).column("kernel")
+    {'weight': 'csr'}
+    """
+    if not isinstance(found := getattr(fast, "_exported", None), _Exported):
         raise ValueError("this module did not come from sf.export.module. Pass what that returned.")
-    return found
+    rows = {name: dict(row) for name, row in found.table.items()}
+    for forward in filter(FusedForward.is_active, found.fused):  # outer blocks come first
+        for name, absorbed in forward.fusions.items():
+            rows[name].setdefault("fused", ", ".join(absorbed))
+    return Table(rows, "Kernels")
 
 
-def plan(model: nn.Module, leaves: dict[str, Any]) -> Table:
-    paths = {layer: path for path, layer in model.named_modules()}
-    return _listed(list(_uses(model, leaves, {}, False)), paths)
+def module_support(model: nn.Module, leaves: dict[str, Any]) -> Table:
+    """The kernels that `module` would choose."""
+    return _kernel_table(list(_choose_kernels(model, leaves, {}, False)))
 
 
-def _uses(
+def _choose_kernels(
     model: nn.Module, leaves: dict[str, Any], forced: Mapping[Selector, str], exact: bool
-) -> Iterator[_Use]:
-    compressed = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Compressed)}
+) -> Iterator[_Choice]:
     parts = partition(forced, meta_leaves(leaves), whole=False)
     wanted = {name: kernel for part, kernel in parts for name in part}
-    rough = not exact and any(x.format and not x.activations for x in compressed.values())
+    has_weight_only = any(
+        isinstance(x, Compressed) and x.format and not x.activations for x in leaves.values()
+    )
     names = {leaf: name for name, leaf in model.named_parameters()}
-    for layer in model.modules():
-        for key, slot in layer.named_parameters(recurse=False):
-            leaf = leaves[name := names[slot]]
-            # A language model's head, left in float, would take a third of each token's time.
-            if name not in compressed and not (
-                rough and key == "weight" and type(layer) is nn.Linear and fits_bfloat16(leaf)
-            ):
-                continue
-            leaf = leaf if name in compressed else Compressed(leaf, leaf.dtype)
-            plain = key == "weight" and not (layer._forward_hooks or layer._forward_pre_hooks)
-            found = candidates(layer, leaf) if plain else {DENSE: None}
-            kernel = wanted.get(name) or next(k for k in found if not (exact and k in _ROUGH))
-            if kernel not in found:
-                raise ValueError(
-                    f"{name!r}, {leaf}, cannot run on {kernel!r}. Choose among {format_names(found, 9)}."
-                )
-            yield _Use(name, layer, leaf, kernel, found[kernel])
+    for path, layer in model.named_modules():
+        for key, parameter in layer.named_parameters(recurse=False):
+            leaf = leaves[name := names[parameter]]
+            if isinstance(leaf, Tensor):
+                # A language model's head, left in float32, would take a third of each token's time.
+                is_linear = key == "weight" and type(layer) is nn.Linear
+                if exact or not (has_weight_only and is_linear and fits_bfloat16(leaf)):
+                    continue
+                leaf = Compressed(leaf, leaf.dtype)
+            replaceable = key == "weight" and not has_forward_hooks(layer)
+            fitting = candidates(layer, leaf) if replaceable else [DENSE]
+            if name in wanted:
+                fitting = [_forced_kernel(name, leaf, fitting, wanted[name])]
+            elif exact:
+                fitting = [kernel for kernel in fitting if kernel.name not in _BFLOAT16_KERNELS]
+            at = [kernel.is_available for kernel in fitting].index(True)
+            yield _Choice(name, path, layer, leaf, fitting[at], [k.name for k in fitting[:at]])
 
 
-def _listed(uses: list[_Use], paths: dict[nn.Module, str]) -> Table:
+def _forced_kernel(name: str, leaf: Compressed, fitting: list[Kernel], wanted: str) -> Kernel:
+    available = {kernel.name: kernel for kernel in fitting if kernel.is_available}
+    if wanted not in available:
+        cause = ", which this torch lacks" if any(k.name == wanted for k in fitting) else ""
+        raise ValueError(
+            f"{name!r}, {leaf}, cannot run on {wanted!r}{cause}. "
+            f"Choose among {format_names(available, 9)}."
+        )
+    return available[wanted]
+
+
+def _copy_with_kernels(
+    model: nn.Module, leaves: dict[str, Any], choices: list[_Choice]
+) -> tuple[Any, list[KernelLayer]]:
+    """Returns a copy of `model` on `leaves`, and the layers of it that now run a kernel."""
+    users = collections.Counter(x for m in model.modules() for x in m.parameters(recurse=False))
+    built = collections.Counter(choice.name for choice in choices if choice.kernel.build)
+    # A weight that only kernels use is never decoded.
+    unread = {name for name, count in built.items() if count == users[model.get_parameter(name)]}
+    fast = model_state.copy_with(
+        model, {n: torch.empty(0) if n in unread else dense(x) for n, x in leaves.items()}
+    )
+    layers: dict[nn.Module, KernelLayer] = {}
+    for choice in choices:
+        if choice.kernel.build is not None:
+            layer = fast.get_submodule(choice.path)
+            layers[layer] = KernelLayer(layer, choice.name, choice.leaf, choice.kernel.build())
+    replace_modules(fast, layers)
+    return layers.get(fast, fast), list(layers.values())
+
+
+def _kernel_table(choices: list[_Choice]) -> Table:
     rows: dict[str, dict[str, Any]] = {}
-    for name, layer, leaf, kernel, _ in uses:
-        rows[f"{paths[layer]}.weight" if name in rows else name] = {
-            "layer": type(layer).__name__,
-            "format": leaf.format.name if leaf.format else "float",
-            "kernel": kernel,
-        }
+    for name, path, layer, leaf, kernel, unavailable in choices:
+        note = {"unavailable": ", ".join(unavailable)} if unavailable else {}
+        row = layer_row(layer, leaf, kernel=kernel.name, **note)
+        rows[f"{path}.weight" if name in rows else name] = row
     return Table(rows, "Kernels")
 
 
@@ -155,56 +215,54 @@ def _refuse_saving(*args: Any, **kwargs: Any) -> None:
 
 
 def _needs_tap(
-    site: str, activation: Activation, leaves: dict[str, Any], uses: list[_Use], exact: bool
+    site: str, activation: Activation, leaves: dict[str, Any], choices: list[_Choice], exact: bool
 ) -> bool:
+    """Kernels handle their own inputs. Elsewhere, plain 8-bit rounding is skipped unless `exact`."""
     name, place = split_site(site, leaves)
     if place == "input":
-        return any(use.name == name and use.build is None for use in uses)
-    only_rounds = activation.mask is None and activation.threshold is None
-    fine = (
-        activation.format is not None
-        and is_integer(activation.format)
-        and activation.format.bits == 8
-    )
-    return exact or not (only_rounds and fine)
+        return any(choice.name == name and choice.kernel.build is None for choice in choices)
+    format, only_rounds = activation.format, activation.mask is activation.threshold is None
+    return exact or not (only_rounds and format and is_integer(format) and format.bits == 8)
 
 
-class _Forward:
-    """A model's own `forward`, under the modes that its kernels and activations need."""
+class _ExportedForward:
+    """A model's `forward`, under the modes that its kernels and activations need."""
 
-    def __init__(self, model: nn.Module, hooks: Mapping[str, Activation], images: bool) -> None:
-        self.model, self.images, self.fused = model, images, vars(model).get("forward")
-        self.hooks = {site: Rounding(activation) for site, activation in hooks.items()}
+    def __init__(
+        self, model: nn.Module, hooks: Mapping[str, Activation], channels_last: bool
+    ) -> None:
+        self.model, self.channels_last = model, channels_last
+        self.instance_forward = vars(model).get("forward")
+        self.hooks = {site: ActivationQuantizer(activation) for site, activation in hooks.items()}
 
     @property
     def __signature__(self) -> inspect.Signature:  # transformers reads it
         return inspect.signature(type(self.model).forward.__get__(self.model))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.images:
-            return self._tapped(*args, **kwargs)
-        with _AnyStrides():
-            out = self._tapped(*args, **kwargs)
+        if not self.channels_last:
+            return self._with_hooks(*args, **kwargs)
+        with _ViewChannelsLast():
+            out = self._with_hooks(*args, **kwargs)
         return map_tensors(Tensor.contiguous, out)
 
-    def _tapped(self, *args: Any, **kwargs: Any) -> Any:
-        model, forward = self.model, type(self.model).forward
-        if self.fused is not None:
-            return self.fused(*args, **kwargs)
+    def _with_hooks(self, *args: Any, **kwargs: Any) -> Any:
         if not self.hooks:
-            return forward(model, *args, **kwargs)
-        layers = [m for m in model.modules() if isinstance(m, Packed) and m.tapped]
-        weights = {
-            **{layer.name: layer.marker for layer in layers},
-            **dict(model.named_parameters()),
-        }
-        tap, swapping = Tap(weights, self.hooks), Swapping({x.marker: x.swapped for x in layers})
+            return self._forward(*args, **kwargs)
+        layers = [m for m in self.model.modules() if isinstance(m, KernelLayer) and m.tapped]
+        markers = {layer.name: layer.marker for layer in layers}
+        tap = Tap({**markers, **dict(self.model.named_parameters())}, self.hooks)
         tap.names.update({layer.marker: layer.name for layer in layers})  # tied ones share a name
-        with swapping:
-            return tap.run(forward, model, *args, **kwargs)
+        with SubstituteProducts({layer.marker: layer.substitute for layer in layers}):
+            return tap.run(self._forward, *args, **kwargs)
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.instance_forward is not None:
+            return self.instance_forward(*args, **kwargs)
+        return type(self.model).forward(self.model, *args, **kwargs)
 
 
-class _AnyStrides(TorchFunctionMode):
+class _ViewChannelsLast(TorchFunctionMode):
     """Lets a model `view` an image whose channels are now last."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from sparsefn.export.integers import Integers, by_output
-from sparsefn.export.torch.rounding import Rounding
+from sparsefn.export.integers import IntegerWeight, grid_by_output
+from sparsefn.export.torch.activation_quantizer import ActivationQuantizer
 from sparsefn.formats.compressed import Compressed
+from sparsefn.torch_compat import kernels
 
 _FEW_ROWS = 8  # below this, starting oneDNN's kernel takes longer than running it
-_reordered: Any = WeakIdKeyDictionary()
 
 
 class Int8Linear(nn.Module):
@@ -26,7 +22,7 @@ class Int8Linear(nn.Module):
     sums: Tensor
     zero: Tensor | None
 
-    def __init__(self, weight: Integers, rounding: Rounding) -> None:
+    def __init__(self, weight: IntegerWeight, rounding: ActivationQuantizer) -> None:
         super().__init__()
         centred = weight.centred()
         self.rounding = rounding
@@ -46,15 +42,11 @@ class Int8Linear(nn.Module):
             and step.numel() == 1
             and self.zero is None
         ):
-            packed, zeros = for_onednn(
-                self.codes, lambda: torch.ops.onednn.qlinear_prepack(self.codes, None)
+            grid, bias = (float(step), int(zero)), None if bias is None else bias.float()
+            out = kernels.onednn_linear(
+                rows.contiguous(), grid, self.codes, self.scale.float(), bias
             )
-            inputs = rows.contiguous(), float(step), int(zero)
-            weights = packed, self.scale.float(), zeros, None if bias is None else bias.float()
-            out = torch.ops.onednn.qlinear_pointwise(
-                *inputs, *weights, 1.0, 0, torch.float32, "none", [], ""
-            )
-            return out.view(*values.shape[:-1], len(self.codes)).to(values.dtype)  # type: ignore[no-any-return]
+            return out.view(*values.shape[:-1], len(self.codes)).to(values.dtype)
         sums = _integer_product((rows ^ 128).view(torch.int8), self.codes)
         sums = sums.view(*values.shape[:-1], len(self.codes)).add_((128 - zero) * self.sums)
         if self.zero is not None:
@@ -76,7 +68,7 @@ class Lookup(nn.Module):
         self.format, self.dtype = leaf.format, leaf.dtype
         self.register_buffer("codes", leaf.values.clone())
         for key, part in leaf.grid.items():
-            self.register_buffer(key, by_output(leaf, key) if part.ndim else part.clone())
+            self.register_buffer(key, grid_by_output(leaf, key) if part.ndim else part.clone())
 
     def forward(self, values: Tensor, bias: None) -> Tensor:
         width = self.codes.shape[1]
@@ -89,15 +81,6 @@ class Lookup(nn.Module):
 
 def _integer_product(rows: Tensor, codes: Tensor) -> Tensor:
     if rows.is_cpu:
-        return torch._int_mm(rows.contiguous(), codes.T)
+        return kernels.int8_matmul(rows.contiguous(), codes.T)
     padded = F.pad(rows, (0, 0, 0, 17))  # cuBLAS takes no fewer rows
-    return torch._int_mm(padded, codes.T)[: len(rows)]
-
-
-def for_onednn(codes: Tensor, reorder: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
-    """`codes` in oneDNN's own order, and zero points. A module cannot copy or save that form."""
-    version = 0 if codes.is_inference() else codes._version
-    known = _reordered.get(codes)
-    if known is None or known[0] != version:
-        known = _reordered[codes] = version, reorder(), torch.zeros(len(codes), dtype=torch.int64)
-    return known[1], known[2]
+    return kernels.int8_matmul(padded, codes.T)[: len(rows)]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 _FEW_ROWS, _TILE = 8, 64
 
 
-class Sparse(nn.Module):
+class SparseLinear(nn.Module):
     """Compressed rows of single weights (CSR), or of square blocks (BSR)."""
 
     starts: Tensor
@@ -27,19 +27,21 @@ class Sparse(nn.Module):
         with warnings.catch_warnings(action="ignore"):  # torch calls these layouts beta, once
             sparse = weight.to_sparse_bsr((block, block)) if block else weight.to_sparse_csr()
             parts = sparse.crow_indices().int(), sparse.col_indices().int(), sparse.values().clone()
-            _matrix(*parts, self.shape)
+            _sparse_matrix(*parts, self.shape)
         for key, part in zip(("starts", "columns", "kept"), parts, strict=True):
             self.register_buffer(key, part)
 
     def forward(self, values: Tensor, bias: Tensor | None) -> Tensor:
         rows = values.reshape(math.prod(values.shape[:-1]), self.shape[1]).to(self.kept.dtype)
-        run = torch.ops.sparsefn.sparse_product if torch.compiler.is_compiling() else _product
+        run = (
+            torch.ops.sparsefn.sparse_product if torch.compiler.is_compiling() else _sparse_product
+        )
         out = run(rows, self.starts, self.columns, self.kept, self.shape)
         out = out.view(*values.shape[:-1], self.shape[0]).to(values.dtype)
         return out if bias is None else out.add_(bias)
 
 
-class TwoOfFour(nn.Module):
+class SemiStructuredLinear(nn.Module):
     """2:4 on the sparse tensor cores of NVIDIA GPUs."""
 
     matrix: Tensor
@@ -69,14 +71,14 @@ def is_two_of_four(kept: Tensor) -> bool:
     return whole and bool((kept.view(-1, 4).sum(1) <= 2).all())
 
 
-def _matrix(starts: Tensor, columns: Tensor, kept: Tensor, shape: list[int]) -> Tensor:
+def _sparse_matrix(starts: Tensor, columns: Tensor, kept: Tensor, shape: list[int]) -> Tensor:
     layout = torch.sparse_csr if kept.ndim == 1 else torch.sparse_bsr
     return torch.sparse_compressed_tensor(
         starts, columns, kept, shape, layout=layout, device=kept.device, check_invariants=False
     )
 
 
-def _product(
+def _sparse_product(
     rows: Tensor, starts: Tensor, columns: Tensor, kept: Tensor, shape: list[int]
 ) -> Tensor:
     out = rows.new_empty(len(rows), shape[0])
@@ -87,7 +89,7 @@ def _product(
         for tile, target in zip(rows.split(_TILE), out.split(_TILE), strict=True):
             target.copy_(F.embedding_bag(columns, tile.T.contiguous(), starts, **bags).T)
         return out
-    matrix = _matrix(starts, columns, kept, shape)
+    matrix = _sparse_matrix(starts, columns, kept, shape)
     if len(rows) == 1 and kept.ndim == 1:
         return matrix.mv(rows[0].contiguous())[None]
     return out.copy_((matrix @ rows.T).T) if len(rows) else out
@@ -97,7 +99,7 @@ torch.library.define(
     "sparsefn::sparse_product",
     "(Tensor rows, Tensor starts, Tensor columns, Tensor kept, int[] shape) -> Tensor",
 )
-torch.library.impl("sparsefn::sparse_product", "default", _product)
+torch.library.impl("sparsefn::sparse_product", "default", _sparse_product)
 torch.library.register_fake(
     "sparsefn::sparse_product", lambda rows, *rest: rows.new_empty(rows.shape[0], rest[-1][0])
 )

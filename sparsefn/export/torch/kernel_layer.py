@@ -9,19 +9,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
-from sparsefn.export.torch.rounding import Rounding
+from sparsefn.export.torch.activation_quantizer import ActivationQuantizer
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed
+from sparsefn.models.layer_call import LayerCall
+from sparsefn.torch_compat.modules import child_table, parameter_table
 
-_DESCRIPTIONS = """in_features out_features nf nx in_channels out_channels kernel_size stride padding
+_SIZE_ATTRIBUTES = """in_features out_features nf nx in_channels out_channels kernel_size stride padding
     dilation groups num_embeddings embedding_dim padding_idx""".split()
 
 
-class Packed(nn.Module):
+class KernelLayer(nn.Module):
     """A linear, convolution or embedding layer whose weight only its kernel can read.
 
     Attributes:
-        marker: an empty tensor that a tap takes for the weight, if one must see this layer.
+        tapped: whether a tap must see this layer's call, to change the activations around it.
+        marker: an empty tensor that the tap takes for the weight.
     """
 
     marker: Tensor
@@ -29,42 +32,43 @@ class Packed(nn.Module):
 
     def __init__(self, layer: nn.Module, name: str, leaf: Compressed, kernel: nn.Module) -> None:
         super().__init__()
-        vars(self).update({key: vars(layer)[key] for key in _DESCRIPTIONS if key in vars(layer)})
+        vars(self).update({key: vars(layer)[key] for key in _SIZE_ATTRIBUTES if key in vars(layer)})
         self.name, self.weight_shape, self.kernel, self.tapped = name, leaf.shape, kernel, False
         self.is_linear = isinstance(layer, nn.Linear)
         inputs: Activation | None = leaf.activations.get("input")
         rounds = inputs is not None and not hasattr(kernel, "rounding")
-        self.rounding = Rounding(inputs) if inputs is not None and rounds else None
+        self.rounding = ActivationQuantizer(inputs) if inputs is not None and rounds else None
         self.register_parameter("bias", getattr(layer, "bias", None))
         self.register_buffer("marker", leaf.values.new_empty(0, dtype=leaf.dtype), persistent=False)
 
     @property
-    def weight(self) -> Unreadable:
-        return Unreadable(self)
+    def weight(self) -> WeightPlaceholder:
+        return WeightPlaceholder(self)
 
     def forward(self, input: Tensor) -> Tensor:
         if self.tapped and (torch.compiler.is_compiling() or has_torch_function((input,))):
-            return F.linear(input, self.marker)  # which `Swapping` turns into `product`
-        return self.product(input, self._parameters["bias"])  # a tenth of the time of `self.bias`
+            return F.linear(input, self.marker)  # `SubstituteProducts` hands this to `substitute`
+        # Reading the tables takes a tenth of the time of `self.bias` and `self.kernel`.
+        return self.product(input, parameter_table(self)["bias"])
 
-    def swapped(self, func: Any, values: Tensor, bias: None) -> Tensor:
-        return self.product(values, self.bias)
+    def substitute(self, call: LayerCall) -> Tensor:
+        return self.product(call.input, self.bias)
 
     def product(self, values: Tensor, bias: Tensor | None) -> Tensor:
         values = values.detach() if values.requires_grad else values
-        kernel: Any = self._modules["kernel"]
+        kernel = child_table(self)["kernel"]
         out: Tensor = kernel.forward(
             values if self.rounding is None else self.rounding(values), bias
         )
         return out
 
 
-class Unreadable:
-    """What a packed layer has for a weight. Models ask for its dtype, or pass it to `F.linear`."""
+class WeightPlaceholder:
+    """A `KernelLayer`'s `weight`. A model may ask for its dtype or shape, or pass it to `F.linear`."""
 
     requires_grad = False
 
-    def __init__(self, layer: Packed) -> None:
+    def __init__(self, layer: KernelLayer) -> None:
         self.layer, self.shape = layer, layer.weight_shape
         self.dtype, self.device = layer.marker.dtype, layer.marker.device
 

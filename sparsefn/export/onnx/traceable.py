@@ -9,33 +9,37 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sparsefn.export.integers import Integers, byte_offset, is_static_integer
-from sparsefn.export.onnx.plan import NBITS_BLOCKS, Layer, Plan, Rounded
-from sparsefn.export.swapping import Swapping
+from sparsefn.export.integers import IntegerWeight, byte_offset, is_static_integer
+from sparsefn.export.onnx.plan import NBITS_BLOCKS, ActivationSite, GraphPlan, IntegerLayer
+from sparsefn.export.substitution import Product, SubstituteProducts
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed
 from sparsefn.formats.packing import pack
 from sparsefn.models import runner
+from sparsefn.models.layer_call import LayerCall
 from sparsefn.models.tap import Hook, Tap
 
 Stored = Callable[[], Tensor]
+"""Reads a tensor from buffers. It must be called inside `forward`, where the tracer replaces them."""
 
 
-class Graph(nn.Module):
-    """`call(run, *inputs)`, where `run` is the model on the plan's weights."""
+class TraceableModel(nn.Module):
+    """Its `forward` is `call(run, *inputs)`, where `run` is the model on the plan's weights."""
 
     def __init__(
-        self, model: nn.Module, plan: Plan, call: Callable[..., tuple[Tensor, ...]], exact: bool
+        self,
+        model: nn.Module,
+        plan: GraphPlan,
+        call: Callable[..., tuple[Tensor, ...]],
+        exact: bool,
     ) -> None:
         super().__init__()
         self.parts = model, call  # in a tuple, so that the model's own leaves are not exported
-        self.accuracy = 0 if exact else 4
+        self.accuracy = 0 if exact else 4  # MatMulNBits computes in float32, or in int8
         self.leaves = {name: self._leaf(name, leaf) for name, leaf in plan.leaves.items()}
-        self.products: dict[str, Hook] = {
-            name: self._product(name, layer) for name, layer in plan.layers.items()
-        }
+        self.products = {name: self._product(name, layer) for name, layer in plan.layers.items()}
         self.hooks: dict[str, Hook] = dict.fromkeys(
-            (f"{site}.instead" for site in plan.folded), _skipped
+            (f"{site}.instead" for site in plan.folded), _skip_batch_norm
         )
         self.hooks.update({site: self._hook(site, rounded) for site, rounded in plan.sites.items()})
 
@@ -44,7 +48,9 @@ class Graph(nn.Module):
         leaves = {name: make() for name, make in self.leaves.items()}
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            with Swapping({leaves[name]: product for name, product in self.products.items()}):
+            with SubstituteProducts(
+                {leaves[name]: product for name, product in self.products.items()}
+            ):
                 tap = Tap(leaves, self.hooks)
                 return tap.run(runner.call, model, leaves, {}, *args, **kwargs)[0]
 
@@ -56,7 +62,7 @@ class Graph(nn.Module):
         return lambda: getattr(self, key)
 
     def _leaf(self, name: str, leaf: Tensor | Compressed) -> Stored:
-        """A weight in floats. One that only a product reads is never computed."""
+        """The leaf in floats. The exporter drops the decoding of one that only a product reads."""
         if isinstance(leaf, Tensor):
             return self._store(name, leaf)
         if (format := leaf.format) is None:
@@ -75,7 +81,7 @@ class Graph(nn.Module):
 
         return decoded
 
-    def _product(self, name: str, layer: Layer) -> Callable[..., Tensor]:
+    def _product(self, name: str, layer: IntegerLayer) -> Product:
         bias = None if layer.bias is None else self._store(f"{name}:bias", layer.bias)
         if layer.kind == "MatMulNBits":
             return self._weight_only(name, layer.weight)
@@ -86,14 +92,16 @@ class Graph(nn.Module):
         parts = {"codes": codes.T if matrix else codes, "scale": scale, "zero": zero[:, 0]}
         weight = [self._store(f"{name}:{key}", part) for key, part in parts.items()]
         if bias is not None:
-            bias = self._whole_bias(name, bias(), scale * layer.input_scale)
+            bias = self._int32_bias(name, bias(), scale * layer.input_scale)
 
-        def product(
-            func: Any, values: Tensor, given: Tensor | None, *rest: Any, **named: Any
-        ) -> Tensor:
-            decoded = _dequantized(*(part() for part in weight), axis=int(matrix))
+        def product(call: LayerCall) -> Tensor:
+            values, given = call.input, call.bias
+            decoded = _dequantize(*(part() for part in weight), axis=int(matrix))
             if not matrix:
-                return func(values, decoded, given if bias is None else bias(), *rest, **named)  # type: ignore[no-any-return]
+                args, kwargs = call.geometry()
+                return call.func(
+                    values, decoded, given if bias is None else bias(), *args, **kwargs
+                )  # type: ignore[no-any-return]
             shape = (*values.shape[:-1], decoded.shape[1])
             if values.ndim == 2 and given is not None and bias is not None:
                 return _operator("Gemm", [values, decoded, bias()], torch.float32, shape)
@@ -102,30 +110,31 @@ class Graph(nn.Module):
 
         return product
 
-    def _whole_bias(self, name: str, bias: Tensor, scale: Tensor) -> Stored:
-        """In units of the product's own scale, as an int8 kernel adds it."""
+    def _int32_bias(self, name: str, bias: Tensor, scale: Tensor) -> Stored:
+        """Stores the bias in units of the product's `scale`, as an int8 kernel adds it."""
         codes = (bias.double() / scale).round()
         if not (codes.abs() < 2**30).all():
             return self._store(f"{name}:float_bias", bias)
         parts = {"bias_codes": codes.int(), "bias_scale": scale, "bias_zero": 0 * codes.int()}
         stored = [self._store(f"{name}:{key}", part) for key, part in parts.items()]
-        return lambda: _dequantized(*(part() for part in stored), axis=0)
+        return lambda: _dequantize(*(part() for part in stored), axis=0)
 
-    def _weight_only(self, name: str, weight: Integers) -> Callable[..., Tensor]:
+    def _weight_only(self, name: str, weight: IntegerWeight) -> Product:
         (outputs, inputs), bits = weight.codes.shape, 4 if weight.bits <= 4 else 8
-        block = weight.block_among(NBITS_BLOCKS)
+        block = weight.best_block(NBITS_BLOCKS)
         assert block is not None
         codes, scale, zero, *_ = weight.in_blocks(block)
         parts = {
-            "codes": _unsigned(codes, bits).view(outputs, -1, block * bits // 8),
+            "codes": _pack_unsigned(codes, bits).view(outputs, -1, block * bits // 8),
             "scale": scale,
         }
         if zero is not None:
-            parts["zero"] = _unsigned(F.pad(zero, (0, -zero.shape[1] % (8 // bits))), bits)
+            parts["zero"] = _pack_unsigned(F.pad(zero, (0, -zero.shape[1] % (8 // bits))), bits)
         stored = [self._store(f"{name}:{key}", part) for key, part in parts.items()]
         sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
 
-        def product(func: Any, values: Tensor, bias: Tensor | None) -> Tensor:
+        def product(call: LayerCall) -> Tensor:
+            values, bias = call.input, call.bias
             out = torch.onnx.ops.symbolic(
                 "com.microsoft::MatMulNBits",
                 [values, *(part() for part in stored)],
@@ -138,10 +147,10 @@ class Graph(nn.Module):
 
         return product
 
-    def _hook(self, site: str, rounded: Rounded) -> Hook:
+    def _hook(self, site: str, rounded: ActivationSite) -> Hook:
         activation, format = rounded.activation, rounded.activation.format
         if format is None or not is_static_integer(activation):
-            return lambda values: _arithmetic(activation, values)
+            return lambda values: _round_in_float(activation, values)
         offset, zero = byte_offset(format), int(activation.grid.get("zero_point", 0))
         low, high = (int(limit) + offset for limit in format.limits)
         zero += offset
@@ -158,27 +167,27 @@ class Graph(nn.Module):
             codes = _operator("QuantizeLinear", [values, scale(), zero_point()], torch.uint8)
             if (low, high) != (0, 255):
                 codes = _operator("Clip", [codes, *(limit() for limit in limits)], torch.uint8)
-            return _dequantized(codes, scale(), zero_point())
+            return _dequantize(codes, scale(), zero_point())
 
         return hook
 
 
-def _skipped(values: Tensor, training: bool) -> Tensor:
+def _skip_batch_norm(values: Tensor, training: bool) -> Tensor:
     return values
 
 
-def _arithmetic(activation: Activation, values: Tensor) -> Tensor:
+def _round_in_float(activation: Activation, values: Tensor) -> Tensor:
     values = activation.sparsified(values)
     if activation.format is None:
         return values
     return activation.format.round(values, activation.grid_for(values))
 
 
-def _unsigned(codes: Tensor, bits: int) -> Tensor:
+def _pack_unsigned(codes: Tensor, bits: int) -> Tensor:
     return pack((codes.short() + 2 ** (bits - 1)).byte(), bits).view(len(codes), -1)
 
 
-def _dequantized(codes: Tensor, scale: Tensor, zero: Tensor, **axis: int) -> Tensor:
+def _dequantize(codes: Tensor, scale: Tensor, zero: Tensor, **axis: int) -> Tensor:
     return _operator("DequantizeLinear", [codes, scale, zero], torch.float32, **axis)
 
 

@@ -21,10 +21,10 @@ from sparsefn.base.table import Table
 from sparsefn.base.trees import Tree
 from sparsefn.core.finalize import finalize
 from sparsefn.export.huggingface.folder import check_destination
-from sparsefn.export.refusals import require_support
+from sparsefn.export.layer_table import require_support
 from sparsefn.formats.compressed import recipe_of
-from sparsefn.models import runner
-from sparsefn.models.runner import apply
+from sparsefn.models.huggingface import config_value
+from sparsefn.models.runner import Runner
 from sparsefn.models.weights import weights
 from sparsefn.oneshot.run import oneshot
 from sparsefn.recipes.modifiers import call
@@ -37,6 +37,7 @@ _MOST_TESTS = 32
 def load_model(
     name: str, device: str, *, causal: bool = True, tokenizes: bool = True
 ) -> tuple[Any, Any]:
+    """Loads a float model in eval mode, and its tokenizer if `tokenizes`."""
     hf = import_optional("transformers", "transformers")
     if not sys.stderr.isatty():
         hf.logging.disable_progress_bar()
@@ -67,7 +68,7 @@ def token_windows(
     model: Any, tokenizer: Any, path: Path, samples: int, length: int
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Windows to calibrate on, and others to test on, spread over the text."""
-    length = min(length, getattr(model.config, "max_position_embeddings", None) or length)
+    length = min(length, config_value(model, "max_position_embeddings") or length)
     tokens = tokenizer(read_text(path), return_tensors="pt", verbose=False).input_ids.to(
         model.device
     )
@@ -85,6 +86,7 @@ def token_windows(
 
 
 def pruning_links(sparsity: str | None) -> list[Any]:
+    """The links of a recipe for `--sparsity`."""
     if sparsity is None:
         return []
     if found := re.fullmatch(r"([1-9]\d?):([1-9]\d?)", sparsity):
@@ -99,6 +101,7 @@ def pruning_links(sparsity: str | None) -> list[Any]:
 
 
 def recipe_for(model: Any, links: list[Any], bits: int | None, group: int | None) -> recipes.Recipe:
+    """The recipe of `links`, followed by the quantizer that `--bits` and `--group` ask for."""
     if bits is not None:
         widths = [
             layout.features(model.get_parameter(n).shape)[1] for n, layout in weights(model).items()
@@ -132,13 +135,13 @@ def compress(
     require_support("compressed-tensors", export.support("huggingface", model, rehearsal))
     check_destination(out, tokenizer, recipe_of(rehearsal), overwrite=overwrite, inputs=inputs)
     del rehearsal
-    before = _perplexity(model, params, tests)
+    before = _perplexity(Runner.of(model), tests)
     small = compressed(calibration, recipe.solver)
     export.huggingface(model, small, out, tokenizer=tokenizer, overwrite=overwrite)
     rows = {
         "before": {"perplexity": before, **_sizes(analysis.layers(model))},
         "after": {
-            "perplexity": _perplexity(model, small, tests),
+            "perplexity": _perplexity(Runner.of(model, small), tests),
             **_sizes(analysis.checkpoint(out)),
         },
     }
@@ -162,16 +165,12 @@ def _sizes(table: Table) -> dict[str, Any]:
     return {key: table.summary[key] for key in ("bytes", "bits", "sparsity")}
 
 
-@torch.no_grad()
-def _perplexity(model: Any, tree: Tree, tests: list[Tensor]) -> float:
-    def loss(params: Tree, ids: Tensor) -> float:
-        logits = runner.call(model, params, {}, ids)[0].logits
-        return float(F.cross_entropy(logits[0, :-1].float(), ids[0, 1:]))
-
-    run = apply(loss, tree)
-    return float(
-        torch.tensor([run(ids) for ids in progress(tests, "Taking perplexity")]).mean().exp()
-    )
+def _perplexity(runner: Runner, tests: list[Tensor]) -> float:
+    losses = [
+        F.cross_entropy(runner.run(((ids,), {})).logits[0, :-1].float(), ids[0, 1:])
+        for ids in progress(tests, "Taking perplexity")
+    ]
+    return float(torch.stack(losses).mean().exp())
 
 
 def read_text(path: Path) -> str:

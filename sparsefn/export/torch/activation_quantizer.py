@@ -11,13 +11,14 @@ from sparsefn.base.chunking import CHUNK
 from sparsefn.export.integers import byte_offset
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.format import Grid
+from sparsefn.torch_compat.modules import buffer_table
 
-_WHOLE = 1.5 * 2**23
-"""A float32 of this size has no fraction, and its lowest byte is what was added to it."""
+_ROUNDING_BIAS = 1.5 * 2**23
+"""Adding this rounds a float32 to a whole number, which is then in its lowest byte."""
 
 
-class Rounding(nn.Module):
-    """It holds the activation's tensors as buffers, so that they move and save with the model."""
+class ActivationQuantizer(nn.Module):
+    """Masks, thresholds and rounds. Its tensors are buffers, so they move and save with the model."""
 
     def __init__(self, activation: Activation) -> None:
         super().__init__()
@@ -29,13 +30,13 @@ class Rounding(nn.Module):
 
     @property
     def activation(self) -> Activation:
-        parts: Any = self._buffers
+        parts: Any = buffer_table(self)
         grid = {key: parts[key] for key in self.keys}
         return Activation(parts["mask"], parts["threshold"], self.format, grid, self.dynamic)
 
     @property
-    def is_whole_byte(self) -> bool:
-        """Whether a kernel that saturates at 0 and 255 can do all of it."""
+    def only_rounds_to_byte(self) -> bool:
+        """Whether a kernel that saturates at 0 and 255 can do all that this does."""
         return (
             self.format is not None
             and self.format.bits == 8
@@ -46,7 +47,7 @@ class Rounding(nn.Module):
         return self.activation(values)
 
     def as_bytes(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Unsigned codes, their scale, and the code of zero."""
+        """Returns `values` as uint8 codes, with their scale and zero point."""
         format, activation = self.format, self.activation
         assert format is not None
         if not values.is_floating_point():
@@ -57,7 +58,7 @@ class Rounding(nn.Module):
         low, high = (limit + byte_offset(format) for limit in format.limits)
         simple = values.is_cpu and values.dtype == torch.float32 and self.dynamic is None
         if simple and not torch.compiler.is_compiling():
-            return _encoded(values, step, int(zero), low, high), step, zero
+            return _encode_bytes(values, step, int(zero), low, high), step, zero
         return (format.encode(values, grid) + byte_offset(format)).short().byte(), step, zero
 
     def byte_grid(self, grid: Grid | None = None) -> tuple[Tensor, Tensor]:
@@ -69,16 +70,20 @@ class Rounding(nn.Module):
         return grid["scale"], zero.int()
 
 
-def _encoded(values: Tensor, step: Tensor, zero: int, low: float, high: float) -> Tensor:
-    """`Format.encode` as bytes, in four passes where that takes seven, and in the cache."""
+def _encode_bytes(values: Tensor, step: Tensor, zero: int, low: float, high: float) -> Tensor:
+    """`Format.encode` to uint8, in four passes and not seven, over chunks that stay in the cache."""
     codes = torch.empty_like(values, dtype=torch.uint8)
     odd = zero % 2  # it is added last, so that ties still round to even
-    origin = _WHOLE + zero - odd
+    origin = _ROUNDING_BIAS + zero - odd
     pairs: Any = [(values, codes)]
     if values.numel() > 2 * CHUNK:
         flat = (x.permute(codes.dim_order()).flatten().split(CHUNK) for x in (values, codes))
         pairs = zip(*flat, strict=True)
     for piece, target in pairs:
-        whole = (piece / step).add_(origin).clamp_(_WHOLE + low - odd, _WHOLE + high - odd)
+        whole = (
+            (piece / step)
+            .add_(origin)
+            .clamp_(_ROUNDING_BIAS + low - odd, _ROUNDING_BIAS + high - odd)
+        )
         target.copy_(whole.view(torch.int32))
     return codes.add_(1) if odd else codes
