@@ -188,9 +188,9 @@ def _extra_quantizers(
         ):
             result = add.fused()[-1]
             if reader := _consumer_quantizer(result, hooks):
-                spans[result.site] = _range_of(reader)
+                spans[result.site or ""] = _range_of(reader)
             elif len(known) == 2:  # no sum of the two is clipped
-                spans[result.site] = (known[0] + known[1]).clamp(
+                spans[result.site or ""] = (known[0] + known[1]).clamp(
                     min=0 if _is_relu(result) else -math.inf
                 )
     for site, span in spans.items():
@@ -258,7 +258,7 @@ def _producers(site: str, calls: Calls, leaves: Any) -> list[Operation | None]:
     elif site.endswith((".left", ".right")):
         found = [c.operands[site.endswith("right")] for c in calls.get(site.rpartition(".")[0], ())]
     else:
-        found = calls.get(site, [])
+        found = [*calls.get(site, [])]
     return [producer if isinstance(producer, Operation) else None for producer in found]
 
 

@@ -99,9 +99,9 @@ class TraceableModel(nn.Module):
             decoded = _dequantize(*(part() for part in weight), axis=int(matrix))
             if not matrix:
                 args, kwargs = call.geometry()
-                return call.func(
-                    values, decoded, given if bias is None else bias(), *args, **kwargs
-                )  # type: ignore[no-any-return]
+                added = given if bias is None else bias()
+                out: Tensor = call.func(values, decoded, added, *args, **kwargs)
+                return out
             shape = (*values.shape[:-1], decoded.shape[1])
             if values.ndim == 2 and given is not None and bias is not None:
                 return _operator("Gemm", [values, decoded, bias()], torch.float32, shape)
