@@ -1,4 +1,4 @@
-"""Listing the choices. Each module's own names are the list: there is no registry."""
+"""Listing the built-in choices of each kind, from the `__all__` of the module that defines them."""
 
 from __future__ import annotations
 
@@ -29,7 +29,15 @@ _KINDS = {
 
 
 def available(kind: str, *filters: str) -> list[str]:
-    """The names of one kind of choice that match any of the globs, or all of them.
+    """Lists the built-in choices of one kind.
+
+    Args:
+        kind: one of "optimizers", "schedules", "losses", "scores", "patterns", "budgets", "ramps",
+            "formats", "scales" and "solvers".
+        *filters: globs. A name is listed if it matches any of them, or if none is given.
+
+    Returns:
+        The sorted names. Optimizers are attributes of `sf`, and the others of `sf.<kind>`.
 
     >>> sf.available("optimizers", "adam*")
     ['adam', 'adamw']

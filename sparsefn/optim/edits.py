@@ -1,8 +1,8 @@
-"""Links that overrule the optimizer for some leaves. They go after it, and before any pruner."""
+"""Links that override the optimizer's updates to some leaves: freeze, assign and rewind."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 
 import torch
 from torch import Tensor
@@ -12,100 +12,159 @@ from sparsefn.base.schedules import Number, Schedule, as_float64, in_range, valu
 from sparsefn.base.selectors import Selector, select
 from sparsefn.base.trees import Leaves, State, is_trainable
 from sparsefn.base.validation import describe_mismatch, require_count, require_range
-from sparsefn.core.link import SET, counter
+from sparsefn.core.link import SET, count_step, counter
 from sparsefn.core.transform import Transform
 
 
 def freeze(where: Selector, start: int = 0, end: int | None = None) -> Transform:
-    """Hold the selected leaves still from `start` applied updates until `end`."""
+    """Cancels the optimizer's updates to some leaves over a range of steps.
+
+    Their gradients and moments are still computed, and a later pruner still prunes them. To freeze
+    leaves for the whole run and save that work, leave them out of `tx.init(params, trainable=...)`.
+
+    Args:
+        where: the leaves to freeze.
+        start: the applied updates before they are frozen.
+        end: the applied updates after which they train again. None is never.
+
+    Returns:
+        A link that goes after the optimizer and before any pruner.
+
+    >>> tx = sf.chain(sf.sgd(1.0), sf.freeze("bias", end=100))
+    >>> params = {"weight": torch.ones(1), "bias": torch.ones(1)}
+    >>> tx.update(params, tx.init(params), params)[0]
+    {'weight': tensor([-1.]), 'bias': tensor([0.])}
+    """
     require_range(start, end)
-    return _edit("freeze", where, lambda step: in_range(step, start, end), None)
+
+    def init(params: Leaves, step: int) -> State:
+        return {"step": counter(step), "kept": _placeholders(_selected(where, params))}
+
+    def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
+        active = in_range(state["step"], start, end)
+        cancelled = {n: torch.where(active, 0.0, updates[n]) for n in state["kept"] if n in updates}
+        return count_step({**updates, **cancelled}, state, params)
+
+    check = functools.partial(_check_names, where)
+    return Transform(init, update, name="freeze", stage="weights", check=check)
 
 
 def assign(
     where: Selector, value: Number | Schedule, start: int = 0, end: int | None = None
 ) -> Transform:
-    """Set the selected leaves to `value` in each update from `start` applied updates until `end`.
+    """Sets some leaves to a value at each update in a range of steps, whatever the optimizer says.
 
-    A schedule counts the updates since `start`, this one included. A tensor broadcasts.
+    Args:
+        where: the leaves to set. They must be floating.
+        value: a number, a tensor that broadcasts to each leaf, or a schedule. A schedule is given
+            the number of updates since `start`, the current one included.
+        start: the applied updates before the first assignment.
+        end: the applied updates after which the leaves train again. None is never.
+
+    Returns:
+        A link that goes after the optimizer and before any pruner.
+
+    >>> tx, params = sf.chain(sf.sgd(1.0), sf.assign("gain", 5.0)), {"gain": torch.ones(2)}
+    >>> sf.apply_updates(params, tx.update(params, tx.init(params), params)[0])
+    {'gain': tensor([5., 5.])}
     """
     require_range(start, end)
 
-    def goal(weight: Tensor, step: Tensor, kept: Tensor) -> Tensor:
+    def target(weight: Tensor, step: Tensor) -> Tensor:
         now = value_at(value, (step + 1 - start).clamp(min=0))
-        return to_device(
-            now if isinstance(now, Tensor) else as_float64(now), weight.device, weight.dtype
-        )
+        tensor = now if isinstance(now, Tensor) else as_float64(now)
+        return to_device(tensor, weight.device, weight.dtype)
 
-    return _edit("assign", where, lambda step: in_range(step, start, end), goal)
+    def init(params: Leaves, step: int) -> State:
+        for name in select(where, params):
+            _require_assignable(name, params[name], target(params[name], counter(step)))
+        return {"step": counter(step), "kept": _placeholders(_selected(where, params))}
+
+    def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
+        targets = {name: target(params[name], state["step"]) for name in state["kept"]}
+        active = in_range(state["step"], start, end)
+        return count_step(_overwrite(active, targets, updates, params), state, params)
+
+    check = functools.partial(_check_names, where)
+    return Transform(init, update, name="assign", stage="weights", check=check, claims=_claims)
 
 
 def rewind(where: Selector, *, every: int, end: int, to: int = 0) -> Transform:
-    """Every `every` updates up to `end`, go back to the weights as they were after `to` updates.
+    """Resets some leaves to their values from early in training, at regular intervals.
 
-    With `sf.prune(..., every=every, end=end)` after it, which ranks the trained weights, this finds
-    a lottery ticket (Frankle and Carbin, 2019). It costs a copy of the selected leaves.
+    Followed by `sf.prune(..., every=every, end=end)`, which ranks the weights as they were before the
+    reset, this is the iterative magnitude pruning that finds lottery tickets (Frankle and Carbin,
+    2019, arXiv:1803.03635). The optimizer's moments and schedule are not reset.
+
+    Args:
+        where: the leaves to reset. The state keeps a copy of them.
+        every: the applied updates from one reset to the next.
+        end: the update that makes the last reset.
+        to: go back to the values after this many updates. 0 is the initialisation.
+
+    Returns:
+        A link that goes after the optimizer and before any pruner.
+
+    >>> tx, params = sf.chain(sf.sgd(1.0), sf.rewind("w", every=2, end=2)), {"w": torch.zeros(())}
+    >>> state = tx.init(params)
+    >>> for _ in range(3):
+    ...     updates, state = tx.update({"w": torch.ones(())}, state, params)
+    ...     params = sf.apply_updates(params, updates)
+    ...     print(params["w"])
+    tensor(-1.)
+    tensor(0.)
+    tensor(-1.)
     """
     require_count("to", to)
     require_count("every", every, least=to + 1)
     require_count("end", end, least=every)
 
-    def due(step: Tensor) -> Tensor:
-        return (((step + 1) % every == 0) & (step < end)) | (step + 1 == end)
-
-    return _edit("rewind", where, due, lambda weight, step, kept: kept, keep_at=to)
-
-
-def _edit(
-    name: str,
-    where: Selector,
-    due: Callable[[Tensor], Tensor],
-    goal: Callable[[Tensor, Tensor, Tensor], Tensor] | None,
-    keep_at: int | None = None,
-) -> Transform:
-    """When `due(step)`, move each leaf to `goal(weight, step, its copy from keep_at)`, or not at all."""
-
-    def chosen(params: Leaves, state: State | None) -> Leaves:
-        names = select(where, params, earlier=None if state is None else state["kept"])
-        return {leaf: params[leaf] for leaf in names if is_trainable(params[leaf])}
-
     def init(params: Leaves, step: int) -> State:
-        if goal is not None and keep_at is None:
-            for leaf in select(where, params):
-                _require_fit(leaf, params[leaf], goal(params[leaf], counter(step), params[leaf]))
-        kept = {
-            n: p.new_empty(0) if keep_at is None else p for n, p in chosen(params, None).items()
-        }
-        return {"step": counter(step), "kept": kept}
+        return {"step": counter(step), "kept": _selected(where, params)}
 
     def check(params: Leaves, state: State) -> str | None:
-        leaves = chosen(params, state)
-        return describe_mismatch(
-            state["kept"], dict.fromkeys(leaves) if keep_at is None else leaves
-        )
+        return describe_mismatch(state["kept"], _selected(where, params, state["kept"]))
 
     def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
-        step, kept, updates = state["step"], state["kept"], dict(updates)
-        if keep_at is not None:
-            kept = {n: torch.where(step == keep_at, params[n], copy) for n, copy in kept.items()}
-        for leaf, copy in kept.items():
-            if goal is not None:
-                target, weight = goal(params[leaf], step, copy), params[leaf]
-                # In double precision, so that adding the difference lands on the value exactly.
-                change = target - weight.to(torch.promote_types(weight.dtype, torch.float64))
-                change = torch.where((target == weight) & weight.isinf(), 0.0, change)
-                updates[leaf] = torch.where(due(step), change, updates.get(leaf, 0.0))
-            elif leaf in updates:
-                updates[leaf] = torch.where(due(step), 0.0, updates[leaf])
-        return updates, {"step": step + 1, "kept": kept}
+        step = state["step"]
+        copies = {n: torch.where(step == to, params[n], old) for n, old in state["kept"].items()}
+        active = (((step + 1) % every == 0) & (step < end)) | (step + 1 == end)
+        return _overwrite(active, copies, updates, params), {"step": step + 1, "kept": copies}
 
-    def claims(state: State) -> dict[str, str]:
-        return {} if goal is None else dict.fromkeys(state["kept"], SET)
-
-    return Transform(init, update, name=name, stage="weights", check=check, claims=claims)
+    return Transform(init, update, name="rewind", stage="weights", check=check, claims=_claims)
 
 
-def _require_fit(name: str, leaf: Tensor, value: Tensor) -> None:
+def _selected(where: Selector, params: Leaves, earlier: Leaves | None = None) -> Leaves:
+    names = select(where, params, earlier=earlier)
+    return {name: params[name] for name in names if is_trainable(params[name])}
+
+
+def _placeholders(leaves: Leaves) -> Leaves:
+    """An empty tensor for each leaf, by which a state records the names and no values."""
+    return {name: leaf.new_empty(0) for name, leaf in leaves.items()}
+
+
+def _check_names(where: Selector, params: Leaves, state: State) -> str | None:
+    return describe_mismatch(state["kept"], dict.fromkeys(_selected(where, params, state["kept"])))
+
+
+def _claims(state: State) -> dict[str, str]:
+    return dict.fromkeys(state["kept"], SET)
+
+
+def _overwrite(active: Tensor, targets: Leaves, updates: Leaves, params: Leaves) -> Leaves:
+    """`updates`, changed if `active` so that applying them sets these leaves to `targets`."""
+    updates = dict(updates)
+    for name, target in targets.items():
+        weight = params[name]
+        # In double precision, so that adding the difference gives exactly the target.
+        change = target - weight.to(torch.promote_types(weight.dtype, torch.float64))
+        change = torch.where((target == weight) & weight.isinf(), 0.0, change)  # inf - inf is NaN
+        updates[name] = torch.where(active, change, updates.get(name, 0.0))
+    return updates
+
+
+def _require_assignable(name: str, leaf: Tensor, value: Tensor) -> None:
     sizes = zip(reversed(value.shape), reversed(leaf.shape), strict=False)
     if not is_trainable(leaf) or value.ndim > leaf.ndim or any(a not in (1, b) for a, b in sizes):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Links that decide whether a step is applied. They go first, and later links count only those that are."""
+"""Gates: links that decide whether a step is applied. Later links count only applied steps."""
 
 from __future__ import annotations
 
@@ -9,13 +9,36 @@ from sparsefn.base.dtypes import compute_dtype, upcast
 from sparsefn.base.norms import all_finite
 from sparsefn.base.schedules import materialize
 from sparsefn.base.trees import Leaves, State
-from sparsefn.base.validation import describe_mismatch, require_count, require_within
+from sparsefn.base.validation import (
+    describe_mismatch,
+    require_count,
+    require_finite,
+    require_within,
+)
 from sparsefn.core.link import counter
 from sparsefn.core.transform import Transform
 
 
 def accumulate(steps: int) -> Transform:
-    """Apply one update for every `steps` calls, with the mean of their gradients."""
+    """Accumulates gradients over several calls, and applies one update with their mean.
+
+    On the other calls the updates are zero, and later links and their schedules do not advance.
+    Gradients that are left over when training stops stay in the state and are not applied.
+
+    Args:
+        steps: the calls of `tx.update` for each applied update.
+
+    Returns:
+        A gate, which goes at the start of a chain. It keeps a sum for each trainable leaf.
+
+    >>> tx, params = sf.chain(sf.accumulate(2), sf.sgd(1.0)), {"w": torch.zeros(())}
+    >>> state = tx.init(params)
+    >>> for grad in (1.0, 3.0):
+    ...     updates, state = tx.update({"w": torch.tensor(grad)}, state, params)
+    ...     print(updates["w"])
+    tensor(0.)
+    tensor(-2.)
+    """
     require_count("steps", steps, least=1)
 
     def init(params: Leaves, trainable: Leaves) -> State:
@@ -38,11 +61,11 @@ def accumulate(steps: int) -> Transform:
                 f"accumulate's state {problem}. Give tx.init and make_step one trainable=."
             )
         count = state["held"] + 1
-        held = torch.where(count >= steps, 0, count)
+        pending = torch.where(count >= steps, 0, count)
         totals = {name: state["sum"][name] + grad for name, grad in updates.items()}
-        sums = {name: torch.where(held == 0, 0, total) for name, total in totals.items()}
+        sums = {name: torch.where(pending == 0, 0, total) for name, total in totals.items()}
         means = {name: total / count for name, total in totals.items()}
-        return means, {"held": held, "sum": {**state["sum"], **sums}}
+        return means, {"held": pending, "sum": {**state["sum"], **sums}}
 
     return Transform(
         init,
@@ -55,13 +78,24 @@ def accumulate(steps: int) -> Transform:
 
 
 def skip_nonfinite() -> Transform:
-    """Skip a step whose gradients hold an infinity or NaN. `sf.metrics` counts them."""
+    """Skips any step whose gradients hold an infinity or NaN.
+
+    The updates of such a step are zero, and later links and their schedules do not advance.
+
+    Returns:
+        A gate, which goes at the start of a chain. `sf.metrics` reports its count as `skipped`.
+
+    >>> tx, params = sf.chain(sf.skip_nonfinite(), sf.sgd(1.0)), {"w": torch.ones(1)}
+    >>> updates, state = tx.update({"w": torch.tensor([torch.nan])}, tx.init(params), params)
+    >>> updates["w"], sf.metrics(tx, state)["skipped"]
+    (tensor([0.]), 1)
+    """
 
     def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
-        return updates, _judged(state, updates)
+        return updates, _check_finite(state, updates)
 
     return Transform(
-        _unjudged,
+        _init_finite_state,
         update,
         name="skip_nonfinite",
         stage="gate",
@@ -73,25 +107,40 @@ def skip_nonfinite() -> Transform:
 def scale_loss(
     initial: float = 2.0**16, *, growth: float = 2.0, backoff: float = 0.5, every: int = 2000
 ) -> Transform:
-    """Dynamic loss scaling for float16, as `torch.amp.GradScaler` does it.
+    """Dynamic loss scaling for float16 training, as `torch.amp.GradScaler` does it.
 
-    The objective is multiplied by a scale and the gradients divided by it. An overflow skips the step
-    and multiplies the scale by `backoff`; `every` good steps in a row multiply it by `growth`.
+    The loss is multiplied by a scale and the gradients are divided by it, so that small gradients do
+    not underflow (Micikevicius et al., 2018, arXiv:1710.03740). A step that overflows is skipped.
+
+    Args:
+        initial: the first scale.
+        growth: what the scale is multiplied by after `every` finite steps in a row.
+        backoff: what the scale is multiplied by after an overflow.
+        every: the finite steps in a row that make the scale grow.
+
+    Returns:
+        A gate, which goes at the start of a chain. `sf.metrics` reports `scale` and `skipped`.
+
+    >>> tx, params = sf.chain(sf.scale_loss(1024.0), sf.sgd(1.0)), {"w": torch.ones(1)}
+    >>> _, state = tx.update({"w": torch.tensor([torch.inf])}, tx.init(params), params)
+    >>> sf.metrics(tx, state)["scale"]
+    512.0
     """
+    require_finite(initial=initial, growth=growth)
     require_within("initial", initial, 1e-30)
     require_within("growth", growth, 1)
     require_within("backoff", backoff, 1e-30, 1)
     require_count("every", every, least=1)
 
     def init(params: Leaves) -> State:
-        state = _unjudged(params)
+        state = _init_finite_state(params)
         scale = torch.full_like(state["skipped"], initial, dtype=torch.float32)
         return {**state, "scale": scale, "streak": torch.zeros_like(state["skipped"])}
 
     def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
         (inverse,) = materialize(1 / state["scale"])
         grads = {name: upcast(grad) * inverse for name, grad in updates.items()}
-        after = _judged(state, grads)
+        after = _check_finite(state, grads)
         streak = torch.where(after["finite"], state["streak"] + 1, 0)
         factor = torch.where(after["finite"], torch.where(streak >= every, growth, 1.0), backoff)
         scale = state["scale"] * factor
@@ -109,11 +158,12 @@ def scale_loss(
     )
 
 
-def _unjudged(params: Leaves) -> dict[str, Tensor]:
+def _init_finite_state(params: Leaves) -> dict[str, Tensor]:
     device = next(iter(params.values())).device
     return {"finite": torch.tensor(True, device=device), "skipped": counter(0).to(device)}
 
 
-def _judged(state: State, grads: Leaves) -> State:
+def _check_finite(state: State, grads: Leaves) -> State:
+    """The next state: whether `grads` are finite, and how many steps have been skipped."""
     finite = all_finite(grads)
     return {"finite": finite, "skipped": state["skipped"] + ~finite}

@@ -1,4 +1,4 @@
-"""A state's figures, for any logger."""
+"""Reading the numbers that links report, for logging."""
 
 from __future__ import annotations
 
@@ -13,7 +13,15 @@ from sparsefn.core.transform import Transform
 
 
 def metrics(tx: Transform, state: State) -> dict[str, float]:
-    """A flat dict of plain numbers. Where two links report one name, the later ones add their key.
+    """Reads the numbers that a chain reports, such as its learning rate and sparsity, for any logger.
+
+    Args:
+        tx: the chain.
+        state: its state.
+
+    Returns:
+        A flat dict of Python numbers. If two links report the same name, the later one's is prefixed
+        with its key, as in `prune_1/sparsity`.
 
     >>> tx = sf.chain(sf.sgd(0.1), sf.prune("w", 0.5))
     >>> sf.metrics(tx, sf.oneshot(tx, {"w": torch.randn(2, 2)})[1])
@@ -30,12 +38,14 @@ def metrics(tx: Transform, state: State) -> dict[str, float]:
 
 
 def link_metrics(tx: Transform, state: State) -> dict[str, Any]:
+    """What `metrics` returns, but with tensors left as tensors."""
     return merged_metrics(
         {k: link.metrics(state[k]) for k, link in tx.links.items() if link.metrics}
     )
 
 
 def merged_metrics(by_key: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Flattens `{link key: metrics}`. A repeated name gets its link's key, and `step` appears once."""
     found: dict[str, Any] = {}
     for key, figures in by_key.items():
         for name, value in figures.items():

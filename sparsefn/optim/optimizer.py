@@ -1,4 +1,4 @@
-"""What all optimizers share: counting, hyperparameters, moments by leaf, and half precision."""
+"""What all optimizers share: step counts, hyperparameters, moments, and half-precision weights."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from sparsefn.base.dtypes import compute_dtype, to_device, upcast
 from sparsefn.base.schedules import Number, Schedule, as_float64, materialize, value_at
 from sparsefn.base.selectors import Selector, partition, setting_values
 from sparsefn.base.trees import Leaves, State
-from sparsefn.base.validation import describe_mismatch, format_names
+from sparsefn.base.validation import describe_mismatch, format_names, require_finite
 from sparsefn.core.link import counter
 from sparsefn.core.transform import Transform
-from sparsefn.optim.half_precision import exact_weight, is_half, rounded_at_random
+from sparsefn.optim.half_precision import is_half, master_weight, round_stochastically
+from sparsefn.torch_compat.tracing import is_traced
 
 Setting: TypeAlias = "Number | Schedule | Mapping[Selector, Number | Schedule]"
 Rule = Callable[..., tuple[Tensor, ...]]
@@ -30,25 +31,33 @@ def optimizer(
     rule: Rule,
     moments: tuple[str, ...],
     scalars_for: Callable[..., tuple[Number, ...]],
-    settings: tuple[Setting, ...],
+    settings: Mapping[str, Setting],
     stochastic_rounding: bool,
 ) -> Transform:
-    """A link that runs `rule` on each leaf that has a gradient.
+    """Builds an optimizer link that applies `rule` to each leaf that has a gradient.
 
-    Its scalars are `scalars_for(count, *settings)`, worked out once a step in float64. The first
-    setting is the learning rate. `count` numbers this optimizer's own updates from 1, and schedules
-    read the run's step. They differ when a run starts at a later step, which must not move Adam's
-    bias correction.
+    The state has two counters. Schedules read `step`, the step of the run. Bias correction reads
+    `count`, this optimizer's own updates. They differ after `tx.init(params, step=n)`.
+
+    Args:
+        name: the link's key in the state.
+        rule: the arithmetic for one leaf.
+        moments: the state's key for each moment that `rule` takes and returns.
+        scalars_for: `(count, *settings) -> scalars` for `rule`, where `count` starts at 1. It runs in
+            float64, once a step for all leaves that share their settings, device and dtype.
+        settings: the hyperparameters by name, in that order. One is `learning_rate`.
+        stochastic_rounding: round half-precision weights at random, and keep no master copy.
     """
-    counts = ("step", "count", "seed") if stochastic_rounding else ("step", "count")
+    require_finite(**settings)
+    counters = ("step", "count", "seed") if stochastic_rounding else ("step", "count")
 
     def has_master(leaf: Tensor) -> bool:
         return is_half(leaf) and not stochastic_rounding
 
     def init(params: Leaves, seed: int, step: int, trainable: Leaves) -> State:
-        _entries(settings, params)
-        first = {"step": step, "count": 0, "seed": seed}
-        state: State = {key: counter(first[key]) for key in counts}
+        _entry_indices(settings, params)  # raises now if a mapping misses a leaf
+        initial = {"step": step, "count": 0, "seed": seed}
+        state: State = {key: counter(initial[key]) for key in counters}
         for moment in moments:
             state[moment] = {
                 n: torch.zeros_like(p, dtype=compute_dtype(p)) for n, p in trainable.items()
@@ -59,7 +68,7 @@ def optimizer(
 
     def check(params: Leaves, state: State) -> str | None:
         problem = describe_mismatch(
-            {k: None for k in state if k != "master"}, dict.fromkeys(counts + moments)
+            {k: None for k in state if k != "master"}, dict.fromkeys(counters + moments)
         )
         for slot in (*moments, "master"):
             kept = state.get(slot, {})
@@ -81,7 +90,7 @@ def optimizer(
             )
 
     def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
-        count, entries = state["count"] + 1, _entries(settings, params)
+        count, entries = state["count"] + 1, _entry_indices(settings, params)
         after = {key: dict(slot) if isinstance(slot, dict) else slot for key, slot in state.items()}
         scalars: dict[Any, tuple[Tensor, ...]] = {}
         stepped = {}
@@ -89,34 +98,33 @@ def optimizer(
             stored = params[leaf]
             require_slots(leaf, stored, state)
             weight = (
-                exact_weight(stored, state["master"][leaf])
+                master_weight(stored, state["master"][leaf])
                 if has_master(stored)
                 else upcast(stored)
             )
-            kind = weight.device, _REAL.get(weight.dtype, weight.dtype)
-            chosen = entries.get(leaf, ())
-            if (kind, chosen) not in scalars:
-                values = (as_float64(value_at(v, state["step"])) for v in _chosen(settings, chosen))
-                exact = scalars_for(count, *values)
-                scalars[kind, chosen] = materialize(
-                    *(to_device(as_float64(s), *kind) for s in exact)
+            device_and_dtype = weight.device, _REAL.get(weight.dtype, weight.dtype)
+            indices = entries.get(leaf, ())
+            if (device_and_dtype, indices) not in scalars:
+                exact = scalars_for(count, *_settings_at(settings, indices, state["step"]))
+                scalars[device_and_dtype, indices] = materialize(
+                    *(to_device(as_float64(s), *device_and_dtype) for s in exact)
                 )
             grad = grad if grad.dtype == weight.dtype else grad.to(weight.dtype)
             operands = grad, weight, *(state[moment][leaf] for moment in moments)
-            step, *fresh = _on_reals(rule, operands, scalars[kind, chosen])
-            for moment, value in zip(moments, fresh, strict=True):
+            step, *new_moments = _apply_rule(rule, operands, scalars[device_and_dtype, indices])
+            for moment, value in zip(moments, new_moments, strict=True):
                 after[moment][leaf] = value
             if has_master(stored):
                 after["master"][leaf] = weight + step
                 step = after["master"][leaf] - stored
             elif is_half(stored):
-                chance = random.uniform(weight, state["seed"], state["step"], leaf)
-                step = rounded_at_random(weight + step, stored.dtype, chance) - weight
+                noise = random.uniform(weight, state["seed"], state["step"], leaf)
+                step = round_stochastically(weight + step, stored.dtype, noise) - weight
             stepped[leaf] = step
         return stepped, {**after, "step": state["step"] + 1, "count": count}
 
     def metrics(state: State) -> dict[str, Number]:
-        rates = setting_values(settings[0])
+        rates = setting_values(settings["learning_rate"])
         labels = [
             f"learning_rate_{index}" if index else "learning_rate" for index in range(len(rates))
         ]
@@ -128,25 +136,36 @@ def optimizer(
     return Transform(init, update, name=name, stage="optimizer", check=check, metrics=metrics)
 
 
-def _entries(settings: tuple[Setting, ...], params: Leaves) -> dict[str, tuple[int, ...]]:
-    """For each leaf, which entry it takes of each setting that is a mapping."""
+def _entry_indices(settings: Mapping[str, Setting], params: Leaves) -> dict[str, tuple[int, ...]]:
+    """For each leaf, the index of the entry that it matches in each setting that is a mapping."""
     entries: dict[str, tuple[int, ...]] = {}
-    for setting in settings:
+    for setting in settings.values():
         if isinstance(setting, Mapping):
             for index, (leaves, _) in enumerate(partition(setting, params)):
                 entries.update({leaf: (*entries.get(leaf, ()), index) for leaf in leaves})
     return entries
 
 
-def _chosen(settings: tuple[Setting, ...], entries: tuple[int, ...]) -> list[Any]:
-    indices = iter(entries)
-    return [setting_values(s)[next(indices)] if isinstance(s, Mapping) else s for s in settings]
+def _settings_at(
+    settings: Mapping[str, Setting], indices: tuple[int, ...], step: Tensor
+) -> list[Tensor]:
+    """The value of each setting at `step`, for a leaf with these `_entry_indices`."""
+    remaining, values = iter(indices), []
+    for name, setting in settings.items():
+        entry = (
+            setting_values(setting)[next(remaining)] if isinstance(setting, Mapping) else setting
+        )
+        value = as_float64(value_at(entry, step))
+        if callable(entry) and not is_traced():
+            require_finite(**{f"the value that the schedule of {name} returns": value})
+        values.append(value)
+    return values
 
 
-def _on_reals(
+def _apply_rule(
     rule: Rule, operands: tuple[Tensor, ...], scalars: tuple[Tensor, ...]
 ) -> tuple[Tensor, ...]:
-    """Run `rule` with each complex number as two real ones, as torch.optim does."""
+    """Calls `rule`, treating a complex number as two real ones as torch.optim does."""
     if not operands[0].is_complex():
         return rule(*operands, *scalars)
     results = rule(*(torch.view_as_real(operand.resolve_conj()) for operand in operands), *scalars)
