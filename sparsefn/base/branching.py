@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsefn.base.trees import Leaves, Tree, replace, tensors
 
-# Under vmap, whether any member of the batch holds True: one answer for all of them.
+# vmap forbids bool(tensor). This operator reduces over the batch axis too, so its result allows it.
 torch.library.define("sparsefn::any_member", "(Tensor flags) -> Tensor")
 torch.library.impl("sparsefn::any_member", "default", lambda flags: flags.any())
 
@@ -24,7 +24,7 @@ def _copies(leaves: list[Tensor]) -> list[Tensor]:
     return [leaf.clone(memory_format=torch.contiguous_format) for leaf in leaves]
 
 
-# An operator of its own, because the compiler's CPU code copies bools 300 times slower than this.
+# A custom operator, because inductor's CPU code copies bool tensors 300 times slower than `clone`.
 torch.library.define("sparsefn::copies", "(Tensor[] leaves) -> Tensor[]")
 torch.library.impl("sparsefn::copies", "default", _copies)
 torch.library.register_fake("sparsefn::copies", _copies)
@@ -34,20 +34,20 @@ torch.library.register_vmap(
 
 
 def any_member(flag: Tensor) -> bool:
-    """`bool(flag)`, or under `vmap` whether it holds for any member. Not for compiled code."""
+    """`bool(flag)`, or under `vmap` whether any element of the batch is True. Not for compiled code."""
     return bool(torch.ops.sparsefn.any_member(flag))
 
 
 def compute_if(due: Tensor, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
-    """`compute()` if `due`, else `otherwise`. It computes only when some member needs it."""
+    """`compute()` if `due`, else `otherwise`. Under `vmap` it computes if any element is due."""
     if torch.compiler.is_compiling():
         old = tensors(otherwise)
 
         def computed() -> tuple[Tensor, ...]:
             fresh = tensors(compute())
-            return _copied([fresh[name] for name in old])
+            return _branch_outputs([fresh[name] for name in old])
 
-        leaves = torch.cond(due, computed, lambda: _copied(list(old.values())))
+        leaves = torch.cond(due, computed, lambda: _branch_outputs(list(old.values())))
         return replace(otherwise, dict(zip(old, leaves, strict=True)))
     return where_tree(due, compute(), otherwise) if any_member(due) else otherwise
 
@@ -58,7 +58,7 @@ def where_tree(flag: Tensor, first: Tree, second: Tree) -> Tree:
         return first if any_member(flag) else second
     new, old = tensors(first), tensors(second)
     differing = [name for name in old if new[name] is not old[name]]
-    # A branch keeps masks out of the compiler's own loops, which are slow on bools.
+    # Masks go through torch.cond, because inductor's `where` is slow on bool tensors.
     masks = [n for n in differing if old[n].dtype == torch.bool and old[n].ndim]
     chosen: Leaves = {}
     if masks and torch.compiler.is_compiling():
@@ -69,8 +69,8 @@ def where_tree(flag: Tensor, first: Tree, second: Tree) -> Tree:
     )
 
 
-def _copied(leaves: list[Tensor]) -> tuple[Tensor, ...]:
-    """A branch may not return its own input, and both must return the same strides."""
+def _branch_outputs(leaves: list[Tensor]) -> tuple[Tensor, ...]:
+    """Contiguous copies. A branch of `torch.cond` may not return its input, and strides must match."""
     masks = [leaf for leaf in leaves if leaf.dtype == torch.bool]
     copies = iter(torch.ops.sparsefn.copies(masks) if masks else ())
     return tuple(

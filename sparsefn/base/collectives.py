@@ -1,4 +1,4 @@
-"""Agreeing among processes: small reductions, and what each has observed. Nothing is pickled."""
+"""Collective operations on tensors and text. Nothing is pickled."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from sparsefn.base.trees import Leaves
 
 ProcessGroup: TypeAlias = Any
 """A process group, such as `torch.distributed.group.WORLD`."""
-_BUCKET = 2**22  # values that travel together
+_BUCKET = 2**22  # the most values in one all-reduce
 
 
 def all_reduce(values: Tensor, groups: list[ProcessGroup], how: str = "SUM") -> Tensor:
-    """A copy of `values`, reduced over each group in turn."""
+    """A copy of `values`, reduced over each group in turn. `how` names a `ReduceOp`."""
     total = values.detach().clone(memory_format=torch.contiguous_format)
     for group in groups:
-        moved = total.to(_device_of(group, total))
+        moved = total.to(_backend_device(group, total))
         dist.all_reduce(moved, getattr(dist.ReduceOp, how), group)
         total = moved.to(values.device)
     return total
@@ -60,8 +60,8 @@ def all_merge(
     group: ProcessGroup,
     device: torch.device,
 ) -> Leaves:
-    """Every rank's observations, joined in the order of the ranks. A rank may lack some."""
-    outline = [
+    """Combines the observations of all ranks by `merge`, in rank order. A rank may lack some names."""
+    header = [
         [name, list(x.shape), str(x.dtype).removeprefix("torch.")] for name, x in seen.items()
     ]
     flat = torch.cat(
@@ -69,7 +69,9 @@ def all_merge(
     )
     found: Leaves = {}
     for text, values in zip(
-        all_gather_text(json.dumps(outline), group), _gathered(flat.double(), group), strict=True
+        all_gather_text(json.dumps(header), group),
+        _all_gather_uneven(flat.double(), group),
+        strict=True,
     ):
         entries = json.loads(text)
         parts = values.split([torch.Size(shape).numel() for _, shape, _ in entries])
@@ -83,23 +85,25 @@ def all_gather_text(text: str, group: ProcessGroup) -> list[str]:
     """Each rank's text."""
     return [
         bytes(x.tolist()).decode()
-        for x in _gathered(torch.tensor([*text.encode()], dtype=torch.uint8), group)
+        for x in _all_gather_uneven(torch.tensor([*text.encode()], dtype=torch.uint8), group)
     ]
 
 
-def _gathered(flat: Tensor, group: ProcessGroup) -> list[Tensor]:
+def _all_gather_uneven(flat: Tensor, group: ProcessGroup) -> list[Tensor]:
+    """Every rank's vector, on the CPU. Their lengths may differ."""
     sizes = torch.zeros(dist.get_world_size(group), dtype=torch.int64)
     sizes[dist.get_rank(group)] = len(flat)
     lengths = all_reduce(sizes, [group]).tolist()
     own = torch.nn.functional.pad(flat, (0, max(1, *lengths) - len(flat))).to(
-        _device_of(group, flat)
+        _backend_device(group, flat)
     )
     parts = [torch.empty_like(own) for _ in lengths]
     dist.all_gather(parts, own, group)
     return [part[:length].cpu() for part, length in zip(parts, lengths, strict=True)]
 
 
-def _device_of(group: ProcessGroup, like: Tensor) -> torch.device:
+def _backend_device(group: ProcessGroup, like: Tensor) -> torch.device:
+    """The device that `like` must be on to be sent: NCCL takes only CUDA tensors."""
     return (
         torch.device("cuda") if dist.get_backend(group) == "nccl" and like.is_cpu else like.device
     )

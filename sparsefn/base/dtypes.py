@@ -16,7 +16,7 @@ def compute_dtype(values: Tensor) -> torch.dtype:
 
 
 def downcast(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """`values` as `dtype`, where one past the range of a half float is its largest."""
+    """Casts `values` to `dtype`. For a half float, it saturates where a plain cast would overflow."""
     if dtype == values.dtype:
         return values
     if dtype.itemsize < 4:
@@ -25,5 +25,5 @@ def downcast(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def to_device(values: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """`values.to(device, dtype)`, which from the CPU would wait for all the device's work."""
+    """`values.to(device, dtype)`, without the synchronisation that a copy from the CPU would cause."""
     return values.to(device, dtype, non_blocking=values.is_cpu and device.type != "cpu")

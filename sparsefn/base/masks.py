@@ -15,7 +15,7 @@ _COMPILES_BOOL_VIEWS = torch.__version__ >= "2.13"
 
 
 def intersect_masks(masks: Leaves, more: Leaves) -> Leaves:
-    """What both sets of masks keep."""
+    """The masks of both dicts. A leaf that is in both keeps only the weights that both keep."""
     return {**masks, **{n: masks[n] & mask if n in masks else mask for n, mask in more.items()}}
 
 
@@ -35,7 +35,7 @@ def mask_straight_through(weight: Tensor, mask: Tensor) -> Tensor:
     return weight - apply_mask(weight.detach(), ~mask)
 
 
-# Run eagerly on a CPU, `torch.where` mispredicts a branch for every few weights. Multiplying bit
+# In eager mode on a CPU, `torch.where` is slowed by branch mispredictions. Multiplying the bit
 # patterns by 0 or 1 gives the same values, infinities and NaN too, several times faster.
 
 
@@ -53,7 +53,7 @@ def apply_mask(weight: Tensor, mask: Tensor) -> Tensor:
 def fast_where(mask: Tensor, kept: Tensor, other: Tensor) -> Tensor:
     """`torch.where(mask, kept, other)`."""
     if torch.compiler.is_compiling():
-        return torch.where(_loaded(mask), kept, other)
+        return torch.where(_vectorizable(mask), kept, other)
     if (
         kept.requires_grad
         or other.requires_grad
@@ -68,11 +68,11 @@ def fast_where(mask: Tensor, kept: Tensor, other: Tensor) -> Tensor:
     return (first ^ second).mul_(mask.view(torch.int8)).bitwise_xor_(second).view(dtype)
 
 
-def _loaded(mask: Tensor) -> Tensor:
-    """`mask`, read in a way that the compiler vectorises.
+def _vectorizable(mask: Tensor) -> Tensor:
+    """`mask`, computed in a way that inductor vectorises.
 
-    Its CPU code loads bools one by one, 15 times slower than bytes. It sees through a view of the
-    same width, so the view goes by way of a wider type.
+    Inductor's CPU code loads bools one by one, 15 times slower than bytes. It optimises away a direct
+    view as uint8, so the view goes through int16.
     """
     if not _COMPILES_BOOL_VIEWS or not mask.is_cpu or mask.numel() % 2:
         return mask

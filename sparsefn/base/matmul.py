@@ -1,4 +1,4 @@
-"""Matrix products by the faster of the CPU's two libraries."""
+"""Matrix products by whichever of MKL and oneDNN is faster, and what the hardware supports."""
 
 from __future__ import annotations
 
@@ -7,27 +7,28 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from sparsefn.torch_compat import onednn
+
 LARGE = 2**17
-"""Weights. Below this, oneDNN's time to start outweighs its speed."""
+"""The number of elements below which oneDNN's overhead for each call outweighs its speed."""
 _FEW_ROWS = 8
 
 
 def onednn_is_faster() -> bool:
-    """torch multiplies with MKL, which on AMD gets half the speed that oneDNN gets from AVX-512."""
+    """True on AMD CPUs with AVX-512, where MKL, which torch uses, has half the speed of oneDNN."""
     fast = "AMD" in str(_cpu().get("cpu_name")) and _cpu().get("avx512_f")
-    return bool(fast and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+    return bool(fast and onednn.HAS_LINEAR and torch.backends.mkldnn.enabled)
 
 
 def by_onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`left @ right + bias` for two float32 matrices, by oneDNN unless one side is very short."""
     if min(*left.shape, right.shape[1]) < _FEW_ROWS:
         return left @ right if bias is None else torch.addmm(bias, left, right)
     if not (right.is_contiguous() or right.t().is_contiguous()):
-        right = right.contiguous()  # oneDNN's kernel for other strides is its slow reference
-    out: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], "")
-    return out
+        right = right.contiguous()  # for other strides, oneDNN uses its slow reference kernel
+    return onednn.linear(left, right.t(), bias)
 
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:
@@ -38,30 +39,14 @@ def multiply(left: Tensor, right: Tensor) -> Tensor:
 
 
 def multiply_roughly(left: Tensor, right: Tensor) -> Tensor:
-    """`multiply` to two or three digits, where bfloat16 makes that faster."""
+    """`multiply` in bfloat16 where that is faster, so accurate to only two or three digits."""
     if min(left.numel(), right.numel()) >= LARGE and len(left) == 1 and has_bfloat16(left.device):
         return (left[0].bfloat16() @ right[0].bfloat16()).to(left.dtype)[None]
     return multiply(left, right)
 
 
-def product(func: Any, args: list[Any], kwargs: dict[str, Any], rough: bool = False) -> Any:
-    """`func(*args, **kwargs)`, with no gradient, by `multiply` if it is a large linear layer."""
-    if kwargs or torch.is_autocast_enabled("cpu"):
-        return func(*args, **kwargs)
-    if func is F.linear and args[1].ndim == 2:
-        x, weight, bias = args[0], args[1].T, (*args, None)[2]
-    elif func is torch.addmm and args[0].shape == args[2].shape[1:]:
-        bias, x, weight = args
-    else:
-        return func(*args)
-    if x.dtype != torch.float32 or min(x.numel(), weight.numel()) < LARGE:
-        return func(*args)
-    by = multiply_roughly if rough else multiply
-    out = by(x.reshape(1, -1, x.shape[-1]), weight[None]).view(*x.shape[:-1], -1)
-    return out if bias is None else out.add_(bias)
-
-
 def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device has native bfloat16 arithmetic."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return device.type == "cpu" and any(_cpu().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
@@ -81,6 +66,7 @@ def has_narrow_int8() -> bool:
 
 
 def suits_onednn(left: Tensor, right: Tensor) -> bool:
+    """Whether oneDNN would multiply these faster than torch does."""
     return (
         left.is_cpu
         and left.dtype == right.dtype == torch.float32

@@ -7,6 +7,7 @@ from typing import Any
 
 
 def import_optional(name: str, extra: str) -> Any:
+    """Imports the module `name`, or raises an error that says which `extra` of sparsefn installs it."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -24,7 +24,7 @@ def spinner(title: str) -> contextlib.AbstractContextManager[Any]:
 
 
 def print_line(line: str) -> None:
-    """A line that stays, where a bar would show."""
+    """Prints a permanent line on standard error, if that is a terminal or a notebook."""
     if (console := _console()) is not None:
         console.print(line, markup=False, highlight=False)
 

@@ -18,10 +18,28 @@ from sparsefn.torch_compat.tracing import constant_when_traced
 
 
 class Weights(Mapping[str, Layout]):
-    """A selector that names its leaves and knows their layouts. `sf.weights` makes one."""
+    """A selector that lists its leaves by name, each with its layout. It is a read-only mapping.
+
+    `sf.weights(model)` makes one from a model's layers. Write your own for a layer that it does not
+    know.
+
+    Args:
+        layouts: an `sf.Layout` for the exact name of each leaf.
+
+    >>> where = sf.Weights({"proj": sf.Layout(transposed=True)})
+    >>> params, _ = sf.oneshot(sf.prune(where, 0.5), {"proj": torch.randn(4, 8)})
+    >>> sf.sparsity(params, where)
+    0.5
+    """
 
     def __init__(self, layouts: Mapping[str, Layout]) -> None:
         self._layouts = dict(layouts)
+        for name, layout in self._layouts.items():
+            if not isinstance(layout, Layout):
+                raise ValueError(
+                    f"sf.Weights takes a layout for each name, and {name!r} has a "
+                    f"{type(layout).__name__}. Give it sf.Layout(), or use sf.weights(model)."
+                )
 
     def __getitem__(self, name: str) -> Layout:
         return self._layouts[name]
@@ -33,7 +51,14 @@ class Weights(Mapping[str, Layout]):
         return len(self._layouts)
 
     def layout_of(self, name: str) -> Layout:
-        """The layout of any leaf: PyTorch's own, if it is not selected."""
+        """Looks up the layout of any leaf, selected or not.
+
+        Args:
+            name: the leaf's name.
+
+        Returns:
+            Its layout, or PyTorch's `[out, in, *kernel]` if it is not selected.
+        """
         return self._layouts.get(name, Layout())
 
     def __hash__(self) -> int:
@@ -70,6 +95,8 @@ def select(
     """The chosen leaves with their layouts, in the order of `leaves`.
 
     Args:
+        where: the selector. It is an error if it chooses nothing.
+        leaves: what it chooses from.
         matrices: patterns match only floating leaves of two or more dimensions.
         earlier: what was chosen at `init`. Functions are not asked again, because their answer
             may depend on values that training has changed.
@@ -80,7 +107,7 @@ def select(
         if missing := [name for name in found if name not in leaves]:
             raise ValueError(
                 f"the selector names {format_names(missing)}, which the parameters lack"
-                f"{_nearest(missing[0], leaves)}. Take sf.weights and sf.params from one model."
+                f"{_suggest_names(missing[0], leaves)}. Take sf.weights and sf.params from one model."
             )
     elif isinstance(where, str):
         names = _matching(where, tuple(leaves))
@@ -106,7 +133,7 @@ def select(
             f"(name, leaf) -> bool, or a list of these, not {type(where).__name__}"
         )
     if not found:
-        hint = _nearest(where, leaves) if isinstance(where, str) else ""
+        hint = _suggest_names(where, leaves) if isinstance(where, str) else ""
         raise ValueError(
             f"the selector {where!r} matches no leaf{hint}. Choose among {format_names(leaves, 8)}."
         )
@@ -135,43 +162,48 @@ def setting_values(value: object) -> list[Any]:
 def partition(
     value: object, leaves: Leaves, *, strict: bool = True, whole: bool = True
 ) -> list[tuple[Leaves, Any]]:
-    """The leaves that get each value. In a mapping from selectors, the first that matches wins.
+    """Splits `leaves` among the entries of a mapping from selectors, as `(leaves, value)` pairs.
 
+    A leaf goes to the first entry that matches it. Any `value` that is not a mapping gets all leaves.
     If `strict`, an entry that gets no leaf is an error. If `whole`, so is a leaf that gets no value.
     """
     if not isinstance(value, Mapping):
         return [(leaves, value)]
-    parts, left = [], leaves
+    parts, remaining = [], leaves
     for where, choice in value.items():
-        part = {name: leaves[name] for name in _entry(where, leaves, strict) if name in left}
+        part = {
+            name: leaves[name]
+            for name in _names_matching(where, leaves, strict)
+            if name in remaining
+        }
         if strict and not part:
             raise ValueError(
                 f"the entry {where!r} has no effect: earlier entries match all of its leaves, "
                 "and the first match wins. Put it before them."
             )
         parts.append((part, choice))
-        left = {name: leaf for name, leaf in left.items() if name not in part}
-    if left and whole:
+        remaining = {name: leaf for name, leaf in remaining.items() if name not in part}
+    if remaining and whole:
         raise ValueError(
-            f"the mapping gives no value for {format_names(left)}. End it with a '*' entry, "
+            f"the mapping gives no value for {format_names(remaining)}. End it with a '*' entry, "
             "or leave those leaves out of the selector."
         )
     return parts
 
 
-def _entry(where: Selector, leaves: Leaves, strict: bool) -> Collection[str]:
+def _names_matching(where: Selector, leaves: Leaves, strict: bool) -> Collection[str]:
     if isinstance(where, Weights):  # it may name more than the link has selected
         return [name for name in leaves if name in where._layouts]
     if strict:
         return select(where, leaves)
     if isinstance(where, (list, tuple)):
-        return [name for part in where for name in _entry(part, leaves, strict)]
+        return [name for part in where for name in _names_matching(part, leaves, strict)]
     if isinstance(where, str):
         return _matching(where, tuple(leaves))
     return [name for name, leaf in leaves.items() if callable(where) and where(name, leaf)]
 
 
-def _nearest(name: str, leaves: Leaves) -> str:
+def _suggest_names(name: str, leaves: Leaves) -> str:
     if torch.compiler.is_compiling():
         return ""
     close = difflib.get_close_matches(name.removeprefix("re:"), leaves, n=3, cutoff=0.4)

@@ -1,4 +1,4 @@
-"""Working on one rank's part of a DTensor, in whole blocks."""
+"""Working on the local shard of a DTensor, without splitting a block between ranks."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from torch import Tensor
 
 from sparsefn.base.collectives import ProcessGroup, all_reduce
 from sparsefn.base.layout import Block, Layout
+from sparsefn.torch_compat.distributed import split_among_ranks
 
 
 def is_sharded(leaf: Any) -> bool:
-    """Whether it is a DTensor. No program has one before it has imported them, which is slow."""
+    """Whether `leaf` is a DTensor. It avoids importing `torch.distributed.tensor`, which is slow."""
     if type(leaf) is Tensor or torch.compiler.is_compiling():
         return False
     module = sys.modules.get("torch.distributed.tensor")
@@ -42,7 +43,7 @@ def gather_full(leaf: Any) -> Tensor:
 
 
 def sum_over_shards(measure: Callable[[Tensor], Tensor], leaves: Iterable[Any]) -> Tensor:
-    """The sum of `measure` over every part of every leaf, by one reduction for each mesh."""
+    """The sum of `measure(shard)` over all ranks and leaves, with one all-reduce for each mesh."""
     sums: dict[Any, Tensor] = {}
     for leaf in map(reduce_partial, leaves):
         mesh, value = leaf.device_mesh if is_sharded(leaf) else None, measure(local_shard(leaf))
@@ -54,8 +55,8 @@ def sum_over_shards(measure: Callable[[Tensor], Tensor], leaves: Iterable[Any]) 
 
 
 def reduce_partial(leaf: Any) -> Any:
-    """A gradient may still be a sum that the ranks have yet to take."""
-    if not is_sharded(leaf) or not any(place.is_partial() for place in leaf.placements):
+    """Carries out the pending sum of a DTensor with a `Partial` placement, as a gradient may have."""
+    if not is_sharded(leaf) or not any(placement.is_partial() for placement in leaf.placements):
         return leaf
     return leaf.redistribute(
         placements=[_replicated() if p.is_partial() else p for p in leaf.placements]
@@ -73,7 +74,7 @@ def shard_like(values: Any, leaf: Any) -> Tensor:
 
 
 def sides_of(shape: Sequence[int], layout: Layout, block: Block) -> tuple[int, ...]:
-    """For each axis of a leaf as it is stored, the length that a shard must not cut."""
+    """The extent of one block along each axis of the stored leaf. A shard must not split a block."""
     _, _, rows, _, columns, _, kernel = layout.tiled_shape(shape, block)
     sides = (
         [1, rows, columns]
@@ -85,15 +86,18 @@ def sides_of(shape: Sequence[int], layout: Layout, block: Block) -> tuple[int, .
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """What this rank holds of `leaf` under `placements`, which may shard it less than its own do."""
+    """This rank's part of the DTensor `leaf` under `placements`.
+
+    These are the leaf's own placements, except that some may be `Replicate` to keep blocks whole.
+    """
 
     leaf: Any
     placements: tuple[Any, ...]
 
     @staticmethod
     def of(leaf: Any, sides: Sequence[int]) -> Shard:
-        """Sharded along each axis where every rank then has whole blocks of these `sides`."""
-        keeps = _uncut(
+        """The shard that keeps blocks of shape `sides` whole, replicating where it would split one."""
+        keeps = _keeps_blocks_whole(
             tuple(leaf.shape), tuple(leaf.device_mesh.shape), tuple(leaf.placements), tuple(sides)
         )
         return Shard(
@@ -109,16 +113,18 @@ class Shard:
 
     @property
     def counts(self) -> bool:
-        """Of the ranks that hold the same part, this is true of one."""
+        """True on exactly one of the ranks that hold the same part, so that a sum counts it once."""
         places = zip(self.placements, self.leaf.device_mesh.get_coordinate(), strict=True)
-        return all(at == 0 for place, at in places if place.is_replicate())
+        return all(coordinate == 0 for placement, coordinate in places if placement.is_replicate())
 
     @property
     def indices(self) -> list[Tensor]:
         """For each axis, the indices that this rank holds."""
         mesh = self.leaf.device_mesh
         return [
-            _splits(size, axis, tuple(mesh.shape), self.placements)[tuple(mesh.get_coordinate())]
+            _indices_by_rank(size, axis, tuple(mesh.shape), self.placements)[
+                tuple(mesh.get_coordinate())
+            ]
             for axis, size in enumerate(self.leaf.shape)
         ]
 
@@ -127,19 +133,20 @@ class Shard:
         return tuple(map(len, self.indices))
 
     def places(self) -> Tensor:
-        """Each of this rank's values' index in the flattened leaf."""
+        """The index in the flattened whole leaf of each value that this rank holds."""
         places = torch.zeros((), dtype=torch.int64, device=self.leaf.device)
         for size, indices in zip(self.leaf.shape, self.indices, strict=True):
             places = places[..., None] * size + indices.to(places.device)
         return places
 
     def layout(self, layout: Layout) -> Layout:
+        """The layout of this rank's part, given that of the whole leaf."""
         return (
             Layout(layout.transposed, max(1, self.shape[0]), True) if layout.stack_axis else layout
         )
 
     def take(self, values: Any) -> Tensor:
-        """This rank's part of something that is shaped like the leaf."""
+        """This rank's part of `values`, a tensor or DTensor with the shape of the leaf."""
         if not is_sharded(values):
             values = type(self.leaf).from_local(values, self.leaf.device_mesh, run_check=False)
         if tuple(values.placements) != self.placements:
@@ -147,10 +154,11 @@ class Shard:
         return local_shard(values)
 
     def give(self, part: Tensor) -> Tensor:
-        """The inverse: a DTensor, sharded as the leaf is."""
+        """The inverse of `take`: joins the ranks' parts into a DTensor that is sharded as the leaf is."""
         return shard_like(self.wrapped(part, self.placements, self.leaf.shape), self.leaf)
 
     def wrapped(self, part: Tensor, placements: Sequence[Any], shape: Sequence[int]) -> Any:
+        """A DTensor of global `shape` on the leaf's mesh, of which this rank holds `part`."""
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return type(self.leaf).from_local(
             part.contiguous(),
@@ -162,46 +170,50 @@ class Shard:
 
 
 @functools.cache
-def _splits(
+def _indices_by_rank(
     size: int, axis: int, mesh: tuple[int, ...], placements: tuple[Any, ...]
 ) -> dict[tuple[int, ...], Tensor]:
-    """By each rank's place in the mesh, the indices along one axis that it holds."""
-    held: dict[tuple[int, ...], Tensor] = {
+    """For each rank's coordinate in the mesh, the indices along one axis that it holds."""
+    by_rank: dict[tuple[int, ...], Tensor] = {
         (): torch.arange(size, device="cpu").view(*[1] * axis, -1)
     }
-    for ranks, place in zip(mesh, placements, strict=True):
-        cuts = getattr(place, "dim", None) == axis
-        held = {
-            (*at, rank): part
-            for at, indices in held.items()
+    for ranks, placement in zip(mesh, placements, strict=True):
+        shards_axis = getattr(placement, "dim", None) == axis
+        by_rank = {
+            (*coordinate, rank): part
+            for coordinate, indices in by_rank.items()
             for rank, part in enumerate(
-                place._split_tensor(indices, ranks, with_padding=False)[0]
-                if cuts
-                else [indices] * ranks
+                split_among_ranks(placement, indices, ranks) if shards_axis else [indices] * ranks
             )
         }
-    return {at: indices.flatten() for at, indices in held.items()}
+    return {coordinate: indices.flatten() for coordinate, indices in by_rank.items()}
 
 
 @functools.cache
-def _uncut(
+def _keeps_blocks_whole(
     shape: tuple[int, ...],
     mesh: tuple[int, ...],
     placements: tuple[Any, ...],
     sides: tuple[int, ...],
 ) -> list[bool]:
-    """For each placement, whether it shards the blocks just as it would shard a tensor of them."""
+    """For each placement, whether every rank gets the blocks that it would get of a tensor of blocks.
+
+    Then no block is split, and a tensor with one value for each block can be sharded in the same way.
+    """
 
     def fits(axis: int) -> bool:
         size, side = shape[axis], sides[axis]
-        blocks = _splits(-(-size // side), axis, mesh, placements)
+        blocks = _indices_by_rank(-(-size // side), axis, mesh, placements)
         spans = {
-            at: (own[:, None] * side + torch.arange(side)).flatten() for at, own in blocks.items()
+            coordinate: (own[:, None] * side + torch.arange(side)).flatten()
+            for coordinate, own in blocks.items()
         }
-        own = _splits(size, axis, mesh, placements)
-        return all(torch.equal(own[at], span[span < size]) for at, span in spans.items())
+        own = _indices_by_rank(size, axis, mesh, placements)
+        return all(
+            torch.equal(own[coordinate], span[span < size]) for coordinate, span in spans.items()
+        )
 
-    return [hasattr(place, "dim") and fits(place.dim) for place in placements]
+    return [hasattr(placement, "dim") and fits(placement.dim) for placement in placements]
 
 
 def _replicated() -> Any:

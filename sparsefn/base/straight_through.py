@@ -18,7 +18,7 @@ def straight_through(weight: Tensor, values: Tensor) -> Tensor:
 
 
 class _PassGradient(torch.autograd.Function):
-    """It makes no pass over either tensor, but `torch.func` cannot transform it."""
+    """The eager estimator. It does no arithmetic on either tensor, but `torch.func` cannot transform it."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, values: Tensor) -> Tensor:

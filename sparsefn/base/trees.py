@@ -39,7 +39,7 @@ def open_node(tree: Tree) -> Node | None:
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):
         return list(zip(tree._fields, tree, strict=True)), lambda children: type(tree)(*children)
     if isinstance(tree, Mapping):
-        return list(tree.items()), lambda children: _refill(tree, children)
+        return list(tree.items()), lambda children: _rebuild_mapping(tree, children)
     # torch registers its own containers in this namespace, which also sees the global one.
     if not optree.tree_is_leaf(tree, namespace="torch"):
         children, _, keys, _ = node = optree.tree_flatten_one_level(tree, namespace="torch")
@@ -47,11 +47,11 @@ def open_node(tree: Tree) -> Node | None:
         return pairs, lambda children: node.unflatten_func(node.metadata, children)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         fields = {f.name: getattr(tree, f.name, None) for f in dataclasses.fields(tree)}
-        return list(fields.items()), lambda children: _reset(tree, fields, children)
+        return list(fields.items()), lambda children: _rebuild_dataclass(tree, fields, children)
     return None
 
 
-def _refill(mapping: Any, children: list[Tree]) -> Tree:
+def _rebuild_mapping(mapping: Any, children: list[Tree]) -> Tree:
     if not hasattr(mapping, "__setitem__"):
         return type(mapping)(dict(zip(mapping, children, strict=True)))
     refilled = copy.copy(mapping)
@@ -60,7 +60,7 @@ def _refill(mapping: Any, children: list[Tree]) -> Tree:
     return refilled
 
 
-def _reset(record: Any, names: Iterable[str], children: list[Tree]) -> Tree:
+def _rebuild_dataclass(record: Any, names: Iterable[str], children: list[Tree]) -> Tree:
     record = copy.copy(record)
     for name, child in zip(names, children, strict=True):
         object.__setattr__(record, name, child)
@@ -81,7 +81,7 @@ def map_named(fn: Callable[[str, Any], Any], tree: Tree, name: str = "") -> Tree
 
 
 def map_tensors(fn: Callable[[Tensor], Any], tree: Tree) -> Tree:
-    """`tree` with each tensor replaced by `fn(tensor)`. It builds no names, so every step can afford it."""
+    """`tree` with each tensor replaced by `fn(tensor)`. It builds no names, so it beats `map_named`."""
     if isinstance(tree, Tensor):
         return fn(tree)
     if type(tree) is dict:
@@ -100,7 +100,7 @@ def named(tree: Tree) -> dict[str, Any]:
 
 
 def _collect(name: str, tree: Tree, found: dict[str, Any]) -> None:
-    # A closure that called itself would be a cycle, and hold the leaves until garbage is collected.
+    # Not a closure in `named`: a recursive closure is a reference cycle, which keeps tensors alive.
     node = None if type(tree) is Tensor else open_node(tree)
     if node is not None:
         for key, child in node[0]:
@@ -150,18 +150,19 @@ def without_aliasing(result: Tree, *inputs: Tree) -> Tree:
 
     def memory(leaf: Tensor) -> object:
         if traced or type(leaf) not in (Tensor, torch.nn.Parameter):
-            return leaf  # no address to ask for
+            return leaf  # it has no address, so it is compared by identity
         return base_address(leaf)
 
-    def own(leaf: Tensor) -> Tensor:
+    def unshared(leaf: Tensor) -> Tensor:
         if (address := memory(leaf)) in taken:
             return leaf.clone()
         taken[address] = None
         return leaf
 
     map_tensors(lambda leaf: taken.setdefault(memory(leaf)), inputs)
-    return map_tensors(own, result)
+    return map_tensors(unshared, result)
 
 
 def is_trainable(leaf: Tensor) -> bool:
+    """Whether the leaf's dtype can have a gradient. It does not look at `requires_grad`."""
     return leaf.is_floating_point() or leaf.is_complex()

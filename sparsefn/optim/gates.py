@@ -122,7 +122,8 @@ def scale_loss(
         A gate, which goes at the start of a chain. `sf.metrics` reports `scale` and `skipped`.
 
     >>> tx, params = sf.chain(sf.scale_loss(1024.0), sf.sgd(1.0)), {"w": torch.ones(1)}
-    >>> _, state = tx.update({"w": torch.tensor([torch.inf])}, tx.init(params), params)
+    >>> step = sf.make_step(lambda params, x: (params["w"] * x).sum(), tx, compile=False)
+    >>> params, state, loss = step(params, tx.init(params), torch.tensor(torch.inf))
     >>> sf.metrics(tx, state)["scale"]
     512.0
     """

@@ -1,4 +1,7 @@
-"""Gradients by plain autograd, which is lighter than `torch.func.grad`, kept just as pure."""
+"""Gradients by plain autograd, and checks that the loss function changes none of its inputs.
+
+Plain autograd has less overhead than `torch.func.grad`, but it does not refuse in-place writes.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from sparsefn.base.trees import Leaves
 from sparsefn.torch_compat.autograd import no_checkpointing
 from sparsefn.torch_compat.memory import storage_id
 
-_IMPURE = (
+_IMPURE_MESSAGE = (
     "the loss function changes a tensor that it did not make, as BatchNorm does to its buffers in "
     "training mode, so the step would not be pure. Pass buffers in with the batch and return them "
     "in aux:\n"
@@ -22,7 +25,17 @@ _IMPURE = (
     "    return loss, buffers  # with make_step(..., has_aux=True)\n"
     "or call model.eval() to leave them as they are. Clone an input before you change it in place."
 )
-_AUGMENTED = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "ipow", "iand", "ior", "setitem")
+_IN_PLACE_OPERATORS = (
+    "iadd",
+    "isub",
+    "imul",
+    "itruediv",
+    "ifloordiv",
+    "ipow",
+    "iand",
+    "ior",
+    "setitem",
+)
 
 
 def gradients(loss: Tensor, params: Leaves) -> Leaves:
@@ -42,58 +55,60 @@ def gradients(loss: Tensor, params: Leaves) -> Leaves:
 
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
-    """Refuse, while running eagerly, checkpointing and writes to memory from outside."""
+    """In eager mode, refuses gradient checkpointing, and writes to tensors made outside the block."""
     with no_checkpointing(), _WriteGuard():
         yield
 
 
 def guard_graph(graph: torch.fx.Graph) -> None:
-    """Refuse writes to a traced graph's inputs, up to where it has taken its gradients."""
+    """Raises if a traced graph writes to one of its inputs before its last gradient call."""
     nodes = list(graph.nodes)
-    ends = [
-        at for at, node in enumerate(nodes) if "grad" in _operation(node.target).split("_")[-1:]
+    grad_calls = [
+        at for at, node in enumerate(nodes) if "grad" in _operator_name(node.target).split("_")[-1:]
     ]
     inputs = {
         storage_id(node.meta.get("example_value")) for node in nodes if node.op == "placeholder"
     }
-    for node in nodes[: max(ends, default=0)]:
-        target = _written(_operation(node.target), node.args, node.kwargs)
+    for node in nodes[: max(grad_calls, default=0)]:
+        target = _mutated_argument(_operator_name(node.target), node.args, node.kwargs)
         if isinstance(target, torch.fx.Node) and storage_id(
             target.meta.get("example_value")
         ) in inputs - {None}:
-            raise ValueError(_IMPURE)
+            raise ValueError(_IMPURE_MESSAGE)
 
 
 class _WriteGuard(TorchFunctionMode):
+    """Records the storage of each new tensor, and raises at an in-place write to any other storage."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.made: set[int | None] = {None}
+        self.allocated: set[int | None] = {None}
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        target = _written(_operation(func), args, kwargs)
+        target = _mutated_argument(_operator_name(func), args, kwargs)
         if (
             isinstance(target, Tensor)
             and target.grad_fn is None
-            and storage_id(target) not in self.made
+            and storage_id(target) not in self.allocated
         ):
-            raise ValueError(_IMPURE)
+            raise ValueError(_IMPURE_MESSAGE)
         out = func(*args, **kwargs)
         for result in out if isinstance(out, (tuple, list)) else [out]:
-            if (memory := storage_id(result)) not in self.made and not (
+            if (memory := storage_id(result)) not in self.allocated and not (
                 args and memory == storage_id(args[0])
             ):
-                self.made.add(memory)
+                self.allocated.add(memory)
         return out
 
 
-def _operation(func: Any) -> str:
+def _operator_name(func: Any) -> str:
     return func if isinstance(func, str) else getattr(func, "__name__", "")
 
 
-def _written(operation: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+def _mutated_argument(operation: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     """The argument that this call overwrites, if any."""
     if operation in ("batch_norm", "instance_norm"):
         order = ("input", "running_mean", "running_var", "weight", "bias", "training")
@@ -105,6 +120,6 @@ def _written(operation: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -
         )
     trailing = operation.endswith("_") and not operation.endswith("__")
     in_place = trailing and operation not in ("requires_grad_", "and_", "or_", "not_", "is_")
-    if args and (in_place or operation.strip("_") in _AUGMENTED or kwargs.get("inplace")):
+    if args and (in_place or operation.strip("_") in _IN_PLACE_OPERATORS or kwargs.get("inplace")):
         return args[0]
     return kwargs.get("out")

@@ -100,3 +100,13 @@ def test_sharpness_aware_leaves_frozen_leaves_where_they_are():
     sharp = L.sharpness_aware(lambda p: (p["a"] * p["b"]).square(), 0.5)
     after, _, _ = sf.make_step(sharp, tx, trainable="b", compile=False)(params, tx.init(params))
     assert after["b"] == 1 - 2 * 9 * 1.5
+
+
+@pytest.mark.parametrize("term", [L.distillation, L.layer_distillation])
+@pytest.mark.parametrize("side", [0, 1])
+def test_nan_at_a_masked_position_reaches_no_gradient(term, side):
+    pair, mask = torch.randn(2, 2, 3, 4), torch.tensor([[1, 1, 0], [1, 0, 0]]).bool()
+    expected = torch.zeros(2, 3, 4)
+    expected[mask] = grad(term)(pair[0][mask], pair[1][mask])
+    pair[side][~mask] = math.nan
+    assert_near(grad(term)(*pair, mask=mask), expected)
