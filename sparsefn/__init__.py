@@ -45,8 +45,8 @@ from sparsefn.quantization.folding import fold_batch_norm
 from sparsefn.quantization.lora import lora
 from sparsefn.quantization.quantize import quantize, quantize_activations
 from sparsefn.quantization.target import GridTarget
-from sparsefn.shrinking.cutting import shrink
-from sparsefn.shrinking.finding import channels
+from sparsefn.shrinking.channels import channels
+from sparsefn.shrinking.shrink import shrink
 from sparsefn.solving import solvers
 from sparsefn.storage.files import load, save
 from sparsefn.training import losses

@@ -1,9 +1,10 @@
 """Looking at a model, and at what compression would do or has done to it."""
 
+from sparsefn.analysis.capture import capture
 from sparsefn.analysis.checkpoints import checkpoint
 from sparsefn.analysis.curvature import hessian_traces
 from sparsefn.analysis.fusions import fusions
-from sparsefn.analysis.layer_errors import capture, compare, set_weight
+from sparsefn.analysis.layer_errors import compare, set_weight
 from sparsefn.analysis.outliers import outliers
 from sparsefn.analysis.rates import learning_rates
 from sparsefn.analysis.sensitivity import pruning_estimate, pruning_loss, quantization_error

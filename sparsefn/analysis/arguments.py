@@ -8,12 +8,11 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import nn
 
-from sparsefn.base import trees
 from sparsefn.base.progress import progress
 from sparsefn.base.selectors import Selector, select_weights
 from sparsefn.base.trees import Tree
 from sparsefn.models.batches import Call, batch_arguments, calls_of, require_several
-from sparsefn.models.runner import Runner
+from sparsefn.models.runner import Runner, copy_call
 from sparsefn.models.sites import site_name
 from sparsefn.models.weights import weights
 from sparsefn.training.gradients import guarded
@@ -26,13 +25,14 @@ def runner_for(model: nn.Module, tree: Tree = None) -> Runner:
     return Runner.of(model, tree, next(model.parameters()).device)
 
 
-def calls_in(model: nn.Module, batches: Iterable[Any], title: str) -> Iterator[Call]:
-    """As `calls_of`, without holding them all."""
-    for batch in each_of(batches, title):
+def model_calls(model: nn.Module, batches: Iterable[Any], title: str) -> Iterator[Call]:
+    """Yields the calls of the model, as `calls_of` makes them, one batch at a time."""
+    for batch in each_batch(batches, title):
         yield from calls_of(model, [batch])
 
 
-def each_of(batches: Iterable[Any], title: str) -> Iterator[Any]:
+def each_batch(batches: Iterable[Any], title: str) -> Iterator[Any]:
+    """Yields the batches with a progress bar, and refuses an empty iterable."""
     count = 0
     for count, batch in enumerate(progress(require_several(batches), title), 1):  # noqa: B007
         yield batch
@@ -41,7 +41,7 @@ def each_of(batches: Iterable[Any], title: str) -> Iterator[Any]:
 
 
 def sites_of(model: nn.Module, where: Selector | None, at: Sides) -> dict[str, str]:
-    """For each row's name, such as "fc.weight:input", the tap's name for it."""
+    """Maps the name of each row, such as "fc.weight:input", to its site in a `Tap`."""
     if at not in ("inputs", "outputs", "both"):
         raise ValueError(f"at must be 'inputs', 'outputs' or 'both', not {at!r}")
     layouts = select_weights(
@@ -56,9 +56,13 @@ def sites_of(model: nn.Module, where: Selector | None, at: Sides) -> dict[str, s
     }
 
 
-def require_pure(loss_fn: Callable[..., Any], params: Tree, batch: Any) -> None:
-    """Refuse, before it does so, a loss that would change the model's buffers."""
-    args, kwargs = batch_arguments(batch)
-    with torch.no_grad(), torch.random.fork_rng([]), guarded():
-        args, kwargs = trees.map_tensors(torch.clone, (args, kwargs))
-        loss_fn(params, *args, **kwargs)
+def loss_calls(
+    loss_fn: Callable[..., Any], params: Tree, batches: Iterable[Any], title: str
+) -> Iterator[Call]:
+    """Yields each batch as arguments of `loss_fn`. First it refuses a loss that would change buffers."""
+    for count, batch in enumerate(each_batch(batches, title)):
+        if not count:
+            args, kwargs = copy_call(batch_arguments(batch))
+            with torch.no_grad(), torch.random.fork_rng([]), guarded():
+                loss_fn(params, *args, **kwargs)
+        yield batch_arguments(batch)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsefn.analysis.sizes import Row, row_of, summary_of, visible
+from sparsefn.analysis.sizes import Row, size_row, size_summary, visible
 from sparsefn.base.layout import Layout
 from sparsefn.base.progress import progress
 from sparsefn.base.table import Table
@@ -25,21 +25,37 @@ _PARTS = ("_packed", "_scale", "_zero_point", "_shape", "_global_scale", "_g_idx
 
 
 def checkpoint(path: str | os.PathLike[str], *, block: tuple[int, int] = (4, 1)) -> Table:
-    """A row for each tensor of a file or a folder. Ours and compressed-tensors' are read as weights."""
+    """Describes the tensors of a safetensors checkpoint, with no model.
+
+    Packed weights that `sf.save` or compressed-tensors wrote are decoded, and get one row each.
+
+    Args:
+        path: a safetensors file, or a folder of them.
+        block: the outputs and inputs of a block, for the share of blocks that are all zero.
+
+    Returns:
+        A table with each tensor's shape, parameters, format, sparsity, bits and bytes, and the same
+        summary as `layers` gives.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     sf.save(f"{folder}/model.safetensors", {"w": torch.eye(4)})
+    ...     sf.analysis.checkpoint(f"{folder}/model.safetensors")["w"]["sparsity"]
+    0.75
+    """
     if is_ours(Path(path)):
         leaves = {n: x for n, x in named(load(path)).items() if isinstance(x, Tensor | Compressed)}
-        once = {
-            id(leaf): name for name, leaf in reversed(leaves.items())
-        }  # tied ones are stored once
+        # A tied leaf is stored once, so only its first name gets a row.
+        first_name = {id(leaf): name for name, leaf in reversed(leaves.items())}
         rows = {
-            n: row_of(x, x.layout if isinstance(x, Compressed) else Layout(), block)
+            n: size_row(x, x.layout if isinstance(x, Compressed) else Layout(), block)
             for n, x in leaves.items()
-            if once[id(x)] == n
+            if first_name[id(x)] == n
         }
     else:
         rows = dict(_rows(Checkpoint(Path(path)), block))
     return Table(
-        {name: visible(row) for name, row in rows.items()}, str(path), summary_of(rows.values())
+        {name: visible(row) for name, row in rows.items()}, str(path), size_summary(rows.values())
     )
 
 
@@ -49,7 +65,7 @@ def _rows(tensors: Mapping[str, Tensor], block: tuple[int, int]) -> Iterator[tup
     owners = {name + part: name for name in weights for part in _PARTS}
     for name in progress(list(dict.fromkeys(owners.get(key, key) for key in tensors)), "Reading"):
         if name not in weights:
-            yield name, row_of(tensors[name], Layout(), block)
+            yield name, size_row(tensors[name], Layout(), block)
             continue
         parts = {part: tensors[name + part] for part in ("", *_PARTS) if name + part in tensors}
         try:
@@ -58,23 +74,15 @@ def _rows(tensors: Mapping[str, Tensor], block: tuple[int, int]) -> Iterator[tup
             raise ValueError(
                 f"{name!r} is not packed as compressed-tensors packs it ({error})"
             ) from error
-        size, row = sum(part.nbytes for part in parts.values()), row_of(levels, Layout(), block)
+        size, row = sum(part.nbytes for part in parts.values()), size_row(levels, Layout(), block)
         # No mask is stored. Rounding alone seldom leaves half of the weights at zero.
         blocks = row["_blocks"] if row["sparsity"] >= 0.5 else None
-        yield (
-            name,
-            row
-            | {
-                "format": format,
-                "bytes": size,
-                "bits": 8 * size / levels.numel(),
-                "_blocks": blocks,
-            },
-        )
+        row |= {"format": format, "bytes": size, "bits": 8 * size / levels.numel()}
+        yield name, row | {"_blocks": blocks}
 
 
 def _levels(parts: dict[str, Any]) -> tuple[Tensor, str]:
-    """Numbers that are zero just where the weight is, and the name of their format."""
+    """Returns the codes less their zero points, which are zero where the weight is, and the format."""
     zero, scale = parts.get("_zero_point"), parts["_scale"]
     if "" in parts:
         levels, format = parts[""].float(), str(parts[""].dtype).removeprefix("torch.")
@@ -83,10 +91,8 @@ def _levels(parts: dict[str, Any]) -> tuple[Tensor, str]:
     else:
         outputs, inputs = parts["_shape"].tolist()
         bits = min(8, parts["_packed"].shape[1] * 32 // inputs)
-        levels, format = (
-            _unpacked(parts["_packed"], bits)[:, :inputs] - 2.0 ** (bits - 1),
-            f"int{bits}",
-        )
+        levels = _unpacked(parts["_packed"], bits)[:, :inputs] - 2.0 ** (bits - 1)
+        format = f"int{bits}"
         if zero is not None and zero.dtype == torch.int32:
             zero = _unpacked(zero.T, bits)[:, :outputs].T - 2.0 ** (bits - 1)
     if zero is not None and zero.numel() in (1, scale.numel()):

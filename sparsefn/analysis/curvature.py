@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sparsefn.analysis.arguments import each_of, require_pure
+from sparsefn.analysis.arguments import loss_calls
 from sparsefn.base import random, trees
 from sparsefn.base.selectors import Selector, select_weights
 from sparsefn.base.table import Table
 from sparsefn.base.trees import Leaves, Tree
 from sparsefn.base.validation import require_count
 from sparsefn.core.phases import scalar_loss
-from sparsefn.models.batches import batch_arguments
 from sparsefn.models.tap import Tap
 
 
@@ -32,10 +31,28 @@ def hessian_traces(
     probes: int = 16,
     seed: int = 0,
 ) -> Table:
-    """The trace of the Hessian of `loss_fn(params, *batch)` in each weight, or in each layer's input.
+    """Estimates the trace of the loss's Hessian with respect to each weight, or each layer's input.
 
-    Noise of variance `v` there raises the loss by about `v * trace / 2`. Each row has the mean over
-    batches, that mean for each value, and its standard error, which more `probes` lower.
+    Noise of variance `v` there raises the loss by about `v * trace / 2`, so layers with a large trace
+    need more bits (Dong et al., 2020, arXiv:1911.03852). Hutchinson's estimate is the mean of
+    `z @ H @ z` over vectors `z` of random signs.
+
+    Args:
+        loss_fn: `loss_fn(params, *batch)` returns a scalar. It must not change the model's buffers.
+        params: the parameters, which are not changed.
+        where: a selector of weights.
+        batches: an iterable of arguments for `loss_fn`: tensors, tuples or mappings of keywords.
+        activations: differentiate with respect to each layer's input, in place of its weight.
+        probes: the number of random vectors for each batch. More of them lower the error.
+        seed: the seed of those vectors.
+
+    Returns:
+        A table with a row for each weight: the `trace` as a mean over batches, the same `per_value`,
+        and the standard `error` of the trace.
+
+    >>> loss_fn = lambda params, x: (x * params["w"]).square().sum() / 2
+    >>> sf.analysis.hessian_traces(loss_fn, {"w": torch.ones(2, 3)}, "w", [torch.tensor(2.0)])["w"]
+    {'trace': 24.0, 'per_value': 4.0, 'error': 0.0}
     """
     require_count("probes", probes, least=2)
     leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
@@ -45,10 +62,8 @@ def hessian_traces(
         if not (activations and layout.lookup)
     ]
     draws, sizes = [], collections.Counter[str]()
-    for count, batch in enumerate(each_of(batches, "Probing curvature")):
-        if not count:
-            require_pure(loss_fn, params, batch)
-        args, kwargs = batch_arguments(batch)
+    calls = loss_calls(loss_fn, params, batches, "Probing curvature")
+    for count, (args, kwargs) in enumerate(calls):
 
         def loss(own: Leaves, args: Any = args, kwargs: Any = kwargs) -> Tensor:
             with torch.random.fork_rng([]):
@@ -57,7 +72,7 @@ def hessian_traces(
                 )
 
         shifted, origin = (
-            _in_inputs(loss, leaves, names)
+            _loss_of_input_shifts(loss, leaves, names)
             if activations
             else (loss, {n: leaves[n] for n in names})
         )
@@ -88,10 +103,10 @@ def hessian_traces(
     return Table(rows, f"Hessian traces of {'inputs' if activations else 'weights'}")
 
 
-def _in_inputs(
+def _loss_of_input_shifts(
     loss: Callable[[Leaves], Tensor], leaves: Leaves, names: list[str]
 ) -> tuple[Callable[[Leaves], Tensor], Leaves]:
-    """The loss as a function of what is added to each layer's input, at each of its calls, and zeros."""
+    """Returns the loss as a function of shifts added to the inputs of layers, and zero shifts."""
     origin: Leaves = {}
 
     def shifted(shifts: Leaves) -> Tensor:

@@ -1,23 +1,24 @@
-"""Finding where error enters: tensors themselves, float beside compressed, and one weight changed."""
+"""Finding the layer at which error enters, and changing one weight to test the finding."""
 
 from __future__ import annotations
 
 import collections
 import functools
-import os
+import itertools
+import math
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparsefn.analysis.arguments import Sides, calls_in, runner_for, sites_of
+from sparsefn.analysis.arguments import model_calls, runner_for
+from sparsefn.analysis.reference import rescaled_like
 from sparsefn.base import trees
 from sparsefn.base.dtypes import upcast
 from sparsefn.base.masks import apply_mask
-from sparsefn.base.selectors import Selector, select
+from sparsefn.base.selectors import select
 from sparsefn.base.table import Table
 from sparsefn.base.trees import Tree
 from sparsefn.formats.compressed import Compressed
@@ -25,70 +26,42 @@ from sparsefn.models import state as model_state
 from sparsefn.models.outputs import main_output
 from sparsefn.models.weights import product_names, weights
 from sparsefn.quantization.weights import require_finite
-from sparsefn.storage.files import save
-
-
-def capture(
-    model: nn.Module,
-    batches: Iterable[Any],
-    where: Selector | None = None,
-    *,
-    tree: Tree = None,
-    at: Sides = "both",
-    folder: str | os.PathLike[str] | None = None,
-) -> dict[str, Any]:
-    """The chosen weights, and under names such as "fc.weight:input" a list of their activations.
-
-    A padded batch is run in pieces, with rows of one length together and no padding.
-
-    Args:
-        tree: parameters or a finalized tree, in place of the model's own weights.
-        folder: write a file for each call, for `sf.load`, and return their paths under "files".
-    """
-    sites, runner = sites_of(model, where, at), runner_for(model, tree)
-    names = dict.fromkeys(name.rpartition(":")[0] for name in sites)
-    found: dict[str, Any] = {name: runner.load(name).cpu().clone() for name in names}
-    kept: dict[str, list[Tensor]] = collections.defaultdict(list)
-    if folder is not None:
-        if any(Path(folder).glob("call-*.safetensors")):
-            raise FileExistsError(
-                f"{folder} holds an earlier capture. Name another folder, or empty it."
-            )
-        if Path(folder, "weights.safetensors").exists():
-            raise ValueError(
-                f"{folder} already holds a weights.safetensors, which the capture would replace. "
-                "Name another folder."
-            )
-        save(Path(folder, "weights.safetensors"), found)
-        found = {"files": [Path(folder, "weights.safetensors")]}
-
-    def keep(name: str, values: Tensor) -> Tensor:
-        kept[name].append(values.to("cpu", copy=True))
-        return values
-
-    runner = runner.watching({site: functools.partial(keep, name) for name, site in sites.items()})
-    for count, call in enumerate(calls_in(model, batches, "Capturing")):
-        runner.run(call)
-        if folder is not None:
-            found["files"].append(Path(folder, f"call-{count:06}.safetensors"))
-            save(found["files"][-1], dict(kept))
-            kept.clear()
-    return {**found, **kept}
 
 
 def compare(model: nn.Module, small: Tree, batches: Iterable[Any]) -> Table:
-    """For each compressed layer in running order, the relative error of its weight, input and output.
+    """Runs the float and the compressed model side by side, to show where error enters.
 
-    `model` holds the float weights. `added` is the output's error less the input's: where it is large,
-    error enters. The summary has the error of the model's output.
+    Each error is `norm(compressed - float) / norm(float)`. If `small` has folded BatchNorms, or was
+    rescaled by SmoothQuant or AWQ, the float model is rescaled alike, so that this counts as no error.
+
+    Args:
+        model: the module, which holds the float weights and runs in eval mode.
+        small: what `sf.finalize` returned, or other parameters for the model.
+        batches: an iterable of the model's inputs, as for `sf.oneshot`. It is read once.
+
+    Returns:
+        A table with a row for each compressed layer, in running order: `weight_error`, `input_error`,
+        `output_error`, the error `added` from input to output, and the output's signal-to-noise ratio in
+        `decibels`. Embeddings and stacked experts have only the first. The summary has the model's
+        `output_error`, which is NaN if the two give no floating outputs of one shape.
+
+    >>> model, x = torch.nn.Linear(16, 4), torch.randn(8, 16)
+    >>> tx = sf.quantize("weight", sf.formats.integer(4))
+    >>> small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))
+    >>> row = sf.analysis.compare(model, small, [x])["weight"]
+    >>> row["input_error"] == 0 < row["output_error"] < 0.3
+    True
     """
     leaves = model_state.by_own_name(model, small)
     names = [name for name, leaf in leaves.items() if isinstance(leaf, Compressed)] or [
         name for name, leaf in model.named_parameters() if leaf.ndim > 1
     ]
-    exact, compressed = runner_for(model), runner_for(model, leaves)
+    calls = model_calls(model, batches, "Comparing layers")
+    first, compressed = next(calls), runner_for(model, leaves)
+    exact = rescaled_like(compressed, names, first)
     waiting: dict[str, list[Tensor]] = collections.defaultdict(list)
     sums: dict[str, Tensor] = {}
+    of_output = torch.zeros(2, dtype=torch.float64)
 
     def keep(site: str, values: Tensor) -> Tensor:
         waiting[site].append(values.clone())
@@ -103,13 +76,17 @@ def compare(model: nn.Module, small: Tree, batches: Iterable[Any]) -> Table:
     layouts = weights(model, include="*")
     products = {name for name in product_names(model) if not layouts[name].stack_axis}
     layers = [name for name in names if name in products]
-    for call in calls_in(model, batches, "Comparing layers"):
+    for call in itertools.chain([first], calls):
+        outputs = []
         for runner, watch in ((exact, keep), (compressed, check)):
             # Inputs are compared before they are rounded, and outputs after.
             inputs = {name: functools.partial(watch, name) for name in layers}
             results = {f"{n}:output": functools.partial(watch, f"{n}:output") for n in layers}
-            out = main_output(runner.watching(inputs, first=True).watching(results).run(call))
-            watch("", torch.zeros(()) if out is None else out)
+            out = runner.watching(inputs, first=True).watching(results).run(call)
+            outputs.append(main_output(out))
+        wanted, found = outputs
+        is_comparable = wanted is not None and found is not None and wanted.shape == found.shape
+        of_output += squared_sums(found, wanted).cpu() if is_comparable else math.nan  # type: ignore[arg-type]
         waiting.clear()
     order = {site: at for at, site in enumerate(sums)}
     rows = {}
@@ -126,11 +103,29 @@ def compare(model: nn.Module, small: Tree, batches: Iterable[Any]) -> Table:
                 "added": made - given,
                 "decibels": decibels,
             }
-    return Table(rows, "Errors", {"output_error": relative_error(sums.get("", [0, 1]))})
+    return Table(rows, "Errors", {"output_error": relative_error(of_output)})
 
 
 def set_weight(small: Tree, name: str, value: Tensor, *, exactly: bool = False) -> Tree:
-    """`small` with one leaf changed: through its mask and onto its grid, or else `exactly`, in float."""
+    """Replaces one leaf of a compressed model.
+
+    Args:
+        small: what `sf.finalize` returned. It is not changed.
+        name: the leaf's name.
+        value: its new value, of the same shape.
+        exactly: store `value` in float. By default it is pruned by the leaf's mask and rounded with
+            the leaf's scales.
+
+    Returns:
+        A new tree.
+
+    >>> model, x = torch.nn.Linear(16, 4), torch.randn(8, 16)
+    >>> tx = sf.quantize("weight", sf.formats.integer(4))
+    >>> small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))
+    >>> mended = sf.analysis.set_weight(small, "weight", model.weight, exactly=True)
+    >>> torch.equal(sf.dense(mended)["weight"], model.weight)
+    True
+    """
     leaves = trees.named(small)
     if name not in leaves:
         select(name, dict.fromkeys(leaves, torch.empty(0)))  # which suggests names
@@ -152,14 +147,9 @@ def set_weight(small: Tree, name: str, value: Tensor, *, exactly: bool = False) 
         output_range=None,
         recipe=None,
     )
-    return trees.replace(
-        small,
-        {
-            name: new.encoded(leaf.format, leaf.layout, leaf.grid)
-            if leaf.format and not exactly
-            else new
-        },
-    )
+    if leaf.format and not exactly:
+        new = new.encoded(leaf.format, leaf.layout, leaf.grid)
+    return trees.replace(small, {name: new})
 
 
 def relative_error(sums: Any) -> float:
@@ -171,6 +161,7 @@ def relative_error(sums: Any) -> float:
 def squared_sums(found: Tensor, wanted: Tensor) -> Tensor:
     """The summed squares of the error, and of `wanted`, where that is finite."""
     finite = wanted.isfinite()
+    finite |= wanted.isnan().all()  # nothing to compare gives NaN, not zero
     wanted = upcast(wanted).where(finite, 0)
     error = (found.to(wanted.device) - wanted).where(finite, 0)
     return torch.stack([error.square().sum(), wanted.square().sum()]).double()

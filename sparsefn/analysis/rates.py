@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefn.analysis.arguments import each_of
+from sparsefn.analysis.arguments import each_batch
 from sparsefn.base import schedules
 from sparsefn.base.progress import progress
 from sparsefn.base.table import Table
@@ -34,12 +34,30 @@ def learning_rates(
     high: float = 10.0,
     steps: int = 100,
 ) -> Table:
-    """Train a copy with a rate that grows by one factor at each step, until the loss diverges.
+    """Runs the learning-rate range test (Smith, 2017, arXiv:1506.01186).
 
-    The summary's `suggested` rate is a tenth of that at the lowest smoothed loss.
+    It trains a copy of `params` with a rate that grows by the same factor at each step, and stops when
+    the loss diverges.
 
     Args:
-        optimizer: from a learning rate to a chain, such as `sf.sgd`.
+        loss_fn: `loss_fn(params, *batch)` returns a scalar. It must not change the model's buffers.
+        params: the parameters, which are not changed.
+        batches: an iterable of arguments for `loss_fn`: tensors, tuples or mappings of keywords.
+            They are repeated if there are fewer than `steps`.
+        optimizer: a function from a learning rate to a transform, such as `sf.sgd`.
+        low: the first rate.
+        high: the last rate.
+        steps: the number of updates from `low` to `high`.
+
+    Returns:
+        A table with the `rate`, `loss` and `smoothed` loss of each step. The summary's `suggested` rate
+        is a tenth of the rate at the lowest smoothed loss.
+
+    >>> model, x = torch.nn.Linear(4, 2), torch.randn(8, 4)
+    >>> loss_fn = lambda params, x: sf.call(model, params, {}, x)[0].square().mean()
+    >>> table = sf.analysis.learning_rates(loss_fn, sf.params(model), [x], sf.sgd, steps=10)
+    >>> table.summary["suggested"] <= 1
+    True
     """
     require_count("steps", steps, least=2)
     if not 0 < low < high:
@@ -50,7 +68,7 @@ def learning_rates(
     step = make_step(
         lambda params, batch: loss_fn(params, *batch[0], **batch[1]), tx, compile=False
     )
-    taken = itertools.cycle(itertools.islice(each_of(batches, "Reading batches"), steps))
+    taken = itertools.cycle(itertools.islice(each_batch(batches, "Reading batches"), steps))
     with torch.random.fork_rng([]):
         for at, batch in zip(progress(range(steps), "Raising the rate"), taken, strict=False):
             params, state, loss = step(params, state, batch_arguments(batch))

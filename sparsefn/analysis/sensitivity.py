@@ -1,4 +1,4 @@
-"""How much each layer minds being pruned or quantized."""
+"""How sensitive each layer is to pruning and to quantization."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from sparsefn.analysis.arguments import calls_in, each_of, require_pure, runner_for
+from sparsefn.analysis.arguments import loss_calls, model_calls, runner_for
 from sparsefn.analysis.layer_errors import relative_error, squared_sums
 from sparsefn.analysis.replay import Replay
 from sparsefn.base import trees
@@ -23,9 +23,8 @@ from sparsefn.base.validation import require_within
 from sparsefn.core.phases import scalar_loss
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models import state as model_state
-from sparsefn.models.batches import batch_arguments
 from sparsefn.models.outputs import main_output
-from sparsefn.models.runner import Runner
+from sparsefn.models.runner import Runner, copy_call
 from sparsefn.models.sites import split_site
 from sparsefn.oneshot.solve_layers import solved_alone
 from sparsefn.pruning.patterns import Pattern
@@ -36,10 +35,20 @@ _UNSTRUCTURED = Pattern()
 
 
 def pruning_estimate(params: Tree, where: Selector, levels: Sequence[float] = LEVELS) -> Table:
-    """With no data: the relative error in each weight if its smallest are removed, at each level.
+    """Estimates each weight's sensitivity to magnitude pruning, with no data.
 
-    The summary's `prunability` is the mean over all weights of 1 less that error, from level 0 to 1. It is
-    0.60 for normal weights, and nearer 1 the more of their size lies in a few.
+    The error at a level is `norm(removed) / norm(weight)`, where that share of the smallest values is
+    removed.
+
+    Args:
+        params: the parameters.
+        where: a selector of weights.
+        levels: the sparsities to try.
+
+    Returns:
+        A table with a row for each weight and a column for each level. The summary's `prunability` is
+        1 minus the error, averaged over all weights and over levels from 0 to 1. It is 0.60 for normally
+        distributed weights, and nearer 1 the more of their norm lies in a few values.
 
     >>> sf.analysis.pruning_estimate({"w": torch.tensor([[3.0, 4.0]])}, "w", [0.5])["w"]
     {'0.5': 0.6}
@@ -76,18 +85,34 @@ def pruning_loss(
     *,
     pattern: Pattern = _UNSTRUCTURED,
 ) -> Table:
-    """The rise in the mean of `loss_fn(params, *batch)` with each layer alone pruned to each level."""
+    """Measures how much the loss rises when one layer at a time is pruned by magnitude.
+
+    Args:
+        loss_fn: `loss_fn(params, *batch)` returns a scalar. It must not change the model's buffers.
+        params: the parameters, which are not changed.
+        where: a selector of weights.
+        batches: an iterable of arguments for `loss_fn`: tensors, tuples or mappings of keywords.
+        levels: the sparsities to try.
+        pattern: one of `sf.patterns`. By default it is unstructured.
+
+    Returns:
+        A table of the rise in the mean loss, with a row for each weight and a column for each level.
+        The summary has the dense model's `loss`.
+
+    >>> model, x = torch.nn.Linear(4, 2), torch.randn(8, 4)
+    >>> loss_fn = lambda params, x: sf.call(model, params, {}, x)[0].square().mean()
+    >>> sf.analysis.pruning_loss(loss_fn, sf.params(model), "weight", [x], [0, 0.5])["weight"]["0"]
+    0.0
+    """
     leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
     layouts = select_weights(where, leaves)
     rises = {name: [0.0] * len(levels) for name in layouts}
     baselines: list[float] = []
-    for batch in each_of(batches, "Pruning each layer"):
-        if not baselines:
-            require_pure(loss_fn, params, batch)
+    for call in loss_calls(loss_fn, params, batches, "Pruning each layer"):
         replay = Replay()
 
-        def loss(changed: dict[str, Tensor], replay: Replay = replay, batch: Any = batch) -> float:
-            args, kwargs = batch_arguments(trees.map_tensors(Tensor.clone, batch))
+        def loss(changed: dict[str, Tensor], replay: Replay = replay, call: Any = call) -> float:
+            args, kwargs = copy_call(call)
             run = functools.partial(
                 loss_fn, trees.replace(params, leaves | changed), *args, **kwargs
             )
@@ -111,10 +136,26 @@ def pruning_loss(
 
 
 def quantization_error(model: nn.Module, small: Tree, batches: Iterable[Any]) -> Table:
-    """The relative error of the model's output with each layer `alone` compressed, and alone `restored`.
+    """Measures the error of the model's output with one layer compressed, and with all but one.
 
-    `model` holds the float weights. A layer's activations go with it, so it serves for pruning too. Make
-    `small` with `solver=sf.solvers.nearest()`: a solved layer also makes up for those before it.
+    A layer's activations are compressed along with its weight, and pruned layers count as compressed.
+
+    Args:
+        model: the module, which holds the float weights.
+        small: what `sf.finalize` returned for those weights, with no rescaling or folding. Under
+            `sf.solvers.nearest()` each figure is the layer's own. Other solvers also adjust a layer to
+            make up for those before it.
+        batches: an iterable of the model's inputs, as for `sf.oneshot`. It is read once.
+
+    Returns:
+        A table of relative errors, with a row for each compressed layer: `alone` with only that layer
+        compressed, and `restored` with only that layer in float. The summary has `all_compressed`.
+
+    >>> model, x = torch.nn.Linear(16, 4), torch.randn(8, 16)
+    >>> tx = sf.quantize("weight", sf.formats.integer(4))
+    >>> small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))
+    >>> sf.analysis.quantization_error(model, small, [x])["weight"]["restored"]
+    0.0
     """
     leaves = model_state.by_own_name(model, small)
     names = [name for name, leaf in leaves.items() if isinstance(leaf, Compressed)]
@@ -128,7 +169,7 @@ def quantization_error(model: nn.Module, small: Tree, batches: Iterable[Any]) ->
                 "from this model with solver=sf.solvers.nearest(), and no folding."
             )
     sums: dict[tuple[str, str], Any] = {}
-    for call in calls_in(model, batches, "Trying each layer"):
+    for call in model_calls(model, batches, "Trying each layer"):
         wanted = None
         for key, base, other in (("alone", exact, compressed), ("restored", compressed, exact)):
             replay = Replay()

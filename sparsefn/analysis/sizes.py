@@ -32,13 +32,18 @@ Row = dict[str, Any]
 def layers(
     model: nn.Module, tree: Tree = None, example: Any = None, *, block: tuple[int, int] = (4, 1)
 ) -> Table:
-    """Each matrix's shape, parameters, sparsity, bits and bytes, and its FLOPs on `example`.
-
-    The summary covers vectors and buffers too. Among the pruned layers it gives the share of zeros, and
-    the share of all-zero blocks of `block` outputs by inputs.
+    """Describes the size, sparsity and FLOPs of each layer.
 
     Args:
-        tree: parameters, or a finalized tree. By default, the model's own.
+        model: the module.
+        tree: parameters, or what `sf.finalize` returned. By default it is the model's own.
+        example: one batch on which to count FLOPs, two for each multiply-add. Without it there are none.
+        block: the outputs and inputs of a block, for the share of blocks that are all zero.
+
+    Returns:
+        A table with each matrix's layer, shape, parameters, format, sparsity, bits, bytes, `flops` and
+        `flops_left`, those with a nonzero weight. The summary has the totals, with vectors and buffers,
+        and the shares of zeros and of empty blocks in the pruned layers.
 
     >>> sf.analysis.layers(torch.nn.Linear(8, 4), example=torch.randn(2, 8))["weight"]["flops"]
     128
@@ -48,13 +53,13 @@ def layers(
     )
     layouts, buffers = weights(model, include="*"), dict(model.named_buffers())
     flops = {} if example is None else _flops(model, layouts, example)
-    rows = {name: row_of(leaf, layouts.layout_of(name), block) for name, leaf in leaves.items()}
-    summary = summary_of({name: row for name, row in rows.items() if name not in buffers}.values())
+    rows = {name: size_row(leaf, layouts.layout_of(name), block) for name, leaf in leaves.items()}
+    summary = size_summary(
+        {name: row for name, row in rows.items() if name not in buffers}.values()
+    )
     summary["bytes"] = sum(row["bytes"] for row in rows.values())
     shown: dict[str, Row] = {}
-    known = product_names(model) | embedding_names(
-        model
-    )  # of others, such as an RNN's, no share is known
+    known = product_names(model) | embedding_names(model)  # an RNN's FLOPs have no one weight
     for name in layouts:
         kind = type(model.get_submodule(name.rpartition(".")[0])).__name__
         shown[name] = {"layer": kind, **visible(rows[name])}
@@ -75,7 +80,16 @@ def zeros(
     axis: int | None = None,
     block: tuple[int, int] | None = None,
 ) -> Table:
-    """Each leaf's sparsity: overall, at each index along `axis`, and in whole blocks.
+    """Shows where the zeros of each leaf are.
+
+    Args:
+        tree: parameters, or what `sf.finalize` returned.
+        where: a selector of weights.
+        axis: also give the sparsity at each index `along_axis`, and the share of `empty_slices`.
+        block: also give the share of `empty_blocks` of this many outputs and inputs.
+
+    Returns:
+        A table with each leaf's `sparsity`, and the columns that `axis` and `block` ask for.
 
     >>> sf.analysis.zeros({"w": torch.tensor([[0.0, 0.0], [0.0, 1.0]])}, axis=0)["w"]
     {'sparsity': 0.75, 'empty_slices': 0.5, 'along_axis': [1.0, 0.5]}
@@ -100,7 +114,8 @@ def zeros(
     return Table(rows, "Zeros")
 
 
-def row_of(leaf: Tensor | Compressed, layout: Layout, block: tuple[int, int]) -> Row:
+def size_row(leaf: Tensor | Compressed, layout: Layout, block: tuple[int, int]) -> Row:
+    """One leaf's row. For a pruned leaf, "_blocks" counts the empty blocks and all blocks."""
     kept, size = _nonzero(leaf), stored_bytes(leaf)
     count, empty = kept.numel(), kept.numel() - int(kept.count_nonzero())
     format = getattr(leaf, "format", None)
@@ -123,7 +138,7 @@ def visible(row: Mapping[str, Any]) -> Row:
     return {key: value for key, value in row.items() if not key.startswith("_")}
 
 
-def summary_of(rows: Iterable[Row]) -> Row:
+def size_summary(rows: Iterable[Row]) -> Row:
     rows = list(rows)
     pruned = [row for row in rows if row["_blocks"]]
 
@@ -157,7 +172,9 @@ def _flops(model: nn.Module, layouts: Mapping[str, Layout], example: Any) -> dic
     """By layer, and under "" for the whole model, as torch counts them."""
     from torch.utils.flop_counter import FlopCounterMode
 
-    counter = FlopCounterMode(display=False, custom_mapping={grouped_mm_operator(): _of_experts})
+    counter = FlopCounterMode(
+        display=False, custom_mapping={grouped_mm_operator(): _grouped_mm_flops}
+    )
     found: dict[str, int] = collections.defaultdict(int)
 
     def read(name: str, sign: int, values: Tensor) -> Tensor:
@@ -179,6 +196,6 @@ def _flops(model: nn.Module, layouts: Mapping[str, Layout], example: Any) -> dic
     return {**found, "": counter.get_total_flops()}
 
 
-def _of_experts(rows: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
+def _grouped_mm_flops(rows: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
     """torch does not count a grouped product."""
     return 2 * rows.numel() * weight[-1]

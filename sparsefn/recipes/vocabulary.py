@@ -27,7 +27,7 @@ from sparsefn.quantization.folding import fold_batch_norm
 from sparsefn.quantization.lora import lora
 from sparsefn.quantization.quantize import quantize, quantize_activations
 from sparsefn.recipes.layer_selector import layers
-from sparsefn.shrinking.finding import channels
+from sparsefn.shrinking.channels import channels
 from sparsefn.solving import solvers
 from sparsefn.training.distilling import distill
 

@@ -1,8 +1,8 @@
 """Following channels through one run of a model.
 
 Each activation carries labels: for each value, the slice of a weight that it comes from. An operation
-moves labels, ties them together, or fixes them. The operations are ATen's, as `torch.export` records
-them, and one with no rule is taken apart into those that have one.
+moves labels, couples them so that they can only be removed together, or pins them so that they stay.
+The operations are ATen's, and one with no rule is decomposed into those that have one.
 """
 
 from __future__ import annotations
@@ -18,20 +18,25 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sparsefn.base.trees import Leaves
 from sparsefn.models.tap import tensors_in
 from sparsefn.pruning.channels import Role
-from sparsefn.shrinking.units import FIXED, Labels, Slices, varying
+from sparsefn.shrinking.slices import PINNED, Labels, Slices, varying
 from sparsefn.torch_compat.dispatch import DispatchMode, argument_defaults, is_mutating
 from sparsefn.torch_compat.memory import storage_id
 
 
-class Tagged(NamedTuple):
-    """An activation's labels. It is `clean` if a channel is zero once all of its slices are."""
+class ChannelMap(NamedTuple):
+    """Where the channels of one activation come from.
+
+    Attributes:
+        labels: for each value, the slice of a weight that produces it.
+        keeps_zeros: whether a channel is zero once all of its slices are.
+    """
 
     labels: Labels
-    clean: bool = True
+    keeps_zeros: bool = True
 
 
-Rule = Callable[..., "Tagged | list[Tagged] | None"]
-"""`(tracer, func, out, **arguments)`. It raises `CannotFollow` if it cannot follow this call."""
+Rule = Callable[..., "ChannelMap | list[ChannelMap] | None"]
+"""`(tracer, out, **arguments)`. It raises `CannotFollow` if it cannot follow this call."""
 
 
 class CannotFollow(Exception):
@@ -39,15 +44,16 @@ class CannotFollow(Exception):
 
 
 class ChannelTracer(DispatchMode):
-    """While it is active, labels every activation and collects the ties between `slices`."""
+    """While it is active, labels every activation and collects which `slices` are coupled."""
 
     def __init__(
         self, params: Leaves, buffers: Leaves, rule_for: Callable[[Any], Rule | None]
     ) -> None:
         super().__init__()
         self.slices, self.rule_for, self.buffers = Slices(), rule_for, buffers
-        self.tags: Any = WeakIdKeyDictionary()
-        self.spread: list[Labels] = []  # labels that varied along several axes
+        self.maps: Any = WeakIdKeyDictionary()
+        self.multi_axis: list[Labels] = []  # labels that varied along several axes
+        self.func: Any = None  # the operator that is being followed, and its name
         self.operation = ""
         self._leaves = {
             storage_id(x): (n, x) for n, x in {**buffers, **params}.items() if x.numel()
@@ -61,37 +67,39 @@ class ChannelTracer(DispatchMode):
                     return out
         operands, out = tensors_in([*args, *kwargs.values()]), func(*args, **kwargs)
         results = tensors_in([out])
-        if not results or not any(x in self.tags or self.leaf(x) for x in operands):
+        if not results or not any(x in self.maps or self.leaf(x) for x in operands):
             return out
         written = operands[0] if is_mutating(func) else None
         if written is None and func.is_view and self.leaf(results[0]):
             return out  # a view of a leaf says by its strides which part it is
-        self.operation = func.overloadpacket.__name__
+        self.func, self.operation = func, func.overloadpacket.__name__
         try:
-            if rule is None or (written is not None and self._is_part(written)):
+            if rule is None or (written is not None and self._writes_into_view(written)):
                 raise CannotFollow
-            tags = rule(self, func, out, **_named(func, args, kwargs))
+            maps = rule(self, out, **_named(func, args, kwargs))
         except CannotFollow:
-            tags = None
+            maps = None
             for operand in operands:
-                self.fix(operand)
-        for result, tag in zip(results, tags if isinstance(tags, list) else [tags], strict=False):
-            self._tag(result, tag)
+                self.pin(operand)
+        maps = maps if isinstance(maps, list) else [maps]
+        for result, traced in zip(results, maps, strict=False):
+            self._set_map(result, traced)
         return out
 
     def leaf(self, values: Tensor) -> tuple[str, Tensor] | None:
         """The parameter or buffer that `values` is a view of."""
         return self._leaves.get(storage_id(values))
 
-    def tag(self, values: Any) -> Tagged | None:
-        return self.tags.get(values) if isinstance(values, Tensor) else None
+    def map_of(self, values: Any) -> ChannelMap | None:
+        return self.maps.get(values) if isinstance(values, Tensor) else None
 
-    def fix(self, values: Tensor, cause: str | None = None) -> None:
+    def pin(self, values: Tensor, cause: str | None = None) -> None:
+        """Records that the channels of an activation, or all of a leaf, cannot be removed."""
         cause = cause or f"they go through {self.operation}, which cannot be followed"
-        if (tag := self.tag(values)) is not None:
-            self.slices.fix(tag.labels, cause)
+        if (traced := self.map_of(values)) is not None:
+            self.slices.pin(traced.labels, cause)
         elif leaf := self.leaf(values):
-            self.slices.fixed_leaves.setdefault(leaf[0], cause)
+            self.slices.pinned_leaves.setdefault(leaf[0], cause)
 
     def axis(self, values: Tensor, axis: int, role: Role) -> Labels:
         """The slices along one axis of a leaf, or of a view of one."""
@@ -115,31 +123,31 @@ class ChannelTracer(DispatchMode):
 
     def along(self, values: Tensor, axis: int) -> Labels:
         """The labels of an activation whose channels a layer takes to lie along `axis`."""
-        tag, axis = self.tag(values), axis % values.ndim
-        if tag is None or (tag.labels.shape[axis] == 1 < values.shape[axis]):
-            self.fix(values, "a layer works along another axis of theirs")
-            return np.full(values.shape[axis], FIXED)
-        others = tuple(other for other in varying(tag.labels) if other != axis)
-        return self.slices.tie_along(tag.labels, others).ravel()
+        traced, axis = self.map_of(values), axis % values.ndim
+        if traced is None or (traced.labels.shape[axis] == 1 < values.shape[axis]):
+            self.pin(values, "a layer works along another axis of theirs")
+            return np.full(values.shape[axis], PINNED)
+        others = tuple(other for other in varying(traced.labels) if other != axis)
+        return self.slices.couple_along(traced.labels, others).ravel()
 
-    def _is_part(self, written: Tensor) -> bool:
-        """Writing into a view changes a tensor whose labels would not follow."""
+    def _writes_into_view(self, written: Tensor) -> bool:
+        """Whether an in-place write changes other tensors too. It pins their channels."""
         memory = storage_id(written)
-        others = [x for x in self.tags if x is not written and storage_id(x) == memory]
+        others = [x for x in self.maps if x is not written and storage_id(x) == memory]
         if others or written.numel() * written.itemsize < written.untyped_storage().nbytes():
             for other in others:
-                self.fix(other)
+                self.pin(other)
             return True
         return False
 
-    def _tag(self, result: Tensor, tag: Tagged | None) -> None:
-        if tag is None:
-            self.tags.pop(result, None)
+    def _set_map(self, result: Tensor, traced: ChannelMap | None) -> None:
+        if traced is None:
+            self.maps.pop(result, None)
             return
-        if len(varying(tag.labels)) > 1:
-            tag = tag._replace(labels=self.slices.compact(tag.labels))
-            self.spread.append(tag.labels)
-        self.tags[result] = tag
+        if len(varying(traced.labels)) > 1:
+            traced = traced._replace(labels=self.slices.compact(traced.labels))
+            self.multi_axis.append(traced.labels)
+        self.maps[result] = traced
 
 
 def _named(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:

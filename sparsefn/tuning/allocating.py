@@ -1,4 +1,4 @@
-"""One option for each layer: the least harm within a total cost, as an integer program."""
+"""Choosing one option for each layer, as an integer program (a multiple-choice knapsack)."""
 
 from __future__ import annotations
 
@@ -9,20 +9,23 @@ from torch import Tensor
 from sparsefn.base.optional_imports import import_optional
 
 
-def allocate(harms: Tensor, costs: Tensor, budget: float) -> list[int]:
-    """Both are `[layer, option]`. Where nothing fits, each layer gets its cheapest."""
-    solver, sparse = (
-        import_optional("scipy.optimize", "analysis"),
-        import_optional("scipy.sparse", "analysis"),
+def allocate(errors: Tensor, costs: Tensor, budget: float) -> list[int]:
+    """Returns the option of each layer that gives the least total error at a total cost within `budget`.
+
+    `errors` and `costs` are `[layer, option]`. If nothing fits, each layer gets its cheapest option.
+    """
+    solver = import_optional("scipy.optimize", "analysis")
+    sparse = import_optional("scipy.sparse", "analysis")
+    cheapest = (costs + 1e-9 * costs.abs().max() * errors / errors.max().clamp(min=1e-300)).argmin(
+        1
     )
-    cheapest = (costs + 1e-9 * costs.abs().max() * harms / harms.max().clamp(min=1e-300)).argmin(1)
     extra = costs - costs.amin(1, keepdim=True)
     spare = budget - float(costs.amin(1).sum())
     if spare <= 0:
         return cheapest.tolist()
-    layers, options = harms.shape
+    layers, options = errors.shape
     # Both are scaled to about one, where the solver's tolerances make sense.
-    excess = harms - harms.amin(1, keepdim=True)
+    excess = errors - errors.amin(1, keepdim=True)
     even = extra.where(
         extra <= spare * extra.amax(1, keepdim=True) / extra.amax(1).sum(), -1
     ).argmax(1, True)
@@ -37,10 +40,7 @@ def allocate(harms: Tensor, costs: Tensor, budget: float) -> list[int]:
         ],
         integrality=1,
         bounds=solver.Bounds(0, 1),
-        options={
-            "mip_rel_gap": 1e-3,
-            "node_limit": 200,
-        },  # no limit on time: the result must repeat
+        options={"mip_rel_gap": 1e-3, "node_limit": 200},  # no time limit: the result must repeat
     )
     if result.x is None:
         return cheapest.tolist()

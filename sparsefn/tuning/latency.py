@@ -32,7 +32,7 @@ def seconds_of(model: nn.Module, small: Tree, call: Call) -> float:
 def layer_seconds(
     model: nn.Module, layouts: Mapping[str, Layout], options: Sequence[Option], call: Call
 ) -> Tensor:
-    """`[layer, option]`. Layers of one shape are timed once, and one that is never called costs nothing."""
+    """Returns seconds as `[layer, option]`. Equal layers are timed once, and unused ones cost 0."""
     layers = {name: model.get_submodule(name.rpartition(".")[0]) for name in layouts}
     heads = {layer.weight: layer for layer in model.modules() if isinstance(layer, nn.Linear)}
     tables = embedding_names(model)
@@ -56,13 +56,13 @@ def layer_seconds(
         if (key := (repr(layer), given[0].shape, name in tables)) not in known:
             own = [o._replace(activations=None) for o in options] if name in tables else options
             known[key] = torch.tensor(
-                [_alone(layer, given[0], o) for o in own], dtype=torch.float64
+                [_time_layer(layer, given[0], o) for o in own], dtype=torch.float64
             )
         rows.append(known[key] * len(given))
     return torch.stack(rows)
 
 
-def _alone(layer: nn.Module, given: Tensor, option: Option) -> float:
+def _time_layer(layer: nn.Module, given: Tensor, option: Option) -> float:
     recipe = recipe_for({"weight": option}, set(), "nearest")
     tx = recipe.build(layer)
     result = oneshot(

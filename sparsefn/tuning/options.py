@@ -1,4 +1,4 @@
-"""What a layer may become, and the recipe for one choice of each."""
+"""The sparsities and formats that a layer may take, and the recipe for one choice per layer."""
 
 from __future__ import annotations
 
@@ -30,22 +30,18 @@ FOR_SPEED = (integer(4, group=64), integer(8), None)
 
 
 class Option(NamedTuple):
+    """A sparsity and formats for one layer. Its repr is part of a stored search's fingerprint."""
+
     sparsity: float
     format: Format | None
     activations: Format | None = None
-
-    @property
-    def name(self) -> str:
-        parts = [f"{self.sparsity:.0%} sparse"] * bool(self.sparsity)
-        parts += [self.format.name if self.format else "float"]
-        return ", ".join(parts + ([f"{self.activations.name} inputs"] if self.activations else []))
 
     def bytes(self, leaf: Tensor, layout: Layout) -> int:
         kept = leaf.numel() - round(self.sparsity * leaf.numel()) if self.sparsity else None
         return bytes_for(leaf.shape, leaf.dtype, kept, self.format, layout)
 
     def header(self, name: str) -> int:
-        """About the bytes that it adds to a file's header, the recipe's included."""
+        """Estimates the bytes that this option adds to the header of a file, recipe included."""
         parts = bool(self.sparsity) + (len(self.format.grid_keys) if self.format else 0)
         settings = (100 + len(name)) * bool(self.sparsity) + (330 + len(name)) * bool(self.format)
         return settings + parts * (90 + 2 * len(name))
@@ -54,7 +50,7 @@ class Option(NamedTuple):
 def options_of(
     sparsities: Sequence[float], choices: Sequence[Format | None], activations: Format | None
 ) -> list[Option]:
-    """Inputs are rounded where an int8 kernel could then run the layer."""
+    """Returns every pair of a sparsity and a format, with `activations` where an int8 kernel fits."""
     for format in filter(None, choices):
         format.recipe_call()  # which refuses a format that no recipe can name, before any trial
 
@@ -64,16 +60,16 @@ def options_of(
     return [Option(float(s), f, inputs(f)) for s, f in itertools.product(sparsities, choices)]
 
 
-def recipe_for(chosen: Mapping[str, Option], tables: set[str], solver: Any) -> Recipe:
-    """`tables` are embeddings, which no solver rounds, so their scales are searched for."""
+def recipe_for(chosen: Mapping[str, Option], embeddings: set[str], solver: Any) -> Recipe:
+    """Writes one option per layer as a recipe. No solver rounds embeddings, so they search for scales."""
     pruned, rounded = collections.defaultdict(list), collections.defaultdict(list)
-    for name, option in chosen.items():
-        if option.sparsity:
-            pruned[option.sparsity].append(name)
-        if option.format:
-            rounded[
-                option.format, None if name in tables else option.activations, name in tables
-            ].append(name)
+    for name, (sparsity, format, inputs) in chosen.items():
+        if sparsity:
+            pruned[sparsity].append(name)
+        if format:
+            rounded[format, None if name in embeddings else inputs, name in embeddings].append(name)
+    if embeddings.issuperset(itertools.chain(*pruned.values(), *rounded.values())):
+        solver = "nearest"  # any other would have nothing to solve
     links = [
         call("prune", where=call("weights", include=names), sparsity=s)
         for s, names in sorted(pruned.items())
@@ -84,9 +80,9 @@ def recipe_for(chosen: Mapping[str, Option], tables: set[str], solver: Any) -> R
             where=call("weights", include=names),
             format=_named(format),
             activations=inputs and _named(inputs),
-            scales="least_squares" if table else None,
+            scales="least_squares" if is_embedding else None,
         )
-        for (format, inputs, table), names in rounded.items()
+        for (format, inputs, is_embedding), names in rounded.items()
     ]
     return Recipe({"sparsefn": VERSION, "solver": solver, "chain": links})
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -26,15 +26,22 @@ from sparsefn.models.weights import embedding_names, product_names, weights
 from sparsefn.recipes.recipe import Recipe
 from sparsefn.tuning import options
 from sparsefn.tuning.allocating import allocate
-from sparsefn.tuning.space import Space, excess
-from sparsefn.tuning.trials import Evaluate, Record, Trial, score_of
+from sparsefn.tuning.search_space import SearchSpace, excess
+from sparsefn.tuning.trials import Checkpoint, Evaluate, Trial, score_of
 
-_CLOSE = 1.05  # sizes nearer than this are not worth another trial
-_FIRST = 5 / 8  # bytes for each weight
+_SIZE_TOLERANCE = 1.05  # sizes nearer than this are not worth another trial
+_FIRST_BYTES_PER_WEIGHT = 5 / 8
 
 
 class Tuned(NamedTuple):
-    """A model that was evaluated and met the budget, a recipe that reproduces it, and every trial."""
+    """What `sf.tune` returns.
+
+    Attributes:
+        small: the finalized tree of the chosen trial, which was evaluated and met the budget.
+        recipe: a recipe that reproduces it, through `sf.oneshot` with `solver=recipe.solver`.
+        trials: a row for each trial, with its score, drop, bytes, bits, sparsity and whether it `met`
+            the budget. The summary names the `chosen` one.
+    """
 
     small: Tree
     recipe: Recipe
@@ -69,22 +76,47 @@ def tune(
     time_limit: float | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Tuned:
-    """The smallest model within `max_drop`, or the best within one of the other budgets.
+    """Searches for each layer's sparsity and format, to meet a budget of accuracy, size or speed.
+
+    It predicts each option's error from the diagonal of the Fisher matrix, picks one option per layer
+    with an integer program, compresses by `sf.oneshot`, and evaluates the result. With `max_drop` alone
+    it bisects for a small model. With another budget it finds the best model within that.
 
     Args:
-        evaluate: `(forward) -> score`, where higher is better and `forward` is called as the model is.
-        batches: calibration data, as for `sf.oneshot`.
-        max_drop: the most that the score may fall, in its own units. Beside another budget it is a check.
-        max_bytes: the size of the whole file.
-        max_bits, min_sparsity: means over the selected weights. Bits count scales and masks.
-        max_seconds: the measured latency of `sf.export.module` on the first batch.
-        where: by default `sf.weights(model)` with embeddings and heads; for `min_sparsity`, without.
-        formats, sparsities: what each layer chooses among.
-        solver: as a recipe names it.
-        aim: under `max_drop`, the result does at most this share of the predicted harm of the mildest trial
-            that failed. The trials just short of failing are the lucky ones, and fail on other data.
-        trials, time_limit: the most evaluations beside the float model's, and seconds before the last starts.
-        checkpoint: a file in which progress is kept, and from which the same call goes on.
+        model: the trained module. It runs in eval mode, and is not changed.
+        evaluate: `(forward) -> score`, where `forward` is called as the model is. Higher is better,
+            so negate a loss. A trial that scores NaN fails.
+        batches: calibration data, as for `sf.oneshot`. It is read once and kept.
+        max_drop: the most that the score may fall, in its own units. Beside another budget, it only
+            rejects trials.
+        max_bytes: the largest size of the file that `sf.save` writes.
+        max_bits: the largest mean bits per selected weight, with scales and masks.
+        min_sparsity: the least share of the selected weights to prune.
+        max_seconds: the longest that `sf.export.module` may take on the first batch, measured here.
+        where: the weights to compress. By default they are `sf.weights(model)` and also, except under
+            `min_sparsity`, embeddings and heads.
+        formats: the formats that each layer chooses among, with None for float. By default they are
+            integers of 2 to 8 bits, and float.
+        sparsities: the sparsities that each layer chooses among. By default they are 0, 0.7 and 0.85.
+        solver: the solver as a recipe names it, such as "gptq" or `{"refit": {"effort": "fast"}}`.
+        aim: a safety margin under `max_drop`. The result's predicted error is at most this share of
+            that of the mildest failed trial. With 1 it is the smallest trial that passed.
+        trials: the most compressed models to evaluate.
+        time_limit: the seconds after which no further trial starts.
+        checkpoint: a file in which progress is kept. The same call resumes from it.
+
+    Returns:
+        A named tuple `(small, recipe, trials)`: the finalized tree, a recipe that reproduces it, and a
+        table of all trials.
+
+    Raises:
+        ValueError: if no trial met the budget. Its `trials` attribute holds the table.
+
+    >>> model, x = torch.nn.Linear(32, 8), torch.randn(64, 32)
+    >>> evaluate = lambda forward: -float((forward(x) - model(x)).square().mean())
+    >>> result = sf.tune(model, evaluate, batches=[x], max_bits=6)
+    >>> result.trials["1"]["bits"] <= 6
+    True
     """
     began = time.monotonic()
     import_optional("scipy", "analysis")
@@ -104,16 +136,20 @@ def tune(
         raise TypeError(
             'name the solver as a recipe does: "nearest", or {"refit": {"effort": "fast"}}'
         )
-    space = Space(
-        model, list(require_several(batches)), where, _options(kind, formats, sparsities), solver
+    candidates, record = _options(kind, formats, sparsities), Checkpoint(checkpoint)
+    space = SearchSpace(model, list(require_several(batches)), where, candidates, solver)
+    record.require_fingerprint(space.fingerprint(max_drop, limits, aim))
+    if "best" not in record:  # with a best trial, that shows below whether `evaluate` is the same
+        score = score_of(model, model_state.params(model), evaluate)
+        if not math.isfinite(score):
+            raise ValueError("evaluate gives the float model no finite score. Check evaluate.")
+        if score != record.get("baseline"):
+            record.note(baseline=score, trials=[])
+    baseline = record["baseline"]
+    errors, costs = (
+        record.once("harms", space.predicted_errors),
+        record.once("costs", lambda: space.costs(kind)),
     )
-    record = Record(
-        None if checkpoint is None else Path(checkpoint), space.fingerprint(max_drop, limits, aim)
-    )
-    baseline = record.once("baseline", lambda: score_of(model, model_state.params(model), evaluate))
-    if not math.isfinite(baseline):
-        raise ValueError(f"the float model scores {baseline}. Check evaluate.")
-    harm, costs = record.once("harms", space.harms), record.once("costs", lambda: space.costs(kind))
     done: list[Trial] = record.setdefault("trials", [])
 
     def meets(trial: Trial) -> bool:
@@ -121,35 +157,37 @@ def tune(
         accurate = accurate and math.isfinite(trial["score"])
         return accurate and (kind is None or excess(kind, trial[kind], limit) <= 0)
 
-    def safe_harm() -> float:
+    def error_allowed() -> float:
         return float(aim * min((t["harm"] for t in done if not meets(t)), default=math.inf))
 
     def merit(trial: Trial) -> tuple[Any, ...]:
-        return (
-            (trial["score"], -trial["harm"])
-            if kind
-            else (trial["harm"] <= safe_harm(), -trial["bytes"])
-        )
+        if kind:
+            return trial["score"], -trial["harm"]
+        return trial["harm"] <= error_allowed(), -trial["bytes"]
 
     def best() -> Trial | None:
         return done[record["best"] - 1] if "best" in record else None
 
     def next_choice() -> list[int] | None:
         if kind:
-            budget = space.within(kind, limit, costs, done)
+            budget = space.next_cost_limit(kind, limit, costs, done)
         else:
-            budget = _bisected(costs, done, meets, space.count)
-        choice = None if budget is None else allocate(harm, costs, budget)
+            budget = _next_bisection(costs, done, meets, space.count)
+        choice = None if budget is None else allocate(errors, costs, budget)
         if any(choice == trial["choice"] for trial in done):
             choice = None
-        if kind or math.isinf(safe_harm()) or (choice and len(done) + 1 < trials):
+        if kind or math.isinf(error_allowed()) or (choice and len(done) + 1 < trials):
             return choice
         # The edge is found, or one trial is left: step back from it.
-        safe, kept = allocate(costs, harm, safe_harm()), best()
-        choice = choice if choice and not kept and _total(harm, choice) < safe_harm() else safe
+        safe, kept = allocate(costs, errors, error_allowed()), best()
+        choice = (
+            choice if choice and not kept and _total(errors, choice) < error_allowed() else safe
+        )
         if any(choice == t["choice"] and (t is kept or not meets(t)) for t in done):
             return None
-        settled = kept and merit(kept)[0] and kept["cost"] <= _CLOSE * _total(costs, choice)
+        settled = (
+            kept and merit(kept)[0] and kept["cost"] <= _SIZE_TOLERANCE * _total(costs, choice)
+        )
         return None if settled else choice
 
     if (kept := best()) and not meets(
@@ -161,21 +199,33 @@ def tune(
             break
         small, kept = space.compressed(choice), best()
         trial = {"score": score_of(model, small, evaluate), **space.measured(small, choice, kind)}
-        trial |= {"cost": _total(costs, choice), "harm": _total(harm, choice), "choice": choice}
+        trial |= {"cost": _total(costs, choice), "harm": _total(errors, choice), "choice": choice}
         done.append(trial)
         better = meets(trial) and (kept is None or merit(trial) > merit(kept))
         record.note(**({"small": small, "best": len(done)} if better else {}))
         scores = f"score {trial['score']:.4g} against {baseline:.4g}"
         print_line(f"trial {len(done)}: {trial['bytes']:,} bytes, {scores}")
 
+    _require_higher_is_better(done, baseline, max_drop)
     table = _table(
-        done, baseline, meets, record.get("best"), sum(map(stored_bytes, space.data_leaves()))
+        done, baseline, meets, record.get("best"), sum(map(stored_bytes, space.float_leaves()))
     )
     if "small" not in record:
         raise BudgetError(
             "no trial met the budget. Loosen it, allow more trials, or offer other formats.", table
         )
     return Tuned(record["small"], space.recipe(done[record["best"] - 1]["choice"]), table)
+
+
+def _require_higher_is_better(done: list[Trial], baseline: float, max_drop: float | None) -> None:
+    """Refuses a score that rises steadily and far with compression, as a loss does."""
+    scores = [baseline, *(trial["score"] for trial in sorted(done, key=lambda t: t["harm"]))]
+    is_rising = len(scores) > 3 and all(a < b for a, b in itertools.pairwise(scores))
+    if is_rising and scores[-1] - baseline > max(max_drop or 0, abs(baseline) / 4):
+        raise ValueError(
+            f"the score rose with each stronger compression, from {baseline:.4g} to {scores[-1]:.4g}, "
+            "so evaluate seems to return a loss. Higher must be better: return its negative."
+        )
 
 
 def _budget(max_drop: float | None, limits: dict[str, float | None]) -> tuple[str | None, float]:
@@ -197,15 +247,9 @@ def _options(
         "seconds": (options.FOR_SPEED, (0.0, 0.9)),
     }
     own = usual.get(kind, (options.FOR_SIZE, (0.0, 0.7, 0.85)))
-    formats, sparsities = (
-        own[0] if formats is None else formats,
-        own[1] if sparsities is None else sparsities,
-    )
-    if (
-        not formats
-        or not sparsities
-        or not all(f is None or isinstance(f, Format) for f in formats)
-    ):
+    formats = own[0] if formats is None else formats
+    sparsities = own[1] if sparsities is None else sparsities
+    if not (formats and sparsities and all(isinstance(f, Format | None) for f in formats)):
         raise ValueError(
             "formats is a list such as [sf.formats.integer(4), None], and sparsities one such as [0, 0.5]"
         )
@@ -220,20 +264,20 @@ def _total(by_option: Tensor, choice: list[int]) -> float:
     return float(by_option.gather(1, torch.tensor(choice)[:, None]).sum())
 
 
-def _bisected(
+def _next_bisection(
     costs: Tensor, done: list[Trial], passes: Callable[[Any], bool], count: int
 ) -> float | None:
-    """The bytes to try next: between the smallest trial that passed and the largest below it that failed."""
+    """Returns the bytes to try next, between the smallest pass and the largest failure below it."""
     least, most = float(costs.amin(1).sum()), float(costs.amax(1).sum())
     passed = min((trial["cost"] for trial in done if passes(trial)), default=math.inf)
     failed = max((t["cost"] for t in done if not passes(t) and t["cost"] < passed), default=0.0)
     if not done:
-        return min(max(_FIRST * count, least), most)
+        return min(max(_FIRST_BYTES_PER_WEIGHT * count, least), most)
     if math.isinf(passed):
         return min(1.6 * failed, most)
     if not failed:
         return max(passed / 1.4, least)
-    return math.sqrt(passed * failed) if passed > _CLOSE * failed else None
+    return math.sqrt(passed * failed) if passed > _SIZE_TOLERANCE * failed else None
 
 
 def _table(

@@ -1,4 +1,4 @@
-"""Compressing by one choice, measuring the result, and keeping the record from which a search resumes."""
+"""Scoring a trial, and the checkpoint from which a search resumes."""
 
 from __future__ import annotations
 
@@ -12,28 +12,42 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparsefn.base.outputs import PathLike, check_file, holds_data
 from sparsefn.base.trees import Tree
 from sparsefn.models import runner
 from sparsefn.models.isolation import run_in_eval_mode
 from sparsefn.models.runner import apply
-from sparsefn.storage.files import load, save
+from sparsefn.storage.files import SAVED_TREE, load, save
 
 Evaluate = Callable[[Callable[..., Any]], float]
 Trial = dict[str, Any]
+"""Its "choice", predicted "cost" and error (under "harm"), and its measured "score" and sizes."""
 
 
-class Record(dict[str, Any]):
-    """What a search has found so far. With a path, it is written there at each change."""
+class Checkpoint(dict[str, Any]):
+    """What a search has found so far. With a path, it is written there at each change.
 
-    def __init__(self, path: Path | None, fingerprint: int) -> None:
-        super().__init__(
-            load(path) if path is not None and path.exists() else {"fingerprint": fingerprint}
-        )
-        self.path = path
-        if self.get("fingerprint") != fingerprint:
+    The keys are stored: "fingerprint", "baseline", "costs", "harms" (the predicted errors), "trials",
+    "best" (a trial's number, from 1) and "small" (its tree).
+    """
+
+    def __init__(self, path: PathLike | None) -> None:
+        super().__init__()
+        self.path = None if path is None else Path(path)
+        if self.path is None:
+            return
+        if holds_data(self.path):
+            stored = load(self.path) if SAVED_TREE.recognises(self.path) else None
+            if not isinstance(stored, dict) or not {"fingerprint", "baseline"} <= stored.keys():
+                raise ValueError(f"{path} exists and is not a search. Name another checkpoint.")
+            self.update(stored)
+        check_file(self.path, SAVED_TREE)
+
+    def require_fingerprint(self, fingerprint: int) -> None:
+        if self.setdefault("fingerprint", fingerprint) != fingerprint:
             raise ValueError(
-                f"{path} is from a search with another model, data or budget. Name another checkpoint, "
-                "or delete that one."
+                f"{self.path} is from a search with another model, data or budget. Name another "
+                "checkpoint, or delete that one."
             )
 
     def once(self, key: str, compute: Callable[[], Any]) -> Any:
@@ -48,6 +62,7 @@ class Record(dict[str, Any]):
 
 
 def score_of(model: nn.Module, small: Tree, evaluate: Evaluate) -> float:
+    """Returns what `evaluate` gives for the model on `small`. NaN counts as minus infinity."""
     calls = itertools.count()
 
     def forward(params: Tree, /, *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +79,10 @@ def score_of(model: nn.Module, small: Tree, evaluate: Evaluate) -> float:
             f"evaluate(forward) must return one number, not {type(score).__name__}"
         ) from None
     if not next(calls):
-        raise ValueError("evaluate never called its argument. Run that, in place of the model.")
+        raise ValueError(
+            "evaluate never called its argument. Run that in place of the model, on data that can "
+            "be read more than once: a generator is empty the second time."
+        )
     return score
 
 

@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 import torch
@@ -275,3 +276,91 @@ def test_a_capture_leaves_a_file_of_its_name_alone(tmp_path):
     with pytest.raises(ValueError, match=r"weights\.safetensors"):
         sf.analysis.capture(torch.nn.Linear(2, 2), [torch.ones(1, 2)], folder=tmp_path)
     assert mine.read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "call-000001.safetensors"])
+def test_a_capture_leaves_a_saved_model_alone(name, tmp_path):
+    sf.save(tmp_path / name, PARAMS)
+    with pytest.raises(ValueError, match=name):
+        A.capture(MODEL, INPUTS, folder=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+    assert_same(sf.load(tmp_path / name), PARAMS)
+
+
+def test_a_capture_that_failed_at_once_can_be_run_again(tmp_path):
+    with pytest.raises(ValueError, match="empty"):
+        A.capture(MODEL, [], folder=tmp_path)
+    assert len(A.capture(MODEL, iter(PAIRS), folder=tmp_path)["files"]) == 4
+
+
+@pytest.mark.parametrize("solver", ["smoothquant", "awq"])
+def test_rescaling_is_no_error(solver):
+    model, text, int8 = llama(), architectures.text(), sf.formats.integer(8)
+    for name, leaf in model.named_parameters():
+        if name.endswith(("layernorm.weight", "up_proj.weight")):
+            leaf.data[:3] *= 12
+    tx = sf.quantize(sf.weights(model), int8, activations=int8 if solver != "awq" else None)
+    solved = sf.oneshot(
+        tx, sf.params(model), model=model, batches=[text], solver=getattr(sf.solvers, solver)()
+    )
+    small = sf.finalize(tx, *solved)
+    name = "model.layers.0.mlp.down_proj.weight"
+    assert error(sf.dense(small)[name], sf.params(model)[name]) > 0.1
+    table = A.compare(model, small, [text])
+    assert max(table.column("weight_error").values()) < 0.02
+    assert max(table.column("input_error").values()) < 0.1
+    assert max(table.column("output_error").values()) < 0.1
+
+
+def test_folding_is_no_error():
+    model, x = cnn()
+    tx = sf.chain(
+        sf.fold_batch_norm(model, x), sf.quantize(sf.weights(model), sf.formats.integer(8))
+    )
+    small = compressed(model, tx)
+    table = A.compare(model, small, [x])
+    for key in ("weight_error", "output_error"):
+        assert 0 < max(table.column(key).values()) < 0.02
+    assert table.summary["output_error"] == pytest.approx(
+        error(reference(model, small, x), model(x).detach()), 1e-2
+    )
+
+
+def test_a_scaled_weight_that_nothing_makes_up_for_is_an_error():
+    changed = PARAMS | {"fc2.weight": 2 * PARAMS["fc2.weight"]}
+    assert A.compare(MODEL, changed, INPUTS)["fc2.weight"]["weight_error"] == pytest.approx(1)
+
+
+def test_outputs_that_cannot_be_compared_have_no_error_of_zero():
+    model = nn.Linear(4, 2)
+    other, x = {name: -leaf for name, leaf in sf.params(model).items()}, torch.randn(3, 4)
+    assert math.isnan(A.compare(model, other, [x * math.nan]).summary["output_error"])
+    model.register_forward_hook(lambda module, args, out: out.argmax(1))
+    assert math.isnan(A.compare(model, other, [x]).summary["output_error"])
+
+
+@pytest.mark.parametrize("layer", [nn.BatchNorm1d(4), nn.Dropout()], ids=["norm", "dropout"])
+@pytest.mark.parametrize("passes_buffers", [False, True])
+def test_thresholds_are_not_found_in_training_mode(layer, passes_buffers):
+    model = nn.Sequential(nn.Linear(4, 4), layer)
+    before = sf.buffers(model)
+
+    def loss(params, x):
+        return sf.call(model, params, before if passes_buffers else {}, x)[0].square().mean()
+
+    with pytest.raises(ValueError, match=r"model\.eval"):
+        A.find_thresholds(loss, sf.params(model), "0.weight", [torch.randn(8, 4)], max_increase=1)
+    torch.testing.assert_close(sf.buffers(model), before)
+
+
+def test_thresholds_need_a_finite_loss():
+    pairs = [(x * math.nan, y) for x, y in PAIRS]
+    with pytest.raises(ValueError, match="the loss is nan"):
+        A.find_thresholds(loss_fn, PARAMS, WEIGHTS, pairs, max_increase=1)
+
+
+def test_labels_are_left_out_of_a_batch():
+    model, x = cnn()
+    assert A.fusions(model, [x, torch.arange(len(x))]) == A.fusions(model, x)
+    small = compressed(MODEL, sf.quantize(WEIGHTS, INT4))
+    assert A.compare(MODEL, small, iter(PAIRS)) == A.compare(MODEL, small, INPUTS)

@@ -80,10 +80,12 @@ def test_it_writes_without_loss_and_travels_with_what_it_makes(tmp_path):
         st.lists,
     )
 )
+@pytest.mark.slow
 def test_any_value_reads_back(value):
     assert documents.parse(documents.dump({"a": value})) == {"a": value}
 
 
+@pytest.mark.slow
 def test_the_schema_takes_recipes_and_refuses_mistakes():
     jsonschema.validate(
         yaml.safe_load(TEXT.replace("1e-1", "0.1")), schema := sf.recipes.json_schema()

@@ -312,3 +312,27 @@ def test_an_output_that_hides_its_tensors_is_refused():
     model = Wired(lambda m, x: types.SimpleNamespace(logits=m.a(x)), a=nn.Linear(6, 8))
     with pytest.raises(ValueError, match="a SimpleNamespace"):
         sf.channels(model, torch.randn(1, 6))
+
+
+def test_the_example_may_end_with_labels():
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(6, 4)
+    groups = sf.channels(model, [x, torch.arange(6)])
+    assert sf.shrink(model, compressed(model, sf.prune(groups, 0.5)), groups)[2].in_features == 4
+
+
+def test_a_model_that_returns_only_classes_is_checked_too():
+    def wiring(self, x):
+        hidden = self.a(x)
+        return self.b(hidden * (hidden.shape[1] - 6)).argmax(1)
+
+    model = Wired(wiring, a=nn.Linear(4, 8), b=nn.Linear(8, 5))
+    groups = sf.channels(model, torch.randn(32, 4))
+    with pytest.raises(ValueError, match="its output differs"):
+        sf.shrink(model, compressed(model, sf.prune(groups, 0.5)), groups)
+
+
+def test_an_example_that_gives_only_nan_checks_nothing():
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2))
+    groups = sf.channels(model, torch.full((1, 4), torch.nan))
+    with pytest.raises(ValueError, match="all NaN"):
+        sf.shrink(model, compressed(model, sf.prune(groups, 0.5)), groups)

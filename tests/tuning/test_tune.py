@@ -197,3 +197,74 @@ def test_a_score_that_means_nothing_is_refused(task, tmp_path):
     sf.tune(model, evaluate, **options, **QUICK)
     with pytest.raises(ValueError, match="another evaluate"):
         sf.tune(model, lambda f: evaluate(f) ** 100, **options, **QUICK)
+
+
+@pytest.mark.parametrize("solver", ["refit", "gptq"])
+def test_embeddings_alone_need_no_solver(task, solver):
+    model, evaluate, batches, _ = task
+    options = {"where": "embed.weight", "max_bits": 5, "solver": solver}
+    small, recipe, _ = sf.tune(model, evaluate, batches=batches, **options, **QUICK)
+    tx = recipe.build(model)
+    again = sf.oneshot(tx, sf.params(model), model=model, batches=batches, solver=recipe.solver)
+    assert recipe.solver.name == "nearest"
+    assert isinstance(small["embed.weight"], sf.Compressed)
+    assert_same(sf.dense(sf.finalize(tx, *again)), sf.dense(small))
+
+
+def test_a_choice_may_leave_every_layer_in_float(task):
+    model, evaluate, batches, _ = task
+    small = sf.tune(
+        model, evaluate, batches=batches, max_bits=32, formats=[None], sparsities=[0]
+    ).small
+    assert_same(sf.dense(small), sf.params(model))
+
+
+@pytest.mark.parametrize("content", ["text", {"w": torch.ones(2)}, [torch.ones(2)]], ids=type)
+def test_a_checkpoint_replaces_no_other_file(task, tmp_path, content):
+    model, evaluate, batches, calls = task
+    path = tmp_path / "mine"
+    path.write_text(content) if isinstance(content, str) else sf.save(path, content)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match="mine exists and is not a search"):
+        sf.tune(model, evaluate, batches=batches, max_bits=5, checkpoint=path)
+    assert (path.read_bytes(), calls) == (before, [])
+
+
+def test_a_checkpoint_is_checked_before_any_work_and_may_be_empty(task, tmp_path):
+    model, evaluate, batches, calls = task
+    options = {"batches": batches, "max_bits": 5, **QUICK}
+    (tmp_path / "empty").touch()
+    with pytest.raises(OSError, match="could not write"):
+        sf.tune(model, evaluate, **options, checkpoint=tmp_path / "empty" / "search")
+    assert not calls
+    sf.tune(model, evaluate, **options, checkpoint=tmp_path / "empty")
+    assert len(sf.load(tmp_path / "empty")["trials"]) == 1
+
+
+def test_a_checkpoint_keeps_no_score_of_a_broken_evaluate(task, tmp_path):
+    model, evaluate, batches, _ = task
+    options = {"batches": batches, "max_drop": 0.2, "trials": 2, "checkpoint": tmp_path / "search"}
+    with pytest.raises(ValueError, match="no finite score"):
+        sf.tune(model, lambda f: evaluate(f) * float("nan"), **options, **QUICK)
+    with pytest.raises(ValueError, match="no trial met"):
+        sf.tune(model, lambda f: evaluate(f) * 1e6, **options, **QUICK)
+    assert sf.tune(model, evaluate, **options, **QUICK).trials.summary["float_score"] == 1
+
+
+def test_a_search_that_the_first_release_stored_resumes(tmp_path):
+    model, x = nn.Linear(16, 8, bias=False), (torch.arange(512.0) % 11 - 5).view(32, 16)
+    model.weight.data = (torch.arange(128.0) % 7 - 3).view(8, 16)
+    errors = torch.ones(1, 33, dtype=torch.float64).index_fill(1, torch.tensor(1), 0)
+    sf.save(tmp_path / "search", {"fingerprint": 240139453, "baseline": 0.0, "harms": errors})
+
+    def evaluate(forward):
+        return -float((forward(x) - model(x)).norm())
+
+    result = sf.tune(model, evaluate, batches=[x], max_bits=6, checkpoint=tmp_path / "search")
+    assert result.small["weight"].format == integer(3)  # the option with the least stored error
+
+
+def test_a_loss_in_place_of_a_score_is_refused(task):
+    model, evaluate, batches, _ = task
+    with pytest.raises(ValueError, match="Higher must be better"):
+        sf.tune(model, lambda f: 1.1 - evaluate(f), batches=batches, max_drop=0.01, trials=3)

@@ -1,4 +1,4 @@
-"""`channels`: from the slices that one run tied together to groups that can be pruned."""
+"""`channels`: finding the groups of coupled channels in a model."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from sparsefn.base.masks import apply_mask, intersect_masks
 from sparsefn.base.selectors import Selector, select
 from sparsefn.base.trees import Leaves
 from sparsefn.models import huggingface
-from sparsefn.models.batches import batch_arguments
+from sparsefn.models.batches import call_of
 from sparsefn.models.isolation import run_in_eval_mode
 from sparsefn.models.outputs import output_tensors
 from sparsefn.models.runner import copy_call
 from sparsefn.models.weights import weights
 from sparsefn.pruning.channels import Channels, Coupled, Cut
 from sparsefn.shrinking.channel_tracer import ChannelTracer
-from sparsefn.shrinking.cutting import difference, narrowed
 from sparsefn.shrinking.rules import rule_for
-from sparsefn.shrinking.units import FIXED, Labels, Slices, varying
+from sparsefn.shrinking.shrink import cut_channels, describe_difference
+from sparsefn.shrinking.slices import PINNED, Labels, Slices, varying
 
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 
@@ -36,13 +36,24 @@ def channels(
     include: Selector | None = None,
     exclude: Selector | None = None,
 ) -> Channels:
-    """Select the channels that must go together, for `sf.prune` and then `sf.shrink`.
+    """Finds the channels that can only be removed together, for `sf.prune` and then `sf.shrink`.
 
-    Print the result to see each group, and why other layers' outputs are left alone.
+    Removing a channel removes a row of one layer, its bias and norm, and a column of each layer that
+    reads it. Residual connections couple further layers (Fang et al., 2023, arXiv:2301.12900). The
+    model runs once in eval mode, and is left as it was.
 
     Args:
-        example: one batch, on which the model is run. One sample is enough.
-        include, exclude: take a group if a layer that writes it matches, or leave it if one does.
+        model: the module to trace.
+        example: one batch, which may end with labels. One sample is enough.
+        include: take only the groups that are written by a layer which this selector matches.
+        exclude: leave out the groups that are written by a layer which this selector matches.
+
+    Returns:
+        A selector to pass to `sf.prune`. Its `groups` are named after their first layer, and its
+        `skipped` says why each other layer's outputs must stay. Print it to see both.
+
+    Raises:
+        ValueError: if no channels can be removed.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
     >>> sf.channels(model, torch.randn(1, 4))
@@ -71,7 +82,9 @@ def channels(
         else:
             groups[name] = group
             doubtful += [name] * reshaped
-    for name, cause in _failures(model, example, {name: groups[name] for name in doubtful}).items():
+    for name, cause in _unremovable(
+        model, example, {name: groups[name] for name in doubtful}
+    ).items():
         skipped[name] = cause
         del groups[name]
     layouts = weights(model, include="*")
@@ -82,7 +95,7 @@ def channels(
 
 
 def _nonzero_copy(given: Tensor) -> Tensor:
-    """A copy. On an input of zeros, a wrong model would pass for a right one."""
+    """Copies an input, with noise in place of all zeros, on which a wrong model would look right."""
     blank = given.is_floating_point() and given.ndim > 1 and not given.any()
     return random.normal(given, 0).to(given.dtype) if blank else given.clone()
 
@@ -92,7 +105,7 @@ def _trace_channels(model: nn.Module, example: Any) -> Slices:
     slices = tracer.slices
 
     def run() -> None:
-        args, kwargs = copy_call(batch_arguments(example))
+        args, kwargs = copy_call(call_of(model, example))
         # Inference mode leaves operations whole, and any function mode turns off fused attention.
         with torch.inference_mode(), torch.overrides.BaseTorchFunctionMode(), tracer:
             out = model(*args, **kwargs)
@@ -102,18 +115,18 @@ def _trace_channels(model: nn.Module, example: Any) -> Slices:
                 "tensors, in a tuple, a dict or a dataclass."
             )
         for result in results.values():
-            tracer.fix(result, "they are the model's output")
+            tracer.pin(result, "they are the model's output")
 
     run_in_eval_mode(model, run)
-    met = {name for name, _ in slices.axes} | set(slices.fixed_leaves)
+    met = {name for name, _ in slices.axes} | set(slices.pinned_leaves)
     if any(leaf.ndim > 1 and name not in met for name, leaf in model.named_parameters()):
         # A head that only training runs, which may want more inputs than the example has.
         with contextlib.suppress(Exception):
             run_in_eval_mode(model, run, training=True)
     slices.causes.reverse()
-    for labels in tracer.spread:  # what is left of a reshaped tensor must still be a box
+    for labels in tracer.multi_axis:  # what is left of a reshaped tensor must still be a box
         labels = slices.compact(labels)
-        slices.tie_along(labels, varying(labels)[1:])
+        slices.couple_along(labels, varying(labels)[1:])
     return slices
 
 
@@ -125,16 +138,16 @@ def _groups(
     # The outputs of one layer are one group. From here on, sets of slices are groups.
     causes = [(slices.roots(labels), cause) for labels, cause in slices.causes]
     causes += [
-        (roots, slices.fixed_leaves[n])
+        (roots, slices.pinned_leaves[n])
         for (n, _), roots in units.items()
-        if n in slices.fixed_leaves
+        if n in slices.pinned_leaves
     ]
     writes = [key for key, (_, role) in slices.axes.items() if role == "writes"]
     for key in writes:
-        slices.tie_along(units[key][units[key] != FIXED], (0,))
+        slices.couple_along(units[key][units[key] != PINNED], (0,))
 
     def groups_in(labels: Labels) -> list[int]:
-        return [group for group in np.unique(slices.roots(labels)).tolist() if group != FIXED]
+        return [group for group in np.unique(slices.roots(labels)).tolist() if group != PINNED]
 
     stays = {group: cause for labels, cause in reversed(causes) for group in groups_in(labels)}
     normed, reshaped = (
@@ -147,8 +160,8 @@ def _groups(
             places[group].append(key)
     found, named = [], set()
     for key in writes:
-        (group,) = groups_in(units[key]) or [FIXED]
-        if group in named and group != FIXED:
+        (group,) = groups_in(units[key]) or [PINNED]
+        if group in named and group != PINNED:
             continue
         named.add(group)
         keys = [key, *(other for other in places[group] if other != key)]
@@ -164,17 +177,17 @@ def _groups(
             )
             for k in keys
         )
-        cause = stays.get(group) or slices.fixed_leaves.get(key[0])
-        if any((units[k] == FIXED).any() for k in keys if k in writes):
+        cause = stays.get(group) or slices.pinned_leaves.get(key[0])
+        if any((units[k] == PINNED).any() for k in keys if k in writes):
             cause = cause or "they are tied to channels that must stay"
         cause = cause or ("they can only go all at once" if len(own) < 2 else None)
         found.append((key[0], Coupled(len(own), cuts, group in normed), cause, group in reshaped))
     return found
 
 
-def _failures(model: nn.Module, example: Any, groups: dict[str, Coupled]) -> dict[str, str]:
-    """The groups that the model's code cannot do without. Each loses a unit on trial."""
-    if not groups or (problem := _trial(model, example, groups)) is None:
+def _unremovable(model: nn.Module, example: Any, groups: dict[str, Coupled]) -> dict[str, str]:
+    """Returns the groups whose size the model hard-codes, found by removing a unit and bisecting."""
+    if not groups or (problem := _try_removing_one(model, example, groups)) is None:
         return {}
     if len(groups) == 1:
         return dict.fromkeys(groups, f"the model's code fixes their number ({problem})")
@@ -184,11 +197,12 @@ def _failures(model: nn.Module, example: Any, groups: dict[str, Coupled]) -> dic
     return {
         name: cause
         for half in halves
-        for name, cause in _failures(model, example, dict(half)).items()
+        for name, cause in _unremovable(model, example, dict(half)).items()
     }
 
 
-def _trial(model: nn.Module, example: Any, groups: dict[str, Coupled]) -> str | None:
+def _try_removing_one(model: nn.Module, example: Any, groups: dict[str, Coupled]) -> str | None:
+    """Removes the first unit of each group. Returns what then goes wrong, or None."""
     kept = {group: torch.arange(group.number) > 0 for group in groups.values()}
     masks: Leaves = {}
     for group, flags in kept.items():
@@ -198,4 +212,4 @@ def _trial(model: nn.Module, example: Any, groups: dict[str, Coupled]) -> str | 
         n: apply_mask(leaves[n], mask.to(leaves[n].device).expand(leaves[n].shape))
         for n, mask in masks.items()
     }
-    return difference(model, leaves, narrowed(model, leaves, kept), example)
+    return describe_difference(model, leaves, cut_channels(model, leaves, kept), example)

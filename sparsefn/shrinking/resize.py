@@ -1,4 +1,4 @@
-"""Bringing the sizes that modules and configs have written down into line with smaller tensors."""
+"""Updating sizes such as `in_features`, in modules and configs, to match smaller tensors."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class PaddedNorm(nn.Module):
 
 
 def resize(model: nn.Module, narrow: nn.Module, kept: Mapping[Coupled, Tensor]) -> None:
-    """`narrow` is a copy of `model` that holds the smaller tensors already."""
+    """Updates the sizes in `narrow`, a copy of `model` that already holds the smaller tensors."""
     norms: dict[nn.Module, nn.Module] = {}
     for old, new in zip(model.modules(), narrow.modules(), strict=True):
         if type(new) in (nn.LayerNorm, nn.RMSNorm) and new.weight is not None:
@@ -53,7 +53,7 @@ def resize(model: nn.Module, narrow: nn.Module, kept: Mapping[Coupled, Tensor]) 
         layers = [cut for cut in group.cuts if cut.role in ("writes", "reads")]
         sizes = {int((cut.units >= 0).sum()) for cut in layers}
         share, by_head = (int(flags.sum()), group.number), min(sizes) > group.number
-        for path in _holders([cut.leaf for cut in layers]):
+        for path in _parent_modules([cut.leaf for cut in layers]):
             old, new = model.get_submodule(path), narrow.get_submodule(path)
             for key, value in vars(old).items():
                 if type(value) is int and (
@@ -73,7 +73,7 @@ def resize(model: nn.Module, narrow: nn.Module, kept: Mapping[Coupled, Tensor]) 
         huggingface.resize_config(narrow.config, widths, heads)
 
 
-def _holders(leaves: list[str]) -> set[str]:
+def _parent_modules(leaves: list[str]) -> set[str]:
     """The modules that hold these layers, and the innermost one that holds them all."""
     paths = [leaf.split(".")[:-2] for leaf in leaves]
     shared = itertools.takewhile(lambda keys: len(set(keys)) == 1, zip(*paths, strict=False))

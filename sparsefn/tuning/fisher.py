@@ -1,13 +1,15 @@
-"""How much each option of each layer would change the model's output, from one pass over the batches.
+"""Predicting how much each option of each layer would change the model's output.
 
-To second order that is `sum(F * change^2)`, with `F` the diagonal of the Fisher matrix, less what a solver
-can make up for through the layer's other inputs.
+To second order that is `sum(F * change^2)`, where `F` is the diagonal of the Fisher matrix. It is
+discounted by what a solver can make up for through the layer's other inputs.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -27,32 +29,38 @@ from sparsefn.quantization.scales import least_squares
 from sparsefn.solving.problem import Goal
 from sparsefn.tuning.options import Option
 
-_SAMPLE = 2**15  # weights of a layer on which its options are tried
+_SAMPLED_WEIGHTS = 2**15  # weights of a layer on which its options are tried
 _MOST_CALLS, _DAMPING = 16, 0.02
 
 
-def harms(
+def predicted_errors(
     data: Calibration, layouts: Mapping[str, Layout], options: Sequence[Option], solved: set[str]
 ) -> Tensor:
-    """`[layer, option]`. A solver will adjust the layers in `solved`."""
-    fisher = _fisher(data, list(layouts))
+    """Returns the errors as `[layer, option]`. A solver will adjust the layers in `solved`."""
+    data = replace(data, calls=data.calls[:: math.ceil(len(data.calls) / _MOST_CALLS)])
+    fisher = _fisher_diagonal(data, list(layouts))
     goals = {
         name: Goal(name, tuple(fisher[name].shape), layout, pieces=layout.stack)
         for name, layout in layouts.items()
     }
-    unexplained = _unexplained(data, {name: goal for name, goal in goals.items() if name in solved})
+    unexplained = _unexplained_variance(
+        data, {name: goal for name, goal in goals.items() if name in solved}
+    )
     rows = []
     for name, goal in progress(goals.items(), "Trying formats"):
         weight, importance = (
             goal.matrices(upcast(x).cpu()).flatten(0, 1)
             for x in (data.dense(name), fisher.pop(name))
         )
-        rows.append(_tried(weight, importance, unexplained.get(name, torch.ones(())), options))
+        rows.append(
+            _errors_of_options(weight, importance, unexplained.get(name, torch.ones(())), options)
+        )
     return torch.stack(rows)
 
 
-def _fisher(data: Calibration, names: list[str]) -> Leaves:
-    model, calls = data.model, data.calls[:: -(-len(data.calls) // _MOST_CALLS)]
+def _fisher_diagonal(data: Calibration, names: list[str]) -> Leaves:
+    """Sums the squared gradients of each weight under random gradients of the output."""
+    model, calls = data.model, data.calls
     leaves = {name: data.dense(name).detach().requires_grad_() for name in names}
     sums = {name: upcast(torch.zeros_like(leaf)) for name, leaf in leaves.items()}
 
@@ -61,7 +69,7 @@ def _fisher(data: Calibration, names: list[str]) -> Leaves:
         args, kwargs = runner.copy_call(call, data.device)
         if (out := main_output(runner.call(model, leaves, {}, *args, **kwargs)[0])) is None:
             raise ValueError("the model gives no floating output by which to weigh its layers")
-        probe = _probe(out.detach(), huggingface.can_generate(model), seed)
+        probe = _output_gradient(out.detach(), huggingface.can_generate(model), seed)
         grads = torch.autograd.grad(out, list(leaves.values()), probe, allow_unused=True)
         for name, grad in zip(leaves, grads, strict=True):
             if grad is not None:
@@ -73,7 +81,7 @@ def _fisher(data: Calibration, names: list[str]) -> Leaves:
     return sums
 
 
-def _probe(out: Tensor, is_language: bool, seed: int) -> Tensor:
+def _output_gradient(out: Tensor, is_language: bool, seed: int) -> Tensor:
     """Random signs. For a language model, with the covariance of the loss's own gradient."""
     draws = torch.empty(out.shape).bernoulli_(0.5, generator=torch.Generator().manual_seed(seed))
     signs = draws.to(out).mul_(2).sub_(1)
@@ -84,13 +92,10 @@ def _probe(out: Tensor, is_language: bool, seed: int) -> Tensor:
     return signs - chances * signs.sum(-1, keepdim=True)
 
 
-def _unexplained(data: Calibration, goals: dict[str, Goal]) -> Leaves:
-    """For each input of each layer, the share of it that the others cannot predict."""
+def _unexplained_variance(data: Calibration, goals: dict[str, Goal]) -> Leaves:
+    """For each input of each layer, the share of its variance that the others cannot predict."""
     found = {}
-    some = Calibration(
-        data.model, data.calls[:: -(-len(data.calls) // _MOST_CALLS)], data.dense, data.device
-    )
-    layers = layer_statistics(some, goals, data.runner(), evens_rows=True) if goals else ()
+    layers = layer_statistics(data, goals, data.runner(), evens_rows=True) if goals else ()
     for goal, _, statistics in progress(layers, "Reading inputs", len(goals)):
         norms = statistics.gram.diagonal(dim1=1, dim2=2).sqrt().clamp(min=1e-12)[:, None]
         unit = statistics.gram / norms / norms.mT
@@ -101,14 +106,15 @@ def _unexplained(data: Calibration, goals: dict[str, Goal]) -> Leaves:
     return found
 
 
-def _tried(
+def _errors_of_options(
     weight: Tensor, fisher: Tensor, unexplained: Tensor, options: Sequence[Option]
 ) -> Tensor:
     # Rows are drawn by their importance, which an embedding has in only a few.
+    """Prunes and rounds a sample of rows by each option, and returns the weighted squared errors."""
     totals = fisher.sum(1).double()
     if not totals.sum() > 0:  # nothing reached it, so nothing shows that it can be spared
         fisher, totals = torch.ones_like(fisher), torch.full_like(totals, fisher.shape[1])
-    count = min(len(weight), max(8, _SAMPLE // weight.shape[1]))
+    count = min(len(weight), max(8, _SAMPLED_WEIGHTS // weight.shape[1]))
     if count < len(weight):
         marks = (torch.arange(count) + 0.5) / count * totals.sum()
         rows = torch.searchsorted(totals.cumsum(0), marks).clamp(max=len(weight) - 1)
@@ -127,12 +133,12 @@ def _tried(
         kept = (
             weight.flatten().index_fill(0, order[: round(sparsity * len(order))], 0).view_as(weight)
         )
-        harm = (fisher * unexplained ** (1 - sparsity) * (weight - kept).square()).sum()
+        total = (fisher * unexplained ** (1 - sparsity) * (weight - kept).square()).sum()
         if format is not None:
             tiles = format.round(
                 Layout().tile(kept, format.block), fit_grid(kept, format, Layout(), least_squares())
             )
             error = Layout().untile(tiles, kept.shape) - kept
-            harm = harm + (fisher * unexplained ** ((1 - sparsity) / 2) * error.square()).sum()
-        found.append(harm)
+            total = total + (fisher * unexplained ** ((1 - sparsity) / 2) * error.square()).sum()
+        found.append(total)
     return torch.stack(found).double()

@@ -19,12 +19,12 @@ from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.run import oneshot
 from sparsefn.recipes.recipe import Recipe
 from sparsefn.tuning import latency, options
-from sparsefn.tuning.harm import harms
+from sparsefn.tuning.fisher import predicted_errors
 from sparsefn.tuning.trials import Trial, file_bytes
 
 
-class Space:
-    """The layers, their options, and what a choice of one for each costs."""
+class SearchSpace:
+    """The layers and their options. A `choice` is a list with the index of one option per layer."""
 
     def __init__(
         self,
@@ -40,54 +40,34 @@ class Space:
         self.layouts = {
             n: known.layout_of(n) for n in select_weights(where, dict(model.named_parameters()))
         }
-        self.tables = embedding_names(model)
+        self.embeddings = embedding_names(model)
         self.sizes = torch.tensor(
             [self.data.dense(name).numel() for name in self.layouts], dtype=torch.float64
         )
         self.count = int(self.sizes.sum())
-        self.solves = self.recipe([0] * len(self.layouts)).solver.solve is not None  # type: ignore[union-attr]
+        self.solves = Recipe({"solver": solver}).solver.solve is not None  # type: ignore[union-attr]
 
     def fingerprint(self, *settings: Any) -> int:
-        tensors = [
-            *self.data_leaves(),
-            *trees.tensors([[c[0], c[1]] for c in self.data.calls]).values(),
-        ]
-        sums = [float(x.detach().double().abs().sum()) for x in tensors]
-        return zlib.crc32(
-            repr(
-                [
-                    [f"{s:.6g}" for s in sums],
-                    list(self.layouts),
-                    self.options,
-                    self.solver,
-                    settings,
-                ]
-            ).encode()
-        )
+        """A checksum of the model, the data and the settings. Stored searches hold it."""
+        tensors = [*self.float_leaves(), *trees.tensors(list(self.data.calls)).values()]
+        sums = [f"{float(x.detach().double().abs().sum()):.6g}" for x in tensors]
+        facts = [sums, list(self.layouts), self.options, self.solver, settings]
+        return zlib.crc32(repr(facts).encode())
 
-    def data_leaves(self) -> list[Tensor]:
+    def float_leaves(self) -> list[Tensor]:
         return [*self.model.parameters(), *model_state.buffers(self.model).values()]
 
-    def harms(self) -> Tensor:
-        return harms(
-            self.data,
-            self.layouts,
-            self.options,
-            set(self.layouts) - self.tables if self.solves else set(),
-        )
+    def predicted_errors(self) -> Tensor:
+        solved = set(self.layouts) - self.embeddings if self.solves else set()
+        return predicted_errors(self.data, self.layouts, self.options, solved)
 
     def costs(self, kind: str | None) -> Tensor:
-        """`[layer, option]`, in seconds, in weights that stay, or in bytes."""
+        """Returns `[layer, option]` in the unit of the budget: seconds, unpruned weights or bytes."""
         if kind == "seconds":
             return latency.layer_seconds(self.model, self.layouts, self.options, self.data.calls[0])
         if kind == "sparsity":
-            return (
-                self.sizes[:, None]
-                - (
-                    self.sizes[:, None]
-                    * torch.tensor([o.sparsity for o in self.options], dtype=torch.float64)
-                ).round()
-            )
+            sparsities = self.sizes.new_tensor([option.sparsity for option in self.options])
+            return self.sizes[:, None] - self.sizes.outer(sparsities).round()
         in_file = kind == "bytes"
         rows = [
             [o.bytes(self.data.dense(n), layout) + in_file * o.header(n) for o in self.options]
@@ -95,8 +75,10 @@ class Space:
         ]
         return torch.tensor(rows, dtype=torch.float64)
 
-    def within(self, kind: str, limit: float, costs: Tensor, done: list[Trial]) -> float | None:
-        """The total cost to allow next. Only a trial shows the exact size or time."""
+    def next_cost_limit(
+        self, kind: str, limit: float, costs: Tensor, done: list[Trial]
+    ) -> float | None:
+        """Returns the total cost to allow next, corrected by the last trial, or None to stop."""
         if kind in ("bits", "sparsity"):
             return None if done else self.count * (limit / 8 if kind == "bits" else 1 - limit)
         if done and (over := done[-1][kind] - limit) > 0:
@@ -111,7 +93,7 @@ class Space:
             plain = options.Option(0.0, None)
             floats = costs[:, self.options.index(plain)] if plain in self.options else costs.amax(1)
             return limit - max(0.0, whole - float(floats.sum()))
-        others = sum(map(stored_bytes, self.data_leaves())) - sum(
+        others = sum(map(stored_bytes, self.float_leaves())) - sum(
             self.data.dense(n).nbytes for n in self.layouts
         )
         names = [name for name, _ in (*self.model.named_parameters(), *self.model.named_buffers())]
@@ -119,13 +101,12 @@ class Space:
 
     def recipe(self, choice: list[int]) -> Recipe:
         chosen = {name: self.options[at] for name, at in zip(self.layouts, choice, strict=True)}
-        return options.recipe_for(chosen, self.tables, self.solver)
+        return options.recipe_for(chosen, self.embeddings, self.solver)
 
     def compressed(self, choice: list[int]) -> Tree:
         recipe = self.recipe(choice)
-        tx, given = recipe.build(self.model), {"model": self.model, "batches": self.batches}
-        solver = recipe.solver if recipe.data["chain"] else None
-        result = oneshot(tx, model_state.params(self.model), **given, solver=solver)  # type: ignore[arg-type]
+        tx, params = recipe.build(self.model), model_state.params(self.model)
+        result = oneshot(tx, params, model=self.model, batches=self.batches, solver=recipe.solver)
         return finalize(tx, *result, buffers=model_state.buffers(self.model))
 
     def measured(self, small: Tree, choice: list[int], kind: str | None) -> dict[str, Any]:
@@ -136,12 +117,11 @@ class Space:
             "sparsity": sum(int((~mask).count_nonzero()) for mask in masks if mask is not None)
             / self.count,
         }
-        return found | (
-            {"seconds": latency.seconds_of(self.model, small, self.data.calls[0])}
-            if kind == "seconds"
-            else {}
-        )
+        if kind == "seconds":
+            found[kind] = latency.seconds_of(self.model, small, self.data.calls[0])
+        return found
 
 
 def excess(kind: str, value: float, limit: float) -> float:
+    """How far a measurement is on the wrong side of its limit."""
     return limit - value if kind == "sparsity" else value - limit

@@ -1,4 +1,4 @@
-"""Which slices of which tensors must go together, as sets that merge."""
+"""A union-find over the slices of tensors, whose sets can only be removed together."""
 
 from __future__ import annotations
 
@@ -9,19 +9,27 @@ from sparsefn.pruning.channels import Role
 
 Labels = NDArray[np.int64]
 """The slice that each value of an activation depends on. It broadcasts against the activation."""
-FIXED = 0
-"""The label of what no slice accounts for."""
+PINNED = 0
+"""The label of values that come from no removable slice."""
 
 
 class Slices:
-    """A number for each index along each axis of a leaf that carries channels."""
+    """Gives a label to each index along each axis of a leaf that carries channels.
+
+    Attributes:
+        axes: the labels and the role of each `(leaf, axis)`.
+        causes: the labels that are pinned, each with the reason.
+        pinned_leaves: the leaves that must stay whole, each with the reason.
+        normed: the labels over which a LayerNorm takes statistics.
+        reshaped: the labels that met a size which the model's code may have hard-coded.
+    """
 
     def __init__(self) -> None:
         self.axes: dict[tuple[str, int], tuple[Labels, Role]] = {}
-        self.causes: list[tuple[Labels, str]] = []  # slices that must stay, and why
-        self.fixed_leaves: dict[str, str] = {}
+        self.causes: list[tuple[Labels, str]] = []
+        self.pinned_leaves: dict[str, str] = {}
         self.normed: list[Labels] = []
-        self.reshaped: list[Labels] = []  # they met sizes that the code may have written down
+        self.reshaped: list[Labels] = []
         self._parent = np.arange(1)
         self._count = 1
 
@@ -36,26 +44,27 @@ class Slices:
         return self.axes[leaf, axis][0]
 
     def roots(self, labels: Labels) -> Labels:
+        """Returns the representative of the set that each label is in."""
         found = self._parent[labels]
         while not np.array_equal(above := self._parent[found], found):
             found = above
         self._parent[labels] = found
         return found
 
-    def tie(self, first: Labels, second: Labels) -> None:
-        """Join each pair of the two, which broadcast."""
+    def couple(self, first: Labels, second: Labels) -> None:
+        """Merges the sets of each pair of labels. The two arrays broadcast."""
         first, second = (side.ravel() for side in np.broadcast_arrays(first, second))
         while (apart := (first := self.roots(first)) != (second := self.roots(second))).any():
             first, second = first[apart], second[apart]
             np.minimum.at(self._parent, np.maximum(first, second), np.minimum(first, second))
 
-    def tie_along(self, labels: Labels, axes: tuple[int, ...]) -> Labels:
+    def couple_along(self, labels: Labels, axes: tuple[int, ...]) -> Labels:
         """Join what differs only along `axes`, and return labels that do not vary there."""
         first = labels[tuple(slice(0, 1) if a in axes else slice(None) for a in range(labels.ndim))]
-        self.tie(first, labels)
+        self.couple(first, labels)
         return first
 
-    def fix(self, labels: Labels, cause: str) -> None:
+    def pin(self, labels: Labels, cause: str) -> None:
         self.causes.append((labels.ravel(), cause))
 
     def compact(self, labels: Labels) -> Labels:
