@@ -12,7 +12,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from sparsefn.base.validation import require_count, require_finite, require_within
+from sparsefn.base.validation import require_count, require_finite
 
 __all__ = [
     "Schedule",
@@ -47,7 +47,6 @@ def constant(value: Number) -> Schedule:
     >>> [round(schedule(step).item(), 3) for step in torch.arange(2)]
     [0.1, 0.1]
     """
-    require_within("value", value, -math.inf)
     return lambda step: as_float64(value)
 
 

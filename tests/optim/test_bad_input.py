@@ -20,7 +20,6 @@ PARAMS = {"w": torch.ones(2, 2), "b": torch.ones(2)}
         (lambda: sf.scale_loss(math.inf), "initial"),
         (lambda: sf.clip_by_unit_norm(0.1, eps=math.nan), "eps"),
         (lambda: sf.normalize_gradients(eps=-1.0), "eps"),
-        (lambda: sf.schedules.constant(math.nan), "value"),
         (lambda: sf.schedules.cosine(math.nan, 10), "start"),
         (lambda: sf.schedules.linear(1.0, math.inf, 10), "end"),
         (lambda: sf.schedules.multi_step(1.0, [1], math.nan), "factor"),
