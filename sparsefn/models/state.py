@@ -118,12 +118,30 @@ def load_into(model: nn.Module, tree: Tree) -> None:
         )
     with torch.no_grad():
         _require_agreement_on_shared_memory(filled, given)
-        given |= _runnable_norms(given, slots)
         for slot, name in filled.items():
             slot.copy_(shard_like(gather_full(dense(given[name])), slot))
+    fill_empty_norms(model)
     for found in parametrized_weights(model).values():
         if found.key in cached_weights(found.layer):  # its hook renews it only at the next call
             setattr(found.layer, found.key, real_weight(found, {}))
+
+
+@torch.no_grad()
+def zero_masked_weights(model: nn.Module) -> None:
+    """Zeros, in place, what `torch.nn.utils.prune` has masked. The model computes the same."""
+    for found in parametrized_weights(model).values():
+        source = found.layer.get_parameter(found.sources[-1])
+        if found.kind == "prune" and _holders(model, source) == 1:
+            source.copy_(found.compute())
+
+
+@torch.no_grad()
+def fill_empty_norms(model: nn.Module) -> None:
+    """`fill_empty_slices` on the model's own parameters, in place."""
+    own: Leaves = dict(model.named_parameters())
+    for name, leaf in fill_empty_slices(own).items():
+        if leaf is not own[name]:
+            own[name].copy_(leaf)
 
 
 def _runnable_norms(given: dict[str, Any], slots: Leaves) -> Leaves:
@@ -174,7 +192,8 @@ def without_parametrizations(
 ) -> tuple[M, Tree]:
     """An equivalent model and tree for export, in which each layer holds its real weight as a parameter.
 
-    If no layer computes its weight, they are `model` and `tree` themselves.
+    If no layer computes its weight, they are `model` and `tree` themselves. `keep_weight_norm` is for a
+    target that builds the model from its code again, with its weight norms.
     """
     if not parametrized_weights(model):
         return model, tree
@@ -185,11 +204,16 @@ def without_parametrizations(
     for name, found in parametrized_weights(plain).items():
         own = (*found.layer.named_parameters(), *found.layer.named_buffers())
         sources = {key: first_name[leaf] for key, leaf in own if first_name.get(leaf) in leaves}
+        source = leaves[sources[found.sources[-1]]]
         if keep_weight_norm and found.kind == "weight_norm":
+            if isinstance(source, Compressed) and (source.format or source.activations):
+                raise ValueError(
+                    f"this export cannot quantize {name!r}, which is under weight norm. Leave it in "
+                    f"float with sf.weights(model, exclude={name!r}), or export to ONNX."
+                )
             leaves |= {n: runnable[n] for n in sources.values()}
             continue
         weight = real_weight(found, {key: dense(runnable[n]) for key, n in sources.items()})
-        source = leaves[sources[found.sources[-1]]]
         leaves[weight_name(name, found)] = with_real_values(name, source, weight)
         replace_with_parameter(found, weight)
     left = own_tensors(plain)

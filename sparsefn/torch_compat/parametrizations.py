@@ -82,6 +82,10 @@ def replace_with_parameter(found: Parametrization, weight: Tensor) -> None:
         for at, hook in list(layer._forward_pre_hooks.items()):
             if found.key == getattr(hook, "_tensor_name", getattr(hook, "name", None)):
                 del layer._forward_pre_hooks[at]
+    for hooks in (layer._state_dict_hooks, layer._load_state_dict_pre_hooks):
+        for at, hook in list(hooks.items()):  # they would ask for the tensors that are gone
+            if getattr(hook, "hook", hook).__module__.startswith("torch.nn.utils"):
+                del hooks[at]
     layer.register_parameter(found.key, nn.Parameter(weight, requires_grad=False))
 
 
