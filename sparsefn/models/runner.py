@@ -24,7 +24,7 @@ from sparsefn.models.batch_norm import require_statistics
 from sparsefn.models.batches import Call
 from sparsefn.models.isolation import own_tensors, require_own_names, run_in_eval_mode, run_swapped
 from sparsefn.models.layer_call import WEIGHT_VIEWS, LayerCall, decode_call
-from sparsefn.models.parametrized import is_source
+from sparsefn.models.parametrized import is_source, parametrized_weights, real_weight
 from sparsefn.models.sites import activation_hooks
 from sparsefn.models.tap import Hook, Tap, Trace, tensors_in
 from sparsefn.models.weight_norm import fill_empty_slices
@@ -223,8 +223,8 @@ class _LoadingMode(TorchFunctionMode):
         self.runner, self.watched, self.pause = runner, watched, pause
         model = runner.model
         self.names = {leaf: n for n, leaf in (*model.named_parameters(), *model.named_buffers())}
-        # For each view of a watched leaf: the leaf's name, its storage's address and its offset, and
-        # what a parametrization has multiplied it by, or None.
+        self.parametrized = parametrized_weights(model) if watched else {}
+        # For each view of a watched leaf: the leaf's name, its storage's address and its offset.
         self.views: Any = WeakIdKeyDictionary()
 
     def __torch_function__(
@@ -239,27 +239,31 @@ class _LoadingMode(TorchFunctionMode):
                 self._pause_at(layer.flipped())
             return layer.run_fast(self.runner.rough)
         out = func(*given, **kwargs)
-        if (
-            getattr(func, "__name__", "") == "_weight_norm"
-        ):  # a slice that is pruned whole gives 0 / 0
+        operation = getattr(func, "__name__", "")
+        if operation == "_weight_norm":  # a slice that is pruned whole gives 0 / 0
             out = out.where(given[0] != 0, 0)
-        is_view = getattr(func, "__name__", "") in WEIGHT_VIEWS
+        is_view = operation in WEIGHT_VIEWS
         if is_view and given and isinstance(given[0], Tensor) and given[0] in self.views:
             for piece in tensors_in([out]):
                 self.views[piece] = self.views[given[0]]
-        elif self.watched:
+        elif self.parametrized:
             for operand in tensors_in(given):
-                name, _, _, factor = self.views.get(operand, (None,) * 4)
-                if is_source(name, operand, out):
-                    factor = (out / operand).where(operand != 0, 0) * (
-                        1 if factor is None else factor
-                    )
-                    self.views[out] = name, out.untyped_storage().data_ptr(), 0, factor
+                if operand in self.views and is_source(
+                    name := self.views[operand][0], operand, out
+                ):
+                    self.views[out] = name, out.untyped_storage().data_ptr(), 0
         return out
 
     def _load(self, name: str) -> Tensor:
         leaf, device = self.runner.load(name), self.runner.device
         return leaf if device is None else leaf.to(device)
+
+    def _load_weight(self, name: str) -> Tensor:
+        """The leaf, or the weight that its layer computes from it."""
+        if (found := self.parametrized.get(name)) is None:
+            return self._load(name)
+        leaves = {key: self._load(self.names[x]) for key, x in own_tensors(found.layer).items()}
+        return real_weight(found, leaves).where(leaves[found.sources[-1]] != 0, 0)
 
     def _replaced(self, value: Any) -> Any:
         if type(value) in (list, tuple):
@@ -269,18 +273,18 @@ class _LoadingMode(TorchFunctionMode):
             return value
         leaf = self._load(name)
         if name in self.watched:
-            self.views[leaf] = name, leaf.untyped_storage().data_ptr(), leaf.storage_offset(), None
+            self.views[leaf] = name, leaf.untyped_storage().data_ptr(), leaf.storage_offset()
         return leaf
 
     def _pause_at(self, layer: LayerCall) -> None:
         """Afterwards the leaf may have been solved, and the call gets the same view of the new one."""
         old = layer.weight
-        name, address, start, factor = self.views[old]
+        name, address, start = self.views[old]
         is_view = old.untyped_storage().data_ptr() == address
         offset = int(old.storage_offset() - start) if is_view else None
         if self.pause is not None:
             self.pause(layer._replace(name=name, offset=offset))
-        leaf = self._load(name) if factor is None else self._load(name) * factor
+        leaf = self._load_weight(name)
         if leaf.untyped_storage().data_ptr() != address:
             view = leaf.as_strided(old.shape, old.stride(), leaf.storage_offset() + (offset or 0))
             layer.args[layer.weight_at] = view.to(old.dtype)

@@ -58,7 +58,8 @@ def params(model: nn.Module) -> Leaves:
             leaves |= fold_norms({key: leaves[key] for key in pair if key in leaves})
         elif found.kind in ("prune", "spectral_norm") and _holders(model, own[name]) == 1:
             weight = real_weight(found, {})
-            # Before its first step, the older spectral norm divides by a random number.
+            # Before its first step, the older spectral norm divides by a random number. After it,
+            # the squared singular values sum to no more than about the rank.
             if found.kind == "prune" or weight.square().sum() <= 2 * min(weight.flatten(1).shape):
                 leaves[name] = weight
     return marked_like(leaves, own)
