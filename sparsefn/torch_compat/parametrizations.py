@@ -52,7 +52,7 @@ def parametrizations_of(layer: nn.Module) -> Iterator[Parametrization]:
             compute = functools.partial(hook.compute_weight, layer, False)
         elif isinstance(hook, prune.BasePruningMethod):
             key, kind, suffixes = hook._tensor_name, "prune", ["orig"]
-            compute = functools.partial(hook.apply_mask, layer)  # type: ignore[arg-type]
+            compute = functools.partial(hook.apply_mask, layer)
         else:
             continue
         sources = [f"{key}_{suffix}" for suffix in suffixes]
