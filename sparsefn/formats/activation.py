@@ -102,17 +102,12 @@ def within_sample(axes: tuple[int, ...], ndim: int) -> tuple[int, ...]:
 def _rounded_dynamically(values: Tensor, format: Format, axes: tuple[int, ...]) -> Tensor:
     axes = within_sample(axes, values.ndim)
     if format.group is None:
-        return _rounded_over(values, format, axes)
+        return format.round(values, _covering(values, format, axes))
     rows = values.movedim(axes[0], -1)
-    groups = torch.unflatten(
-        F.pad(rows, (0, -rows.shape[-1] % format.group)), -1, (-1, format.group)
-    )
-    rounded = _rounded_over(groups, format, (-1,)).flatten(-2)
+    padded = F.pad(rows, (0, -rows.shape[-1] % format.group))
+    groups = torch.unflatten(padded, -1, (-1, format.group))
+    rounded = format.round(groups, _covering(groups, format, (-1,))).flatten(-2)
     return rounded[..., : rows.shape[-1]].movedim(-1, axes[0]).contiguous()
-
-
-def _rounded_over(values: Tensor, format: Format, axes: tuple[int, ...]) -> Tensor:
-    return format.round(values, _covering(values, format, axes))
 
 
 def _covering(values: Tensor, format: Format, axes: tuple[int, ...]) -> Grid:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.dtypes import to_device
-from sparsefn.formats.float_bits import codes_of, levels_of
+from sparsefn.formats.float_bits import codes_of, look_up
 from sparsefn.formats.format import Format, Shared, block_fields
 
 _GROUP = 64
@@ -117,14 +117,13 @@ class Codebook(Format):
 
     def nearest(self, scaled: Tensor) -> Tensor:
         """Returns the nearest level to each of `scaled`. Ties go to the lower level."""
-        levels = _look_up(self.table, self._index(scaled), scaled.dtype)
-        return levels.view(scaled.shape) + scaled * 0  # NaN stays NaN
+        return look_up(self.table, self._index(scaled), scaled.dtype) + scaled * 0  # NaN stays NaN
 
     def _index(self, scaled: Tensor) -> Tensor:
         table = to_device(torch.tensor(self.table, dtype=scaled.dtype), scaled.device)
         midpoints = table[:-1] / 2 + table[1:] / 2
         midpoints = midpoints.where(midpoints < table[1:], table[:-1])  # adjacent floats have none
-        return torch.bucketize(scaled.flatten().contiguous(), midpoints, out_int32=True)
+        return torch.bucketize(scaled.contiguous(), midpoints, out_int32=True)
 
     @property
     def has_zero(self) -> bool:
@@ -146,10 +145,9 @@ class Codebook(Format):
         return high.maximum(-low) / max(top, -bottom)
 
     def to_codes(self, levels: Tensor) -> Tensor:
-        codes = self._index(levels).view(levels.shape)
-        if self.overrides("nearest", "encode", of=Codebook) and not torch.equal(
-            self.from_codes(codes), levels.float()
-        ):
+        codes = self._index(levels)
+        own_rounding = self.overrides("nearest", "encode", of=Codebook)
+        if own_rounding and not torch.equal(self.from_codes(codes), levels.float()):
             raise ValueError(
                 f"{type(self).__name__} rounds to numbers that are not in its table, so they have "
                 "no code. Make `nearest` return entries of `self.table`."
@@ -157,7 +155,7 @@ class Codebook(Format):
         return codes.to(self.code_dtype)
 
     def from_codes(self, codes: Tensor) -> Tensor:
-        return levels_of(codes, tuple(self.table))
+        return look_up(self.table, codes)
 
     def unpack_codes(self, packed: Tensor, count: int) -> Tensor:
         codes = super().unpack_codes(packed, count)
@@ -176,10 +174,6 @@ def _checked_table(levels: Any) -> tuple[float, ...]:
     if not fits or len(table.unique()) < len(table):
         raise ValueError(f"{rule}, not {str(levels)[:80]}")
     return tuple((table.sort().values + 0.0).tolist())
-
-
-def _look_up(table: Sequence[float], index: Tensor, dtype: torch.dtype) -> Tensor:
-    return to_device(torch.tensor(table, dtype=dtype), index.device).index_select(0, index)
 
 
 # Quantiles of the normal distribution, as published with QLoRA (Dettmers et al., 2023).
@@ -202,11 +196,10 @@ class NormalFloat(Codebook):
 
     def nearest(self, scaled: Tensor) -> Tensor:
         # Each cell of a fine grid holds at most one boundary: two lookups, where a search takes four.
-        cell = ((scaled + 1) * _CELLS).nan_to_num_().int().flatten()
-        passed = _look_up(_PASSED, cell, torch.int32)
-        above = scaled.flatten() > _look_up(_EDGES, passed, scaled.dtype)
-        levels = _look_up(_NF4, passed + above, scaled.dtype)
-        return levels.view(scaled.shape) + scaled.mul_(0)  # NaN stays NaN
+        cell = ((scaled + 1) * _CELLS).nan_to_num_().int()
+        passed = look_up(_PASSED, cell, torch.int32)
+        above = scaled > look_up(_EDGES, passed, scaled.dtype)
+        return look_up(_NF4, passed + above, scaled.dtype) + scaled.mul_(0)  # NaN stays NaN
 
     def to_codes(self, levels: Tensor) -> Tensor:
         return codes_of(levels, _NF4)

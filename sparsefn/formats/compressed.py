@@ -135,6 +135,6 @@ def dense(tree: Tree) -> Tree:
 
 
 def recipe_of(tree: Tree) -> str | None:
-    return next(
-        filter(None, (getattr(leaf, "recipe", None) for leaf in named(tree).values())), None
-    )
+    """The text of the recipe that made `tree`, if one did."""
+    recipes = (getattr(leaf, "recipe", None) for leaf in named(tree).values())
+    return next(filter(None, recipes), None)

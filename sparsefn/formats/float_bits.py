@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from sparsefn.base.dtypes import to_device
 from sparsefn.torch_compat.tracing import is_traced
 
 
@@ -19,10 +21,10 @@ def floor_power_of_two(values: Tensor) -> Tensor:
     return (values.view(torch.int32) & (0xFF << 23)).view(torch.float32)
 
 
-def levels_of(codes: Tensor, table: tuple[float, ...]) -> Tensor:
-    """The entry of `table` at each of `codes`, as float32."""
-    levels = torch.tensor(table, dtype=torch.float32, device=codes.device)
-    return levels.index_select(0, codes.flatten().int()).view(codes.shape)
+def look_up(table: Sequence[float], index: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The entry of `table` at each of `index`."""
+    entries = to_device(torch.tensor(table, dtype=dtype), index.device)
+    return entries.index_select(0, index.flatten().int()).view(index.shape)
 
 
 def codes_of(levels: Tensor, table: tuple[float, ...]) -> Tensor:

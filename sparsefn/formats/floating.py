@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.dtypes import upcast
-from sparsefn.formats.float_bits import codes_of, floor_power_of_two, levels_of
+from sparsefn.formats.float_bits import codes_of, floor_power_of_two, look_up
 from sparsefn.formats.format import Format, Grid, Shared, block_fields, nonzero_scale
 
 
@@ -170,7 +170,7 @@ class Minifloat(_Float):
         return codes_of(levels, _TYPES[self.levels].table)
 
     def from_codes(self, codes: Tensor) -> Tensor:
-        return levels_of(codes, _TYPES[self.levels].table)
+        return look_up(_TYPES[self.levels].table, codes)
 
 
 class _ByteScaled(Minifloat):

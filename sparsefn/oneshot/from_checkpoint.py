@@ -39,9 +39,9 @@ from sparsefn.oneshot.problems import (
     solvable,
     targets_of,
 )
-from sparsefn.oneshot.solve_layers import SolvedLeaf, solved_alone, solved_layers
+from sparsefn.oneshot.solve_layers import solved_alone, solved_layers
 from sparsefn.pruning.target import MaskTarget
-from sparsefn.solving.problem import Goal
+from sparsefn.solving.problem import Goal, Solution
 from sparsefn.solving.solvers import Rescaling, Solver, nearest, refit
 from sparsefn.storage.files import is_ours, load, save
 from sparsefn.storage.shards import INDEX, Checkpoint
@@ -107,7 +107,7 @@ def oneshot_checkpoint(
     settings = [activations, solver, params, getattr(model, "config", None)]
     shards = _Shards(folder, _fingerprint(checkpoint, goals, settings, calls))
 
-    def shipped(name: str, solved: SolvedLeaf | None) -> Tensor | Compressed:
+    def shipped(name: str, solved: Solution | None) -> Tensor | Compressed:
         weight, mask, grid = solved or (read(name), None, None)
         leaf = Compressed(weight, weight.dtype, mask, activations=activations.get(name, {}))
         if grid is not None and (format := goals[name].format):
@@ -115,14 +115,12 @@ def oneshot_checkpoint(
         return leaf if solved or leaf.activations else weight
 
     def compressed(name: str) -> Tensor:
-        return shards.dense(name) if name in shards.homes else read(name)
+        return shards.dense(name) if name in shards.file_of else read(name)
 
-    for name in progress(
-        [n for n in stored if n not in layers and n not in shards.homes], "Copying"
-    ):
-        shards.add(
-            name, shipped(name, solved_alone(read(name), goals[name]) if name in goals else None)
-        )
+    others = [name for name in stored if name not in layers and name not in shards.file_of]
+    for name in progress(others, "Copying"):
+        solution = solved_alone(read(name), goals[name]) if name in goals else None
+        shards.add(name, shipped(name, solution))
     if layers:
         data = Calibration(model, calls, read, torch.device(device))
         hooks = {
@@ -131,7 +129,7 @@ def oneshot_checkpoint(
             for place, activation in places.items()
             if solver.follows_dense
         }
-        done = [name for name in layers if name in shards.homes]
+        done = [name for name in layers if name in shards.file_of]
         runner = data.runner(compressed, hooks)
         for name, solved in solved_layers(solver, layers, data, runner, {}, done):
             shards.add(name, shipped(name, solved))
@@ -205,20 +203,20 @@ class _Shards:
                 f"{folder} holds other files, or the work of another checkpoint, chain, solver or "
                 "batches. Choose an empty folder, or delete that one."
             )
-        self.folder, self.open = folder, {}  # type: Path, dict[str, Tensor | Compressed]
+        self.folder = folder
+        self.open: dict[str, Tensor | Compressed] = {}
         self.read = functools.lru_cache(1)(load)
         self.files = sorted(folder.glob(f"shard-{5 * '[0-9]'}.safetensors"))
-        self.homes: dict[str, Path | None] = {
-            name: file for file in self.files for name in load(file)
-        }
+        # By leaf, its file, or None while it waits in the open block.
+        self.file_of: dict[str, Path | None] = {n: file for file in self.files for n in load(file)}
 
     def add(self, name: str, leaf: Tensor | Compressed) -> None:
         if self.open and block_of(name) != block_of(next(iter(self.open))):
             self._write()
-        self.open[name], self.homes[name] = leaf, None
+        self.open[name], self.file_of[name] = leaf, None
 
     def dense(self, name: str) -> Tensor:
-        home = self.homes[name]
+        home = self.file_of[name]
         leaf: Tensor = dense((self.open if home is None else self.read(home))[name])
         return leaf
 
@@ -228,21 +226,17 @@ class _Shards:
 
     def _write(self) -> None:
         if self.open:
-            names = (
-                self.folder / f"shard-{number:05}.safetensors" for number in itertools.count(1)
-            )
+            names = (self.folder / f"shard-{at:05}.safetensors" for at in itertools.count(1))
             self.files.append(next(name for name in names if name not in self.files))
             save(self.files[-1], self.open)
-            self.homes |= dict.fromkeys(self.open, self.files[-1])
+            self.file_of |= dict.fromkeys(self.open, self.files[-1])
             self.open = {}
 
 
 def _reader(model: nn.Module, checkpoint: Checkpoint) -> tuple[Load, list[str]]:
     """A function from a leaf's name to its value in the model's dtype, and the names to ship."""
     own = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
-    slots = {
-        n: leaf for n, leaf in model.state_dict(keep_vars=True).items() if isinstance(leaf, Tensor)
-    }
+    slots = {n: x for n, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
     # transformers stores some models without the name of their body.
     body = f"{getattr(model, 'base_model_prefix', '')}."
     keys = {
@@ -270,11 +264,8 @@ def _reader(model: nn.Module, checkpoint: Checkpoint) -> tuple[Load, list[str]]:
         )
 
     def read(name: str) -> Tensor:
-        return (
-            checkpoint[keys[own[name]]].to(own[name].dtype)
-            if own[name] in keys
-            else own[name].clone()
-        )
+        leaf = own[name]
+        return checkpoint[keys[leaf]].to(leaf.dtype) if leaf in keys else leaf.clone()
 
     return read, stored
 

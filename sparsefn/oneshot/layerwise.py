@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -61,19 +61,13 @@ def layer_statistics(
         )
 
     def close(name: str) -> Layer:
-        goal, weight, statistics = layers.close(name, data.total)
-        return (
-            goal,
-            weight,
-            statistics if data.group is None else _sum_over_ranks(data, name, weight, statistics),
-        )
+        goal, weight, sums = layers.sums.pop(name)
+        return goal, weight, _statistics(data, name, weight, sums)
 
     for name, calls, together in run_in_lockstep(runners, data.share(data.calls), goals, partners):
         # A leaf that runs again, in parts or on a branch stays dense until all calls have passed it.
         now = times.get(name, [-1])[0] if together else -1
-        ready = [
-            other for other in layers.sums if other != name and times.get(other, [0])[-1] < now
-        ]
+        ready = [n for n in layers.sums if n != name and times.get(n, [0])[-1] < now]
         again = not together or name in layers.sums or len(times.get(name, ())) > 1
         if name in left and layers.add(goals[name], calls, again):
             ready.append(name)
@@ -88,7 +82,19 @@ def layer_statistics(
     yield from map(close, list(layers.sums))
 
 
-def _sum_over_ranks(data: Calibration, name: str, weight: Tensor, own: Statistics) -> Statistics:
+def _statistics(
+    data: Calibration, name: str, weight: Tensor, sums: HessianAccumulator
+) -> Statistics:
+    """A layer's statistics over all ranks. Raises unless most of its rows were finite."""
+    surplus = (sums.rows.sum() - sums.nonfinite_rows).double()
+    if data.total(surplus.where(sums.gram.isfinite().all(), -math.inf)) < 0:
+        raise ValueError(
+            f"the input of {name!r} is mostly NaN, infinite or too large to square. Check the "
+            "batches; if the model overflows in float16, calibrate it in float32 or bfloat16."
+        )
+    own = sums.statistics(weight)
+    if data.group is None:
+        return own
     notes = collectives.all_gather_text(f"{int(own.drift is not None)}{name}", data.group)
     if any(note[1:] != name for note in notes):
         raise ValueError(
@@ -123,8 +129,9 @@ class _PendingLayers:
             self.sums[goal.name] = goal, weight, HessianAccumulator(weight, **self.options)
         goal, weight, sums = self.sums[goal.name]
         once = not again and calls[0].weight.numel() == weight.numel()
-        plain = once and len(goal.shape) == 2 and calls[0].residual is None
-        if plain and self.last and _same_inputs(self.last[0], calls):
+        shareable = once and len(goal.shape) == 2 and calls[0].residual is None
+        inputs = [call.input for call in calls]
+        if shareable and self.last and [*map(id, self.last[0])] == [*map(id, inputs)]:
             next(rows_of(calls[0], goal))  # it checks the layout
             self.sums[goal.name] = goal, weight, self.last[1]
             return True
@@ -134,27 +141,5 @@ class _PendingLayers:
         for at, call in enumerate(by_runner[0]):
             if call is not None:
                 sums.add(goal, weight, call, by_runner[1][at] if paired else None)
-        self.last = (
-            ([call.input for call in calls], sums) if plain and sums.output_drift is None else None
-        )
+        self.last = (inputs, sums) if shareable and sums.output_drift is None else None
         return once
-
-    def close(self, name: str, over_ranks: Callable[[Tensor], Tensor]) -> Layer:
-        goal, weight, sums = self.sums.pop(name)
-        spare = (
-            (sums.rows.sum() - sums.nonfinite_rows)
-            .double()
-            .where(sums.gram.isfinite().all(), -math.inf)
-        )
-        if over_ranks(spare) < 0:
-            raise ValueError(
-                f"the input of {name!r} is mostly NaN, infinite or too large to square. Check the "
-                "batches; if the model overflows in float16, calibrate it in float32 or bfloat16."
-            )
-        return goal, weight, sums.statistics(weight)
-
-
-def _same_inputs(inputs: list[Tensor], calls: list[LayerCall]) -> bool:
-    return len(inputs) == len(calls) and all(
-        x is call.input for x, call in zip(inputs, calls, strict=True)
-    )

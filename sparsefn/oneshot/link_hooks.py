@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -21,9 +20,9 @@ from sparsefn.formats.format import Grid
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.observer import Observer
 from sparsefn.oneshot.problems import Plan, targets_of
-from sparsefn.oneshot.solve_layers import SolvedLeaf
 from sparsefn.pruning.measuring import pruned_share
 from sparsefn.pruning.target import MaskTarget
+from sparsefn.solving.problem import Solution
 from sparsefn.torch_compat.tracing import is_traced
 
 
@@ -32,7 +31,7 @@ def apply_oneshot(
     params: Leaves,
     state: State,
     data: Calibration | None,
-    solved: Mapping[str, SolvedLeaf] | None = None,
+    solved: Mapping[str, Solution] | None = None,
     plan: Plan | None = None,
     finished: Collection[str] = (),
 ) -> tuple[Leaves, State]:
@@ -48,7 +47,8 @@ def apply_oneshot(
     solved, plan = solved or {}, plan or Plan()
     weights = {name: solution.weight for name, solution in solved.items()}
 
-    def observer(key: str, sites: Collection[str]) -> Observer:
+    def observer(sites: Collection[str]) -> Observer:
+        """The model as the link at `key` finds it."""
         if data is None:
             raise ValueError(
                 f"{key} needs to see the activations of {format_names(sites)}. "
@@ -56,11 +56,11 @@ def apply_oneshot(
             )
         return Observer(data, earlier, {**leaves, **weights}, state)
 
-    def observe(key: str, probes: dict[str, Any], merge: Any) -> Leaves:
-        return observer(key, probes).observe(probes, merge)
+    def observe(probes: dict[str, Any], merge: Any) -> Leaves:
+        return observer(probes).observe(probes, merge)
 
-    def compare(key: str, choices: list[dict[str, Any]]) -> list[float]:
-        return observer(key, choices[0]).compare(choices)
+    def compare(choices: list[dict[str, Any]]) -> list[float]:
+        return observer(choices[0]).compare(choices)
 
     leaves, state = dict(params), dict(state)
     masks: Leaves = {}
@@ -75,26 +75,16 @@ def apply_oneshot(
             if link.view or key in plan.grid_owners.values():
                 viewed = compute_view(earlier, {**leaves, **weights}, state)
             if link.oneshot:
-                state[key] = link.call(
-                    "oneshot",
-                    viewed,
-                    state[key],
-                    masks=masks,
-                    observe=functools.partial(observe, key),
-                    compare=functools.partial(compare, key),
-                    solved=chosen,
-                )
+                extras = {"masks": masks, "observe": observe, "compare": compare, "solved": chosen}
+                state[key] = link.call("oneshot", viewed, state[key], **extras)
             _require_targets_met(key, link, viewed, state[key], chosen)
         if link.masks:
             own = link.masks(state[key])
             masks = intersect_masks(masks, own)
             # The solved weights are zero there already. Only a later pruner reads the others.
-            needed = any(later.masks for k, later in links.items() if k != key and k not in earlier)
-            leaves |= {
-                n: apply_mask(leaves[n], mask)
-                for n, mask in own.items()
-                if needed or n not in solved
-            }
+            read_later = any(links[k].masks for k in links.keys() - {key, *earlier})
+            for name in own.keys() if read_later else own.keys() - solved.keys():
+                leaves[name] = apply_mask(leaves[name], own[name])
             followed = [name for name in weights if key in plan.followers.get(name, ())]
             weights |= {name: apply_mask(weights[name], own[name]) for name in followed}
         earlier[key] = link
@@ -135,11 +125,7 @@ def _why_training_is_needed(link: Link, params: Leaves, state: State, masks: Lea
 
 
 def _update_changes_state(link: Link, params: Leaves, state: State) -> bool:
-    ones = {
-        n: leaf.new_ones(()).expand_as(leaf)
-        for n, leaf in params.items()
-        if trees.is_trainable(leaf)
-    }
+    ones = {n: x.new_ones(()).expand_as(x) for n, x in params.items() if trees.is_trainable(x)}
     extras = {"seen": {}, "grads": ones, "masks": {}, "viewed": lambda: params}
     _, after = link.call("update", ones, state, params, **extras)
     return not same_tensors(state, after)
@@ -180,9 +166,8 @@ def _describe_mask_miss(
     if mask is None:
         return "its masks hook gives no mask"
     if solved is not None:
-        return (
-            None if mask is solved or torch.equal(mask, solved) else "its mask is not the solver's"
-        )
+        same = mask is solved or torch.equal(mask, solved)
+        return None if same else "its mask is not the solver's"
     if target.sparsity is None or target.pattern.function:
         return None
     # A pruner may round in its own way: by one unit in the whole leaf, or one weight in each output.

@@ -80,14 +80,13 @@ def make_plan(
         layers: the layers to refit under the masks of a link that has no `problem` hook.
     """
     plan = Plan()
-    targets, masks = {}, {}  # type: dict[str, Targets], dict[str, Leaves]
+    targets: dict[str, Targets] = {}
+    masks: dict[str, Leaves] = {}
     for key, link in links.items():
         targets[key] = targets_of(key, link, params, None if state is None else state[key])
         masks[key] = link.masks(state[key]) if link.masks and state is not None else {}
         if link.problem is None:
-            pruned = [
-                name for name, mask in masks[key].items() if name in layers and not mask.all()
-            ]
+            pruned = [n for n, mask in masks[key].items() if n in layers and not mask.all()]
             targets[key] = {name: MaskTarget(layout=layers[name]) for name in pruned}
     if state is not None:
         plan.viewed_earlier.update(_viewed_before_rounding(links, params, state, targets))
@@ -103,7 +102,8 @@ def make_plan(
             plan.masked_later[name] = key
             plan.goals[name] = replace(plan.goals[name], pattern=None, sparsity=0.0)
         for name, target in targets[key].items():
-            goal = plan.goals.get(name, Goal(name, tuple(params[name].shape), target.layout))
+            layout = target.layout
+            goal = plan.goals.get(name, Goal(name, tuple(params[name].shape), layout))
             if isinstance(target, GridTarget):
                 if name in plan.viewed_earlier:
                     continue
@@ -112,23 +112,22 @@ def make_plan(
                         f"{name!r} would be quantized twice, by {plan.grid_owners[name]} and by "
                         f"{key}. Give each of them its own leaves."
                     )
-                goal = replace(
-                    goal, layout=target.layout, format=target.format, scales=target.scales
-                )
+                goal = replace(goal, layout=layout, format=target.format, scales=target.scales)
             elif chooses_masks and target.sparsity is not None:
                 plan.mask_owners[name] = key
                 plan.masked_later.pop(name, None)
                 goal = replace(
-                    goal, layout=target.layout, pattern=target.pattern, sparsity=target.sparsity
+                    goal, layout=layout, pattern=target.pattern, sparsity=target.sparsity
                 )
             plan.goals[name] = goal
 
-    held: Leaves = {}
+    # The solver works under every mask that does not wait for its own.
     for key, own in masks.items():
-        for name, mask in own.items():
+        for name in own.keys() & plan.goals.keys():
             if key != plan.mask_owners.get(name) and key not in plan.followers.get(name, ()):
-                held[name] = held[name] & mask if name in held else mask
-    plan.goals.update({n: replace(plan.goals[n], held=held[n]) for n in held if n in plan.goals})
+                goal = plan.goals[name]
+                held = own[name] if goal.held is None else goal.held & own[name]
+                plan.goals[name] = replace(goal, held=held)
     return plan
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -81,22 +82,22 @@ def changes_output(data: Calibration, params: Leaves, changed: Runner) -> bool:
 def _junctions(
     operations: list[Operation], params: Leaves, goals: Mapping[str, Goal]
 ) -> Iterator[_Junction]:
-    uses = [
-        leaf for operation in operations for leaf in operation.operands if isinstance(leaf, str)
-    ]
+    uses = Counter(leaf for operation in operations for leaf in _leaves(operation))
     for operation in operations:
         readers = _readers(operation, goals)
         sources = _sources(operation, goals) if readers else []
         features = operation.shapes[-1][-1:]
         if (
             sources
-            and all(uses.count(name) == 1 and name in params for name in [*readers, *sources])
+            and all(uses[name] == 1 and name in params for name in [*readers, *sources])
             and all(name in goals or params[name].shape == features for name in sources)
-            and all(
-                goals[name].layout.features(goals[name].shape)[1:] == features for name in readers
-            )
+            and all(goals[n].layout.features(goals[n].shape)[1:] == features for n in readers)
         ):
             yield _Junction(readers, sources)
+
+
+def _leaves(operation: Operation) -> list[str]:
+    return [operand for operand in operation.operands if isinstance(operand, str)]
 
 
 def _readers(operation: Operation, goals: Mapping[str, Goal]) -> list[str]:
@@ -114,7 +115,8 @@ def _readers(operation: Operation, goals: Mapping[str, Goal]) -> list[str]:
 
 
 def _sources(operation: Operation, goals: Mapping[str, Goal]) -> list[str]:
-    leaves = [leaf for leaf in operation.operands if isinstance(leaf, str)]
+    """The leaves that scale each feature of this result: a norm's, a gain, or a linear layer's."""
+    leaves = _leaves(operation)
     if operation.name in ("layer_norm", "rms_norm"):  # unless its gain is worked out, as 1 + weight
         return leaves if len(leaves) == len(operation.operands) - 1 else []
     if operation.name not in ("mul", "__mul__", "__rmul__"):
@@ -127,5 +129,5 @@ def _sources(operation: Operation, goals: Mapping[str, Goal]) -> list[str]:
             and len(side.users) == 1
             and side.shapes[-1] == operation.shapes[-1]
         ):
-            return [leaf for leaf in side.operands if isinstance(leaf, str)]
+            return _leaves(side)
     return leaves[:1]

@@ -34,9 +34,8 @@ def rows_of(call: LayerCall, goal: Goal) -> Iterator[tuple[slice, Tensor]]:
     outputs, inputs = goal.layout.features(goal.shape)
     _require_layout(operation != "einsum" and weight.ndim >= 2 and goal.kernel == 1, call)
     stride = outputs if goal.layout.transposed else 1
-    _require_layout(
-        weight.shape[summed] == inputs and (inputs == 1 or weight.stride(summed) == stride), call
-    )
+    _require_layout(weight.shape[summed] == inputs, call)
+    _require_layout(inputs == 1 or weight.stride(summed) == stride, call)
     x = x.mT if first and x.ndim > 1 else x
     if "grouped_mm" in operation:
         ends = call.kwargs["offs"].tolist()
@@ -64,10 +63,8 @@ def _patches(call: LayerCall) -> Iterator[Tensor]:
     picks = picks.view(-1, size if "transpose" in call.operation else 1, *kernel)
     args, kwargs = call.geometry(groups=channels)
     for part in x.split(max(1, _MAX_PATCH_ENTRIES // (x[0].numel() * size))):
-        patches = (
-            call.func(part, picks, None, *args, **kwargs).flatten(2).unflatten(1, (groups, -1))
-        )
-        yield patches.permute(1, 0, 3, 2).flatten(1, 2)
+        patches = call.func(part, picks, None, *args, **kwargs).flatten(2)
+        yield patches.unflatten(1, (groups, -1)).permute(1, 0, 3, 2).flatten(1, 2)
 
 
 def _require_layout(understood: bool, call: LayerCall) -> None:

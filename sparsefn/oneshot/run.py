@@ -17,7 +17,7 @@ from sparsefn.base.selectors import Selector
 from sparsefn.base.sharding import require_unsharded
 from sparsefn.base.trees import Leaves, State, Tree
 from sparsefn.core.donated import require_not_donated
-from sparsefn.core.link import Links
+from sparsefn.core.link import Link, Links
 from sparsefn.core.phases import compute_view, enter_contexts, probe_hooks
 from sparsefn.core.transform import Transform
 from sparsefn.models.batches import Call
@@ -36,9 +36,9 @@ from sparsefn.oneshot.problems import (
 )
 from sparsefn.oneshot.reparametrize import changes_output, rescale_inputs
 from sparsefn.oneshot.self_generation import generated
-from sparsefn.oneshot.solve_layers import SolvedLeaf, solved_layers
+from sparsefn.oneshot.solve_layers import solved_layers
 from sparsefn.oneshot.structure import running_times
-from sparsefn.solving.problem import Goal
+from sparsefn.solving.problem import Goal, Solution
 from sparsefn.solving.solvers import Rescaling, Solver, refit
 
 _HELD_OUT = 4  # one call in so many
@@ -95,7 +95,7 @@ def oneshot(
     given = marked_like({name: leaf.detach() for name, leaf in own.items()}, own)
     buffers = {name: leaf.detach() for name, leaf in trees.tensors(buffers or {}).items()}
     folds = {k: link for k, link in tx.links.items() if link.traits.rescales and link.probes}
-    init: Callable[[Leaves], State] = functools.partial(tx.init, seed=seed, trainable=trainable)
+    init: Callable[..., State] = functools.partial(tx.init, seed=seed, trainable=trainable)
     data = None
     if model is not None and batches is not None:
         require_unsharded(given, "calibration")
@@ -112,11 +112,8 @@ def oneshot(
         leaves, state = apply_oneshot(tx.links, given, state, None)
     else:
         # A link that reaches into the module, as skip_layers does, is in force while it runs.
-        contexts = {
-            key: link
-            for key, link in tx.links.items()
-            if link.context and not link.traits.training_only
-        }
+        shipped = {key: link for key, link in tx.links.items() if not link.traits.training_only}
+        contexts = {key: link for key, link in shipped.items() if link.context}
         _, ended = apply_oneshot(contexts, given, state, data)
         # Solvers need every digit.
         with torch.autocast(data.device.type, enabled=False), enter_contexts(contexts, ended, {}):
@@ -150,50 +147,40 @@ def _calibrate(
     # The masks that the solver works under must be the ones that ship, so they are not chosen again.
     waiting = {*plan.mask_owners.values(), *plan.grid_owners.values()}
     waiting.update(*plan.followers.values())
-    held = {
-        key: plain_state[key] for key, link in links.items() if link.masks and key not in waiting
-    }
+    masked = {k: plain_state[k] for k, link in links.items() if link.masks and k not in waiting}
     # The solved model will follow the dense one, so it can be solved for that one's activation ranges.
     calibrated = {
-        key: link
-        for key, link in links.items()
-        if solver.follows_dense and key not in _on_weights(links)
+        k: link for k, link in links.items() if solver.follows_dense and _on_activations(link)
     }
-    _, state = apply_oneshot(calibrated, params, {**state, **held}, data)
-    finished = [*held, *calibrated]
-    edits = {
+    _, state = apply_oneshot(calibrated, params, {**state, **masked}, data)
+    finished = [*masked, *calibrated]
+    in_force = {
         key: link
         for key, link in calibrated.items()
         if not (link.traits.training_only or link.traits.rescales)
     }
-    calls, judged = _held_out(data.calls, plan.goals) if edits else (data.calls, ())
+    calls, held_out = _hold_out(data.calls, plan.goals) if in_force else (data.calls, ())
     more = generated(data, solver.generates, seed) if solver.generates else []
-    solved: dict[str, SolvedLeaf] = {}
+    solved: dict[str, Solution] = {}
 
     def load(name: str) -> Tensor:
         return solved[name].weight if name in solved else unsolved.get(name, data.dense(name))
 
-    for name, solution in solved_layers(
-        solver,
-        plan.goals,
-        dataclasses.replace(data, calls=[*calls, *more]),
-        data.runner(load, probe_hooks(edits, params, params, state)[0]),
-        _view_factors(links, params, state, plan),
-        partly=bool(judged),
-    ):
-        solved[name] = solution
+    solving = dataclasses.replace(data, calls=[*calls, *more])
+    runner = data.runner(load, probe_hooks(in_force, params, params, state)[0])
+    factors = _view_factors(links, params, state, plan)
+    layers = solved_layers(solver, plan.goals, solving, runner, factors, partly=bool(held_out))
+    for name, solution in layers:
+        solved[name] = solution  # where `load` finds it for the next layer
     result = apply_oneshot(links, params, state, data, solved, plan, finished)
-    if not judged:
+    if not held_out:
         return result
     nearest = apply_oneshot(links, params, state, data, finished=finished)
-    return min(result, nearest, key=lambda one: Observer(data, links, *one).distance(judged))
+    return min(result, nearest, key=lambda one: Observer(data, links, *one).distance(held_out))
 
 
-def _on_weights(links: Links) -> Links:
-    """The links that may prune or round weights, without those that work on activations."""
-    return {
-        key: link for key, link in links.items() if link.masks or link.problem or not link.probes
-    }
+def _on_activations(link: Link) -> bool:
+    return link.probes is not None and not (link.masks or link.problem)
 
 
 def _plan(
@@ -210,7 +197,7 @@ def _plan(
         The plan for the layers that can be solved, all other leaves as they will ship, and the state
         of that run. If `strict`, it raises unless `solver` can do all its work.
     """
-    on_weights = _on_weights(links)
+    on_weights = {key: link for key, link in links.items() if not _on_activations(link)}
     pruned, state = apply_oneshot(on_weights, params, state, data)
     undeclared = any(link.masks and not link.problem for link in links.values())
     layers = _known_layers(data) if undeclared else {}
@@ -232,17 +219,16 @@ def _known_layers(data: Calibration) -> dict[str, Layout]:
     return dict(weights(data.model, include=lambda name, leaf: name in names)) if names else {}
 
 
-def _held_out(
+def _hold_out(
     calls: Sequence[Call], goals: dict[str, Goal]
 ) -> tuple[Sequence[Call], Sequence[Call]]:
     """The calls to solve on, and those on which to choose between solved and nearest weights.
 
     Eight bits lose so little that refitting to clipped inputs can cost more than it wins.
     """
-    if any(
-        g.pattern or g.held is not None or not g.format or g.format.bits < 8 for g in goals.values()
-    ):
-        return calls, ()
+    for goal in goals.values():
+        if goal.pattern or goal.held is not None or not goal.format or goal.format.bits < 8:
+            return calls, ()
     ordered = ordered_by_content(calls)
     kept = [call for at, call in enumerate(ordered, 1) if at % _HELD_OUT]
     return kept, ordered[_HELD_OUT - 1 :: _HELD_OUT] or ordered

@@ -25,17 +25,15 @@ def generated(data: Calibration, multiple: int, seed: int) -> list[Call]:
     There are none unless the model is a causal language model of transformers.
     """
     model = data.model
-    texts = [args[0] if args else kwargs.get("input_ids") for args, kwargs in data.calls]
-    if not huggingface.is_causal_language_model(model) or not all(
-        isinstance(text, Tensor) for text in texts
-    ):
+    firsts = [args[0] if args else kwargs.get("input_ids") for args, kwargs in data.calls]
+    texts = [text for text in firsts if isinstance(text, Tensor)]
+    if not huggingface.is_causal_language_model(model) or len(texts) < len(firsts):
         return []
-    tokens = torch.cat([text.flatten() for text in texts if text is not None]).to(data.device)
-    length = min(_LENGTH, max(text.shape[-1] for text in texts if text is not None))
+    tokens = torch.cat([text.flatten() for text in texts]).to(data.device)
+    length = min(_LENGTH, max(text.shape[-1] for text in texts))
     prompt, generator = max(1, length * _PROMPT // _LENGTH), torch.Generator().manual_seed(seed)
-    starts = torch.randint(
-        len(tokens) - prompt + 1, (-(-multiple * len(tokens) // length),), generator=generator
-    )
+    count = -(-multiple * len(tokens) // length)
+    starts = torch.randint(len(tokens) - prompt + 1, (count,), generator=generator)
 
     @functools.cache
     def load(name: str) -> Tensor:
@@ -44,11 +42,9 @@ def generated(data: Calibration, multiple: int, seed: int) -> list[Call]:
         return leaf.bfloat16() if halved else leaf
 
     parameters = dict(model.named_parameters())
-    groups = tokens.unfold(0, prompt, 1)[starts].split(_WRITTEN_TOGETHER)
+    groups = progress(tokens.unfold(0, prompt, 1)[starts].split(_WRITTEN_TOGETHER), "Writing text")
     runner = data.runner(load)
-    written = [
-        _continued(runner, group, length, generator) for group in progress(groups, "Writing text")
-    ]
+    written = [_continued(runner, prompts, length, generator) for prompts in groups]
     return [((), {"input_ids": rows}) for rows in torch.cat(written).split(_ROWS_IN_A_CALL)]
 
 

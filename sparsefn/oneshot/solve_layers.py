@@ -1,33 +1,23 @@
-"""Running a solver on each layer in turn."""
+"""Running a solver on each layer in turn. Solutions come back shaped like their leaves."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 from torch import Tensor
 
 from sparsefn.base.dtypes import downcast, upcast
 from sparsefn.base.progress import progress
 from sparsefn.base.trees import Leaves, map_tensors
-from sparsefn.formats.format import Grid
 from sparsefn.models.runner import Runner
 from sparsefn.models.site_selection import require_seen
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.layerwise import layer_statistics
 from sparsefn.quantization.weights import require_finite
 from sparsefn.solving.checking import checked_solution
-from sparsefn.solving.problem import Goal, Solution
+from sparsefn.solving.problem import Goal, Solution, Statistics
 from sparsefn.solving.solvers import Solver
-
-
-class SolvedLeaf(NamedTuple):
-    """A `Solution` in the shape, dtype and device of its leaf."""
-
-    weight: Tensor
-    mask: Tensor | None
-    grid: Grid | None
 
 
 def solved_layers(
@@ -38,7 +28,7 @@ def solved_layers(
     factors: Leaves,
     done: Collection[str] = (),
     partly: bool = False,
-) -> Iterator[tuple[str, SolvedLeaf]]:
+) -> Iterator[tuple[str, Solution]]:
     """Solves each layer in running order, and yields its name and its solution.
 
     Args:
@@ -47,51 +37,23 @@ def solved_layers(
         done: the layers that are solved already.
         partly: `data` is only a part of the batches, so a layer that never runs is no error.
     """
-    assert solver.solve is not None
     # Beside the error of pruning or of four bits, that of bfloat16 is nothing.
     coarse = all(
         goal.sparsity >= 0.25 or (goal.format and goal.format.bits <= 4) for goal in goals.values()
     )
     compressed = replace(compressed, rough=coarse and solver.evens_rows)
-    layers = layer_statistics(
-        data,
-        goals,
-        compressed,
-        done=done,
-        follows_dense=solver.follows_dense,
-        evens_rows=solver.evens_rows,
-    )
+    options = {"follows_dense": solver.follows_dense, "evens_rows": solver.evens_rows}
+    layers = layer_statistics(data, goals, compressed, done=done, **options)
     unseen = {name: None for name in goals if name not in done}
     for goal, weight, statistics in progress(layers, "Solving layers", len(goals) - len(done)):
         del unseen[goal.name]
-        require_finite(goal.name, weight)
-        if goal.held is not None:
-            goal = replace(goal, held=goal.held.to(weight.device))
-        factor = (
-            goal.matrices(upcast(factors[goal.name]).to(weight)) if goal.name in factors else None
-        )
-        if factor is not None:
-            weight = weight * factor
-            statistics = statistics._replace(
-                drift=None if statistics.drift is None else statistics.drift * factor
-            )
-        mask = None
-        if goal.pattern and not solver.chooses_masks:  # no link was run to choose it
-            mask = goal.select(weight)
-            goal = replace(goal, pattern=None, held=goal.leaf(mask))
-        solution = checked_solution(
-            solver.name, solver.solve(weight, statistics, goal), weight, goal
-        )
-        if mask is not None:
-            solution = solution._replace(mask=mask)
-        if factor is not None:
-            solution = solution._replace(weight=solution.weight / factor.where(factor != 0, 1.0))
+        solution = _solved(solver, weight, statistics, goal, factors.get(goal.name))
         yield goal.name, _as_leaf(solution, goal, data.dense(goal.name))
     fix = "Calibrate on batches that reach them, pass solver=sf.solvers.nearest()"
     require_seen([] if partly else list(unseen), goals, fix)
 
 
-def solved_alone(leaf: Tensor, goal: Goal) -> SolvedLeaf:
+def solved_alone(leaf: Tensor, goal: Goal) -> Solution:
     """Meets `goal` with no data: prunes by magnitude, and rounds to the nearest level."""
     require_finite(goal.name, leaf)
     goal = replace(goal, pieces=goal.layout.stack)
@@ -99,11 +61,32 @@ def solved_alone(leaf: Tensor, goal: Goal) -> SolvedLeaf:
     return _as_leaf(goal.nearest(weight, goal.select(weight) if goal.pattern else None), goal, leaf)
 
 
-def _as_leaf(solution: Solution, goal: Goal, dense: Tensor) -> SolvedLeaf:
+def _solved(
+    solver: Solver, weight: Tensor, statistics: Statistics, goal: Goal, factor: Tensor | None
+) -> Solution:
+    """The checked solution for `weight * factor`, divided by `factor` again."""
+    assert solver.solve is not None
+    require_finite(goal.name, weight)
+    if goal.held is not None:
+        goal = replace(goal, held=goal.held.to(weight.device))
+    if factor is not None:
+        factor = goal.matrices(upcast(factor).to(weight))
+        weight = weight * factor
+        if statistics.drift is not None:
+            statistics = statistics._replace(drift=statistics.drift * factor)
+    mask = None
+    if goal.pattern and not solver.chooses_masks:  # no link was run to choose it
+        mask = goal.select(weight)
+        goal = replace(goal, pattern=None, held=goal.leaf(mask))
+    solution = checked_solution(solver.name, solver.solve(weight, statistics, goal), weight, goal)
+    if factor is not None:
+        solution = solution._replace(weight=solution.weight / factor.where(factor != 0, 1.0))
+    return solution if mask is None else solution._replace(mask=mask)
+
+
+def _as_leaf(solution: Solution, goal: Goal, dense: Tensor) -> Solution:
     weight, mask, grid = solution
     leaf = downcast(goal.leaf(weight), dense.dtype) + 0.0  # which turns -0.0 into 0.0
-    solved: SolvedLeaf = map_tensors(
-        lambda part: part.to(dense.device),
-        SolvedLeaf(leaf, None if mask is None else goal.leaf(mask), grid),
-    )
-    return solved
+    solution = Solution(leaf, None if mask is None else goal.leaf(mask), grid)
+    moved: Solution = map_tensors(lambda part: part.to(dense.device), solution)
+    return moved

@@ -23,6 +23,10 @@ class Units(NamedTuple):
     size: int
     shape: tuple[int, ...]
 
+    @property
+    def weights(self) -> int:
+        return self.number * self.size
+
 
 class Pool(NamedTuple):
     """Leaves whose units are ranked against each other.
@@ -117,18 +121,18 @@ def erk(power: float = 1.0) -> Budget:
     require_within("power", power, 0)
 
     def pools(units: dict[str, Units], sparsity: Number) -> list[Pool]:
-        weights = {name: leaf.number * leaf.size for name, leaf in units.items()}
         ratios = {name: (sum(u.shape) / math.prod(u.shape)) ** power for name, u in units.items()}
         order = sorted(units, key=lambda name: -ratios[name])
-        total, grain = sum(weights.values()), min(leaf.size for leaf in units.values())
-        kept = total - (as_float64(sparsity) * (total // grain)).round() * grain
+        total, lost = _count_weights(units, sparsity)
+        kept = total - lost
 
         # The densest leaves fill up first. Of the factors that suppose each number of them full,
         # the largest is the true one.
-        factors, full, open_ = [], 0, 0.0
+        factors, in_full_leaves, demand = [], total, 0.0
         for name in reversed(order):
-            full, open_ = full + weights[name], open_ + ratios[name] * weights[name]
-            factors.append((kept - (total - full)) / open_)
+            in_full_leaves -= units[name].weights
+            demand += ratios[name] * units[name].weights
+            factors.append((kept - in_full_leaves) / demand)
         factor = torch.stack(factors).amax(0)
 
         return _exactly(units, {name: 1 - (factor * ratios[name]).clamp(max=1) for name in order})
@@ -160,14 +164,20 @@ def owl(outliers: Mapping[str, float], spread: float = 0.05) -> Budget:
                 f"owl has no outliers for {format_names(missing)}. Give sf.analysis.outliers this selector."
             )
         ranks = {name: (outliers[name] - low) / (high - low or 1) for name in units}
-        weights = {name: leaf.number * leaf.size for name, leaf in units.items()}
-        total, grain = sum(weights.values()), min(leaf.size for leaf in units.values())
-        mean = sum(ranks[name] * weights[name] for name in units) / total
-        level = (as_float64(sparsity) * (total // grain)).round() * grain / total
+        total, lost = _count_weights(units, sparsity)
+        mean = sum(ranks[name] * leaf.weights for name, leaf in units.items()) / total
+        level = lost / total
         width = level.minimum((1 - level) / 2).clamp(max=2 * spread)
         return _exactly(units, {name: level - width * (ranks[name] - mean) for name in units})
 
     return Budget(pools, f"owl {spread} {sorted(outliers.items())}")
+
+
+def _count_weights(units: dict[str, Units], sparsity: Number) -> tuple[int, Tensor]:
+    """The number of weights, and how many to remove, as a multiple of the smallest unit."""
+    total = sum(leaf.weights for leaf in units.values())
+    smallest = min(leaf.size for leaf in units.values())
+    return total, (as_float64(sparsity) * (total // smallest)).round() * smallest
 
 
 def _exactly(units: dict[str, Units], shares: dict[str, Tensor]) -> list[Pool]:

@@ -91,6 +91,8 @@ class Coupled:
         """One score for each unit, over all of its slices."""
         rank = rank or (self.pattern.rank if self.pattern.cut else "l2")
         summed = rank in ("l2", "mean")
+        reduction = "sum" if summed else f"a{rank}"
+        reduce = getattr(torch, reduction)
         parts, index = [], []
         for cut in self._masked:
             rows = upcast(cut.rows(scores[cut.leaf]))
@@ -98,17 +100,12 @@ class Coupled:
                 rows = rows * (rows if absolute else rows.abs())
             elif absolute:
                 rows = rows.abs()
-            reduce = getattr(torch, "sum" if summed else f"a{rank}")
             parts.append(reduce(reduce(rows, 0) if len(rows) > 1 else rows[0], 1))
             index.append(cut.units + 1)
         values = torch.cat(parts)
-        pooled = values.new_zeros(self.number + 1).scatter_reduce(
-            0,
-            torch.cat(index).to(values.device),
-            values,
-            "sum" if summed else f"a{rank}",
-            include_self=False,
-        )[1:]
+        units = torch.cat(index).to(values.device)
+        blank = values.new_zeros(self.number + 1)  # the first entry takes other groups' slices
+        pooled = blank.scatter_reduce(0, units, values, reduction, include_self=False)[1:]
         pooled = pooled / self._sizes.to(values.device) if summed else pooled
         return pooled.abs().sqrt().copysign(pooled) if rank == "l2" else pooled
 

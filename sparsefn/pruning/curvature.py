@@ -23,9 +23,9 @@ def block_outer(grad: Tensor, block: int) -> Tensor:
 
 def block_saliency(weight: Tensor, fisher: Tensor, damping: Number) -> Tensor:
     rows = _in_blocks(weight, fisher.shape[-1])
-    unit = _mean_square(fisher.diagonal(0, 1, 2).sum() / weight.numel())
+    unit = _block_mean_square(fisher, weight)
     # With F = L L^T, the diagonal of its inverse is the column sums of inverse(L) squared.
-    factor = torch.linalg.cholesky_ex(_among(rows != 0, fisher / unit, damping)).L
+    factor = torch.linalg.cholesky_ex(_damped(rows != 0, fisher / unit, damping)).L
     eye = torch.eye(fisher.shape[-1], dtype=fisher.dtype, device=fisher.device)
     diagonal = torch.linalg.solve_triangular(factor, eye, upper=False).square().sum(1)
     return _as_leaf(rows.square() * unit / (2 * diagonal), weight)
@@ -34,15 +34,15 @@ def block_saliency(weight: Tensor, fisher: Tensor, damping: Number) -> Tensor:
 def block_correction(weight: Tensor, mask: Tensor, fisher: Tensor, damping: Number) -> Tensor:
     rows = _in_blocks(weight, fisher.shape[-1])
     removed = _in_blocks(torch.where(mask, 0, weight), fisher.shape[-1])
-    fisher = fisher / _mean_square(fisher.diagonal(0, 1, 2).sum() / weight.numel())
+    fisher = fisher / _block_mean_square(fisher, weight)
     free = rows != removed
     pull = (fisher * removed[:, None, :]).sum(2, keepdim=True) * free[:, :, None]
-    return _as_leaf(torch.linalg.solve_ex(_among(free, fisher, damping), pull).result, weight)
+    return _as_leaf(torch.linalg.solve_ex(_damped(free, fisher, damping), pull).result, weight)
 
 
 def window_saliency(weight: Tensor, window: Tensor, damping: Number) -> Tensor:
     """With `F = G^T G / m + d I`, Woodbury's identity needs only an `m` by `m` solve."""
-    flat, ridge = upcast(weight).flatten(), damping * _mean_square(window.square().mean())
+    flat, ridge = upcast(weight).flatten(), damping * _window_mean_square(window)
     free = window * (flat != 0)
     explained = (free * (_small_inverse(free, ridge) @ free)).sum(0)
     remaining = (1 - explained).clamp(min=torch.finfo(flat.dtype).eps)
@@ -52,7 +52,7 @@ def window_saliency(weight: Tensor, window: Tensor, damping: Number) -> Tensor:
 def window_correction(weight: Tensor, mask: Tensor, window: Tensor, damping: Number) -> Tensor:
     flat, kept = upcast(weight).flatten(), mask.flatten()
     free = window * (kept & (flat != 0))
-    inverse = _small_inverse(free, damping * _mean_square(window.square().mean()))
+    inverse = _small_inverse(free, damping * _window_mean_square(window))
     return (inverse @ (window @ torch.where(kept, 0, flat)) @ free).view(weight.shape)
 
 
@@ -62,7 +62,7 @@ def _small_inverse(window: Tensor, ridge: Tensor) -> Tensor:
     return torch.linalg.inv_ex(gram).inverse.to(window.dtype)  # type: ignore[no-any-return]
 
 
-def _among(free: Tensor, fisher: Tensor, damping: Number) -> Tensor:
+def _damped(free: Tensor, fisher: Tensor, damping: Number) -> Tensor:
     """The damped blocks, with the rows and columns of fixed weights cut loose."""
     eye = torch.eye(fisher.shape[-1], dtype=fisher.dtype, device=fisher.device)
     flags = free.to(fisher.dtype)
@@ -71,9 +71,13 @@ def _among(free: Tensor, fisher: Tensor, damping: Number) -> Tensor:
     return fisher * flags[:, :, None] * flags[:, None, :] + (damping + rounding) * eye
 
 
-def _mean_square(value: Tensor) -> Tensor:
-    """With no gradient yet, any positive unit makes the score `w^2`."""
-    return value.clamp(min=1e-30)
+def _block_mean_square(fisher: Tensor, weight: Tensor) -> Tensor:
+    """The leaf's mean `g^2`. With no gradient yet, any positive unit makes the score `w^2`."""
+    return (fisher.diagonal(0, 1, 2).sum() / weight.numel()).clamp(min=1e-30)
+
+
+def _window_mean_square(window: Tensor) -> Tensor:
+    return window.square().mean().clamp(min=1e-30)
 
 
 def _in_blocks(leaf: Tensor, block: int) -> Tensor:

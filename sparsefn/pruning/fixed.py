@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
@@ -50,9 +51,7 @@ def keep_zeros(
         kept = ~(weight.abs() <= threshold)  # NaN is kept, and stays in sight
         return kept | (sum_over_shards(torch.sum, [kept]) == 0)
 
-    fixed = _fixed(
-        "keep_zeros", lambda params, earlier: select_weights(where, params, earlier), mask_of
-    )
+    fixed = _fixed("keep_zeros", functools.partial(select_weights, where), mask_of)
     # Nothing is lost, so a solver has nothing to refit.
     link = replace(fixed, problem=lambda params, state: {})
     if (start, end) != (0, None):
@@ -63,28 +62,25 @@ def keep_zeros(
 def _timed(
     fixed: Link, mask_of: Callable[[str, Tensor], Tensor], start: int, end: int | None
 ) -> Link:
+    """`fixed`, with its masks found at `start` and lifted at `end`."""
+
     def masks_at(step: Tensor, params: Leaves, names: Collection[str]) -> Leaves:
         return {name: mask_of(name, params[name]) | ~in_range(step, start, end) for name in names}
 
     def init(params: Leaves, step: int) -> State:
-        return {
-            "step": counter(step),
-            "mask": masks_at(counter(step), params, fixed.init(params)["mask"]),
-        }
+        names = fixed.init(params)["mask"]
+        return {"step": counter(step), "mask": masks_at(counter(step), params, names)}
 
     def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
         step, masks = state["step"], state["mask"]
         due = (step == start) | (step == (-1 if end is None else end))
-        return updates, {
-            "step": step + 1,
-            "mask": compute_if(due, lambda: masks_at(step, params, masks), masks),
-        }
+        fresh = compute_if(due, lambda: masks_at(step, params, masks), masks)
+        return updates, {"step": step + 1, "mask": fresh}
 
     def check(params: Leaves, state: State) -> str | None:
         assert fixed.check is not None
-        return describe_mismatch(state, dict.fromkeys(["step", "mask"])) or fixed.check(
-            params, {"mask": state["mask"]}
-        )
+        problem = describe_mismatch(state, dict.fromkeys(["step", "mask"]))
+        return problem or fixed.check(params, {"mask": state["mask"]})
 
     def oneshot(params: Leaves, state: State) -> State:
         return {**state, "mask": masks_at(counter(start), params, state["mask"])}

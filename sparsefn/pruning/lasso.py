@@ -45,20 +45,17 @@ def group_lasso(
 
     def tilings(params: Leaves, state: State | None) -> dict[str, patterns.Tiling]:
         layouts = select_weights(where, params, state and state["leaves"])
-        return {
-            name: pattern.on(name, params[name].shape, layout) for name, layout in layouts.items()
-        }
+        return {n: pattern.on(n, params[n].shape, layout) for n, layout in layouts.items()}
 
     def init(params: Leaves, step: int) -> State:
         return {"step": counter(step), "leaves": {name: {} for name in tilings(params, None)}}
 
     def penalty(params: Leaves, state: State) -> Tensor:
-        norms = [
-            torch.linalg.vector_norm(
-                tiling.tiles(upcast(gather_full(params[name])))[..., None], dim=(*tiling.within, -1)
-            ).sum()
-            for name, tiling in tilings(params, state).items()
-        ]
+        norms = []
+        for name, tiling in tilings(params, state).items():
+            # The added axis gives a unit of one weight something to take its norm over.
+            tiles = tiling.tiles(upcast(gather_full(params[name])))[..., None]
+            norms.append(torch.linalg.vector_norm(tiles, dim=(*tiling.within, -1)).sum())
         return value_at(strength, state["step"]) * torch.stack(norms).sum()
 
     return Transform(

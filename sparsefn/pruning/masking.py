@@ -17,12 +17,12 @@ from sparsefn.base.selectors import Selector, partition
 from sparsefn.base.sharding import is_sharded, require_unsharded
 from sparsefn.base.trees import Leaves
 from sparsefn.base.validation import format_names
-from sparsefn.pruning.budgets import Budget
+from sparsefn.pruning.budgets import Budget, Units
 from sparsefn.pruning.channels import Coupled
 from sparsefn.pruning.groups import Group, Together, grouped
 from sparsefn.pruning.patterns import Pattern, Tiling, block
 from sparsefn.pruning.selection import keep_highest, keep_n_of_m
-from sparsefn.pruning.sharded import Sharded, keep_highest_of
+from sparsefn.pruning.sharded import Sharded, keep_highest_across_ranks
 from sparsefn.pruning.timeline import Sparsity
 from sparsefn.torch_compat.tracing import is_traced
 
@@ -48,6 +48,10 @@ class Quota(NamedTuple):
     target: Sparsity
     keep: tuple[int, int] | None
 
+    @property
+    def units(self) -> dict[str, Units]:
+        return {name: group.units for name, group in self.groups.items()}
+
 
 @dataclass(frozen=True)
 class MaskRule:
@@ -67,13 +71,11 @@ class MaskRule:
 
     def quotas(self, weights: Leaves, layouts: dict[str, Layout]) -> list[Quota]:
         """Splits the leaves by their sparsity and N:M pattern. Raises if any setting does not fit."""
-        groups: Mapping[str, Any] = self.coupled or grouped(
-            self.tilings(weights, layouts), weights, self.together
-        )
+        groups: Mapping[str, Any] | None = self.coupled
+        groups = groups or grouped(self.tilings(weights, layouts), weights, self.together)
+        named = {name: weights[name] for name in self.coupled or weights}
         quotas = []
-        for leaves, target in partition(
-            self.sparsity, {n: weights[n] for n in self.coupled or weights}
-        ):
+        for leaves, target in partition(self.sparsity, named):
             by_keep: dict[tuple[int, int] | None, dict[str, Group]] = {}
             for name, group in groups.items():
                 if not self.coupled and len({member in leaves for member in group.members}) > 1:
@@ -89,9 +91,7 @@ class MaskRule:
                 for keep, some in by_keep.items()
             ]
         for quota in quotas:
-            self.budget.pools(
-                {name: group.units for name, group in quota.groups.items()}, quota.target.final
-            )
+            self.budget.pools(quota.units, quota.target.final)  # it raises if that is out of reach
         return quotas
 
     def masks(
@@ -105,29 +105,23 @@ class MaskRule:
         """Masks at their final sparsities, or at the current ones that `level_of(target)` gives."""
         masks: Leaves = {}
         sharded = any(map(is_sharded, weights.values()))
-        for groups, target, keep in self.quotas(weights, layouts):
+        for quota in self.quotas(weights, layouts):
+            groups: dict[str, Any] = quota.groups
             if sharded:
-                groups = cast(
-                    "Any", {name: Sharded(group, weights) for name, group in groups.items()}
-                )
-            final = as_float64(target.final)
-            level = final if level_of is None else level_of(target)
-            units = {name: group.units for name, group in groups.items()}
-            for limits, share in self.budget.pools(units, level):
+                groups = {name: Sharded(group, weights) for name, group in groups.items()}
+            final = as_float64(quota.target.final)
+            level = final if level_of is None else level_of(quota.target)
+            for limits, share in self.budget.pools(quota.units, level):
                 pool = {name: groups[name] for name in limits}
                 sparsity, absolute = as_float64(share), ranking.absolute
-                if keep:  # every leaf ends at the pattern's own sparsity, whatever the budget
+                if quota.keep:  # every leaf ends at the pattern's own sparsity, whatever the budget
                     sparsity = torch.where(level < final, sparsity.minimum(final), final)
-                scores = {
-                    name: _unit_scores(group, ranking, weights) for name, group in pool.items()
-                }
+                scores = {n: _unit_scores(group, ranking, weights) for n, group in pool.items()}
                 if turnover:
                     scores = _turned_over(pool, scores, absolute, sparsity, turnover)
                     absolute = turnover.ranking.absolute
-                if keep and level_of is None:
-                    kept = {
-                        name: _n_of_m(name, pool[name], scores[name], absolute) for name in pool
-                    }
+                if quota.keep and level_of is None:
+                    kept = {n: _n_of_m(n, group, scores[n], absolute) for n, group in pool.items()}
                 else:
                     kept = _selected(pool, scores, absolute, sparsity, limits)
                 for name, group in pool.items():
@@ -137,7 +131,7 @@ class MaskRule:
                         ranked = scores[name].abs() if absolute else scores[name]
                         kept[name] = _by_function(name, group.first, ranked, own)
                     spread = group.spread(kept[name])
-                    masks.update({n: masks[n] & m if n in masks else m for n, m in spread.items()})
+                    masks |= {n: masks[n] & m if n in masks else m for n, m in spread.items()}
         return {
             n: masks[n] if sharded else masks[n].expand(w.shape).contiguous()
             for n, w in weights.items()
@@ -193,17 +187,15 @@ def _unit_scores(group: Group, ranking: Ranking, weights: Leaves | None = None) 
 def _selected(
     pool: dict[str, Group], scores: Leaves, absolute: bool, sparsity: Tensor, limits: dict[str, int]
 ) -> Leaves:
+    """For each group of a pool, which of its units stay."""
     entries, orders = {}, {}
     for name, group in pool.items():
         entries[name], pattern = scores[name], group.first.pattern
         if pattern.keep:
             stays = _n_of_m(name, group, scores[name], absolute)
-            ranked = (
-                _by_run(group, scores[name], stays, absolute)
-                if pattern.by_run and len(stays)
-                else scores[name]
-            )
-            entries[name] = torch.where(stays, math.inf, ranked)
+            if pattern.by_run and len(stays):
+                entries[name] = _by_run(group, scores[name], stays, absolute)
+            entries[name] = torch.where(stays, math.inf, entries[name])
         if pattern.multiple > 1:  # neighbours in rank stay or go as a bundle
             ranked, orders[name] = scores[name].sort(stable=True)
             entries[name] = ranked.view(-1, pattern.multiple).mean(1)
@@ -226,7 +218,7 @@ def _highest(
     limits: list[int] | None,
 ) -> Leaves:
     if isinstance(next(iter(pool.values())), Sharded):
-        return keep_highest_of(pool, scores, sparsity, absolute, sizes, limits)
+        return keep_highest_across_ranks(pool, scores, sparsity, absolute, sizes, limits)
     return keep_highest(scores, sparsity, absolute=absolute, sizes=sizes, limits=limits)
 
 
@@ -241,14 +233,10 @@ def _turned_over(
     pool: dict[str, Group], scores: Leaves, absolute: bool, sparsity: Tensor, turnover: Turnover
 ) -> Leaves:
     """Scores under which the best units stay, and the rest compete by the rule for regrowth."""
-    allowed = {
-        name: torch.where(
-            _n_of_m(name, group, scores[name], absolute), scores[name], _lowest(absolute)
-        )
-        if group.first.pattern.keep
-        else scores[name]
-        for name, group in pool.items()
-    }
+    allowed, lowest = dict(scores), 0.0 if absolute else -math.inf
+    for name, group in pool.items():
+        if group.first.pattern.keep:
+            allowed[name] = scores[name].where(_n_of_m(name, group, scores[name], absolute), lowest)
     sizes = [group.weights // group.number for group in pool.values()]
     deeper = sparsity + turnover.share * (1 - sparsity)
     safe = _highest(pool, allowed, deeper, absolute, sizes, None)
@@ -256,10 +244,6 @@ def _turned_over(
         n: torch.where(safe[n], math.inf, _unit_scores(g, turnover.ranking))
         for n, g in pool.items()
     }
-
-
-def _lowest(absolute: bool) -> float:
-    return 0.0 if absolute else -math.inf
 
 
 def _n_of_m(name: str, group: Group, scores: Tensor, absolute: bool) -> Tensor:
@@ -270,6 +254,5 @@ def _n_of_m(name: str, group: Group, scores: Tensor, absolute: bool) -> Tensor:
     first = group.first
     n, m = first.pattern.keep or (1, 1)
     _, _, columns, kernel = first.layout.axes(first.shape)
-    return keep_n_of_m(
-        name, scores, n, m, columns * kernel if first.layout.transposed else kernel, absolute
-    )
+    stride = columns * kernel if first.layout.transposed else kernel
+    return keep_n_of_m(name, scores, n, m, stride, absolute)

@@ -75,10 +75,8 @@ def acdc(
 
     >>> tx = sf.chain(sf.sgd(0.1), sf.acdc("*", 0.9, end=900, every=100))
     """
-    options = {"start": min(start + every, end), "name": "acdc", **options}
-    return prune(
-        where, sparsity, end=end, every=every, **{"initial": None, "phased": True, **options}
-    )
+    options = {"initial": None, "phased": True, "name": "acdc", **options}
+    return prune(where, sparsity, start=min(start + every, end), end=end, every=every, **options)
 
 
 def straight_through(

@@ -140,12 +140,9 @@ class Tiling:
     def spread(self, units: Tensor) -> Tensor:
         """Each unit's value at each of its weights."""
         tiles = units.reshape(self.grid).expand(self.tiled)
-        whole = (
-            self.layout.untile(tiles, self.shape)
-            if self.pattern.padded
-            else tiles.reshape(self.shape)
-        )
-        return whole.contiguous()
+        if self.pattern.padded:
+            tiles = self.layout.untile(tiles, self.shape)
+        return tiles.reshape(self.shape).contiguous()
 
 
 def unstructured() -> Pattern:

@@ -65,14 +65,13 @@ class Pruner:
         self.rule.quotas(weights, layouts)
         if self.scores["score"].correct:
             require_unsharded(weights, f"the score {self.scores['score'].name}")
+        device = next(iter(weights.values())).device
         state = {
             "step": counter(step),
             "seed": counter(seed),
             "tick": counter(NEVER),
             "goal": self._fingerprint(),
-            "churn": torch.zeros(
-                (), dtype=torch.float32, device=next(iter(weights.values())).device
-            ),
+            "churn": torch.zeros((), dtype=torch.float32, device=device),
             "mask": {
                 n: torch.ones_like(w, dtype=torch.bool, memory_format=torch.contiguous_format)
                 for n, w in weights.items()
@@ -108,12 +107,9 @@ class Pruner:
         weights = {name: weight.detach() for name, weight in weights.items()}
         decay = value_at(self.decay, state["step"])
         if self.behind == "trained":  # the mask is the top of the dense weights that it will cover
-            weights = {
-                name: hidden.trained(
-                    state["hidden"][name], weight, updates.get(name, 0.0), decay
-                ).detach()
-                for name, weight in weights.items()
-            }
+            for name, weight in weights.items():
+                dense = hidden.trained(state["hidden"][name], weight, updates.get(name, 0.0), decay)
+                weights[name] = dense.detach()
         grads = self._gradients(grads, weights)
         done = state["step"] + 1
         # Comparing with what the mask has reached, not with the clock, also serves a run that
@@ -131,22 +127,17 @@ class Pruner:
         fresh = compute_if(tick > reached, refresh, unchanged)
         after.update(mask=fresh["mask"], churn=fresh["churn"])
 
+        changes = fresh.get("change", {})
         updates = {
-            **updates,
-            **{n: updates[n] + c for n, c in fresh.get("change", {}).items() if n in updates},
+            n: update + changes[n] if n in changes else update for n, update in updates.items()
         }
         if self.behind != "zero":
             after["hidden"] = {}
             for name, kept in state["hidden"].items():
                 update = updates[name] if name in updates else torch.zeros_like(kept)
+                old, new = state["mask"][name], after["mask"][name]
                 updates[name], after["hidden"][name] = hidden.step(
-                    self.behind,
-                    kept,
-                    params[name],
-                    update,
-                    state["mask"][name],
-                    after["mask"][name],
-                    decay,
+                    self.behind, kept, params[name], update, old, new, decay
                 )
         return updates, after
 
@@ -157,8 +148,8 @@ class Pruner:
             no_layers = {cut.leaf for cut in cuts if cut.role == "follows"}  # biases and norms
             return {n: MaskTarget(layout=layouts[n]) for n in weights if n not in no_layers}
         targets = {}
-        for groups, target, keep in self.rule.quotas(weights, layouts):
-            units = {name: group.units for name, group in groups.items()}
+        for quota in self.rule.quotas(weights, layouts):
+            (groups, target, keep), units = quota, quota.units
             for pool, share in self.rule.budget.pools(units, target.final):
                 for name, limit in pool.items():
                     capped = min(float(share), limit / units[name].number)
@@ -194,9 +185,8 @@ class Pruner:
             )
         if not partial and state["tick"] < self.timeline.end:
             done, end = int(state["step"]), self.timeline.end
-            lack = (
-                f"{done} of {end} updates are done" if done < end else "no update has chosen a mask"
-            )
+            count = f"{done} of {end} updates are done"
+            lack = count if done < end else "no update has chosen a mask"
             raise ValueError(
                 f"pruning of {format_names(state['mask'])} has not finished: {lack}. Train on, call "
                 "sf.oneshot, or pass partial=True to ship it as it is."
@@ -206,15 +196,14 @@ class Pruner:
     def metrics(self, state: State) -> dict[str, Number]:
         # Masks are shaped like their leaves, so they can stand in for them.
         stand_ins = {n: torch.zeros(()).expand(mask.shape) for n, mask in state["mask"].items()}
-        parts = partition(
-            self.rule.sparsity, {n: stand_ins[n] for n in self.rule.coupled or stand_ins}
-        )
+        named = {name: stand_ins[name] for name in self.rule.coupled or stand_ins}
+        parts = partition(self.rule.sparsity, named)
         sizes = [sum(leaf.numel() for leaf in leaves.values()) for leaves, _ in parts]
         levels = [self.timeline.level(state["tick"], Sparsity.of(target)) for _, target in parts]
+        pruned = sum(size * level for size, level in zip(sizes, levels, strict=True))
         return {
             "step": state["step"],
-            "target_sparsity": sum(n * level for n, level in zip(sizes, levels, strict=True))
-            / sum(sizes),
+            "target_sparsity": pruned / sum(sizes),
             "sparsity": pruned_share(state["mask"]),
             "churn": state["churn"],
         }
@@ -224,9 +213,8 @@ class Pruner:
         if is_traced() or self.moves_weights or self.needs_gradients:
             return False
         due = int(state["step"]) + 1 >= self.timeline.next_tick(int(state["tick"]))
-        return (
-            not due and state["goal"].tolist() == array("f", map(float, self.fingerprint)).tolist()
-        )
+        fingerprint = array("f", map(float, self.fingerprint))  # float32, as in the state
+        return not due and state["goal"].tolist() == fingerprint.tolist()
 
     def _selected(self, params: Leaves, state: State | None) -> tuple[Leaves, dict[str, Layout]]:
         layouts = select_weights(self.where, params, None if state is None else state["mask"])
@@ -260,6 +248,7 @@ class Pruner:
         """The scores' own states, one step on."""
         after: State = {}
         for key, score in self._stateful().items():
+            assert score.update is not None
             after[key] = {}
             pools = "pool" in score.update_extras
             tilings = self.rule.tilings(weights, layouts) if pools else {}
@@ -267,10 +256,8 @@ class Pruner:
                 extras: dict[str, Any] = {"name": name} if "name" in score.update_extras else {}
                 if pools:
                     extras["pool"] = functools.partial(_unit_means, tilings[name])
-                if score.update is not None:
-                    after[key][name] = score.update(
-                        state[key][name], upcast(weight), grads[name], **extras
-                    )
+                old = state[key][name]
+                after[key][name] = score.update(old, upcast(weight), grads[name], **extras)
         return after
 
     def _ranking(self, role: str, state: State, weights: Leaves, grads: Leaves) -> Ranking:
@@ -304,6 +291,7 @@ class Pruner:
         layouts: dict[str, Layout],
         earlier: Leaves,
     ) -> State:
+        """New masks, their churn and any correction. `earlier` has the masks of earlier links."""
         if torch.compiler.is_compiling():
             # Worked out again inside the branch, so that on other steps they are updated in place.
             state = {**state, **self._scored(before, weights, grads, layouts)}
@@ -311,20 +299,15 @@ class Pruner:
         level = functools.partial(self.timeline.level, state["tick"])
         turnover = None
         if "regrow" in self.scores:
-            share = (
-                self.turnover * (1 + (math.pi * self.timeline.progress(state["tick"])).cos()) / 2
-            )
+            progress = self.timeline.progress(state["tick"])
+            share = self.turnover * (1 + (math.pi * progress).cos()) / 2
             settled = (before["tick"] == NEVER) | (state["tick"] >= self.timeline.end)
             growth = self._ranking("regrow", state, weights, grads)
             ranking = Ranking(functools.partial(_outside, earlier, growth), growth.absolute)
             turnover = Turnover(torch.where(settled, 0.0, share), ranking)
-        masks = self.rule.masks(
-            weights,
-            layouts,
-            self._ranking("score", state, weights, grads),
-            None if self.timeline.is_one_jump else level,
-            turnover,
-        )
+        ranking = self._ranking("score", state, weights, grads)
+        level_of = None if self.timeline.is_one_jump else level
+        masks = self.rule.masks(weights, layouts, ranking, level_of, turnover)
         fresh: State = {"mask": masks, "churn": changed_share(before["mask"], masks)}
         if correct := self.scores["score"].correct:
             kept = state.get(self._key("score"), {})
@@ -342,8 +325,6 @@ def _outside(earlier: Leaves, ranking: Ranking, name: str) -> Tensor:
 
 
 def _unit_means(tiling: patterns.Tiling, values: Tensor) -> Tensor:
-    return (
-        shard_like(tiling.spread(tiling.pool(gather_full(values), "mean")), values)
-        if tiling.within
-        else values
-    )
+    if not tiling.within:
+        return values
+    return shard_like(tiling.spread(tiling.pool(gather_full(values), "mean")), values)

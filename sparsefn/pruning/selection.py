@@ -50,10 +50,9 @@ def keep_highest(
 
 def keep_n_of_m(name: str, scores: Tensor, n: int, m: int, stride: int, absolute: bool) -> Tensor:
     """A mask of the `n` highest in each run of `m` scores that lie `stride` apart."""
-    mask: Tensor = torch.ops.sparsefn.keep_n_of_m([scores.detach()], n, m, stride, absolute, name)[
-        0
-    ]
-    return mask
+    operator = torch.ops.sparsefn.keep_n_of_m
+    masks: list[Tensor] = operator([scores.detach()], n, m, stride, absolute, name)
+    return masks[0]
 
 
 def _keep_highest(
@@ -64,25 +63,21 @@ def _keep_highest(
     absolute: bool,
     names: str,
 ) -> list[Tensor]:
-    flat = [score.reshape(-1) for score in scores]
-    for name, values in zip(names.split("\0"), flat, strict=True):
+    leaves, flat = names.split("\0"), [score.reshape(-1) for score in scores]
+    for name, values in zip(leaves, flat, strict=True):
         if values.max().isnan():
             refuse_nan(name)
 
     def drop(among: list[int], weights: list[int], goal: float) -> list[Tensor]:
         rivals = [flat[at] for at in among]
-        return (
-            _drop_count(rivals, math.ceil(goal - 0.5), absolute)
-            if max(weights) == 1
-            else _drop_weight(rivals, weights, goal, absolute)
-        )
+        if max(weights) == 1:
+            return _drop_count(rivals, math.ceil(goal - 0.5), absolute)
+        return _drop_weight(rivals, weights, goal, absolute)
 
     def lost(among: list[int], masks: list[Tensor]) -> list[int]:
         return [len(mask) - _count(_array(mask)) for mask in masks]
 
-    masks = within_limits(
-        names.split("\0"), [*map(len, flat)], sizes, limits, float(sparsity), drop, lost
-    )
+    masks = within_limits(leaves, [*map(len, flat)], sizes, limits, float(sparsity), drop, lost)
     return [mask.view(score.shape) for mask, score in zip(masks, scores, strict=True)]
 
 

@@ -28,15 +28,12 @@ class Sharded:
     """
 
     def __init__(self, group: Any, weights: Leaves) -> None:
-        self.group, self.leaves = group, {name: weights[name] for name in group.members}
+        self.leaves = {name: weights[name] for name in group.members}
         self.number, self.weights, self.units = group.number, group.weights, group.units
-        self.is_elementwise, self.members, self.first = (
-            group.is_elementwise,
-            group.members,
-            group.first,
-        )
+        self.members, self.first = group.members, group.first
+        self.is_elementwise = group.is_elementwise
         self.part: Shard | None = None
-        self.own: Any = group
+        self.own: Any = group  # this rank's units, or None if it has none
         self.sides: Any = None
         name, *others = group.members
         if isinstance(group, Group) and not others and is_sharded(weights[name]):
@@ -45,22 +42,19 @@ class Sharded:
             self.part = Shard.of(weights[name], runs or self.sides)
             if all(place.is_replicate() for place in self.part.placements):
                 self.sides = None
+            self.own = None
             if all(self.part.shape):
-                self.first = group.first.pattern.on(
-                    name, self.part.shape, self.part.layout(group.first.layout)
-                )
-            self.own = Group({name: self.first}) if all(self.part.shape) else None
+                layout = self.part.layout(group.first.layout)
+                self.first = group.first.pattern.on(name, self.part.shape, layout)
+                self.own = Group({name: self.first})
 
     def pool(self, scores: Leaves, rank: Rank | None = None, absolute: bool = False) -> Tensor:
-        own = {
-            n: gather_full(scores[n]) if self.part is None else self.part.take(scores[n])
-            for n in self.members
-        }
-        return (
-            upcast(next(iter(own.values()))).flatten()
-            if self.own is None
-            else self.own.pool(own, rank, absolute)
-        )
+        take = gather_full if self.part is None else self.part.take
+        own = {name: take(scores[name]) for name in self.members}
+        if self.own is None:
+            return upcast(next(iter(own.values()))).flatten()
+        pooled: Tensor = self.own.pool(own, rank, absolute)
+        return pooled
 
     def require_numbers(self, name: str, scores: Tensor) -> None:
         """If one rank must refuse its scores, all do."""
@@ -75,28 +69,24 @@ class Sharded:
                 for n, leaf in self.leaves.items()
             }
         (name,) = self.members
-        return {
-            name: self.part.give(
-                kept.view(self.part.shape) if self.own is None else self.own.spread(kept)[name]
-            )
-        }
+        mask = kept.view(self.part.shape) if self.own is None else self.own.spread(kept)[name]
+        return {name: self.part.give(mask)}
 
-    def places(self, own: Tensor) -> Tensor:
+    def positions(self, own: Tensor) -> Tensor:
         """Where these of this rank's units stand among all of the group's."""
         if self.part is None or self.own is None or self.sides is None:
             return own
-        places = torch.zeros_like(own)
+        positions = torch.zeros_like(own)
         stride = 1
-        for indices, side, size in reversed(
-            [*zip(self.part.indices, self.sides, self.part.leaf.shape, strict=True)]
-        ):
+        axes = list(zip(self.part.indices, self.sides, self.part.leaf.shape, strict=True))
+        for indices, side, size in reversed(axes):
             units = (indices[::side] // side).to(own.device)
-            places, own = places + stride * units[own % len(units)], own // len(units)
+            positions, own = positions + stride * units[own % len(units)], own // len(units)
             stride *= -(-size // side)
-        return places
+        return positions
 
 
-def keep_highest_of(
+def keep_highest_across_ranks(
     pool: dict[str, Sharded],
     scores: Leaves,
     sparsity: Tensor,
@@ -115,54 +105,51 @@ def keep_highest_of(
         )
     (mesh,), wide = meshes, any(x.dtype == torch.float64 for x in values)
     ranks = mesh.get_all_groups()
-    counts = [
-        group.part.counts if group.part else not any(mesh.get_coordinate()) for group in groups
-    ]
+    # Of the ranks that hold the same units, only one counts them.
+    counts = [g.part.counts if g.part else not any(mesh.get_coordinate()) for g in groups]
     lengths = [
         g.number if g.part and g.sides else len(x) for g, x in zip(groups, values, strict=True)
     ]
 
     def summed(flags: list[Tensor], among: Sequence[int]) -> list[int]:
-        own = torch.stack(
-            [x.count_nonzero() * counts[at] for x, at in zip(flags, among, strict=True)]
-        )
-        return list(all_reduce(own, ranks).tolist())
+        own = [x.count_nonzero() * counts[at] for x, at in zip(flags, among, strict=True)]
+        return list(all_reduce(torch.stack(own), ranks).tolist())
 
-    for name, broken in zip(
-        pool, summed([x.isnan() for x in values], range(len(pool))), strict=True
-    ):
-        if broken:
+    nans = summed([x.isnan() for x in values], range(len(pool)))
+    for name, count in zip(pool, nans, strict=True):
+        if count:
             refuse_nan(name)
 
     def drop(among: list[int], weights: list[int], goal: float) -> list[Tensor]:
         keys = [_ordered(values[at].double() if wide else values[at], absolute) for at in among]
         counted = [weight * counts[at] for at, weight in zip(among, weights, strict=True)]
-        last, below, _ = _reaching(keys, counted, math.floor(goal), 8 * keys[0].itemsize, ranks)
+        last, below, _ = _radix_select(keys, counted, math.floor(goal), 8 * keys[0].itemsize, ranks)
         masks = [key >= last for key in keys]
         if goal > below:  # some of the equal scores go: those that come first
             equal = [(key == last).nonzero()[:, 0] for key in keys]
             starts = [sum(lengths[:at]) for at in among]
-            places = [
-                groups[at].places(own) + start
+            positions = [
+                groups[at].positions(own) + start
                 for at, own, start in zip(among, equal, starts, strict=True)
             ]
             bits = sum(lengths).bit_length() + 1
-            place, before, size = _reaching(places, counted, math.floor(goal) - below, bits, ranks)
+            place, before, size = _radix_select(
+                positions, counted, math.floor(goal) - below, bits, ranks
+            )
             goes = 2 * (below + before) + size < math.ceil(2 * goal)  # to the nearest unit
-            for mask, own, where in zip(masks, equal, places, strict=True):
+            for mask, own, where in zip(masks, equal, positions, strict=True):
                 mask[own[where < place + goes]] = False
         return masks
 
     def lost(among: list[int], masks: list[Tensor]) -> list[int]:
         return summed([~mask for mask in masks], among)
 
-    found = within_limits(
-        list(pool), lengths, list(sizes), list(limits or lengths), float(sparsity), drop, lost
-    )
+    most = list(limits or lengths)
+    found = within_limits(list(pool), lengths, list(sizes), most, float(sparsity), drop, lost)
     return dict(zip(pool, found, strict=True))
 
 
-def _reaching(
+def _radix_select(
     keys: list[Tensor], weights: list[int], goal: int, bits: int, ranks: list[Any]
 ) -> tuple[int, int, int]:
     """The lowest signed key at which the total weight passes `goal`, the weight below it, and its own."""
@@ -196,8 +183,5 @@ def _sides(tiling: Tiling) -> tuple[int, ...]:
     if pattern.cut is None:
         return (1,) * len(shape)
     _, _, rows, _, columns, _, kernel = tiling.tiled
-    return sides_of(
-        shape,
-        tiling.layout,
-        (columns, rows, kernel) if tiling.layout.transposed else (rows, columns, kernel),
-    )
+    block = (columns, rows, kernel) if tiling.layout.transposed else (rows, columns, kernel)
+    return sides_of(shape, tiling.layout, block)

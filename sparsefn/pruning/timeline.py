@@ -47,21 +47,15 @@ class Timeline:
     def tick(self, done: Tensor) -> Tensor:
         """The latest refresh that is due once `done` updates are."""
         periodic = self.start + (done - self.start) // self.every * self.every
-        tick = torch.where(
-            done >= self.end, self.end, torch.where(done >= self.start, periodic, NEVER)
-        )
-        return (
-            tick if self.release is None else torch.where(done >= self.release, self.release, tick)
-        )
+        tick = torch.where(done >= self.end, self.end, periodic.where(done >= self.start, NEVER))
+        return tick if self.release is None else tick.where(done < self.release, self.release)
 
     def next_tick(self, tick: int) -> float:
         """The refresh that follows the one at `tick`, or infinity after the last."""
+        if tick < self.start:
+            return self.start
         if tick < self.end:
-            return (
-                self.start
-                if tick < self.start
-                else min(tick + self.every - (tick - self.start) % self.every, self.end)
-            )
+            return min(tick + self.every - (tick - self.start) % self.every, self.end)
         return self.release if self.release is not None and tick < self.release else math.inf
 
     def level_after(self, target: Sparsity, done: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from sparsefn.base.branching import any_member
 from sparsefn.base.layout import Layout
 from sparsefn.base.selectors import Weights, select_weights
 from sparsefn.base.trees import Leaves, State
-from sparsefn.base.validation import describe_mismatch
 from sparsefn.core.link import ROUNDED_ACTIVATIONS, Probe
 from sparsefn.formats.activation import Activation, within_sample
 from sparsefn.formats.compressed import Compressed, meta_leaves
@@ -37,14 +36,16 @@ class ActivationQuantizer:
     holds what calibration saw come out of each convolution, until an update makes it stale.
     """
 
-    places: SiteSelection
+    selection: SiteSelection
     dynamic: str | None
     scales: Scales | None
     timing: Timing
 
     def init(self, params: Leaves, step: int, survey: Survey) -> State:
         sites: State = {}
-        for site, format in self.places.settings(params, self.places.find(params, survey)).items():
+        for site, format in self.selection.settings(
+            params, self.selection.find(params, survey)
+        ).items():
             device = params[split_site(site, params)[0]].device
             sites[site] = ranges.initial(device) if self._is_static(format) else {}
         state = {**self.timing.first(step), "sites": sites}
@@ -59,12 +60,10 @@ class ActivationQuantizer:
         return state
 
     def check(self, params: Leaves, state: State) -> str | None:
-        keys = ("step", "fixed", "sites", *(["learned"] if self.timing.learns else []))
-        if problem := describe_mismatch(
-            dict.fromkeys(state.keys() - {"outputs"}), dict.fromkeys(keys)
-        ) or self.places.problem(params, state["sites"]):
+        problem = self.timing.describe_keys(state, "sites", optional="outputs")
+        if problem := problem or self.selection.problem(params, state["sites"]):
             return problem
-        for site, format in self.places.settings(params, state["sites"]).items():
+        for site, format in self.selection.settings(params, state["sites"]).items():
             if self._is_static(format) != (len(state["sites"][site]) > 0):
                 return f"differs on whether the scale of {site!r} is static or dynamic"
         return None
@@ -73,16 +72,11 @@ class ActivationQuantizer:
         return dict.fromkeys(state["sites"], ROUNDED_ACTIVATIONS)
 
     def probes(self, params: Leaves, state: State) -> dict[str, Probe]:
-        started = self.timing.started(state)
+        probe = functools.partial(self._probe, self.timing.started(state), state["fixed"])
         return {
-            site: functools.partial(
-                self._probe, rounding, state["sites"][site], started, state["fixed"]
-            )
+            site: functools.partial(probe, rounding, state["sites"][site])
             for site, rounding in self._roundings(params, state).items()
         }
-
-    def merge(self, first: Tensor, second: Tensor) -> Tensor:
-        return ranges.union(first, second)
 
     def observe(self, state: State, seen: Leaves) -> State:
         sites = {
@@ -111,7 +105,7 @@ class ActivationQuantizer:
         static = [site for site, tracked in state["sites"].items() if tracked]
         if not static:
             return state
-        formats = self.places.settings(params, state["sites"])
+        formats = self.selection.settings(params, state["sites"])
         seen = observe(self._calibration_probes(params, state, static), _merged)
         unseen = [site for site in static if site not in seen or _is_empty(seen[site])]
         require_seen(unseen, params, "Calibrate on batches that reach them")
@@ -142,9 +136,7 @@ class ActivationQuantizer:
         if not self.timing.ships(state, sites, partial):
             return {}
         if not partial:
-            unseen = [
-                s for s, tracked in sites.items() if tracked and ranges.was_never_seen(tracked)
-            ]
+            unseen = [s for s in sites if sites[s] and ranges.was_never_seen(sites[s])]
             require_seen(unseen, leaves, "Pass partial=True to ship them in float")
         roundings = {
             site: rounding
@@ -166,7 +158,7 @@ class ActivationQuantizer:
         if self.scales is not None and self.scales.span is None:
             probes = dict.fromkeys(static, lambda values: (values, ranges.extremes(values)))
         else:
-            axes = self.places.token_axes(params, state["sites"])
+            axes = self.selection.token_axes(params, state["sites"])
             probes = {site: functools.partial(_histogram, axes[site]) for site in static}
         for name in state.get("outputs", ()):
             probes[f"{name}:output"] = functools.partial(_by_channel, params[name].ndim - 2)
@@ -174,14 +166,14 @@ class ActivationQuantizer:
 
     def _convolutions(self, params: Leaves, sites: State) -> Leaves:
         """Blank ranges for the convolutions that a runtime could keep in int8 from end to end."""
-        layouts = select_weights(self.places.where, params)
+        layouts = select_weights(self.selection.where, params)
         return {
             name: params[name].new_zeros(2, len(params[name]), dtype=torch.float32)
             for name, layout in layouts.items()
-            if sites.get(name) and self.places.at == ("inputs",)
+            if sites.get(name) and self.selection.at == ("inputs",)
             if params[name].ndim > 2
             and layout == Layout()
-            and isinstance(self.places.where, Weights)
+            and isinstance(self.selection.where, Weights)
         }
 
     def _is_static(self, format: Format) -> bool:
@@ -189,12 +181,11 @@ class ActivationQuantizer:
 
     def _roundings(self, params: Leaves, state: State) -> dict[str, Activation]:
         roundings = {}
-        axes = self.places.token_axes(params, state["sites"])
-        for site, format in self.places.settings(params, state["sites"]).items():
+        axes = self.selection.token_axes(params, state["sites"])
+        for site, format in self.selection.settings(params, state["sites"]).items():
             if tracked := state["sites"][site]:
-                grid = with_learned_scale(
-                    format.cover(*tracked["range"].unbind()), format, state, _learned_key(site)
-                )
+                grid = format.cover(*tracked["range"].unbind())
+                grid = with_learned_scale(grid, format, state, _learned_key(site))
                 roundings[site] = Activation(format=format, grid=grid)
             else:
                 whole = self.dynamic != "token" and format.group is None
@@ -202,7 +193,7 @@ class ActivationQuantizer:
         return roundings
 
     def _probe(
-        self, rounding: Activation, tracked: Leaves, started: Tensor, fixed: Tensor, values: Tensor
+        self, started: Tensor, fixed: Tensor, rounding: Activation, tracked: Leaves, values: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         rounded = rounding(values)
         if not tracked or rounding.format is None:

@@ -39,9 +39,11 @@ def fit_grid(
         low, high = format.span(tiles, WITHIN_BLOCK)
         if span is None:
             return low, high
-        return _search_in_chunks(
-            span, Sample(tiles, WITHIN_BLOCK, low, high), values, format, layout, importance
-        )
+        counts = importance
+        if counts is None and tiles.numel() > values.numel():
+            counts = torch.ones_like(values)  # the padding of a short block counts for nothing
+        counts = None if counts is None else layout.tile(counts, format.block)
+        return _search_in_chunks(span, Sample(tiles, WITHIN_BLOCK, low, high, counts), format)
 
     def cover(low: Tensor, high: Tensor) -> Grid:
         if lasting:
@@ -65,17 +67,9 @@ def fit_grid(
 
 
 def _search_in_chunks(
-    span: Callable[[Sample, Format], Span],
-    whole: Sample,
-    weight: Tensor,
-    format: Format,
-    layout: Layout,
-    importance: Tensor | None,
+    span: Callable[[Sample, Format], Span], whole: Sample, format: Format
 ) -> Span:
-    tiles, _, low, high, _ = whole
-    if importance is None and tiles.numel() > weight.numel():
-        importance = torch.ones_like(weight)  # the padding of a short block counts for nothing
-    counts = None if importance is None else layout.tile(importance, format.block)
+    tiles, _, low, high, counts = whole
     chunks = [(slice(None),)] if torch.compiler.is_compiling() else chunk_slices(tiles, 1)
     samples = (
         Sample(tiles[at], WITHIN_BLOCK, low[at], high[at], None if counts is None else counts[at])

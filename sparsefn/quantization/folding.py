@@ -104,11 +104,8 @@ def fold_batch_norm(
                 upcast(first[pair.leaf(key)]).to(params[name].device, copy=True)
                 for key in ("running_mean", "running_var")
             )
-            layers[name] = {
-                "mean": mean,
-                "variance": variance,
-                "pending": mean.new_zeros(3, len(mean)),
-            }
+            pending = mean.new_zeros(3, len(mean))  # a count, a sum and a sum of squares
+            layers[name] = {"mean": mean, "variance": variance, "pending": pending}
         return {"step": counter(step), "layers": layers}
 
     def view(params: Leaves, state: State) -> Leaves:
@@ -137,18 +134,14 @@ def fold_batch_norm(
         }
 
     def observe(state: State, seen: Leaves) -> State:
-        layers = {}
-        for name, running in state["layers"].items():
-            sums = seen.get(f"{pairs[name].site}.instead")
-            layers[name] = (
-                running if sums is None else {**running, "pending": running["pending"] + sums}
-            )
+        layers = dict(state["layers"])
+        for name, pair in pairs.items():
+            if (sums := seen.get(f"{pair.site}.instead")) is not None:
+                layers[name] = {**layers[name], "pending": layers[name]["pending"] + sums}
         return {**state, "layers": layers}
 
     def update(updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
-        layers = {
-            n: _tracked(pairs[n], running, frozen(state)) for n, running in state["layers"].items()
-        }
+        layers = {n: _tracked(pairs[n], old, frozen(state)) for n, old in state["layers"].items()}
         return updates, {"step": state["step"] + 1, "layers": layers}
 
     def finalize(leaves: dict[str, Compressed], state: State, partial: bool) -> dict[str, Any]:
@@ -202,9 +195,8 @@ def _pairs(model: nn.Module, example: Any) -> Iterator[tuple[str, _Pair]]:
 def _folded(pair: _Pair, params: Leaves, running: Leaves) -> FoldedNorm:
     gain = upcast(params[pair.leaf("weight")])
     gain = gain + torch.where(gain.abs() < _LEAST_GAIN, _LEAST_GAIN - gain.detach(), 0.0)
-    return fold_statistics(
-        running["mean"], running["variance"], pair.eps, gain, params[pair.leaf("bias")]
-    )
+    bias = params[pair.leaf("bias")]
+    return fold_statistics(running["mean"], running["variance"], pair.eps, gain, bias)
 
 
 def _identity(pair: _Pair, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -240,14 +232,14 @@ def _normalised(
 
 
 def _tracked(pair: _Pair, running: Leaves, frozen: Tensor | None) -> Leaves:
+    """The running statistics after an update, which takes in the pending sums."""
+    mean, old_variance = running["mean"], running["variance"]
     count, total, squares = running["pending"].unbind()
     drift = total / count.clamp(min=1)
     variance = (squares - total * drift).clamp(min=0) / (count - 1).clamp(min=1)
     moves = count > 1 if frozen is None else (count > 1) & ~frozen
     return {
-        "mean": torch.where(moves, running["mean"] + pair.momentum * drift, running["mean"]),
-        "variance": torch.where(
-            moves, running["variance"].lerp(variance, pair.momentum), running["variance"]
-        ),
+        "mean": torch.where(moves, mean + pair.momentum * drift, mean),
+        "variance": torch.where(moves, old_variance.lerp(variance, pair.momentum), old_variance),
         "pending": torch.zeros_like(running["pending"]),
     }

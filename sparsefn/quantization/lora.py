@@ -11,7 +11,7 @@ from sparsefn.base.masks import apply_mask
 from sparsefn.base.selectors import Selector, select, select_weights
 from sparsefn.base.trees import Leaves, State
 from sparsefn.base.validation import describe_mismatch, require_count
-from sparsefn.core.link import add_learned
+from sparsefn.core.link import add_learned, pass_update
 from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform
 
@@ -48,14 +48,10 @@ def lora(
     def zero_factors(params: Leaves, state: State | None) -> Leaves:
         factors = {}
         for name, layout in layouts_of(params, state).items():
-            weight, dtype = params[name], compute_dtype(params[name])
-            stack, rows, columns, kernel = layout.axes(weight.shape)
-            factors[f"{name}:lora_left"] = weight.new_zeros((), dtype=dtype).expand(
-                stack, rows, rank
-            )
-            factors[f"{name}:lora_right"] = weight.new_zeros((), dtype=dtype).expand(
-                stack, rank, columns * kernel
-            )
+            zero = params[name].new_zeros((), dtype=compute_dtype(params[name]))
+            stack, rows, columns, kernel = layout.axes(params[name].shape)
+            factors[f"{name}:lora_left"] = zero.expand(stack, rows, rank)
+            factors[f"{name}:lora_right"] = zero.expand(stack, rank, columns * kernel)
         return factors
 
     def init(params: Leaves, seed: int) -> State:
@@ -75,19 +71,17 @@ def lora(
             with torch.autocast(weight.device.type, enabled=False):  # as when it is merged
                 change = (gain * factors[f"{name}:lora_left"]) @ factors[f"{name}:lora_right"]
             change = change.view(weight.shape)
-            viewed[name] = (
-                weight + (apply_mask(change, masks[name]) if name in masks else change)
-            ).to(weight.dtype)
+            change = apply_mask(change, masks[name]) if name in masks else change
+            viewed[name] = (weight + change).to(weight.dtype)
         return viewed
 
     def check(params: Leaves, state: State) -> str | None:
-        return describe_mismatch(
-            state, dict.fromkeys(["learned", "also_train"])
-        ) or describe_mismatch(state["learned"], zero_factors(params, state))
+        problem = describe_mismatch(state, dict.fromkeys(["learned", "also_train"]))
+        return problem or describe_mismatch(state["learned"], zero_factors(params, state))
 
     return Transform(
         init,
-        lambda updates, state, params: (updates, state),
+        pass_update,
         name="lora",
         stage="adapt",
         traits=Traits(passes_updates=True),

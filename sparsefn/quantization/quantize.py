@@ -11,6 +11,7 @@ from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform, chain
 from sparsefn.formats.format import Format
 from sparsefn.models.site_selection import At, select_sites
+from sparsefn.quantization import ranges
 from sparsefn.quantization.activations import ActivationQuantizer
 from sparsefn.quantization.scales import Scales, require_scales
 from sparsefn.quantization.timing import Timing
@@ -54,7 +55,9 @@ def quantize(
     >>> tx.view(params, tx.init(params))
     {'w': tensor([[ 3.,  1., -1.]])}
     """
-    quantizer = WeightQuantizer(where, format, scales, _checked(format, scales, start, freeze))
+    quantizer = WeightQuantizer(
+        where, format, scales, _checked_timing(format, scales, start, freeze)
+    )
     weights = _link("quantize", quantizer, view=quantizer.view, problem=quantizer.problem)
     if activations is None:
         if dynamic:
@@ -63,13 +66,9 @@ def quantize(
     if isinstance(format, Mapping) and not isinstance(activations, Mapping):
         # A layer that is left in float keeps a float input.
         activations = {selector: chosen and activations for selector, chosen in format.items()}
+    static = None if dynamic else scales
     inputs = quantize_activations(
-        where,
-        activations,
-        dynamic=dynamic,
-        scales=None if dynamic else scales,
-        start=start,
-        freeze=freeze,
+        where, activations, dynamic=dynamic, scales=static, start=start, freeze=freeze
     )
     return chain(weights, inputs)
 
@@ -110,7 +109,7 @@ def quantize_activations(
     >>> small["weight"].activations["input"].format
     Format(int8)
     """
-    timing = _checked(format, scales, start, freeze)
+    timing = _checked_timing(format, scales, start, freeze)
     if dynamic not in (None, "tensor", "token"):
         raise ValueError(f"dynamic must be 'tensor', 'token' or None, not {dynamic!r}")
     if dynamic and scales:
@@ -119,14 +118,15 @@ def quantize_activations(
         raise ValueError(
             "freeze=0 would fix the scales of activations before any is seen. Raise it."
         )
-    quantizer = ActivationQuantizer(
-        select_sites(where, at, format, fused=True), dynamic, scales, timing
-    )
-    hooks = {hook: getattr(quantizer, hook) for hook in ("probes", "merge", "observe")}
+    sites = select_sites(where, at, format, fused=True)
+    quantizer = ActivationQuantizer(sites, dynamic, scales, timing)
+    hooks = {"probes": quantizer.probes, "merge": ranges.union, "observe": quantizer.observe}
     return _link("quantize_activations", quantizer, **hooks)
 
 
-def _checked(format: Formats, scales: Scales | None, start: int, freeze: int | None) -> Timing:
+def _checked_timing(
+    format: Formats, scales: Scales | None, start: int, freeze: int | None
+) -> Timing:
     for given in setting_values(format):
         if not isinstance(given, Format) and (given is not None or format is None):
             raise TypeError(f"a format is a value such as sf.formats.integer(8), not {given!r}")
@@ -136,21 +136,18 @@ def _checked(format: Formats, scales: Scales | None, start: int, freeze: int | N
     return Timing(start, freeze, scales is not None and scales.learned)
 
 
-def _link(
-    name: str,
-    quantizer: WeightQuantizer | ActivationQuantizer,
-    **fields: Any,
-) -> Transform:
-    fields |= {
-        hook: getattr(quantizer, hook) for hook in ("check", "claims", "oneshot", "finalize")
-    }
+def _link(name: str, quantizer: WeightQuantizer | ActivationQuantizer, **hooks: Any) -> Transform:
     return Transform(
         quantizer.init,
         quantizer.update,
         name=name,
         stage="quantize",
         traits=Traits(passes_updates=True, straight_through=not quantizer.timing.learns),
+        check=quantizer.check,
+        claims=quantizer.claims,
+        oneshot=quantizer.oneshot,
+        finalize=quantizer.finalize,
         metrics=quantizer.timing.metrics,
         learn=quantizer.timing.learn if quantizer.timing.learns else None,
-        **fields,
+        **hooks,
     )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -34,14 +34,16 @@ def fit_grid(
     """
     part, placements = _part(weight, format, layout, whole_blocks)
     own, blocks = part.take(weight), layout.block_grid(weight.shape, format.block)
-    shape = _local_grid(part, placements, blocks)
-    low, high = (
-        block_ranges(own, part.layout(layout)) if own.numel() else (own.new_zeros(shape),) * 2
-    )
-    across = [
-        g
-        for g, a, b in zip(part.groups, part.placements, placements, strict=True)
-        if b.is_replicate() and not a.is_replicate()
+    whole_grid = SimpleNamespace(shape=blocks, device_mesh=weight.device_mesh)
+    shape = Shard(whole_grid, tuple(placements)).shape
+    if own.numel():
+        low, high = block_ranges(own, part.layout(layout))
+    else:
+        low = high = own.new_zeros(shape)
+    across = [  # the ranks that hold parts of one block
+        ranks
+        for ranks, of_weight, of_grid in zip(part.groups, part.placements, placements, strict=True)
+        if of_grid.is_replicate() and not of_weight.is_replicate()
     ]
     sizes = all_reduce(upcast(torch.stack([-low, high]).flatten(1)), across, "MAX")
     largest = torch.cat([sizes.flatten(), sizes.new_zeros(1)]).amax()
@@ -80,10 +82,8 @@ def _part(
         side >= size and not (axis == 0 and layout.stack > 1 and not layout.stack_axis)
         for axis, (side, size) in enumerate(zip(sides, weight.shape, strict=True))
     ]
-    part = Shard.of(
-        weight,
-        [1 if one and not whole_blocks else side for one, side in zip(single, sides, strict=True)],
-    )
+    uncut = [1 if one and not whole_blocks else n for one, n in zip(single, sides, strict=True)]
+    part = Shard.of(weight, uncut)
     axes = (0, 1, 3) if layout.stack_axis else (1, 3)
     return part, [
         Replicate() if p.is_replicate() or single[p.dim] else _on_axis(p, axes[p.dim])
@@ -94,13 +94,3 @@ def _part(
 def _on_axis(placement: Any, axis: int) -> Any:
     strided = {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}
     return type(placement)(axis, **strided)
-
-
-def _local_grid(part: Shard, placements: list[Any], blocks: tuple[int, ...]) -> tuple[int, ...]:
-    return Shard(_Shaped(blocks, part.leaf.device_mesh), tuple(placements)).shape
-
-
-@dataclasses.dataclass
-class _Shaped:
-    shape: tuple[int, ...]
-    device_mesh: Any

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sparsefn.base.branching import where_tree
 from sparsefn.base.trees import Leaves, State
-from sparsefn.base.validation import format_names
-from sparsefn.core.link import counter
+from sparsefn.base.validation import describe_mismatch, format_names
+from sparsefn.core.link import add_learned, counter
 from sparsefn.formats.format import Format, Grid
 
 
@@ -28,6 +29,11 @@ class Timing:
     def first(self, step: int | Tensor) -> State:
         return {"step": counter(step), "fixed": torch.tensor(False)}
 
+    def describe_keys(self, state: State, own: str, optional: str) -> str | None:
+        """How the keys of `state` differ from these two, its quantizer's `own`, and any learned."""
+        keys = ["step", "fixed", own, *(["learned"] if self.learns else [])]
+        return describe_mismatch({k: None for k in state if k != optional}, dict.fromkeys(keys))
+
     def advanced(self, state: State) -> State:
         step = state["step"] + 1
         fixed = state["fixed"] if self.freeze is None else state["fixed"] | (step >= self.freeze)
@@ -37,13 +43,11 @@ class Timing:
         return torch.logical_or(state["step"] >= self.start, state["fixed"])
 
     def learn(self, state: State, updates: Leaves) -> State:
-        learned = {}
-        for name, old in state["learned"].items():
-            new = old + updates[name]
-            learned[name] = (
-                new if self.freeze is None else new.where(state["step"] <= self.freeze, old)
-            )
-        return {**state, "learned": learned}
+        after = add_learned(state, updates)
+        if self.freeze is not None:
+            moves = state["step"] <= self.freeze
+            after["learned"] = where_tree(moves, after["learned"], state["learned"])
+        return after
 
     def metrics(self, state: State) -> Leaves:
         return {"step": state["step"], "active": self.started(state)}

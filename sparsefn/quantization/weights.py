@@ -27,7 +27,7 @@ from sparsefn.quantization.scales import Scales
 from sparsefn.quantization.target import GridTarget
 from sparsefn.quantization.timing import Timing, with_learned_scale
 
-Plan = dict[str, tuple[Format, Layout]]
+Selection = dict[str, tuple[Format, Layout]]
 
 
 @dataclass(frozen=True)
@@ -42,90 +42,74 @@ class WeightQuantizer:
     scales: Scales | None
     timing: Timing
 
-    def plan(self, params: Leaves, state: State | None) -> Plan:
+    def selected(self, params: Leaves, state: State | None) -> Selection:
         """The format and the layout of each leaf to quantize."""
         earlier = None if state is None else [*state["weights"], *state.get("float", ())]
         layouts = select_weights(self.where, params, earlier)
         parts = partition(self.format, {name: params[name] for name in layouts})
-        return {name: (chosen, layouts[name]) for part, chosen in parts if chosen for name in part}
+        return {name: (format, layouts[name]) for part, format in parts if format for name in part}
 
     def init(self, params: Leaves, step: int, viewed: Callable[[], Leaves]) -> State:
-        plan = self.plan(params, None)
-        if not plan:
+        selection = self.selected(params, None)
+        if not selection:
             raise ValueError("every selected leaf has the format None. Give some a format.")
-        if flat := [name for name in plan if params[name].ndim < 2]:
+        if flat := [name for name in selection if params[name].ndim < 2]:
             raise ValueError(
                 f"{flat[0]!r} has no output and input axes. Leave it out of the selector."
             )
-        state = {**self.timing.first(step), "weights": self._fitted(plan, viewed())}
+        state = {**self.timing.first(step), "weights": self._fitted(selection, viewed())}
         if self.timing.freeze is not None:
             state["fixed"] = state["step"] >= self.timing.freeze
-        if unchanged := [name for name in select_weights(self.where, params) if name not in plan]:
+        if unchanged := [
+            name for name in select_weights(self.where, params) if name not in selection
+        ]:
             state["float"] = {name: {} for name in unchanged}
         if self.timing.learns:
             state["learned"] = {
-                f"{name}:scale": torch.zeros_like(state["weights"][name][chosen.name]["scale"])
-                for name, (chosen, _) in plan.items()
-                if chosen.grid_keys
+                f"{name}:scale": torch.zeros_like(state["weights"][name][format.name]["scale"])
+                for name, (format, _) in selection.items()
+                if format.grid_keys
             }
         return state
 
     def check(self, params: Leaves, state: State) -> str | None:
-        keys = ("step", "fixed", "weights", *(["learned"] if self.timing.learns else []))
-        if problem := describe_mismatch(
-            {key: None for key in state if key != "float"}, dict.fromkeys(keys)
-        ):
+        if problem := self.timing.describe_keys(state, "weights", optional="float"):
             return problem
-        plan = self.plan(params, state)
-        if problem := describe_mismatch(state["weights"], plan):
+        selection = self.selected(params, state)
+        if problem := describe_mismatch(state["weights"], selection):
             return problem
-        for name, (chosen, layout) in plan.items():
-            grid, shape = state["weights"][name].get(chosen.name), params[name].shape
-            if grid is None or (
-                grid and grid["scale"].shape != layout.block_grid(shape, chosen.block)
-            ):
-                return f"has scales for {name!r} in another format or shape than {chosen.name}"
+        for name, (format, layout) in selection.items():
+            grid = state["weights"][name].get(format.name)
+            blocks = layout.block_grid(params[name].shape, format.block)
+            if grid is None or (grid and grid["scale"].shape != blocks):
+                return f"has scales for {name!r} in another format or shape than {format.name}"
         return None
 
     def claims(self, state: State) -> dict[str, str]:
         return dict.fromkeys(state["weights"], QUANTIZED)
 
     def view(self, params: Leaves, state: State) -> Leaves:
-        if not self.timing.learns:
-            return {
-                n: straight_through(params[n], x) for n, x in self.rounded(params, state).items()
-            }
-        viewed = {}
-        for name, (chosen, layout) in self.plan(params, state).items():
-            weight = params[name]
-            grid = self.grid(name, weight.detach(), state, chosen, layout)
-            tiles = fake_quantize(layout.tile(weight, chosen.block), chosen, grid)
-            viewed[name] = self._once_started(layout.untile(tiles, weight.shape), weight, state)
-        return viewed
-
-    def rounded(self, params: Leaves, state: State) -> Leaves:
-        """The values of the view, with no gradients."""
-        if (
-            self.timing.start
-            and not torch.compiler.is_compiling()
-            and not any_member(self.timing.started(state))
-        ):
+        timing = self.timing
+        may_skip = timing.start and not (timing.learns or torch.compiler.is_compiling())
+        if may_skip and not any_member(timing.started(state)):
             return {}
-        found = {}
-        for name, (chosen, layout) in self.plan(params, state).items():
-            weight = params[name].detach()
-            grid = self.grid(name, weight, state, chosen, layout)
-            if is_sharded(weight):
-                rounded = sharded.rounded(weight, chosen, layout, grid)
+        viewed = {}
+        for name, (format, layout) in self.selected(params, state).items():
+            # Learned scales need the gradient of `fake_quantize`. Other gradients pass straight.
+            weight = params[name] if timing.learns else params[name].detach()
+            grid = self.grid(name, weight.detach(), state, format, layout)
+            if timing.learns:
+                tiles = fake_quantize(layout.tile(weight, format.block), format, grid)
+                rounded = layout.untile(tiles, weight.shape)
+            elif is_sharded(weight):
+                rounded = sharded.rounded(weight, format, layout, grid)
             else:
-                rounded = layout.untile(
-                    chosen.round(layout.tile(weight, chosen.block), grid), weight.shape
-                )
-            found[name] = self._once_started(rounded, weight, state)
-        return found
-
-    def _once_started(self, rounded: Tensor, weight: Tensor, state: State) -> Tensor:
-        return rounded.where(self.timing.started(state), weight) if self.timing.start else rounded
+                tiles = format.round(layout.tile(weight, format.block), grid)
+                rounded = layout.untile(tiles, weight.shape)
+            if timing.start:
+                rounded = rounded.where(timing.started(state), weight)
+            viewed[name] = rounded if timing.learns else straight_through(params[name], rounded)
+        return viewed
 
     def grid(self, name: str, weight: Tensor, state: State, format: Format, layout: Layout) -> Grid:
         """The grid in force. Training and shipping both come through here."""
@@ -134,10 +118,9 @@ class WeightQuantizer:
             return with_learned_scale(stored, format, state, f"{name}:scale")
         if not torch.compiler.is_compiling() and not any_member(~state["fixed"]):
             return stored
-        chosen: Grid = where_tree(
-            state["fixed"], stored, fit_grid(weight, format, layout, self.scales, lasting=False)
-        )
-        return chosen
+        fresh = fit_grid(weight, format, layout, self.scales, lasting=False)
+        grid: Grid = where_tree(state["fixed"], stored, fresh)
+        return grid
 
     def update(
         self, updates: Leaves, state: State, params: Leaves, viewed: Callable[[], Leaves]
@@ -145,7 +128,7 @@ class WeightQuantizer:
         after = self.timing.advanced(state)
 
         def fitted() -> State:
-            return self._fitted(self.plan(params, state), viewed())
+            return self._fitted(self.selected(params, state), viewed())
 
         def averaged() -> State:
             rate, grids = self.scales and self.scales.rate, fitted()
@@ -168,19 +151,17 @@ class WeightQuantizer:
     def problem(self, params: Leaves, state: State | None) -> dict[str, GridTarget]:
         # Scales that only training can choose leave their start to the solver.
         scales = None if self.timing.learns or self._averages else self.scales
-        plan = self.plan(params, state)
-        return {name: GridTarget(format, layout, scales) for name, (format, layout) in plan.items()}
+        selection = self.selected(params, state)
+        return {
+            name: GridTarget(format, layout, scales) for name, (format, layout) in selection.items()
+        }
 
     def oneshot(self, params: Leaves, state: State, solved: Mapping[str, Grid]) -> State:
         grids = {}
-        for name, (chosen, layout) in self.plan(params, state).items():
+        for name, (format, layout) in self.selected(params, state).items():
             require_finite(name, params[name])
-            grid = (
-                solved[name]
-                if name in solved
-                else fit_grid(params[name], chosen, layout, self.scales)
-            )
-            grids[name] = {chosen.name: grid}
+            grid = solved.get(name) or fit_grid(params[name], format, layout, self.scales)
+            grids[name] = {format.name: grid}
         return {**state, "fixed": torch.tensor(True), "weights": grids}
 
     def finalize(
@@ -188,32 +169,29 @@ class WeightQuantizer:
     ) -> dict[str, Any]:
         if not self.timing.ships(state, state["weights"], partial):
             return {}
-        weights, shipped = {name: leaf.values for name, leaf in leaves.items()}, {}
-        for name, (chosen, layout) in self.plan(meta_leaves(leaves), state).items():
-            grid = {
-                k: v.clone()
-                for k, v in self.grid(name, weights[name], state, chosen, layout).items()
-            }
-            require_finite(name, weights[name], *grid.values())
-            shipped[name] = leaves[name].encoded(chosen, layout, grid)
+        shipped = {}
+        for name, (format, layout) in self.selected(meta_leaves(leaves), state).items():
+            weight = leaves[name].values
+            grid = self.grid(name, weight, state, format, layout)
+            require_finite(name, weight, *grid.values())
+            copy = {key: part.clone() for key, part in grid.items()}
+            shipped[name] = leaves[name].encoded(format, layout, copy)
         return shipped
 
     @property
     def _averages(self) -> bool:
         return self.scales is not None and self.scales.rate is not None
 
-    def _fitted(self, plan: Plan, params: Leaves) -> State:
+    def _fitted(self, selection: Selection, params: Leaves) -> State:
         return {
-            name: {chosen.name: fit_grid(params[name], chosen, layout, self.scales)}
-            for name, (chosen, layout) in plan.items()
+            name: {format.name: fit_grid(params[name], format, layout, self.scales)}
+            for name, (format, layout) in selection.items()
         }
 
 
 def require_finite(name: str, *values: Tensor) -> None:
-    if not all(
-        all_finite(x) if is_sharded(x) else torch.stack(x.aminmax()).isfinite().all()
-        for x in values
-    ):
+    ends = (x if is_sharded(x) else torch.stack(x.aminmax()) for x in values)
+    if not all(map(all_finite, ends)):
         raise ValueError(
             f"{name!r} holds NaN or infinity, so it has no scale. Training has diverged or the "
             "checkpoint is damaged: lower the learning rate, or go back to an earlier one."

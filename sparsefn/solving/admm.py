@@ -29,14 +29,10 @@ def choose_mask(
         if wanted != penalty:
             dual *= (penalty or wanted) / wanted
             penalty = wanted
-            pull = penalty * torch.cholesky_inverse(
-                torch.linalg.cholesky(hessian + penalty * identity)
-            )
-        free = (
-            multiply_roughly((sparse - dual).sub_(target), pull).add_(target)
-            if done
-            else target.clone()
-        )
+            factor = torch.linalg.cholesky(hessian + penalty * identity)
+            pull = penalty * torch.cholesky_inverse(factor)
+        away = (sparse - dual).sub_(target)  # zero at first, which needs no product
+        free = (multiply_roughly(away, pull) if done else away).add_(target)
         free += dual
         progress = min(1, (done + 1) / (_RAMP * iterations))
         mask = select(free, 1 - (1 - progress) ** 3)

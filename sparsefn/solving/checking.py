@@ -17,8 +17,8 @@ def checked_solution(solver: str, solution: Solution, dense: Tensor, goal: Goal)
     miss = _weight_miss(solution, dense) or _mask_miss(solution, goal) or _grid_miss(solution, goal)
     if miss:
         raise ValueError(f"the solver {solver} missed its goal for {goal.name!r}: it {miss}.")
-    if solution.grid is None:
-        solution = goal.nearest(solution.weight, solution.mask) if goal.format else solution
+    if goal.format and solution.grid is None:
+        solution = goal.nearest(solution.weight, solution.mask)
     return solution if goal.pattern else solution._replace(mask=None)
 
 

@@ -11,7 +11,14 @@ from sparsefn.base.matmul import multiply
 from sparsefn.formats.format import Grid
 from sparsefn.quantization.scales import least_squares
 from sparsefn.solving.problem import Goal
-from sparsefn.solving.sweeps import RoundColumn, column_rounder, columns, error_feedback, sweep
+from sparsefn.solving.sweeps import (
+    column_rounder,
+    columns,
+    error_feedback,
+    from_columns,
+    reordered,
+    sweep,
+)
 
 
 def quantize(
@@ -21,27 +28,20 @@ def quantize(
 
     Each round of `polishing` refits the scales, then improves the codes by coordinate descent.
     """
-    assert goal.format is not None
     diagonal = hessian.diagonal(dim1=1, dim2=2)
     order = (diagonal / diagonal.sum(1, True)).sum(0).argsort(descending=True, stable=True)
-    back, ordered = order.argsort(), hessian.index_select(1, order).index_select(2, order)
+    ordered = reordered(hessian, order)
     feedback, costs = error_feedback(ordered)
-    grid = _search_grid(target, (costs / costs.mean(1, True))[:, None, back], goal)
-    wanted, kept_columns = columns(target, order), None if kept is None else columns(kept, order)
-
-    def rounder_for(grid: Grid) -> RoundColumn:
-        return column_rounder(
-            goal.format, {k: columns(p, order) for k, p in goal.spread(grid).items()}, kept_columns
-        )
-
-    solved = sweep(wanted.clone(), feedback, rounder_for(grid))
+    grid = _search_grid(target, (costs / costs.mean(1, True))[:, None, order.argsort()], goal)
+    wanted, kept = columns(target, order), None if kept is None else columns(kept, order)
+    solved = sweep(wanted.clone(), feedback, column_rounder(goal, grid, order, kept))
     coupling = ordered / ordered.diagonal(dim1=1, dim2=2)[:, None]
     for _ in range(polishing):
-        weight, grid = _refit_scales(solved[:, back].mT, grid, target, hessian, goal)
+        weight, grid = _refit_scales(from_columns(solved, order), grid, target, hessian, goal)
         solved = columns(weight, order)
         best = multiply(coupling.mT, wanted - solved).add_(solved)
-        solved = sweep(best, coupling, rounder_for(grid), before=solved)
-    return solved[:, back].mT, grid
+        solved = sweep(best, coupling, column_rounder(goal, grid, order, kept), before=solved)
+    return from_columns(solved, order), grid
 
 
 def _search_grid(target: Tensor, importance: Tensor, goal: Goal) -> Grid:
@@ -68,9 +68,8 @@ def _refit_scales(
         return weight, grid
 
     def sums(values: Tensor) -> Tensor:
-        return torch.unflatten(
-            F.pad(values, (0, -values.shape[2] % width)), 2, (groups, width)
-        ).sum(3)
+        padded = F.pad(values, (0, -values.shape[2] % width))
+        return torch.unflatten(padded, 2, (groups, width)).sum(3)
 
     parts = zip(weight.split(width, 2), hessian.split(width, 1), strict=True)
     system = torch.stack(

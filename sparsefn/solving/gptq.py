@@ -8,7 +8,14 @@ from torch import Tensor
 from sparsefn.formats.format import Format, Grid, Span
 from sparsefn.quantization.scales import Sample, Scales
 from sparsefn.solving.problem import Goal, Solution, Statistics
-from sparsefn.solving.sweeps import column_rounder, columns, error_feedback, sweep
+from sparsefn.solving.sweeps import (
+    column_rounder,
+    columns,
+    error_feedback,
+    from_columns,
+    reordered,
+    sweep,
+)
 
 
 def solve_gptq(
@@ -24,12 +31,10 @@ def solve_gptq(
     else:
         order = natural_order(goal, hessian)
     grid = gptq_grid(weight, goal)
-    grids = {key: columns(part, order) for key, part in goal.spread(grid).items()}
-    round_column = column_rounder(goal.format, grids, columns(weight != 0, order))
-    solved = sweep(
-        columns(weight, order), error_feedback(hessian[:, order][:, :, order])[0], round_column
-    )
-    return Solution(solved[:, order.argsort()].mT, None, grid)
+    round_column = column_rounder(goal, grid, order, columns(weight != 0, order))
+    feedback, _ = error_feedback(reordered(hessian, order))
+    solved = sweep(columns(weight, order), feedback, round_column)
+    return Solution(from_columns(solved, order), None, grid)
 
 
 def natural_order(goal: Goal, hessian: Tensor) -> Tensor:

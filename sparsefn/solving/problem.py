@@ -163,6 +163,6 @@ class Solution(NamedTuple):
     grid: Grid | None = None
 
 
-def alive(weight: Tensor, scores: Tensor) -> Tensor:
+def zeros_lowest(weight: Tensor, scores: Tensor) -> Tensor:
     """The magnitudes of `scores`, but zero just where the weight is, so that zeros are pruned first."""
     return scores.abs().clamp_min_(torch.finfo(scores.dtype).tiny).mul_(weight.sign().abs_())

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparsefn.base.matmul import multiply
 from sparsefn.solving import admm, codes
-from sparsefn.solving.problem import Goal, Solution, Statistics, alive
+from sparsefn.solving.problem import Goal, Solution, Statistics, zeros_lowest
 
 _DAMPING = 0.01  # to which the number of inputs over the number of rows is added
 _MOST_DAMPING = 1.0
@@ -33,31 +33,29 @@ class Effort:
 def refit(effort: Effort, weight: Tensor, statistics: Statistics, goal: Goal) -> Solution:
     """Refits by least squares, chooses the mask by ADMM, and rounds with error feedback."""
     hessian, norms = _unit_hessian(statistics)
-    target, alive_weight = weight * norms, goal.holding(weight)
+    target, masked = weight * norms, goal.holding(weight)
     if statistics.drift is not None:
         pull = _PULL if goal.pattern is None and goal.held is None else 1.0
         inverse = torch.cholesky_inverse(torch.linalg.cholesky(hessian))
         target.add_(multiply(statistics.drift / norms, inverse), alpha=pull)
 
-    mask, solved, kept = None, target, alive_weight != 0
+    mask, solved, kept = None, target, masked != 0
     if goal.pattern is not None:
-        whole = bool(kept.all())
+        has_no_zeros = bool(kept.all())
 
         def select(values: Tensor, share: float) -> Tensor:
-            return goal.select(values if whole else alive(alive_weight, values), share)
+            return goal.select(values if has_no_zeros else zeros_lowest(masked, values), share)
 
         mask, solved = admm.choose_mask(target, hessian, select, effort.choosing)
         kept = kept & mask
-    partial = None if kept.all() else kept.to(target.dtype)
-    if partial is not None:
-        solved = admm.fit_kept(
-            target, hessian, partial, solved, effort.fitting if goal.pattern else _FROM_SCRATCH
-        )
+    survivors = None if kept.all() else kept.to(target.dtype)
+    if survivors is not None:
+        iterations = effort.fitting if goal.pattern else _FROM_SCRATCH
+        solved = admm.fit_kept(target, hessian, survivors, solved, iterations)
     if goal.format is None:
         return Solution(solved / norms, mask)
-    rounded, grid = codes.quantize(
-        solved / norms, hessian * norms * norms.mT, partial, goal, effort.polishing
-    )
+    unscaled = hessian * norms * norms.mT
+    rounded, grid = codes.quantize(solved / norms, unscaled, survivors, goal, effort.polishing)
     return Solution(rounded, mask, grid)
 
 

@@ -190,9 +190,8 @@ def sparsegpt(damping: float = 0.01) -> Solver:
     >>> _ = sf.oneshot(tx, sf.params(model), model=model, batches=batches, solver=solver)
     """
     require_within("damping", damping, 1e-6)
-    return Solver(
-        "sparsegpt", functools.partial(solve_sparsegpt, damping), ("prune",), chooses_masks=True
-    )
+    solve = functools.partial(solve_sparsegpt, damping)
+    return Solver("sparsegpt", solve, ("prune",), chooses_masks=True)
 
 
 def gptq(damping: float = 0.01, *, by_activity: bool = True) -> Solver:

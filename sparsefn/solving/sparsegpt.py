@@ -6,8 +6,15 @@ import torch
 from torch import Tensor
 
 from sparsefn.solving.gptq import damped_hessian, gptq_grid, natural_order, solve_gptq
-from sparsefn.solving.problem import Goal, Solution, Statistics, alive
-from sparsefn.solving.sweeps import column_rounder, columns, error_feedback, sweep
+from sparsefn.solving.problem import Goal, Solution, Statistics, zeros_lowest
+from sparsefn.solving.sweeps import (
+    column_rounder,
+    columns,
+    error_feedback,
+    from_columns,
+    reordered,
+    sweep,
+)
 
 _WINDOW = 128  # the columns for which a mask is chosen at once
 
@@ -17,37 +24,28 @@ def solve_sparsegpt(damping: float, weight: Tensor, statistics: Statistics, goal
     if goal.pattern is None:
         return solve_gptq(damping, False, weight, statistics, goal)
     weight, order = goal.holding(weight), natural_order(goal, statistics.gram)
-    feedback, costs = error_feedback(
-        damped_hessian(statistics.gram, damping)[:, order][:, :, order]
-    )
-    back, roots, start = order.argsort(), costs.sqrt()[:, :, None], columns(weight, order)
+    hessian = damped_hessian(statistics.gram, damping)
+    feedback, costs = error_feedback(reordered(hessian, order))
+    roots, start = costs.sqrt()[:, :, None], columns(weight, order)
     grid = gptq_grid(weight, goal) if goal.format else None
-    grids = {key: columns(part, order) for key, part in goal.spread(grid).items()} if grid else {}
     # Whole units are chosen beforehand. Single weights are chosen as the sweep reaches them.
-    kept = columns(goal.select(alive(weight, (start * roots)[:, back].mT)), order)
+    kept = columns(goal.select(zeros_lowest(weight, from_columns(start * roots, order))), order)
     window = goal.pattern.keep[1] if goal.pattern.keep else _WINDOW
     nonzero = (start != 0) & kept
-    round_column, counts = (
-        column_rounder(goal.format, grids, nonzero),
-        _prune_counts(start, goal, window),
-    )
+    round_column = column_rounder(goal, grid, order, nonzero)
+    counts = _prune_counts(start, goal, window)
 
     def prune_and_round(at: int, values: Tensor) -> Tensor:
         if at % window == 0:
             within = slice(at, at + window)
-            scores = alive(start[:, within], values[:, :window] * roots[:, within])
+            scores = zeros_lowest(start[:, within], values[:, :window] * roots[:, within])
             kept[:, within] = _drop_lowest(scores, goal, counts[at // window])
             nonzero[:, within] = kept[:, within] & (scores != 0)
         return round_column(at, values)
 
-    adaptive = goal.pattern.cut is None
-    solved = sweep(
-        start.clone(),
-        feedback,
-        prune_and_round if adaptive else round_column,
-        block=-(-_WINDOW // window) * window,
-    )
-    return Solution(solved[:, back].mT, kept[:, back].mT, grid)
+    settle = prune_and_round if goal.pattern.cut is None else round_column
+    solved = sweep(start.clone(), feedback, settle, block=-(-_WINDOW // window) * window)
+    return Solution(from_columns(solved, order), from_columns(kept, order), grid)
 
 
 def _prune_counts(start: Tensor, goal: Goal, window: int) -> list[int]:

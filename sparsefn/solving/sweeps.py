@@ -8,17 +8,25 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.matmul import multiply
-from sparsefn.formats.format import Format, Grid
+from sparsefn.formats.format import Grid
+from sparsefn.solving.problem import Goal
 
 RoundColumn = Callable[[int, Tensor], Tensor]
 """Takes a column's index, and its values with the rest of its block. Returns its final values."""
 
 
-def columns(matrices: Tensor, order: Tensor | None = None) -> Tensor:
+def columns(matrices: Tensor, order: Tensor) -> Tensor:
     """A copy as `[stack, inputs, outputs]`, so that each input's weights are together in memory."""
-    if order is None:
-        return matrices.mT.clone(memory_format=torch.contiguous_format)
     return matrices.mT.index_select(1, order)
+
+
+def from_columns(values: Tensor, order: Tensor) -> Tensor:
+    """The inverse of `columns`."""
+    return values[:, order.argsort()].mT
+
+
+def reordered(hessian: Tensor, order: Tensor) -> Tensor:
+    return hessian.index_select(1, order).index_select(2, order)
 
 
 def error_feedback(hessian: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,9 +70,12 @@ def sweep(
     return values
 
 
-def column_rounder(format: Format | None, grid: Grid, kept: Tensor | None) -> RoundColumn:
-    """Zeroes what is not `kept` and rounds the rest. `grid` and `kept` are laid out as `columns`."""
-    parts = {key: part.split(1, 1) for key, part in grid.items()}
+def column_rounder(
+    goal: Goal, grid: Grid | None, order: Tensor, kept: Tensor | None
+) -> RoundColumn:
+    """Zeroes what is not `kept`, which is laid out as `columns`, and rounds the rest onto `grid`."""
+    format, spread = goal.format, goal.spread(grid) if grid else {}
+    parts = {key: columns(part, order).split(1, 1) for key, part in spread.items()}
     masks = None if kept is None else kept.split(1, 1)
 
     def round_column(at: int, values: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from sparsefn.solving.problem import Goal, Solution, Statistics, alive
+from sparsefn.solving.problem import Goal, Solution, Statistics, zeros_lowest
 
 
 def solve_wanda(weight: Tensor, statistics: Statistics, goal: Goal) -> Solution:
@@ -12,7 +12,9 @@ def solve_wanda(weight: Tensor, statistics: Statistics, goal: Goal) -> Solution:
     weight = goal.holding(weight)
     if goal.pattern is None:
         return goal.nearest(weight)
-    scores = alive(weight, weight * statistics.gram.diagonal(dim1=1, dim2=2).sqrt()[:, None])
+    scores = zeros_lowest(weight, weight * statistics.gram.diagonal(dim1=1, dim2=2).sqrt()[:, None])
     if goal.pattern.cut is None and goal.pattern.keep is None:  # each output loses the same share
-        scores = alive(weight, 1 + scores.argsort(dim=2, stable=True).argsort(2).to(scores.dtype))
+        scores = zeros_lowest(
+            weight, 1 + scores.argsort(dim=2, stable=True).argsort(2).to(scores.dtype)
+        )
     return goal.nearest(weight, goal.select(scores))

@@ -80,6 +80,7 @@ def test_training_equals_torchs_and_freezing_equals_its_eval_mode(freeze, zero_g
     )
 
 
+@pytest.mark.slow
 def test_it_meets_the_laws_between_a_pruner_and_a_quantizer():
     model = network()
     model[1].num_batches_tracked = None

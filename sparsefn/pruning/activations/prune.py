@@ -85,9 +85,9 @@ def prune_activations(
 
     pruners = []
     for share in shares:
-        (link,) = prune(
-            _every_leaf, share, start=start, end=end, every=every, ramp=ramp
-        ).links.values()
+        link = prune(_every_leaf, share, start=start, end=end, every=every, ramp=ramp).links[
+            "prune"
+        ]
         example = {"unit": torch.zeros(1, device="cpu")}
         pruners.append(_WeightPruner(link, link.call("init", example, seed=0, step=0)["goal"]))
     # Each site's setting is the index of its pruner.
@@ -124,33 +124,28 @@ def prune_activations(
 
     def init(params: Leaves, step: int, survey: Survey) -> State:
         sites, shapes = chosen.find(params, survey), shapes_of(survey())
-        require_seen(
-            [s for s in sites if s not in shapes], params, "Pass an example that reaches them"
-        )
+        unseen = [site for site in sites if site not in shapes]
+        require_seen(unseen, params, "Pass an example that reaches them")
         importance = {}
         for site, axes in chosen.token_axes(params, sites).items():
             axis = within_sample(axes, len(shapes[site]))[0]
-            shape = (
-                shapes[site][1:] if unit == "position" else (shapes[site][axis], *[1] * (-1 - axis))
-            )
-            importance[site] = params[split_site(site, params)[0]].new_zeros(
-                shape, dtype=torch.float32
-            )
+            features = (shapes[site][axis], *[1] * (-1 - axis))
+            shape = shapes[site][1:] if unit == "position" else features
+            weight = params[split_site(site, params)[0]]
+            importance[site] = weight.new_zeros(shape, dtype=torch.float32)
+
+        def first(link: Link, leaves: Leaves, _: State) -> Any:
+            return link.call("init", leaves, seed=0, step=step)
+
         return {
             "importance": importance,
             "pending": {site: torch.stack([blank, blank]) for site, blank in importance.items()},
-            "pruner": run_pruners(
-                params,
-                importance,
-                None,
-                lambda link, leaves, _: link.call("init", leaves, seed=0, step=step),
-            ),
+            "pruner": run_pruners(params, importance, None, first),
         }
 
     def probes(params: Leaves, state: State) -> dict[str, Probe]:
-        return {
-            s: functools.partial(_probe, s, mask) for s, mask in state["pruner"]["mask"].items()
-        }
+        masks = state["pruner"]["mask"]
+        return {site: functools.partial(_probe, site, mask) for site, mask in masks.items()}
 
     def observe(state: State, seen: Leaves) -> State:
         pending = {s: sums + seen[s] if s in seen else sums for s, sums in state["pending"].items()}
@@ -180,10 +175,9 @@ def prune_activations(
         masks = state["pruner"]["mask"]
         if finished := pruners[0].link.finalize:  # they all have one schedule
             finished({}, state_for(pruners[0], state["pruner"], masks), partial)
-        unseen = [site for site, mean in state["importance"].items() if not mean.any()]
-        require_seen(
-            [] if partial else unseen, leaves, "Pass partial=True to ship them as they are"
-        )
+        if not partial:
+            unseen = [site for site, mean in state["importance"].items() if not mean.any()]
+            require_seen(unseen, leaves, "Pass partial=True to ship them as they are")
         return with_activations(leaves, {s: Activation(mask.clone()) for s, mask in masks.items()})
 
     return Transform(
@@ -223,9 +217,8 @@ def _spare_unranked(state: State, importance: Leaves) -> State:
 def _probe(site: str, mask: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """The masked activation, and each unit's sum of magnitudes and their number."""
     sizes = values.shape[-mask.ndim :]
-    if len(sizes) < mask.ndim or any(
-        n not in (1, size) for n, size in zip(mask.shape, sizes, strict=True)
-    ):
+    fits = (n in (1, size) for n, size in zip(mask.shape, sizes, strict=True))
+    if len(sizes) < mask.ndim or not all(fits):
         raise ValueError(
             f"the activation at {site!r} has shape {tuple(values.shape)}, which its mask of "
             f"{tuple(mask.shape)} does not fit. Keep the example's shape, or prune by 'feature'."
