@@ -159,7 +159,7 @@ def relative_error(sums: Any) -> float:
 
 
 def squared_sums(found: Tensor, wanted: Tensor) -> Tensor:
-    """The summed squares of the error, and of `wanted`, where that is finite."""
+    """Returns the summed squares of the error and of `wanted`, where `wanted` is finite."""
     finite = wanted.isfinite()
     finite |= wanted.isnan().all()  # nothing to compare gives NaN, not zero
     wanted = upcast(wanted).where(finite, 0)

@@ -15,6 +15,7 @@ from sparsefn.recipes.errors import RecipeError, unknown_name
 MAX_LENGTH, LARGEST = 400, 1e18
 OURS, SPARSEML = re.compile(r"=(.*)", re.S), re.compile(r"\s*eval\((.*)\)\s*", re.S)
 
+_FAILURES = (SyntaxError, ArithmeticError, ValueError, TypeError, RecursionError, MemoryError)
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -27,10 +28,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.UAdd: operator.pos,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{
-        function.__name__: function
-        for function in (abs, float, int, max, min, math.ceil, math.floor)
-    },
+    **{f.__name__: f for f in (abs, float, int, max, min, math.ceil, math.floor)},
     "round": lambda value, digits=None: round(value, digits and max(-20, min(20, digits))),
 }
 
@@ -97,19 +95,12 @@ class Variables:
             return self._number(tree, line)
         except RecipeError:
             raise
-        except (
-            SyntaxError,
-            ArithmeticError,
-            ValueError,
-            TypeError,
-            RecursionError,
-            MemoryError,
-        ) as error:
+        except _FAILURES as error:
             raise RecipeError(f"{text!r} cannot be worked out: {error}", line) from None
 
     def _variable(self, name: str, line: int | None) -> Any:
         if name not in self.given:
-            error = unknown_name("variable", name, [str(key) for key in self.given], None)
+            error = unknown_name("variable", name, self.given, None)
             raise UndefinedVariable(
                 f"{error} Define it, or pass {name}=... when you load the recipe.", line
             )
@@ -128,6 +119,7 @@ class Variables:
         return self._known[name]
 
     def _number(self, node: ast.expr, line: int | None) -> Any:
+        value: Any
         match node:
             case ast.Constant(value):
                 pass
@@ -143,10 +135,7 @@ class Variables:
                 raise ValueError(
                     f"only numbers, variables, arithmetic and {', '.join(_FUNCTIONS)} are allowed"
                 )
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, int | float)
-            or not abs(value) <= LARGEST
-        ):
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if not (is_number and abs(value) <= LARGEST):
             raise ValueError(f"{ast.unparse(node)} is no number below {LARGEST:g}")
         return value

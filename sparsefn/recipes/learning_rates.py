@@ -23,15 +23,13 @@ ByGroup = dict[int | str, Schedule]
 
 
 def across_stages(stages: Sequence[tuple[int, Any]]) -> ByGroup:
-    """From each stage's offset and setting. A stage that is silent on a group leaves it as it was."""
+    """Joins each stage's `(offset, setting)`. A group that a stage does not set keeps its schedule."""
     stages = [
         (offset, x if isinstance(x, dict) else {OTHERS: x}) for offset, x in stages if x is not None
     ]
-    keys = sorted(
-        dict.fromkeys(key for _, given in stages for key in given), key=lambda key: key == OTHERS
-    )
+    keys = dict.fromkeys(key for _, given in stages for key in given)
     merged: ByGroup = {}
-    for key in keys:
+    for key in sorted(keys, key=lambda key: key == OTHERS):
         merged[key] = schedules.constant(math.nan)
         for offset, given in stages:
             if (own := given.get(key, given.get(OTHERS))) is not None:
@@ -81,6 +79,8 @@ def _by_leaf(by_group: ByGroup, own: Any, params: Leaves, param_groups: Sequence
 
 
 def _filled(schedule: Schedule, otherwise: Any) -> Schedule:
+    """Returns `schedule`, with the value of `otherwise` wherever it gives NaN."""
+
     def filled(step: Tensor) -> Tensor:
         value = as_float64(schedule(step))
         return torch.where(value.isnan(), as_float64(value_at(otherwise, step)), value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -92,9 +93,8 @@ def _read(text: str, path: Path | None, functions: Functions, overrides: dict[st
         raise RecipeError(
             "it holds no recipe, which is a YAML mapping. See the manual's page on recipes."
         )
-    is_ours = bool({"sparsefn", "chain"} & set(document)) or isinstance(
-        document.get("stages"), list
-    )
+    has_stages = isinstance(document.get("stages"), list)
+    is_ours = has_stages or "sparsefn" in document or "chain" in document
     # Other libraries take the last of a repeated setting, and real files rely on that.
     require_unique_keys(document, except_scalars=not is_ours)
     with at_line(document.line, "the recipe"):
@@ -109,7 +109,7 @@ def _read(text: str, path: Path | None, functions: Functions, overrides: dict[st
 
 def _front_matter(text: str, is_markdown: bool) -> str:
     """What lies between Markdown's first two rules, on the same lines as before."""
-    rules = [found for found, _ in zip(_RULE.finditer(text), range(2), strict=False)]
+    rules = list(itertools.islice(_RULE.finditer(text), 2))
     before = text[: rules[0].start()].strip() if rules else ""
     if len(rules) < 2 or not (is_markdown or not before or before.startswith("<!--")):
         return text

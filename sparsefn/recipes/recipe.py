@@ -40,7 +40,7 @@ _RATES = {"lr": "learning_rate", "weight_decay": "weight_decay"}
 _ANY_EPOCH = 1000  # steps, to check a recipe with
 
 
-class Built(NamedTuple):
+class Parts(NamedTuple):
     """A recipe's parts, in steps."""
 
     links: list[Link]
@@ -96,9 +96,8 @@ class Recipe:
 
     def __eq__(self, other: object) -> bool:
         version = {"sparsefn": VERSION}  # which a recipe may leave out
-        return isinstance(other, Recipe) and version | plain(self.data) == version | plain(
-            other.data
-        )
+        ours = version | plain(self.data)
+        return isinstance(other, Recipe) and ours == version | plain(other.data)
 
     def __repr__(self) -> str:
         return self.to_yaml()
@@ -242,15 +241,14 @@ class Recipe:
         own: Mapping[str, Link] = {}
         if make:
             params: Leaves = dict(model.named_parameters())
-            own = learning_rates.optimizer_for(
-                make, learning_rate, settings, params, param_groups
-            ).links
+            tx = learning_rates.optimizer_for(make, learning_rate, settings, params, param_groups)
+            own = tx.links
         clock = self._clock(HostSettings(settings, next(iter(own), None)))
         links = sorted([*links, *own.values(), clock], key=_position)
         first = Builder(self._vocabulary, "epochs", steps_per_epoch).steps(start_epoch)
         return chain(*(from_links({link.name: _starting_at(link, first)}) for link in links))
 
-    def parts(self, model: nn.Module | None, steps_per_epoch: int | None, **supplied: Any) -> Built:
+    def parts(self, model: nn.Module | None, steps_per_epoch: int | None, **supplied: Any) -> Parts:
         """Builds the links and schedules, without an optimizer. `build` assembles them.
 
         Args:
@@ -292,7 +290,7 @@ class Recipe:
                         require_within(name, 0 if value is None else value, 0)
                 rates[key].append((offset, rate))
         merged = {key: learning_rates.across_stages(given) for key, given in rates.items()}
-        return Built(links, {key: by_group for key, by_group in merged.items() if by_group}, end)
+        return Parts(links, {key: by_group for key, by_group in merged.items() if by_group}, end)
 
     def _validated_stages(self) -> list[tuple[Any, Any]]:
         """Each stage's validated settings, with the data that holds their lines."""
@@ -410,9 +408,8 @@ def _confined(chains: list[Transform], start: int, end: int | None) -> Iterator[
         on_gradients = link.sees_learned and not (is_gate or link.traits.may_optimize)
         on_weights = link.penalty and not (link.probes or link.masks or link.view)
         if (on_gradients or on_weights) and (start or end is not None):
-            (link,) = during(
-                from_links({link.name: _starting_at(link, start)}), start, end
-            ).links.values()
+            delayed = from_links({link.name: _starting_at(link, start)})
+            (link,) = during(delayed, start, end).links.values()
         yield link
 
 

@@ -8,7 +8,7 @@ The operations are ATen's, and one with no rule is decomposed into those that ha
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,8 +81,8 @@ class ChannelTracer(DispatchMode):
             maps = None
             for operand in operands:
                 self.pin(operand)
-        maps = maps if isinstance(maps, list) else [maps]
-        for result, traced in zip(results, maps, strict=False):
+        each: Sequence[ChannelMap | None] = maps if isinstance(maps, list) else [maps]
+        for result, traced in zip(results, each, strict=False):
             self._set_map(result, traced)
         return out
 

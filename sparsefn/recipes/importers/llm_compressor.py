@@ -9,12 +9,7 @@ from typing import Any
 from sparsefn.recipes.documents import call, line_of, require_keys
 from sparsefn.recipes.errors import RecipeError, at_line
 from sparsefn.recipes.importers import schemes
-from sparsefn.recipes.importers.settings import (
-    Fraction,
-    Modifier,
-    after,
-    layers,
-)
+from sparsefn.recipes.importers.settings import Fraction, Modifier, after, layers
 from sparsefn.recipes.importers.sparseml.modifiers import PRUNABLE, pattern_of
 
 _COMMON = "start end update index group targets ignore requires_calibration_data"
@@ -80,7 +75,7 @@ def links(modifiers: list[Modifier]) -> Iterator[Any]:
                 yield modifier.link("keep_zeros", where=_targets(modifier), **span)
             elif kind == "OutputDistillation":
                 modifier.refuse("ignore", "list only the layers to distil in targets.")
-                modifier.among("comparison", {"square_head": None}, "kl_divergence")
+                modifier.one_of("comparison", ["square_head"], "kl_divergence")
                 weights = {
                     "hardness": 1 - modifier.number("orig_scale", 1.0),
                     "gain": modifier.number("distill_scale", 1.0),
@@ -94,18 +89,13 @@ def solver(modifiers: list[Modifier], links: list[Any]) -> Any:
     found = None
     for kind in ("GPTQ", "SparseGPT"):
         if modifier := named.get(kind):
-            found = call(
-                kind.lower(),
-                damping=modifier.number("dampening_frac", modifier.number("percdamp", None)),
-            )
+            damping = modifier.number("dampening_frac", modifier.number("percdamp", None))
+            found = call(kind.lower(), damping=damping)
     if "WandaPruning" in named:
         found = "refit" if found else "wanda"
     if "SmoothQuant" in named and any("quantize_activations" in link for link in links):
-        return call(
-            "smoothquant",
-            strength=named["SmoothQuant"].number("smoothing_strength", 0.5),
-            then=found,
-        )
+        strength = named["SmoothQuant"].number("smoothing_strength", 0.5)
+        return call("smoothquant", strength=strength, then=found)
     if "AWQ" in named or ("SmoothQuant" in named and any("quantize" in link for link in links)):
         return call("awq", then=found)
     only_rounds = links and all(next(iter(link)).startswith("quantize") for link in links)
@@ -146,11 +136,8 @@ def _one_shot_pruner(modifier: Modifier) -> Any:
     if not found or int(found[1]) > int(found[2]):
         raise modifier.error("mask_structure", "must be like '2:4', or '0:0' for no structure.")
     pruned, run = int(found[1]), int(found[2])
-    key = (
-        "final_sparsity"
-        if modifier.has("final_sparsity") and not modifier.has("sparsity")
-        else "sparsity"
-    )
+    is_ramped = modifier.has("final_sparsity") and not modifier.has("sparsity")
+    key = "final_sparsity" if is_ramped else "sparsity"
     # A modifier that only quantizes needs no sparsity.
     is_optional = pruned or modifier.has("quantize")
     given = modifier.get(key, Fraction, 0.0) if is_optional else modifier.get(key, Fraction)
@@ -161,7 +148,6 @@ def _one_shot_pruner(modifier: Modifier) -> Any:
 
 def _gradual(modifier: Modifier, span: dict[str, Any]) -> Any:
     modifier.refuse("scheduler_args", "the linear and cubic schedulers take none.")
-    ramps = {"linear": "linear", "cubic": "cubic"}
     stays = modifier.get("leave_enabled", bool, True) or span["end"] is None
     return modifier.link(
         "prune",
@@ -170,7 +156,7 @@ def _gradual(modifier: Modifier, span: dict[str, Any]) -> Any:
         initial=modifier.get("init_sparsity", Fraction),
         **span,
         every=modifier.time("update", modifier.time("update_frequency", 0)),
-        ramp=modifier.among("update_scheduler", ramps, "cubic"),
+        ramp=modifier.one_of("update_scheduler", ("linear", "cubic"), "cubic"),
         release=None if stays else after(span["end"]),
         pattern=pattern_of(modifier, "mask_structure"),
         budget="global_threshold" if modifier.get("apply_globally", bool, False) else None,

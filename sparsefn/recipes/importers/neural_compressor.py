@@ -8,13 +8,7 @@ from typing import Any
 
 from sparsefn.recipes.documents import Map, call, line_of, require_keys
 from sparsefn.recipes.errors import RecipeError, at_line, unknown_name
-from sparsefn.recipes.importers.settings import (
-    Count,
-    Fraction,
-    Modifier,
-    Positive,
-    layers,
-)
+from sparsefn.recipes.importers.settings import Count, Fraction, Modifier, Positive, layers
 from sparsefn.recipes.recipe import VERSION
 
 # The names of version 2, with those of version 1 that mean the same.
@@ -39,6 +33,9 @@ _BY_STEP_ONLY = """start_step end_step excluded_names extra_excluded_names prune
 _PARAMETERS = "alpha pattern target normalize stride transpose importance_inputs importance_metric"
 _SECTIONS = ("weight_compression", "weight_compression_pytorch", "weight_compression_v2")
 _LISTS = ("pruners", "pruning_configs")
+_TYPES_BY_EPOCH = "basic_magnitude magnitude group_lasso pattern_lock gradient_sensitivity"
+_TYPES_BY_STEP = "magnitude snip snip_momentum gradient pattern_lock"
+_SCORES = {name + end: name for end in ("", "_progressive") for name in _TYPES_BY_STEP.split()}
 _RAMPS = {
     "exp": "exponential",
     "cos": "cosine",
@@ -76,13 +73,8 @@ def translate(document: Map, overrides: Map) -> dict[str, Any]:
         pruners = list(_pruners(name, section, overrides))
         by_epoch = name == "weight_compression"
         links = list(_by_epoch(pruners) if by_epoch else _by_step(pruners))
-        stages.append(
-            {
-                "unit": "epochs" if by_epoch else "steps",
-                **({"alongside": True} if stages else {}),
-                "chain": links,
-            }
-        )
+        alongside = {"alongside": True} if stages else {}
+        stages.append({"unit": "epochs" if by_epoch else "steps", **alongside, "chain": links})
     return {"sparsefn": VERSION, **(stages[0] if len(stages) == 1 else {"stages": stages})}
 
 
@@ -117,34 +109,22 @@ def _pattern(pruner: Modifier, given: Any) -> tuple[Any, list[int] | None, float
     if found := re.fullmatch(r"([1-9]\d{0,3})([x:])([1-9]\d{0,3})", text):
         first, second = int(found[1]), int(found[3])
         if found[2] == ":":  # which prunes the first number
-            return (
-                call("n_of_m", n=second - first, m=second, by_run=True),
-                [1, second],
-                first / second,
-            )
+            n_of_m = call("n_of_m", n=second - first, m=second, by_run=True)
+            return n_of_m, [1, second], first / second
         block = call("block", outputs=first, inputs=second, rank=rank)
         return (None, None, None) if first == second == 1 else (block, [first, second], None)
     whole = {"channelx1": "channels", "1xchannel": "filters"}
     if text not in whole:
-        raise unknown_name(
-            "pattern that sparsefn has",
-            given,
-            ["4x1", "2:4", *whole],
-            pruner.line_of("pattern"),
-        )
+        known = ["4x1", "2:4", *whole]
+        raise unknown_name("pattern that sparsefn has", given, known, pruner.line_of("pattern"))
     return call(whole[text], rank=rank or "mean"), None, None
 
 
 def _by_step(pruners: list[Modifier]) -> Iterator[Any]:
     for pruner in pruners:
         with at_line(pruner.line, pruner.name):
-            scores = {
-                name: name
-                for name in ("magnitude", "snip", "snip_momentum", "gradient", "pattern_lock")
-            }
-            scores |= {f"{name}_progressive": name for name in scores}
-            score = pruner.among("prune_type", scores, "snip_momentum")
-            score = pruner.among("criterion_type", scores, score)
+            score = pruner.among("prune_type", _SCORES, "snip_momentum")
+            score = pruner.among("criterion_type", _SCORES, score)
             pattern, sizes, fixed = _pattern(pruner, pruner.get("pattern", str, "4x1"))
             names = pruner.names("names", [])
             excluded = [
@@ -177,12 +157,10 @@ def _by_step(pruners: list[Modifier]) -> Iterator[Any]:
                 raise pruner.error(
                     "min_sparsity_ratio_per_op", "cannot be followed. Use a local scope."
                 )
-            if pruner.among("reg_type", {None: False, "group_lasso": True}, None):
+            if pruner.one_of("reg_type", (None, "group_lasso"), None):
                 given = pruner.part("parameters", "reg_coeff")
                 strength = (pruner if pruner.has("reg_coeff") else given).number("reg_coeff")
-                lasso = call(
-                    "group_lasso", where=where, strength=strength, pattern=pattern or "unstructured"
-                )
+                lasso = _group_lasso(where, strength, pattern)
                 yield pruner.link("during", tx=lasso, start=start, end=end + 1)
             yield pruner.link(
                 "prune",
@@ -202,17 +180,8 @@ def _by_epoch(pruners: list[Modifier]) -> Iterator[Any]:
     coupled: dict[str, list[Modifier]] = {}
     for pruner in pruners:
         with at_line(pruner.line, pruner.name):
-            kinds = (
-                "basic_magnitude",
-                "magnitude",
-                "group_lasso",
-                "pattern_lock",
-                "gradient_sensitivity",
-            )
-            kind = pruner.among(
-                "prune_type", dict(zip(kinds, kinds, strict=True)), "basic_magnitude"
-            )
-            pruner.among("method", {"per_tensor": None}, "per_tensor")
+            kind = pruner.one_of("prune_type", _TYPES_BY_EPOCH.split(), "basic_magnitude")
+            pruner.one_of("method", ["per_tensor"], "per_tensor")
             pruner.refuse(_BY_STEP_ONLY, "this section prunes by epoch, the weights in names.")
             where = layers(pruner.names("names", []))
             given = pruner.part("parameters", _PARAMETERS)
@@ -224,14 +193,13 @@ def _by_epoch(pruners: list[Modifier]) -> Iterator[Any]:
                 text = given.get("pattern", str, pruner.get("pattern", str, "1x1"))
                 pattern = _pattern(pruner, text)[0]
                 if kind == "group_lasso":
-                    yield pruner.link(
-                        "group_lasso",
-                        where=where,
-                        strength=given.number("alpha"),
-                        pattern=pattern or "unstructured",
-                    )
+                    yield Map(_group_lasso(where, given.number("alpha"), pattern), pruner.line)
                 yield _linear(pruner, where, pattern)
     yield from map(_by_sensitivity, coupled.values())
+
+
+def _group_lasso(where: Any, strength: float, pattern: Any) -> Any:
+    return call("group_lasso", where=where, strength=strength, pattern=pattern or "unstructured")
 
 
 def _linear(pruner: Modifier, where: Any, pattern: Any) -> Any:
@@ -239,10 +207,8 @@ def _linear(pruner: Modifier, where: Any, pattern: Any) -> Any:
     start, end = pruner.number("start_epoch", 0), pruner.number("end_epoch", 4)
     if end < start:
         raise pruner.error("end_epoch", f"is {end}, before start_epoch. Set both.")
-    first, target = (
-        pruner.get("initial_sparsity", Fraction, 0.0),
-        pruner.get("target_sparsity", Fraction, 0.97),
-    )
+    first = pruner.get("initial_sparsity", Fraction, 0.0)
+    target = pruner.get("target_sparsity", Fraction, 0.97)
     timing = {"start": start, "end": end, "every": max(1, pruner.number("update_frequency", 1))}
     initial = min(target, first + (target - first) / (end - start + 1))
     return pruner.link(

@@ -7,13 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from sparsefn.recipes.documents import call, line_of, with_items
-from sparsefn.recipes.importers.settings import (
-    Integer,
-    Modifier,
-    Positive,
-    after,
-    layers,
-)
+from sparsefn.recipes.importers.settings import Integer, Modifier, Positive, after, layers
 
 SPARSEML_SETTINGS = """scheme scheme_overrides ignore strict disable_quantization_observer_epoch
     freeze_bn_stats_epoch model_fuse_fn_name model_fuse_fn_kwargs num_calibration_steps submodules
@@ -139,9 +133,7 @@ def sparseml(modifier: Modifier, start: Any, skipped: list[str]) -> Iterator[Any
                 tensor: _arguments(parts, tensor) for tensor in _TENSORS if tensor in given
             }
         named = Modifier(modifier.name, {"scheme": given}, "scheme", line)
-        if named.among(
-            "scheme", {"default": False, "deepsparse": False, "tensorrt": True}, "default"
-        ):
+        if named.one_of("scheme", ("default", "deepsparse", "tensorrt"), "default") == "tensorrt":
             inputs = arguments("activation_qconfig_kwargs", num_bits=bits, symmetric=True)
             return base | {"input_activations": inputs}
         return base
@@ -160,13 +152,8 @@ def sparseml(modifier: Modifier, start: Any, skipped: list[str]) -> Iterator[Any
         scheme = scheme_of(scheme, base, line_of(given, name))
         yield from _links(modifier, where, scheme, start, symmetric=False)
         taken = [*taken, str(name)]
-    yield from _links(
-        modifier,
-        layers(within, taken, kinds=kinds, optional=bool(overrides)),
-        base,
-        start,
-        symmetric=False,
-    )
+    where = layers(within, taken, kinds=kinds, optional=bool(overrides))
+    yield from _links(modifier, where, base, start, symmetric=False)
 
 
 def _links(
@@ -179,20 +166,12 @@ def _links(
     if scheme["weights"] is not None:
         format, _ = _format(scheme["weights"], symmetric, True)
         yield modifier.link("quantize", where=where, format=format, **timing)
+    products = call("layers", **where["layers"] | {"kinds": ["Linear", "Conv"], "optional": True})
     for key, at in (("input_activations", None), ("output_activations", "outputs")):
         if scheme[key] is not None:
             format, dynamic = _format(scheme[key], symmetric, False)
-            products = {
-                "layers": {**where["layers"], "kinds": ["Linear", "Conv"], "optional": True}
-            }
-            yield modifier.link(
-                "quantize_activations",
-                where=products,
-                format=format,
-                at=at,
-                dynamic=dynamic,
-                **timing,
-            )
+            settings = {"where": products, "format": format, "at": at, "dynamic": dynamic}
+            yield modifier.link("quantize_activations", **settings, **timing)
 
 
 def _format(given: Modifier, symmetric: bool, is_weight: bool) -> tuple[Any, str | None]:
@@ -204,7 +183,7 @@ def _format(given: Modifier, symmetric: bool, is_weight: bool) -> tuple[Any, str
     inferred = "tensor" if group is None else "group" if group > 0 else "channel"
     strategies = "tensor group tensor_group token".split()
     strategies += ["channel", "block"] if is_weight else []
-    strategy = given.among("strategy", {name: name for name in strategies}, inferred)
+    strategy = given.one_of("strategy", strategies, inferred)
     if inferred == "group" and "group" not in strategy:
         raise given.error("group_size", f"needs strategy: group, not {strategy}.")
     if strategy == "token" and not (is_dynamic or is_weight):
@@ -217,7 +196,7 @@ def _format(given: Modifier, symmetric: bool, is_weight: bool) -> tuple[Any, str
     elif strategy == "tensor" and is_weight:
         shared = {"block": "tensor"}
     dynamic = strategy if is_dynamic and not shared else None
-    if not given.among("type", {"int": False, "float": True}, "int"):
+    if given.one_of("type", ("int", "float"), "int") == "int":
         return call("integer", bits=bits, symmetric=symmetric, **shared), dynamic
     if given.has("symmetric") and not symmetric:
         raise given.error("symmetric", "must be true for floats.")

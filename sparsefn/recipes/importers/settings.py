@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field
@@ -75,12 +75,15 @@ class Modifier:
             raise self.error(key, "is empty, so it selects nothing. Name what it is for.")
         return names
 
+    def one_of(self, key: str, names: Collection[Any], default: Any = _REQUIRED) -> Any:
+        value = self.get(key, Any, default)
+        if isinstance(value, list | dict) or value not in names:
+            raise unknown_name(f"{key} that sparsefn has", value, names, self.line_of(key))
+        return value
+
     def among(self, key: str, choices: Mapping[Any, T], default: Any = _REQUIRED) -> T:
         """Reads one of the keys of `choices`, and returns its value."""
-        value = self.get(key, Any, default)
-        if isinstance(value, list | dict) or value not in choices:
-            raise unknown_name(f"{key} that sparsefn has", value, choices, self.line_of(key))
-        return choices[value]
+        return choices[self.one_of(key, choices, default)]
 
     def part(self, key: str, known: str) -> Modifier:
         """Reads a setting that holds settings of its own."""

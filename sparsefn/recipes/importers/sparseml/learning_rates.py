@@ -7,12 +7,7 @@ from typing import Any
 from sparsefn.core.traits import OTHERS
 from sparsefn.recipes.documents import call
 from sparsefn.recipes.errors import at_line
-from sparsefn.recipes.importers.settings import (
-    Count,
-    Modifier,
-    Number,
-    Positive,
-)
+from sparsefn.recipes.importers.settings import Count, Modifier, Number, Positive
 
 
 def settings(modifiers: list[Modifier]) -> dict[str, Any]:
@@ -39,11 +34,9 @@ def _by_group(modifiers: list[Modifier]) -> Any:
         return call("join", schedules=schedules, boundaries=starts) if starts else schedules[0]
 
     numbers = sorted({group for groups, _, _ in pieces for group in groups})
-    return (
-        {**{group: joined(group) for group in numbers}, OTHERS: joined(None)}
-        if numbers
-        else joined(None)
-    )
+    if not numbers:
+        return joined(None)
+    return {**{group: joined(group) for group in numbers}, OTHERS: joined(None)}
 
 
 def _schedule(modifier: Modifier) -> Any:
@@ -77,11 +70,7 @@ def _schedule(modifier: Modifier) -> Any:
             "warm_restarts", start=first, period=period, end=given.number("lr_min"), growth=growth
         )
     else:
-        schedule = call(
-            "step",
-            start=first,
-            every=given.number("step_size") if kind == "StepLR" else 1,
-            factor=factor,
-        )
+        every = given.number("step_size") if kind == "StepLR" else 1
+        schedule = call("step", start=first, every=every, factor=factor)
     end = modifier.time("end_epoch")
     return schedule if end is None else call("until", schedule=schedule, steps=end - start)

@@ -61,8 +61,9 @@ OLDER = {
     "ConstantKSModifier": "ConstantPruningModifier",
 }
 PRUNABLE = ["Linear", "Conv", "Embedding"]
+_VALUE: Any = Number | list[Any]
 _SCORES = {"magnitude": None, "movement": "movement"}
-RAMPS = {name: name for name in ("linear", "cubic", "inverse_cubic")}
+_RAMPS = ("linear", "cubic", "inverse_cubic")
 
 
 def links(modifiers: list[Modifier]) -> Iterator[Any]:
@@ -148,11 +149,8 @@ def _gradual(modifier: Modifier) -> Any:
     )
     gradients = max(gradients.values()) if isinstance(gradients, dict) else gradients  # by sparsity
     if kind == "OBS":
-        score = call(
-            "obs",
-            block=modifier.get("fisher_block_size", Positive, 1),
-            decay=1 - 1 / max(2, gradients),
-        )
+        block = modifier.get("fisher_block_size", Positive, 1)
+        score = call("obs", block=block, decay=1 - 1 / max(2, gradients))
     elif kind == "MFAC":
         score = call("mfac", gradients=gradients)
     groups = [
@@ -166,7 +164,7 @@ def _gradual(modifier: Modifier) -> Any:
             modifier.get("init_sparsity", Fraction),
             max(target.values()) if isinstance(target, dict) else target,
         ),
-        ramp=modifier.among("inter_func", RAMPS, "cubic"),
+        ramp=modifier.one_of("inter_func", _RAMPS, "cubic"),
         **_masking(modifier, kind in ("GlobalMagnitude", "OBS")),
         phased=modifier.get("phased", bool, None) or None,
         score=score,
@@ -180,10 +178,8 @@ def _acdc(modifier: Modifier) -> Any:
     masking["end"] = max(
         masking["start"], modifier.number("end_epoch") - modifier.number("update_frequency")
     )
-    where, sparsity = (
-        parameters(modifier.names("params")),
-        modifier.get("compression_sparsity", Fraction),
-    )
+    where = parameters(modifier.names("params"))
+    sparsity = modifier.get("compression_sparsity", Fraction)
     return modifier.link("acdc", where=where, sparsity=sparsity, **masking)
 
 
@@ -249,21 +245,11 @@ def _assigned(modifier: Modifier) -> Any:
     )
     start = modifier.time("start_epoch", 0)
     if "val" in modifier.known:
-        return modifier.link(
-            "assign",
-            where=where,
-            value=modifier.get("val", Number | list[Any]),
-            start=start,
-            end=after(start),
-        )
-    end, ramp = modifier.number("end_epoch"), modifier.among("inter_func", RAMPS, "linear")
-    line = call(
-        "linear",
-        start=modifier.get("init_val", Number | list[Any]),
-        end=modifier.get("final_val", Number | list[Any]),
-        steps=end - start,
-        ramp=ramp,
-    )
+        value = modifier.get("val", _VALUE)
+        return modifier.link("assign", where=where, value=value, start=start, end=after(start))
+    end, ramp = modifier.number("end_epoch"), modifier.one_of("inter_func", _RAMPS, "linear")
+    first, last = modifier.get("init_val", _VALUE), modifier.get("final_val", _VALUE)
+    line = call("linear", start=first, end=last, steps=end - start, ramp=ramp)
     return modifier.link("assign", where=where, value=line, start=start, end=end)
 
 

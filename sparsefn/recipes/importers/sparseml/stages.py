@@ -10,9 +10,7 @@ from sparsefn.recipes.documents import Map, line_of, walk, with_items
 from sparsefn.recipes.errors import RecipeError, at_line, unknown_name
 from sparsefn.recipes.expressions import OURS, SPARSEML, Variables
 from sparsefn.recipes.importers import llm_compressor
-from sparsefn.recipes.importers.settings import (
-    Modifier,
-)
+from sparsefn.recipes.importers.settings import Modifier
 from sparsefn.recipes.importers.sparseml import learning_rates
 from sparsefn.recipes.importers.sparseml import modifiers as tagged
 from sparsefn.recipes.recipe import VERSION
@@ -36,12 +34,8 @@ def translate(document: Map, overrides: Map) -> dict[str, Any]:
         }
     if not stages:
         key = next(iter(document))
-        raise unknown_name(
-            "part of a recipe, which needs modifiers or a chain",
-            key,
-            ("modifiers", "chain", "pruning"),
-            line_of(document, key),
-        )
+        what = "part of a recipe, which needs modifiers or a chain"
+        raise unknown_name(what, key, ("modifiers", "chain", "pruning"), line_of(document, key))
     for scope in (document, *stages.values()):
         _refuse_stray_modifiers(scope)
     scopes = {name: {**_variables(document), **_variables(stage)} for name, stage in stages.items()}
@@ -68,9 +62,7 @@ def translate(document: Map, overrides: Map) -> dict[str, Any]:
         found.append(_stage(name, modifiers, bool(found), stage.get("run_type")))
     if unused:
         known = [*declared, *tagged.KNOWN["GMPruningModifier"].split()]
-        raise unknown_name(
-            "variable, and no setting of a pruner", min(unused), [*map(str, known)], None
-        )
+        raise unknown_name("variable, and no setting of a pruner", min(unused), known, None)
     missing = used & set(re.findall(r"[A-Za-z_]\w*(?![\w(])", " ".join(_expressions(found, OURS))))
     waiting = (
         {"variables": {name: overrides.get(name) for name in sorted(missing)}} if missing else {}
@@ -90,9 +82,7 @@ def _stage(name: Any, modifiers: list[Modifier], follows: bool, run_type: Any) -
     stage = {
         "name": name or None,
         "unit": "epochs",
-        "alongside": True
-        if follows and run_type is None
-        else None,  # SparseML's epochs are absolute
+        "alongside": (follows and run_type is None) or None,  # SparseML's epochs are absolute
         "length": max(ends, default=0) or None,
         **learning_rates.settings(old),
         "solver": llm_compressor.solver(new, links),
