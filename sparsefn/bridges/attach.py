@@ -81,6 +81,17 @@ def attach(
 class Handle:
     """What `sf.attach` returns. As a context manager it detaches at the end.
 
+    Args:
+        tx: as for `sf.attach`.
+        model: as for `sf.attach`.
+        optimizer: as for `sf.attach`.
+        state: as for `sf.attach`.
+        example: as for `sf.attach`.
+        seed: as for `sf.attach`.
+        group: as for `sf.attach`.
+        constant_scheduler: the loop has a scheduler that never changes the rate, so a recipe may set it.
+        loss_in_output: whether a `loss` in the model's output gets the chain's terms added.
+
     Attributes:
         tx: the chain without any optimizer, for the pure functions to read.
         state: its state, whose entries are replaced at each update.

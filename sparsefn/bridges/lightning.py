@@ -43,7 +43,14 @@ class Compression(Callback):
         self._steps_per_epoch: int | None = None
 
     def finalize(self, *, partial: bool = False) -> Tree:
-        """Returns the tree to save or export. `partial` is as in `sf.finalize`."""
+        """Calls `sf.finalize` on the trained model.
+
+        Args:
+            partial: ship things as they stand, though a schedule has not finished.
+
+        Returns:
+            The tree to save or export.
+        """
         if self.handle is None:
             raise ValueError("there is nothing to finalize before trainer.fit()")
         return self.handle.finalize(partial=partial)

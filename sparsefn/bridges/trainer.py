@@ -40,7 +40,14 @@ class Compression(TrainerCallback):
         self._added = False
 
     def add_to(self, trainer: Any) -> Compression:
-        """Adds this callback to `trainer`, ahead of the loggers so that they get its metrics. Returns it."""
+        """Adds this callback to a trainer, ahead of the loggers so that they get its metrics.
+
+        Args:
+            trainer: a `transformers.Trainer` that has not begun to train.
+
+        Returns:
+            This callback.
+        """
         trainer.callback_handler.callbacks.insert(0, self)
         train, compute_loss, save_model = trainer.train, trainer.compute_loss, trainer.save_model
         self._added = True
@@ -75,7 +82,14 @@ class Compression(TrainerCallback):
         return self
 
     def finalize(self, *, partial: bool = False) -> Tree:
-        """Returns the tree to save or export. `partial` is as in `sf.finalize`."""
+        """Calls `sf.finalize` on the trained model.
+
+        Args:
+            partial: ship things as they stand, though a schedule has not finished.
+
+        Returns:
+            The tree to save or export.
+        """
         if self.handle is None:
             raise ValueError("there is nothing to finalize before trainer.train()")
         return self.handle.finalize(partial=partial)

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, cast
 
 import torch
@@ -49,8 +50,27 @@ Path = Literal["compiled", "compiled update", "eager"]
 _log = logging.getLogger("sparsefn")
 
 
+@dataclass(frozen=True)
+class StepOptions:
+    """The keywords of `make_step`, which describes them."""
+
+    has_aux: bool
+    donate: bool
+    accumulate: int
+    shared: tuple[int, ...]
+    autocast: torch.dtype | None
+    trainable: Selector | None
+    compile: bool
+    group: collectives.ProcessGroup
+
+
 class Step:
     """`step(params, state, *batch) -> (params, state, out)`. `sf.make_step` makes one.
+
+    Args:
+        loss_fn: the loss function.
+        tx: the chain.
+        options: the other arguments of `sf.make_step`, checked.
 
     Attributes:
         path: how the last call ran. "compiled" is one graph; "compiled update" runs the model eagerly
@@ -64,36 +84,32 @@ class Step:
     Step(path='eager', reason='compile=False')
     """
 
-    def __init__(
-        self,
-        loss_fn: Callable[..., Any],
-        tx: Transform,
-        has_aux: bool,
-        donate: bool,
-        accumulate: int,
-        shared: tuple[int, ...],
-        autocast: torch.dtype | None,
-        trainable: Selector | None,
-        compile: bool,
-        group: collectives.ProcessGroup,
-    ) -> None:
+    def __init__(self, loss_fn: Callable[..., Any], tx: Transform, options: StepOptions) -> None:
         self.path: Path | None = None
         self.reason: str | None = None
-        self._loss_fn, self._tx, self._has_aux, self._donate = loss_fn, tx, has_aux, donate
-        self._accumulate, self._autocast, self._trainable = accumulate, autocast, trainable
-        self._shared, self._compile, self._group = shared, compile, group or None
+        self._loss_fn, self._tx, self._options = loss_fn, tx, options
         self._returned: list[tuple[weakref.ref[Tensor], int]] = []
 
     def __repr__(self) -> str:
         return f"Step(path={self.path!r}, reason={self.reason!r})"
 
     def __call__(self, params: Tree, state: State, *batch: Any) -> Result:
+        """Takes one step.
+
+        Args:
+            params: the parameters.
+            state: the chain's state for them.
+            *batch: the loss function's other arguments.
+
+        Returns:
+            The new parameters, the new state, and what the loss function returned.
+        """
         given = trees.tensors(params)
         if not self._just_returned(given, state):
             params, self._marked = self._admitted(params, state), frozen_names(given)
         params, after, out = self._on_best_path(params, state, batch)
         leaves = trees.tensors(params)
-        if self._donate:
+        if self._options.donate:
             leaves, after = handed_over(given, state, leaves, after)
             params = trees.replace(params, leaves)
         mark_frozen(leaves, self._marked)
@@ -128,17 +144,21 @@ class Step:
         require_not_donated(trees.tensors(params), state)
         leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
         check_state(self._tx.links, leaves, state)
-        if self._donate:
+        if self._options.donate:
             refuse_shared_memory({"params": params, "state": state})
         if self.path is None:
             self._prepare(leaves)
         for name, mask in chain_masks(self._tx.links, state).items():
             pruned = apply_mask(leaves[name], mask)
-            leaves[name] = leaves[name].copy_(pruned) if self._donate else pruned
+            leaves[name] = leaves[name].copy_(pruned) if self._options.donate else pruned
         return trees.replace(params, leaves)
 
     def _on_best_path(self, params: Tree, state: State, batch: Batch) -> Result:
-        precision = torch.autocast(self._device.type, self._autocast) if self._autocast else None
+        precision = (
+            torch.autocast(self._device.type, self._options.autocast)
+            if self._options.autocast
+            else None
+        )
         with torch.enable_grad(), precision or contextlib.nullcontext():
             if self.path != "compiled":
                 return self._run(params, state, batch)
@@ -167,9 +187,9 @@ class Step:
             forward(self._tx.links, self._loss_fn, params, {**view, **wanted}, state, batch, {})
 
     def _prepare(self, leaves: Leaves) -> None:
-        self._first_trainable = tuple(trainable_leaves(leaves, self._trainable))
+        self._first_trainable = tuple(trainable_leaves(leaves, self._options.trainable))
         self._device = next(iter(leaves.values())).device
-        if not self._compile:
+        if not self._options.compile:
             self.path, self.reason = "eager", "compile=False"
         elif any(map(is_sharded, leaves.values())):
             self.path, self.reason = "eager", "the parameters are DTensors"
@@ -179,12 +199,12 @@ class Step:
             compiling.announce(self._device)
             parts = (self._run, self._view, self._commit)
             # Without donation results would come from it too, and stay in it once they are dropped.
-            self._workspace = Workspace(leaves.values() if self._donate else ())
+            self._workspace = Workspace(leaves.values() if self._options.donate else ())
             self._compiled = {p.__name__: compiling.compiled(p, self._workspace) for p in parts}
             self.path = "compiled"
-            if self._accumulate > 1:
+            if self._options.accumulate > 1:
                 self.path, self.reason = "compiled update", "accumulate runs the model eagerly"
-            elif self._group is not None:
+            elif self._options.group is not None:
                 self.path, self.reason = "compiled update", "the ranks meet between the passes"
 
     def _fall_back(self, path: Path, reason: str) -> None:
@@ -205,12 +225,12 @@ class Step:
     def _run(self, params: Tree, state: State, batch: Batch) -> Result:
         leaves = trees.tensors(params)
         check_state(self._tx.links, leaves, state)
-        differentiate = self._gradients if self._accumulate == 1 else self._accumulated
+        differentiate = self._gradients if self._options.accumulate == 1 else self._accumulated
         grads, out, seen = differentiate(params, leaves, state, batch)
         with torch.no_grad():
-            if self._group is not None:
-                grads = collectives.all_reduce_mean(grads, self._group)
-                seen = merge_across_ranks(self._tx.links, seen, self._group, self._device)
+            if self._options.group is not None:
+                grads = collectives.all_reduce_mean(grads, self._options.group)
+                seen = merge_across_ranks(self._tx.links, seen, self._options.group, self._device)
             leaves, state = self._part(self._commit, leaves, state, grads, seen)
         return trees.replace(params, leaves), state, out
 
@@ -225,7 +245,7 @@ class Step:
         view.update(self._part(self._view, view, state))
         with contextlib.nullcontext() if torch.compiler.is_compiling() else guarded():
             out, seen = forward(links, self._loss_fn, params, view, state, batch, {})
-            total = objective(links, scalar_loss(out, self._has_aux), view, state, seen)
+            total = objective(links, scalar_loss(out, self._options.has_aux), view, state, seen)
             del view  # the backward pass frees each viewed weight as it goes
             grads = gradients(total, wanted)
         # Copied, because `out` may hold a parameter that donation is about to overwrite.
@@ -235,8 +255,8 @@ class Step:
     def _accumulated(
         self, params: Tree, leaves: Leaves, state: State, batch: Batch
     ) -> tuple[Leaves, Any, Seen]:
-        whole = microbatches.whole_arguments(batch, self._shared)
-        pieces = microbatches.split(batch, self._accumulate, whole)
+        whole = microbatches.whole_arguments(batch, self._options.shared)
+        pieces = microbatches.split(batch, self._options.accumulate, whole)
         rows = [size for _, size in pieces]
         total = {
             name: upcast(torch.zeros_like(p)) for name, p in self._wanted(leaves, state).items()
@@ -254,8 +274,8 @@ class Step:
 
     def _trainable_of(self, leaves: Leaves, state: State) -> Leaves:
         """Those that `trainable=` names, or else those that were not frozen at `tx.init`."""
-        frozen = state.get(FROZEN, {}) if self._trainable is None else {}
-        chosen = trainable_leaves(leaves, self._trainable, self._first_trainable)
+        frozen = state.get(FROZEN, {}) if self._options.trainable is None else {}
+        chosen = trainable_leaves(leaves, self._options.trainable, self._first_trainable)
         return {name: leaf for name, leaf in chosen.items() if name not in frozen}
 
     def _wanted(self, leaves: Leaves, state: State) -> Leaves:
@@ -274,7 +294,7 @@ class Step:
         result = ({**leaves, **add_updates(leaves, updates)}, after)
         owned: tuple[Leaves, State] = (
             written_over((leaves, state), result)
-            if self._donate
+            if self._options.donate
             else trees.without_aliasing(result, leaves, state)
         )
         return owned
@@ -333,6 +353,7 @@ def make_step(
         )
     if autocast == torch.float16 and not any(link.loss_scale for link in tx.links.values()):
         raise ValueError("float16 loses small gradients. Begin the chain with sf.scale_loss().")
-    return Step(
-        loss_fn, tx, has_aux, donate, accumulate, tuple(shared), autocast, trainable, compile, group
+    options = StepOptions(
+        has_aux, donate, accumulate, tuple(shared), autocast, trainable, compile, group or None
     )
+    return Step(loss_fn, tx, options)
