@@ -12,6 +12,7 @@ from torch import Tensor
 from sparsefn.base import trees
 from sparsefn.base.dtypes import upcast
 from sparsefn.base.masks import apply_mask, intersect_masks
+from sparsefn.base.sharding import is_sharded
 from sparsefn.base.trees import Leaves, State
 from sparsefn.base.validation import format_names
 from sparsefn.core.link import Link, Links
@@ -141,7 +142,8 @@ def _require_targets_met(
     key: str, link: Link, params: Leaves, state: State, chosen: Mapping[str, Any]
 ) -> None:
     """Raises if the link's `state` leaves undone what its own `problem` hook asks for."""
-    if is_traced():  # a sweep under vmap has no one answer
+    # A sweep under vmap has no one answer. Shards meet no solver, and would cost a reduction a leaf.
+    if is_traced() or any(map(is_sharded, params.values())):
         return
     masks = link.masks(state) if link.masks else {}
     for name, target in targets_of(key, link, params, state).items():

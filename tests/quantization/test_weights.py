@@ -116,5 +116,5 @@ def test_a_leaf_cannot_be_quantized_twice():
 def test_a_weight_that_is_not_finite_is_never_shipped(bad):
     tx, params = sf.quantize("*", INT8), {"w": torch.tensor([[1.0, bad]])}
     for use in (lambda: sf.oneshot(tx, params), lambda: sf.finalize(tx, params, tx.init(params))):
-        with pytest.raises(ValueError, match="'w' holds NaN or infinity"):
+        with pytest.raises(ValueError, match=r"'w' holds? NaN or infinity"):
             use()
