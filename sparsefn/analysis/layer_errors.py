@@ -24,7 +24,7 @@ from sparsefn.base.trees import Tree
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models import state as model_state
 from sparsefn.models.outputs import main_output
-from sparsefn.models.weights import product_names, weights
+from sparsefn.models.weights import all_weights, product_names
 from sparsefn.quantization.weights import require_finite
 
 
@@ -73,7 +73,7 @@ def compare(model: nn.Module, small: Tree, batches: Iterable[Any]) -> Table:
         return values
 
     # The rows that reach a stack of experts are in an order that routing changes.
-    layouts = weights(model, include="*")
+    layouts = all_weights(model)
     products = {name for name in product_names(model) if not layouts[name].stack_axis}
     layers = [name for name in names if name in products]
     for call in itertools.chain([first], calls):

@@ -23,7 +23,7 @@ from sparsefn.models import state as model_state
 from sparsefn.models.batches import Call
 from sparsefn.models.graph import Operation
 from sparsefn.models.runner import Runner
-from sparsefn.models.weights import product_names, weights
+from sparsefn.models.weights import all_weights, product_names
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.reparametrize import rescale_inputs
 from sparsefn.oneshot.run import oneshot
@@ -41,7 +41,7 @@ def rescaled_like(compressed: Runner, names: Sequence[str], call: Call) -> Runne
         tx = fold_batch_norm(model, call[1] or call[0])
         folded = oneshot(tx, model_state.params(model))
         exact = runner_for(model, finalize(tx, *folded, buffers=model_state.buffers(model)))
-    layouts, products = weights(model, include="*"), product_names(model)
+    layouts, products = all_weights(model), product_names(model)
     goals = {
         name: Goal(name, tuple(exact.load(name).shape), layouts[name])
         for name in names

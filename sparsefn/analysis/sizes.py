@@ -23,7 +23,7 @@ from sparsefn.models.batches import call_of
 from sparsefn.models.isolation import run_in_eval_mode
 from sparsefn.models.runner import copy_call
 from sparsefn.models.tap import Tap
-from sparsefn.models.weights import embedding_names, product_names, weights
+from sparsefn.models.weights import all_weights, embedding_names, product_names
 from sparsefn.torch_compat.dispatch import grouped_mm_operator
 
 Row = dict[str, Any]
@@ -51,7 +51,7 @@ def layers(
     leaves = model_state.by_own_name(
         model, dict(model.named_parameters()) if tree is None else tree, will_run=False
     )
-    layouts, buffers = weights(model, include="*"), dict(model.named_buffers())
+    layouts, buffers = all_weights(model), dict(model.named_buffers())
     flops = {} if example is None else _flops(model, layouts, example)
     rows = {name: size_row(leaf, layouts.layout_of(name), block) for name, leaf in leaves.items()}
     summary = size_summary(

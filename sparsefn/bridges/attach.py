@@ -124,6 +124,7 @@ class Handle:
         _require_hostable(self.tx)
         release_copy(self.model)
         reshard(self.model)
+        model_state.zero_masked_weights(self.model)
         self.state = self._first_state(state, replaced, example, seed)
 
         links, optimizer_at = self.tx.links, list(tx.links).index(replaced) if replaced else None
@@ -262,6 +263,7 @@ class Handle:
         if forward.reworks:
             reworking.add(model)
             undo.callback(reworking.discard, model)
+        undo.callback(model_state.fill_empty_norms, model)
         undo.callback(forward.remove)
         undo.callback(self._scheduled.write, None)
         undo.callback(self._contexts.close)

@@ -27,6 +27,7 @@ from sparsefn.core.phases import Seen, add_observation, chain_masks, compute_vie
 from sparsefn.models.attached import AFTER_COPY, running_on
 from sparsefn.models.sites import split_site
 from sparsefn.models.tap import Hook, Tap
+from sparsefn.models.weight_norm import fill_empty_slices, norm_names
 from sparsefn.torch_compat.autograd import in_backward
 from sparsefn.torch_compat.modules import parameter_table
 
@@ -48,6 +49,10 @@ class ViewedForward:
         self.links, self.state, self.model, self.learned = links, state, model, learned
         self.before_pass: Callable[[], None] | None = None
         self.acts = any(link.view or link.probes for link in links.values())
+        # Weight norm divides by zero where a whole slice is pruned.
+        self.acts |= any(
+            n in chain_masks(links, state) for n in norm_names(dict(model.named_parameters()))
+        )
         self.installed = self.is_masking = False
         names = {leaf: name for name, leaf in model.named_parameters()}
         self._slots: list[tuple[dict[str, Any], str, str]] = [
@@ -165,7 +170,7 @@ class ViewedForward:
             name: mask_straight_through(params[name], mask.to(params[name].device))
             for name, mask in masks.items()
         }
-        return compute_view(self.links, {**params, **pruned}, state)
+        return fill_empty_slices(compute_view(self.links, {**params, **pruned}, state))
 
     @contextlib.contextmanager
     def _swapped(self, params: Leaves, view: Leaves, tap: Tap) -> Iterator[None]:

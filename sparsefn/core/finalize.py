@@ -19,6 +19,7 @@ from sparsefn.core.donated import require_not_donated
 from sparsefn.core.phases import chain_masks, check_state
 from sparsefn.core.transform import Transform
 from sparsefn.formats.compressed import Compressed
+from sparsefn.models.weight_norm import fold_norms, match_norms, norm_names
 
 
 def finalize(
@@ -64,11 +65,11 @@ def finalize(
         if link.masks or link.view or link.finalize
     }
     masks = chain_masks(tx.links, state)
+    pruned = leaves | {name: apply_mask(leaves[name], mask) for name, mask in masks.items()}
+    folded = fold_norms(pruned)
     shipped = {
-        name: Compressed(apply_mask(leaf, masks[name]), leaf.dtype, masks[name].clone())
-        if name in masks
-        else Compressed(leaf, leaf.dtype)
-        for name, leaf in leaves.items()
+        name: Compressed(leaf, leaf.dtype, masks[name].clone() if name in masks else None)
+        for name, leaf in folded.items()
     }
     for key, link in tx.links.items():
         if link.finalize:
@@ -84,6 +85,12 @@ def finalize(
                     functools.partial(link.call, "view", masks=masks), shipped, state[key]
                 )
             )
+    for v, g in norm_names(leaves).items():  # as `unfold_norms` does for the view
+        if shipped[v].values is folded[v]:
+            pair = {v: pruned[v], g: pruned[g]}
+        else:
+            pair = {g: match_norms({v: shipped[v].dense(), g: folded[g]}, {})[g]}
+        shipped |= {n: dataclasses.replace(shipped[n], values=x) for n, x in pair.items()}
     changed = {n: x.values for n, x in shipped.items() if x.values is not leaves.get(n)}
     _require_finite(changed, may_be_infinite)  # such as by adapters that have diverged
     small = trees.replace(params, {name: _simplest(leaf) for name, leaf in shipped.items()})

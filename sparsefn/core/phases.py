@@ -29,6 +29,7 @@ from sparsefn.core.link import Links, Probe
 from sparsefn.core.state import FROZEN, unfrozen
 from sparsefn.models.site_selection import Survey
 from sparsefn.models.tap import Hook, Tap
+from sparsefn.models.weight_norm import fill_empty_slices, fold_norms, unfold_norms
 from sparsefn.torch_compat.tracing import graph_break
 
 T = TypeVar("T")
@@ -244,13 +245,17 @@ def chain_masks(links: Links, state: State) -> Leaves:
 
 def compute_view(links: Links, params: Leaves, state: State) -> Leaves:
     """The view of parameters whose pruned weights are already zero."""
+    if not any(link.view for link in links.values()):
+        return params
+    original = params
+    params = folded = fold_norms(original)
     for key, link in links.items():
         if link.view:
             masks = chain_masks(links, state) if link.asks_for("view", "masks") else {}
             viewed = link.call("view", params, state[key], masks=masks)
             _require_leaves(viewed, params, f"{key}'s view")
             params = {**params, **viewed}
-    return params
+    return unfold_norms(params, folded, original)
 
 
 def forward(
@@ -264,6 +269,7 @@ def forward(
 ) -> tuple[T, Seen]:
     """Run `fn` on `view`, in the structure of `params`, with every link's probes in force."""
     hooks, seen = probe_hooks(links, params, view, state)
+    view = fill_empty_slices(view)
     run = functools.partial(Tap(view, hooks).run, fn, trees.replace(params, view))
     if not any(link.context for link in links.values()):
         return run(*args, **kwargs), seen

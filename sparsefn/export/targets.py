@@ -100,6 +100,9 @@ def support(
     if (model is None) != (small is None):
         raise ValueError("model and small go together: pass both, or neither")
     if model is not None:
+        model, small = model_state.without_parametrizations(
+            model, small, keep_weight_norm=target == "huggingface"
+        )
         return _SUPPORT_TABLES[target](model, model_state.by_own_name(model, small))
     rows = {name: dict(zip(_COLUMNS, row, strict=True)) for name, row in _KERNELS[target].items()}
     return Table(rows, f"sf.export.{target}")

@@ -14,6 +14,7 @@ from sparsefn.base.trees import child_name
 from sparsefn.base.validation import format_names
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models.isolation import own_tensors
+from sparsefn.torch_compat.parametrizations import parametrizations_of
 
 if TYPE_CHECKING:
     from sparsefn.models.graph import Operation
@@ -110,11 +111,23 @@ def _trained_leaf(
     biases: list[Tensor] = []
     gains: list[Tensor] = []  # other vectors, such as a LayerNorm's
     matrices: list[Tensor] = []
+    # `sf.params` and one shot rewrite the tensors of a parametrization.
+    computed = {
+        module.get_parameter(name)
+        for module in model.modules()
+        for found in parametrizations_of(module)
+        for name in found.sources
+    }
     for module in model.modules():
         params = list(module.parameters(recurse=False))
         is_layer = any(leaf.ndim > 1 for leaf in params)
         for leaf in params:
-            if leaf not in given or given[leaf].shape != leaf.shape or not leaf.numel():
+            if (
+                leaf in computed
+                or leaf not in given
+                or given[leaf].shape != leaf.shape
+                or not leaf.numel()
+            ):
                 continue
             if leaf.is_meta:  # the module was built for its code, and its statistics are blank
                 return leaf

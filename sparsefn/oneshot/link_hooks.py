@@ -18,6 +18,7 @@ from sparsefn.base.validation import format_names
 from sparsefn.core.link import Link, Links
 from sparsefn.core.phases import chain_masks, compute_view
 from sparsefn.formats.format import Grid
+from sparsefn.models.weight_norm import match_norms
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.observer import Observer
 from sparsefn.oneshot.problems import Plan, targets_of
@@ -55,7 +56,7 @@ def apply_oneshot(
                 f"{key} needs to see the activations of {format_names(sites)}. "
                 "Pass some data: sf.oneshot(tx, params, model=model, batches=batches)."
             )
-        return Observer(data, earlier, {**leaves, **weights}, state)
+        return Observer(data, earlier, match_norms({**leaves, **weights}, params), state)
 
     def observe(probes: dict[str, Any], merge: Any) -> Leaves:
         return observer(probes).observe(probes, merge)
@@ -74,7 +75,7 @@ def apply_oneshot(
         viewed = leaves
         if key not in finished and (link.oneshot or link.problem):
             if link.view or key in plan.grid_owners.values():
-                viewed = compute_view(earlier, {**leaves, **weights}, state)
+                viewed = compute_view(earlier, match_norms({**leaves, **weights}, params), state)
             if link.oneshot:
                 extras = {"masks": masks, "observe": observe, "compare": compare, "solved": chosen}
                 state[key] = link.call("oneshot", viewed, state[key], **extras)
@@ -89,7 +90,7 @@ def apply_oneshot(
             followed = [name for name in weights if key in plan.followers.get(name, ())]
             weights |= {name: apply_mask(weights[name], own[name]) for name in followed}
         earlier[key] = link
-    return {**leaves, **weights}, state
+    return match_norms({**leaves, **weights}, params), state
 
 
 def require_oneshot_hooks(links: Links, params: Leaves, state: State) -> None:

@@ -15,6 +15,7 @@ from sparsefn.base.progress import progress
 from sparsefn.base.trees import Leaves
 from sparsefn.models.graph import Operation
 from sparsefn.models.outputs import main_output
+from sparsefn.models.parametrized import parametrized_weights
 from sparsefn.models.runner import Runner
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.layerwise import layer_statistics
@@ -40,6 +41,8 @@ def rescale_inputs(
     Returns:
         The new parameters, and `data` with those as its dense model.
     """
+    computed = parametrized_weights(data.model)  # their layers would undo the factors
+    goals = {name: goal for name, goal in goals.items() if name not in computed}
     junctions = {j.readers[0]: j for j in _junctions(data.operations, params, goals)}
     if not junctions:
         raise ValueError(

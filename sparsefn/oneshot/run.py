@@ -22,6 +22,7 @@ from sparsefn.core.phases import compute_view, enter_contexts, probe_hooks
 from sparsefn.core.transform import Transform
 from sparsefn.models.batches import Call
 from sparsefn.models.isolation import run_swapped
+from sparsefn.models.weight_norm import fold_norms, match_norms, unfold_norms
 from sparsefn.models.weights import embedding_names, product_names, weights
 from sparsefn.oneshot.calibration import Calibration, ordered_by_content
 from sparsefn.oneshot.link_hooks import apply_oneshot, require_oneshot_hooks, same_tensors
@@ -92,7 +93,8 @@ def oneshot(
         require_solver(solver)
     own = trees.tensors(params)
     require_not_donated(own, {})
-    given = marked_like({name: leaf.detach() for name, leaf in own.items()}, own)
+    detached = {name: leaf.detach() for name, leaf in own.items()}
+    given = marked_like(fold_norms(detached), own)
     buffers = {name: leaf.detach() for name, leaf in trees.tensors(buffers or {}).items()}
     folds = {k: link for k, link in tx.links.items() if link.traits.rescales and link.probes}
     init: Callable[..., State] = functools.partial(tx.init, seed=seed, trainable=trainable)
@@ -120,8 +122,11 @@ def oneshot(
             if buffers:
                 _require_same_statistics(folds, given, state, data)
             leaves, state = _calibrate(tx.links, given, state, data, solver, int(seed))
+    leaves = unfold_norms(leaves, given, detached)
     state = _reinitialised(tx.links, state, lambda: init(marked_like(leaves, given)))
-    return trees.replace(params, marked_like(trees.without_aliasing(leaves, given), given)), state
+    return trees.replace(
+        params, marked_like(trees.without_aliasing(leaves, detached), given)
+    ), state
 
 
 def _calibrate(
@@ -172,6 +177,7 @@ def _calibrate(
     layers = solved_layers(solver, plan.goals, solving, runner, factors, partly=bool(held_out))
     for name, solution in layers:
         solved[name] = solution  # where `load` finds it for the next layer
+        unsolved |= match_norms({**unsolved, name: solution.weight}, unsolved)
     result = apply_oneshot(links, params, state, data, solved, plan, finished)
     if not held_out:
         return result
@@ -210,6 +216,7 @@ def _plan(
     if strict:
         activations = any(rounds_activations(link, state[key]) for key, link in links.items())
         require_work(solver, plan, activations)
+    pruned = match_norms(pruned | {name: params[name] for name in goals}, pruned)
     return plan, {name: leaf for name, leaf in pruned.items() if name not in goals}, state
 
 

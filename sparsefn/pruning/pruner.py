@@ -22,6 +22,7 @@ from sparsefn.base.sharding import gather_full, require_unsharded, shard_like
 from sparsefn.base.trees import Leaves, State
 from sparsefn.base.validation import describe_mismatch, format_names
 from sparsefn.core.link import SET, counter
+from sparsefn.models.weight_norm import fold_norms
 from sparsefn.pruning import hidden, patterns
 from sparsefn.pruning.masking import MaskRule, Ranking, Turnover
 from sparsefn.pruning.measuring import changed_share, pruned_share
@@ -103,7 +104,8 @@ class Pruner:
     ) -> tuple[Leaves, State]:
         if self._only_counts(state):
             return updates, {**state, "step": state["step"] + 1}
-        weights, layouts = self._selected(params, state)
+        ranked = params if self.moves_weights else fold_norms(params)
+        weights, layouts = self._selected(ranked, state)
         weights = {name: weight.detach() for name, weight in weights.items()}
         decay = value_at(self.decay, state["step"])
         if self.behind == "trained":  # the mask is the top of the dense weights that it will cover

@@ -28,7 +28,7 @@ from sparsefn.models.batch_norm import (
     require_statistics,
 )
 from sparsefn.models.graph import fused_chains, trace_operations
-from sparsefn.models.weights import weights
+from sparsefn.models.weights import all_weights
 from sparsefn.torch_compat.tracing import is_traced
 
 _OUTPUT = (1, None, None)
@@ -176,7 +176,7 @@ def fold_batch_norm(
 def _pairs(model: nn.Module, example: Any) -> Iterator[tuple[str, _Pair]]:
     # In training a second reader may appear, such as an auxiliary head.
     operations = trace_operations(model, example, training=model.training)
-    layouts = weights(model, include="*")
+    layouts = all_weights(model)
     for chain in fused_chains(operations).values():
         layer, path = chain[0], following_norm(model, chain)
         if path is None or layer.weight not in layouts or layer.weight not in layer.leaves:

@@ -21,6 +21,7 @@ from sparsefn.core.link import QUANTIZED
 from sparsefn.formats.activation import fake_quantize
 from sparsefn.formats.compressed import Compressed, meta_leaves
 from sparsefn.formats.format import Format, Grid
+from sparsefn.models.weight_norm import fold_norms
 from sparsefn.quantization import sharded
 from sparsefn.quantization.fitting import fit_grid
 from sparsefn.quantization.scales import Scales
@@ -183,6 +184,7 @@ class WeightQuantizer:
         return self.scales is not None and self.scales.rate is not None
 
     def _fitted(self, selection: Selection, params: Leaves) -> State:
+        params = fold_norms(params)
         return {
             name: {format.name: fit_grid(params[name], format, layout, self.scales)}
             for name, (format, layout) in selection.items()

@@ -20,7 +20,7 @@ from sparsefn.formats.compressed import Compressed, recipe_of
 from sparsefn.models import state as model_state
 from sparsefn.models.batches import require_several
 from sparsefn.models.huggingface import config_value
-from sparsefn.models.weights import weights
+from sparsefn.models.weights import all_weights
 from sparsefn.reporting import charts
 from sparsefn.tuning.search import Tuned
 
@@ -114,7 +114,7 @@ def report(
         "dense": analysis.layers(model),
         "layers": analysis.layers(model, leaves, given[0] if given else None),
         "sensitivity": analysis.pruning_estimate(
-            dict(model.named_parameters()), weights(model, include="*")
+            dict(model.named_parameters()), all_weights(model)
         ),
     }
     if stored is not None:

@@ -19,7 +19,7 @@ from sparsefn.models.batches import call_of
 from sparsefn.models.isolation import run_in_eval_mode
 from sparsefn.models.outputs import output_tensors
 from sparsefn.models.runner import copy_call
-from sparsefn.models.weights import weights
+from sparsefn.models.weights import all_weights
 from sparsefn.pruning.channels import Channels, Coupled, Cut
 from sparsefn.shrinking.channel_tracer import ChannelTracer
 from sparsefn.shrinking.rules import rule_for
@@ -87,7 +87,7 @@ def channels(
     ).items():
         skipped[name] = cause
         del groups[name]
-    layouts = weights(model, include="*")
+    layouts = all_weights(model)
     found = Channels(groups, layouts, skipped, example)
     if not groups:
         raise ValueError(f"no channels of {type(model).__name__} can be removed:\n{found}")

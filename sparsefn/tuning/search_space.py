@@ -14,7 +14,7 @@ from sparsefn.base.trees import Tree
 from sparsefn.core.finalize import finalize
 from sparsefn.formats.packing import stored_bytes
 from sparsefn.models import state as model_state
-from sparsefn.models.weights import embedding_names, weights
+from sparsefn.models.weights import all_weights, embedding_names
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.run import oneshot
 from sparsefn.recipes.recipe import Recipe
@@ -36,7 +36,7 @@ class SearchSpace:
     ) -> None:
         self.model, self.batches, self.options, self.solver = model, batches, choices, solver
         self.data = Calibration.of(model, batches, {})
-        known = weights(model, include="*")
+        known = all_weights(model)
         self.layouts = {
             n: known.layout_of(n) for n in select_weights(where, dict(model.named_parameters()))
         }

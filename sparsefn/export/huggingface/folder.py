@@ -95,6 +95,7 @@ def huggingface(
     ...     transformers.AutoConfig.from_pretrained(folder).quantization_config["format"]
     'pack-quantized'
     """
+    model, small = model_state.without_parametrizations(model, small, keep_weight_norm=True)
     leaves = model_state.by_own_name(model, small)
     table = folder_support(model, leaves)
     require_support("compressed-tensors", table)

@@ -75,6 +75,7 @@ def onnx(
     """
     import_optional("onnx.checker", "onnx")
     import_optional("onnxscript", "onnx")
+    model, small = model_state.without_parametrizations(model, small)
     leaves = {n: to_cpu_float32(x) for n, x in model_state.by_own_name(model, small).items()}
     require_support("ONNX", onnx_support(model, leaves))
     outputs.check_file(path, _EXPORT, overwrite=overwrite)

@@ -86,6 +86,7 @@ def module(
     >>> fast(torch.randn(2, 64)).shape
     torch.Size([2, 16])
     """
+    model, small = model_state.without_parametrizations(model, small)
     leaves = model_state.by_own_name(model, small)
     choices = list(_choose_kernels(model, leaves, kernels or {}, exact))
     fast, layers = _copy_with_kernels(model, leaves, choices)
