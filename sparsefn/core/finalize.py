@@ -120,8 +120,9 @@ def _require_finite(leaves: Leaves, may_be_infinite: set[str]) -> None:
     ]
     if broken:
         raise ValueError(
-            f"{format_names(broken)} hold NaN or infinity. Training has diverged: go back to a "
-            "checkpoint. If infinities are meant, name those leaves in infinite=."
+            f"{format_names(broken)} {'hold' if broken[1:] else 'holds'} NaN or infinity. Training has "
+            "diverged: go back to a checkpoint. If infinities are meant, name those leaves in "
+            "infinite=."
         )
 
 

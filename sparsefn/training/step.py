@@ -154,11 +154,8 @@ class Step:
         return trees.replace(params, leaves)
 
     def _on_best_path(self, params: Tree, state: State, batch: Batch) -> Result:
-        precision = (
-            torch.autocast(self._device.type, self._options.autocast)
-            if self._options.autocast
-            else None
-        )
+        dtype = self._options.autocast
+        precision = torch.autocast(self._device.type, dtype) if dtype else None
         with torch.enable_grad(), precision or contextlib.nullcontext():
             if self.path != "compiled":
                 return self._run(params, state, batch)

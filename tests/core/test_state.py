@@ -145,7 +145,7 @@ def test_a_leaf_that_is_not_finite_is_not_shipped(name, value):
     params, state = sf.oneshot(tx, sf.params(MODEL))
     buffers = {"norm.running_var": torch.ones(3)}
     (params | buffers)[name].view(-1)[0] = value
-    with pytest.raises(ValueError, match=f"'{name}' hold NaN or infinity"):
+    with pytest.raises(ValueError, match=f"'{name}' holds NaN or infinity"):
         sf.finalize(tx, params, state, buffers=buffers)
 
 
