@@ -37,6 +37,12 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def without_compiler_marks(attributes: dict[str, Any]) -> dict[str, Any]:
+    """`vars(module)` without what `torch.compile` and `Module.compile` add to it."""
+    marks = ("_is_torch_compile", "_compiled_call_impl")
+    return {key: value for key, value in attributes.items() if key not in marks}
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module inside the wrapper that `torch.compile` returns, or else `model`."""
     return model.get_submodule("_orig_mod") if type(model).__name__ == "OptimizedModule" else model

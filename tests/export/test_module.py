@@ -434,6 +434,18 @@ def test_code_that_a_trace_would_misread_is_left_as_it_is(kind):
     assert not sf.export.kernels(fast).column("fused")
 
 
+@needs_int8
+@pytest.mark.parametrize("kind", [Block, Helped])
+def test_a_compiled_block_is_fused_only_if_its_trace_is_true(kind):
+    model, x, graphs = kind().eval(), torch.randn(2, 8, 5, 5), []
+    fast, small = exported_in_int8(model, x)
+    compiled = torch.compile(fast, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    assert error(compiled(x), reference(model, small, x)) < 5e-3
+    assert "batch_norm(" not in graphs[0].code
+    assert bool(sf.export.kernels(fast).column("fused")) == (kind is Block)
+    torch.compiler.reset()
+
+
 class Keeping(Block):
     def forward(self, x):
         self.kept["features"].append(out := self.second(self.first(x)))

@@ -17,7 +17,7 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from sparsefn.export.torch.kernel_layer import KernelLayer
-from sparsefn.torch_compat.modules import TENSOR_TABLES, has_forward_hooks
+from sparsefn.torch_compat.modules import TENSOR_TABLES, has_forward_hooks, without_compiler_marks
 
 
 class Snapshot:
@@ -30,14 +30,17 @@ class Snapshot:
                 key: value.copy()
                 if isinstance(value, dict | list | set) and key not in TENSOR_TABLES
                 else value
-                for key, value in vars(module).items()
+                for key, value in without_compiler_marks(vars(module)).items()
             }
             for module in self.modules
         ]
 
     def is_current(self) -> bool:
         try:
-            return list(map(vars, self.modules)) == self.attributes
+            return all(
+                now == before or without_compiler_marks(now) == before
+                for now, before in zip(map(vars, self.modules), self.attributes, strict=True)
+            )
         except (RuntimeError, ValueError):  # an array was replaced, and has no truth value
             return False
 

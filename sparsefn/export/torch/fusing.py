@@ -20,6 +20,7 @@ from sparsefn.export.torch.block_tracing import Snapshot, run_and_compare, trace
 from sparsefn.export.torch.int8_convolution import Int8Convolution
 from sparsefn.export.torch.kernel_layer import KernelLayer
 from sparsefn.models.batch_norm import fold_module, is_plain_batch_norm
+from sparsefn.torch_compat.tracing import constant_when_traced
 
 _checking = contextvars.ContextVar("checking an enclosing block", default=False)
 
@@ -41,7 +42,7 @@ class FusedForward:
     """A block's `forward`, which runs a fused graph only while that is known to be right.
 
     The first call with each dtype and rank runs the block's own code, and compares the trace with
-    it. The block's own code also runs once the block has been edited, and under `torch.compile`.
+    it. The block's own code also runs once the block has been edited.
 
     Attributes:
         fusions: for each convolution's weight, what runs in its kernel.
@@ -67,23 +68,34 @@ class FusedForward:
         return inspect.signature(type(self.block).forward.__get__(self.block))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (
-            torch.compiler.is_compiling()
-            or kwargs
-            or list(map(type, args)) != [Tensor]
-            or _checking.get()
-            or not self.is_active()
-        ):
+        if kwargs or len(args) != 1 or type(values := args[0]) is not Tensor:
             return self._own_forward(*args, **kwargs)
-        (values,) = args
-        if (kind := (values.dtype, values.ndim)) in self.trace_agrees:
-            return self.fused.forward(values)
+        if torch.compiler.is_dynamo_compiling():
+            can_fuse = self._check_while_compiling(values)
+        else:
+            can_fuse = not _checking.get() and self.is_active()
+            if can_fuse and (values.dtype, values.ndim) not in self.trace_agrees:
+                return self._run_and_check(values)
+        return self.fused.forward(values) if can_fuse else self._own_forward(values)
+
+    def _run_and_check(self, values: Tensor) -> Any:
         token = _checking.set(True)
         try:
-            out, self.trace_agrees[kind] = run_and_compare(self._own_forward, self.traced, values)
+            out, agrees = run_and_compare(self._own_forward, self.traced.forward, values)
         finally:
             _checking.reset(token)
+        self.trace_agrees[values.dtype, values.ndim] = agrees
         return out
+
+    @constant_when_traced
+    def _check_while_compiling(self, values: Tensor) -> bool:
+        """The compiler runs this once, on real values, and keeps the answer."""
+        if self.is_active() and (values.dtype, values.ndim) not in self.trace_agrees:
+            try:
+                self._run_and_check(values.clone())
+            except RuntimeError:  # such as a `view` that needs the exported model's mode
+                return False
+        return self.is_active()
 
     def _own_forward(self, *args: Any, **kwargs: Any) -> Any:
         return type(self.block).forward(self.block, *args, **kwargs)

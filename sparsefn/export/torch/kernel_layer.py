@@ -96,6 +96,6 @@ class WeightPlaceholder:
 
     def _refuse(self, kind: type[Exception]) -> NoReturn:
         raise kind(
-            f"the model reads {self.layer.name!r} itself, which is packed. Keep it as it is: "
+            f"the model reads {self.layer.name!r} itself, but a kernel has packed it. Keep it as it is: "
             f"sf.export.module(model, small, kernels={{{self.layer.name!r}: 'dense'}})."
         )

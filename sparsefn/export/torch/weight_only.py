@@ -147,9 +147,6 @@ def _band_size() -> int:
     nibbles = torch.randint(
         16, (_BAND, 32), dtype=torch.int32, generator=torch.Generator(), device="cpu"
     )
-    fits = (
-        band
-        for band in (64, 32)
-        if _unpack_int4(kernels.pack_int4(nibbles), band).T.int().equal(nibbles)
-    )
+    packed = kernels.pack_int4(nibbles)
+    fits = (band for band in (64, 32) if _unpack_int4(packed, band).T.int().equal(nibbles))
     return next(fits, 0)
