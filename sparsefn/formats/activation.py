@@ -39,6 +39,14 @@ class Activation:
     dynamic: tuple[int, ...] | None = None
 
     def __call__(self, values: Tensor) -> Tensor:
+        """Masks, thresholds and rounds an activation.
+
+        Args:
+            values: the activation.
+
+        Returns:
+            The new activation. Gradients pass straight through its rounding.
+        """
         values = self.sparsified(values)
         if self.format is None or values.numel() == 0:
             return values
@@ -49,7 +57,11 @@ class Activation:
         return rounded + (finite - finite.detach())
 
     def sparsified(self, values: Tensor) -> Tensor:
-        """Returns `values` after the mask and the threshold."""
+        """Returns `values` after the mask and the threshold.
+
+        Args:
+            values: the activation.
+        """
         if self.mask is not None:
             values = torch.where(self.mask, values, 0.0)
         if self.threshold is not None:
@@ -57,7 +69,11 @@ class Activation:
         return values
 
     def grid_for(self, values: Tensor) -> Grid:
-        """Returns the grid that rounds `values`, for a format with no groups."""
+        """Returns the grid that rounds `values`, for a format with no groups.
+
+        Args:
+            values: the activation. A static grid does not depend on it.
+        """
         if self.dynamic is None or self.format is None:
             return self.grid
         return _covering(values, self.format, within_sample(self.dynamic, values.ndim))

@@ -74,11 +74,15 @@ class Codebook(Format):
 
     A subclass may override `span` (the range that a block's levels cover), `round_scale` (the
     numbers that a scale may be) and `nearest` (how a value picks its level). A file stores the
-    table, so it opens without the subclass. The other attributes are those of `Format`, and
-    `group`, `outputs` and `symmetric` may be passed as keywords.
+    table, so it opens without the subclass.
 
     Attributes:
         table: the levels. They are kept in rising order as float32, and a code is an index.
+        symmetric: if False, the levels are shifted by an offset as well as scaled.
+        group: how many inputs share a scale. None is all of them.
+        outputs: how many outputs share a scale. None is all of them.
+        levels: the name of the table. By default it comes from the class's name and a checksum.
+        scale: the name of the numbers that a scale may be, as in `Format`.
 
     >>> class ThreeSigma(sf.formats.Codebook):
     ...     def span(self, values, axes):
@@ -103,6 +107,7 @@ class Codebook(Format):
         object.__setattr__(self, "levels", self.levels or stem + "_offset" * (not self.symmetric))
 
     def recipe_call(self) -> tuple[str, dict[str, Any]]:
+        """Returns the call of `sf.formats.codebook` that makes it, or raises for a subclass."""
         if type(self) is not Codebook:
             raise ValueError(
                 f"a recipe cannot name {self.name}, because it is a class of your own. "
@@ -113,10 +118,15 @@ class Codebook(Format):
 
     @property
     def limits(self) -> tuple[float, float]:
+        """The first and the last entry of the table."""
         return self.table[0], self.table[-1]
 
     def nearest(self, scaled: Tensor) -> Tensor:
-        """Returns the nearest level to each of `scaled`. Ties go to the lower level."""
+        """Returns the nearest level to each of `scaled`. Ties go to the lower level.
+
+        Args:
+            scaled: values that have been divided by their scale.
+        """
         return look_up(self.table, self._index(scaled), scaled.dtype) + scaled * 0  # NaN stays NaN
 
     def _index(self, scaled: Tensor) -> Tensor:
@@ -127,15 +137,17 @@ class Codebook(Format):
 
     @property
     def has_zero(self) -> bool:
+        """Whether zero is in the table, and no offset moves it."""
         return self.symmetric and 0.0 in self.table
 
     @property
     def grid_keys(self) -> tuple[str, ...]:
+        """A scale, and an offset unless it is symmetric."""
         return ("scale",) if self.symmetric else ("scale", "offset")
 
     @property
     def needs_search(self) -> bool:
-        # Two levels at a block's extremes are further from most weights than zero is.
+        """True for two levels, which at a block's extremes are further from most weights than zero."""
         return len(self.table) == 2 and not self.overrides("span")
 
     def _least_scale(self, low: Tensor, high: Tensor) -> Tensor:
@@ -145,6 +157,11 @@ class Codebook(Format):
         return high.maximum(-low) / max(top, -bottom)
 
     def to_codes(self, levels: Tensor) -> Tensor:
+        """Returns the index of each level in the table.
+
+        Args:
+            levels: from `encode`.
+        """
         codes = self._index(levels)
         own_rounding = self.overrides("nearest", "encode", of=Codebook)
         if own_rounding and not torch.equal(self.from_codes(codes), levels.float()):
@@ -155,9 +172,20 @@ class Codebook(Format):
         return codes.to(self.code_dtype)
 
     def from_codes(self, codes: Tensor) -> Tensor:
+        """Returns the entry of the table at each code.
+
+        Args:
+            codes: from `to_codes`.
+        """
         return look_up(self.table, codes)
 
     def unpack_codes(self, packed: Tensor, count: int) -> Tensor:
+        """Returns the codes in `packed`, or raises a `ValueError` if one is past the table.
+
+        Args:
+            packed: from `pack_codes`.
+            count: the number of codes that the file claims.
+        """
         codes = super().unpack_codes(packed, count)
         if count and int(codes.max()) >= len(self.table):
             raise ValueError(f"a code is past the {len(self.table)} levels of {self.name}")

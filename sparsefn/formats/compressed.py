@@ -73,7 +73,13 @@ class Compressed(Opaque):
         return weight if self.mask is None or format.has_zero else apply_mask(weight, self.mask)
 
     def encoded(self, format: Format, layout: Layout, grid: Grid) -> Compressed:
-        """Returns this leaf, which holds floats, as the nearest codes of `format` on `grid`."""
+        """Returns this leaf, which holds floats, as the nearest codes of `format` on `grid`.
+
+        Args:
+            format: the number format.
+            layout: which axes of the weight are its outputs and inputs.
+            grid: the scale of each block, and the format's other parts.
+        """
         tiles = map_chunks(
             lambda values, grid: format.to_codes(format.encode(values, grid)),
             layout.tile(self.values, format.block),
@@ -86,7 +92,11 @@ class Compressed(Opaque):
         return replace(self, values=codes, mask=mask, format=format, layout=layout, grid=grid)
 
     def moved(self, device: torch.device | str) -> Compressed:
-        """Returns this leaf with all its tensors on `device`."""
+        """Returns this leaf with all its tensors on `device`.
+
+        Args:
+            device: where to put them.
+        """
 
         def move(part: Any) -> Any:
             if isinstance(part, Compressed | Activation):

@@ -200,7 +200,11 @@ class Format(ABC):
         return self.round_scale(scale)
 
     def snap(self, grid: Grid) -> Grid:
-        """Returns a grid that was averaged or learned as one that the format can hold."""
+        """Returns a grid that was averaged or learned as one that the format can hold.
+
+        Args:
+            grid: its scales and zero points may be any floats.
+        """
         grid = dict(grid)
         if "scale" in grid:
             free = grid["scale"].detach()
@@ -213,20 +217,36 @@ class Format(ABC):
     # Rounding.
 
     def encode(self, values: Tensor, grid: Grid) -> Tensor:
-        """Returns the nearest level to each of `values`. The `grid` broadcasts against them."""
+        """Returns the nearest level to each of `values`.
+
+        Args:
+            values: floats.
+            grid: from `cover`. It broadcasts against them.
+        """
         (low, high), scaled = self.limits, in_steps(values, grid)
         if "zero_point" not in grid:
             return self.nearest(scaled.clamp_min_(low).clamp_max_(high))
         return scaled.round_().add_(grid["zero_point"]).clamp_min_(low).clamp_max_(high)
 
     def decode(self, levels: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
-        """Returns the values that `levels` stand for on `grid`, as `dtype`."""
+        """Returns the values that `levels` stand for on `grid`, as `dtype`.
+
+        Args:
+            levels: from `encode`.
+            grid: the grid that they were encoded on.
+            dtype: the dtype of the result.
+        """
         centred = levels - grid["zero_point"] if "zero_point" in grid else levels
         values = centred * step_size(grid)
         return downcast(values + grid["offset"] if "offset" in grid else values, dtype)
 
     def round(self, values: Tensor, grid: Grid) -> Tensor:
-        """Returns `values` rounded onto `grid`. An exact zero stays zero in every format."""
+        """Returns `values` rounded onto `grid`. An exact zero stays zero in every format.
+
+        Args:
+            values: floats.
+            grid: from `cover`. It broadcasts against them.
+        """
         rounded = self.decode(self.encode(values, grid), grid, values.dtype)
         return rounded if self.has_zero else rounded.where(values != 0, 0.0)
 
@@ -238,38 +258,75 @@ class Format(ABC):
         return torch.uint8 if self.bits <= 8 else torch.int32
 
     def to_codes(self, levels: Tensor) -> Tensor:
-        """Returns the code of each level. By default a level is its own code."""
+        """Returns the code of each level. By default a level is its own code.
+
+        Args:
+            levels: from `encode`.
+        """
         return levels.to(self.code_dtype)
 
     def from_codes(self, codes: Tensor) -> Tensor:
-        """Returns the level of each code."""
+        """Returns the level of each code.
+
+        Args:
+            codes: from `to_codes`.
+        """
         return codes
 
     def pack_codes(self, codes: Tensor) -> Tensor:
-        """Returns flat `codes` as a file holds them."""
+        """Returns flat `codes` as a file holds them.
+
+        Args:
+            codes: from `to_codes`, on the CPU.
+        """
         return pack(codes, self.bits)
 
     def unpack_codes(self, packed: Tensor, count: int) -> Tensor:
-        """Returns the `count` codes in `packed`, or raises a `ValueError` if it has another number."""
+        """Returns the `count` codes in `packed`, or raises a `ValueError` if it has another number.
+
+        Args:
+            packed: from `pack_codes`.
+            count: the number of codes that the file claims.
+        """
         return unpack(packed, self.bits, count)
 
     def pack_grid(self, grid: Grid) -> Grid:
-        """Returns `grid` as a file holds it."""
+        """Returns `grid` as a file holds it.
+
+        Args:
+            grid: the grid of one weight.
+        """
         return grid
 
     def unpack_grid(self, packed: Grid, blocks: tuple[int, ...], dtype: torch.dtype) -> Grid:
-        """Returns a copy of the flat `packed` grid as `dtype`, with the shape `blocks`."""
+        """Returns a copy of the flat `packed` grid as `dtype`, with the shape `blocks`.
+
+        Args:
+            packed: from `pack_grid`, with each part flattened.
+            blocks: from `Layout.block_grid`.
+            dtype: the dtype to compute in.
+        """
         return {
             key: part.view(() if key == "tensor_scale" else blocks).to(dtype, copy=True)
             for key, part in packed.items()
         }
 
     def grid_bytes(self, blocks: tuple[int, ...], float_bytes: int) -> int:
-        """Returns the size in a file of a grid of the shape `blocks`."""
+        """Returns the size in a file of a grid of the shape `blocks`.
+
+        Args:
+            blocks: from `Layout.block_grid`.
+            float_bytes: the size of one float.
+        """
         return math.prod(blocks) * float_bytes * len(self.grid_keys)
 
     def overrides(self, *methods: str, of: type[Format] | None = None) -> list[str]:
-        """Returns those of `methods` that this format defines otherwise than `of`, or `Format`."""
+        """Returns those of `methods` that this format defines otherwise than `of`, or `Format`.
+
+        Args:
+            *methods: the names of methods or properties.
+            of: the class to compare with.
+        """
         return [m for m in methods if getattr(type(self), m) is not getattr(of or Format, m)]
 
 
