@@ -88,7 +88,16 @@ class Pattern:
         require_count("multiple", self.multiple, least=1)
 
     def on(self, name: str, shape: Sequence[int], layout: Layout) -> Tiling:
-        """This pattern laid over one leaf."""
+        """Lays this pattern over one leaf, or raises a `ValueError` if it does not fit.
+
+        Args:
+            name: the leaf's name, for that error.
+            shape: the leaf's shape.
+            layout: which of its axes are outputs and inputs.
+
+        Returns:
+            The leaf's units, which can pool scores and spread a mask.
+        """
         shape = tuple(shape)
         cut = (shape, shape) if self.cut is None else self.cut(shape, layout)
         if self.keep:

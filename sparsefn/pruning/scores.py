@@ -31,6 +31,11 @@ __all__ = [
 
 
 def _zeros(weight: Tensor) -> Tensor:
+    """Returns a score's default first state: zeros, in at least float32.
+
+    Args:
+        weight: the leaf, whose shape they take.
+    """
     return torch.zeros_like(weight, dtype=compute_dtype(weight))
 
 

@@ -80,26 +80,46 @@ class Goal:
         return self.layout.axes(self.shape)[3]
 
     def matrices(self, leaf: Tensor) -> Tensor:
-        """Reshapes a tensor that is shaped like the leaf into the stack of matrices."""
+        """Reshapes a tensor that is shaped like the leaf into the stack of matrices.
+
+        Args:
+            leaf: a weight, a mask or scores.
+
+        Returns:
+            A tensor of `[matrices, outputs, inputs]`.
+        """
         stored = leaf.reshape(self.layout.axes(self.shape))
         upright = stored.transpose(1, 2) if self.layout.transposed else stored
         return upright.reshape(self.pieces, -1, math.prod(upright.shape[2:]))
 
     def leaf(self, matrices: Tensor) -> Tensor:
-        """The inverse of `matrices`."""
+        """The inverse of `matrices`.
+
+        Args:
+            matrices: a tensor of `[matrices, outputs, inputs]`.
+
+        Returns:
+            A contiguous tensor, shaped like the leaf.
+        """
         stack, outputs, inputs = self.layout.axes(self.shape)[0], *self.layout.features(self.shape)
         upright = matrices.reshape(stack, outputs, inputs, self.kernel)
         stored = upright.transpose(1, 2) if self.layout.transposed else upright
         return stored.reshape(self.shape).contiguous()
 
     def holding(self, weight: Tensor) -> Tensor:
-        """Returns `weight` with zeros wherever the `held` mask prunes."""
+        """Returns `weight` with zeros wherever the `held` mask prunes.
+
+        Args:
+            weight: the stack of matrices.
+        """
         return weight if self.held is None else apply_mask(weight, self.matrices(self.held))
 
     def select(self, scores: Tensor, share: float = 1.0) -> Tensor:
         """Returns the mask that meets the pattern and the sparsity by dropping the smallest `|scores|`.
 
-        What `held` prunes goes first. With a `share` below 1, it prunes only so much of the sparsity.
+        Args:
+            scores: one for each weight of the stack. What `held` prunes goes first, whatever its score.
+            share: below 1, it prunes only so much of the sparsity.
         """
         if self.pattern is None:
             raise ValueError(
@@ -116,12 +136,28 @@ class Goal:
         return self.matrices(masks[self.name])
 
     def fit(self, weight: Tensor, scales: Scales | None, importance: Tensor | None = None) -> Grid:
-        """Fits a grid to `weight`, by the chain's own `scales` if it has any, and else by these."""
+        """Fits a grid to `weight`.
+
+        Args:
+            weight: the stack of matrices.
+            scales: one of `sf.scales`, or None for the format's default. The chain's own come first.
+            importance: how much each weight's error counts in a search. It broadcasts against them.
+
+        Returns:
+            A grid for `spread` and for a `Solution`.
+        """
         counts = None if importance is None else self.leaf(importance.expand_as(weight))
         return fit_grid(self.leaf(weight), self._format, self.layout, self.scales or scales, counts)
 
     def spread(self, grid: Grid) -> Grid:
-        """Expands `grid` to one entry for each weight, for `format.round`."""
+        """Expands `grid` to one entry for each weight, for `format.round`.
+
+        Args:
+            grid: from `fit`.
+
+        Returns:
+            The same parts, each shaped like the stack of matrices.
+        """
         tiled = self.layout.tiled_shape(self.shape, self._format.block)
         return {
             key: self.matrices(self.layout.untile(part.expand(tiled), self.shape))
@@ -129,7 +165,15 @@ class Goal:
         }
 
     def nearest(self, weight: Tensor, mask: Tensor | None = None) -> Solution:
-        """Applies `mask` and the `held` one, and rounds to the nearest level if there is a format."""
+        """Applies `mask` and the `held` one, and rounds to the nearest level if there is a format.
+
+        Args:
+            weight: the stack of matrices.
+            mask: from `select`, if the goal has a pattern.
+
+        Returns:
+            A `Solution` that a solver can return as it is.
+        """
         weight = self.holding(weight if mask is None else weight * mask)
         if self.format is None:
             return Solution(weight, mask)
