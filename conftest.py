@@ -1,5 +1,7 @@
 """Settings shared by the tests and by the examples in docstrings."""
 
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -15,6 +17,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each take every core slow one another down
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from sparsefn.base.progress import progress
 from sparsefn.base.selectors import Selector, select_weights
+from sparsefn.models.module_names import block_of
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.layerwise import layer_statistics
-from sparsefn.oneshot.outliers import block_of
 from sparsefn.solving.problem import Goal
 
 

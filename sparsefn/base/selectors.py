@@ -72,7 +72,8 @@ Selector: TypeAlias = "str | Weights | Callable[[str, Tensor], bool] | Sequence[
 
 
 @constant_when_traced
-def _matching(pattern: str, names: tuple[str, ...]) -> tuple[str, ...]:
+def matching_names(pattern: str, names: tuple[str, ...]) -> tuple[str, ...]:
+    """The names that equal `pattern`, or match it as a glob or after "re:" as a regular expression."""
     if not pattern.startswith("re:"):
         return tuple(n for n in names if n == pattern or fnmatch.fnmatchcase(n, pattern))
     try:
@@ -110,7 +111,7 @@ def select(
                 f"{_suggest_names(missing[0], leaves)}. Take sf.weights and sf.params from one model."
             )
     elif isinstance(where, str):
-        names = _matching(where, tuple(leaves))
+        names = matching_names(where, tuple(leaves))
         found = {name: Layout() for name in names if not matrices or is_matrix(leaves[name])}
         if names and not found:
             raise ValueError(
@@ -199,7 +200,7 @@ def _names_matching(where: Selector, leaves: Leaves, strict: bool) -> Collection
     if isinstance(where, (list, tuple)):
         return [name for part in where for name in _names_matching(part, leaves, strict)]
     if isinstance(where, str):
-        return _matching(where, tuple(leaves))
+        return matching_names(where, tuple(leaves))
     return [name for name, leaf in leaves.items() if callable(where) and where(name, leaf)]
 
 

@@ -27,7 +27,7 @@ from sparsefn.models.huggingface import config_value
 from sparsefn.models.runner import Runner
 from sparsefn.models.weights import weights
 from sparsefn.oneshot.run import oneshot
-from sparsefn.recipes.modifiers import call
+from sparsefn.recipes.documents import call
 from sparsefn.solving.solvers import nearest
 
 _MOST_CHARACTERS = 2**24  # more than any calibration reads

@@ -12,20 +12,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsefn.base.trees import Leaves
 from sparsefn.models.batches import Call, batch_arguments
-from sparsefn.models.isolation import eval_mode
 from sparsefn.models.outputs import output_tensors
 from sparsefn.models.runner import Runner
 from sparsefn.models.tap import tensors_in
-
-__all__ = [
-    "Operation",
-    "batch_arguments",
-    "eval_mode",
-    "fused_chains",
-    "output_tensors",
-    "record_operations",
-    "trace_operations",
-]
 
 
 @dataclass(eq=False)

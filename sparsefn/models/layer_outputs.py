@@ -17,9 +17,19 @@ T = TypeVar("T")
 
 
 def layer_outputs(fn: Callable[..., T], where: Selector) -> Callable[..., tuple[T, Leaves]]:
-    """`fn(params, *args)`, also returning each selected layer's output by the name of its weight.
+    """Makes a function also return the outputs of some layers, as for layer-wise distillation.
 
-    A layer that runs several times gives its last.
+    Args:
+        fn: `fn(params, *args, **kwargs)`, which runs a model on `params`.
+        where: the weights of the linear and convolution layers to read.
+
+    Returns:
+        A function with the same arguments. It returns what `fn` does, and each layer's output by the
+        name of its weight. A layer that runs several times gives its last.
+
+    >>> run = sf.losses.layer_outputs(lambda params, x: (x @ params["w"].T).relu(), "w")
+    >>> run({"w": -torch.eye(2)}, torch.ones(2))
+    (tensor([0., 0.]), {'w': tensor([-1., -1.])})
     """
 
     def capturing(params: Tree, /, *args: Any, **kwargs: Any) -> tuple[T, Leaves]:

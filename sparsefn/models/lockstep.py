@@ -17,10 +17,7 @@ from torch import Tensor
 from sparsefn.models.batches import Call
 from sparsefn.models.isolation import run_in_eval_mode
 from sparsefn.models.layer_call import LayerCall
-from sparsefn.models.runner import Load, Runner
-from sparsefn.models.tap import Hook
-
-__all__ = ["Load", "ModelVariant", "Stop", "run_in_lockstep"]
+from sparsefn.models.runner import Runner
 
 
 class Stop(NamedTuple):
@@ -34,14 +31,6 @@ class Stop(NamedTuple):
     name: str
     layer_calls: list[list[LayerCall | None]]
     together: bool
-
-
-class ModelVariant(NamedTuple):
-    """The fields of a `Runner` in which versions of one model differ."""
-
-    load: Load
-    hooks: Mapping[str, Hook] = {}
-    rough: bool = False
 
 
 class _Stream:

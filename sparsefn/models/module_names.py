@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Sequence
 
 from torch import nn
 
-from sparsefn.base.selectors import _matching
+from sparsefn.base.selectors import matching_names
 from sparsefn.base.validation import format_names
-
-
-def matching_names(pattern: str, names: Iterable[str]) -> list[str]:
-    """The names that equal `pattern`, or match it as a glob or after "re:" as a regular expression."""
-    return list(_matching(pattern, tuple(names)))
 
 
 def select_modules(
@@ -32,7 +28,7 @@ def select_modules(
         )
     found: set[str] = set()
     for pattern in given:
-        if not (matches := matching_names(pattern, paths)):
+        if not (matches := matching_names(pattern, tuple(paths))):
             close = difflib.get_close_matches(pattern.removeprefix("re:"), paths, cutoff=0.4)
             raise ValueError(
                 f"{pattern!r} matches no submodule of {type(model).__name__}. "
@@ -41,3 +37,9 @@ def select_modules(
         found.update(matches)
     inside = tuple(f"{path}." for path in found) if outermost else ()
     return [path for path in paths if path in found and not path.startswith(inside)]
+
+
+def block_of(name: str) -> str:
+    """A leaf's name up to its first number, such as "model.layers.3."."""
+    found = re.match(r"(.*?\.)?\d+\.", name)
+    return found[0] if found else name

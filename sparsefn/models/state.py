@@ -293,7 +293,11 @@ def _filling(model: nn.Module, given: dict[str, Any], slots: Leaves) -> dict[Ten
     if problem := describe_mismatch(given, needed):
         raise ValueError(
             f"the tree does not fit this {type(model).__name__}: it {problem}. "
-            "Load it into the kind of model that it came from."
+            + (
+                "Remove the layers that it skips first, with sf.drop_skipped(model, small)."
+                if any(0 in leaf.shape for leaf in given.values())
+                else "Load it into the kind of model that it came from."
+            )
         )
     return filled
 

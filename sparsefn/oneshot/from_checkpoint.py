@@ -26,11 +26,11 @@ from sparsefn.core.transform import Transform
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed, dense
 from sparsefn.models.batches import Call, calls_of
+from sparsefn.models.module_names import block_of
 from sparsefn.models.runner import Load
 from sparsefn.models.sites import site_name
 from sparsefn.models.weights import embedding_names
 from sparsefn.oneshot.calibration import Calibration
-from sparsefn.oneshot.outliers import block_of
 from sparsefn.oneshot.problems import (
     make_plan,
     require_solver,

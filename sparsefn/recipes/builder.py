@@ -14,7 +14,7 @@ from torch import nn
 from sparsefn.base.schedules import Schedule, value_at
 from sparsefn.base.selectors import Weights, partition, select, select_weights
 from sparsefn.core.transform import Transform, chain
-from sparsefn.oneshot.outliers import block_of
+from sparsefn.models.module_names import block_of
 from sparsefn.pruning.patterns import unstructured
 from sparsefn.recipes.documents import line_of, with_items
 from sparsefn.recipes.errors import RecipeError, at_line
