@@ -10,10 +10,9 @@ The module itself runs, not a copy, so its hooks and any `forward` set on an ins
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FunctionType, MethodType
 from typing import Any, ParamSpec, TypeVar
 
@@ -54,22 +53,6 @@ def run_in_eval_mode(model: nn.Module, fn: Callable[[], T], training: bool = Fal
             return fn()
 
     return _take_turn(model, run)
-
-
-@contextlib.contextmanager
-def eval_mode(model: nn.Module, training: bool = False) -> Generator[None]:
-    """`run_in_eval_mode` for a block. Prefer the function: Ctrl-C can skip a `with` block's exit."""
-    turn = _Turn(model)
-    try:
-        try:
-            turn.begin()
-            _set_modes(training, turn)
-            with torch.no_grad(), torch.random.fork_rng([]):
-                yield
-        finally:
-            turn.end()
-    finally:
-        turn.end()
 
 
 def _take_turn(model: nn.Module, run: Callable[[_Turn], T]) -> T:
