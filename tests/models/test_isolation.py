@@ -161,8 +161,12 @@ def test_a_graph_break_inside_a_compiled_call_hides_the_weights_from_other_threa
 def test_a_call_in_training_mode_waits_for_another_threads_eval_mode():
     model, x = nn.BatchNorm1d(4), torch.randn(8, 4)
     with ThreadPoolExecutor(1) as pool:
-        with isolation.eval_mode(model):
+
+        def submit():
             pending = pool.submit(sf.call, model, {}, sf.buffers(model), x)
             with pytest.raises(TimeoutError):
                 pending.result(0.05)
+            return pending
+
+        pending = isolation.run_in_eval_mode(model, submit)
         assert pending.result()[1]["num_batches_tracked"] == 1
