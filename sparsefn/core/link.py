@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sparsefn.base.layout import Layout
 from sparsefn.base.trees import Leaves, State
+from sparsefn.base.validation import format_names
 from sparsefn.core.traits import Traits
 
 Stage = Literal[
@@ -46,14 +47,15 @@ _IMPLIED_TRAITS: dict[Stage, dict[str, Any]] = {
     "quantize": {"compresses": True},
 }
 
-_EXTRAS = {
-    "init": ("seed", "step", "trainable", "survey", "viewed"),
-    "update": ("seen", "grads", "masks", "viewed"),
-    "view": ("masks",),
-    "probes": ("raw",),
-    "penalty": ("seen",),
-    "oneshot": ("masks", "observe", "compare", "solved"),
+_SIGNATURES = {
+    "init": (1, ("seed", "step", "trainable", "survey", "viewed")),
+    "update": (3, ("seen", "grads", "masks", "viewed")),
+    "view": (2, ("masks",)),
+    "probes": (2, ("raw",)),
+    "penalty": (2, ("seen",)),
+    "oneshot": (2, ("masks", "observe", "compare", "solved")),
 }
+"""For the hooks that take extras: the number of their other arguments, and those extras."""
 
 
 class Target(Protocol):
@@ -97,9 +99,12 @@ class Link:
             raise ValueError(
                 f"stage must be one of {', '.join(get_args(Stage))}, not {self.stage!r}"
             )
+        for hook, (count, extras) in _SIGNATURES.items():
+            if (fn := getattr(self, hook)) is not None:
+                require_arguments(f"{self.name}'s {hook}", fn, count, extras)
         asks_for = {
             hook: named_extras(getattr(self, hook), extras)
-            for hook, extras in _EXTRAS.items()
+            for hook, (_, extras) in _SIGNATURES.items()
             if getattr(self, hook) is not None
         }
         object.__setattr__(self, "_asks_for", asks_for)
@@ -148,6 +153,19 @@ def named_extras(fn: Callable[..., Any], extras: tuple[str, ...]) -> tuple[str, 
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return extras
     return tuple(extra for extra in extras if extra in parameters)
+
+
+def require_arguments(
+    what: str, fn: Callable[..., Any], count: int, extras: tuple[str, ...]
+) -> None:
+    """Checks that `fn` can be called with `count` arguments and the extras that it names."""
+    try:
+        inspect.signature(fn).bind(*range(count), **dict.fromkeys(named_extras(fn, extras)))
+    except TypeError as error:
+        raise ValueError(
+            f"{what} cannot be called ({error}). It is given {count} arguments by position, and by "
+            f"name any of {format_names(extras, len(extras))}."
+        ) from None
 
 
 def without_extras(hook: Callable[..., Any], **fixed: Any) -> Callable[..., Any]:

@@ -26,7 +26,7 @@ from sparsefn.base.validation import format_names
 from sparsefn.core import learned_tensors
 from sparsefn.core.donated import require_not_donated
 from sparsefn.core.link import Links, Probe
-from sparsefn.core.state import FROZEN, unfrozen
+from sparsefn.core.state import FROZEN, require_masks, unfrozen
 from sparsefn.models.site_selection import Survey
 from sparsefn.models.tap import Hook, Tap
 from sparsefn.models.weight_norm import fill_empty_slices, fold_norms, unfold_norms
@@ -81,6 +81,8 @@ def init_links(
     trainable = {**unfrozen(links, trainable, params, state), **learned}
     for key in [key for key in links if key not in state]:
         state[key] = _overlaid(init(key, {**params, **learned}, trainable), previous.get(key))
+    for key, link in links.items():
+        require_masks(link.masks(state[key]) if link.masks else {}, params, key)
     return {key: state[key] for key in links}
 
 
@@ -96,7 +98,8 @@ def check_state(links: Links, params: Leaves, state: State) -> None:
     if problem := state_problem(links, params, state):
         raise ValueError(
             f"the state is from another model or chain: it {problem}. "
-            "Make it with tx.init(params), from this chain and these parameters."
+            "Make it with tx.init(params), from this chain and these parameters. To add or drop "
+            "links in the middle of a run, pass the state so far as previous=."
         )
 
 
@@ -171,9 +174,12 @@ def update_links(
         known = everything if link.sees_learned else params
         aside = {n: updates[n] for n in learned or () if n not in known and n in updates}
         updates = {n: u for n, u in updates.items() if n not in aside} if aside else updates
-        updates, after[key] = link.call(
+        result = link.call(
             "update", updates, state[key], known, viewed=viewed or view_so_far, **extras
         )
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise ValueError(f"{key}'s update must return a pair, (updates, state)")
+        updates, after[key] = result
         _require_leaves(updates, known, f"{key}'s update")
         updates = {**updates, **aside} if aside else updates
         if link.gate is not None:
@@ -184,6 +190,7 @@ def update_links(
             )
             return updates, {**after, **later}
         own = {} if link.masks is None else link.masks(after[key])
+        require_masks(own, params, key)
         masks = intersect_masks(masks, own)
         moved = {n: m for n, m in masks.items() if n in own or updates.get(n) is not before.get(n)}
         updates = hold_at_zero(updates, params, moved)

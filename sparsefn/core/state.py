@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+import torch
+
 from sparsefn.base import trees
 from sparsefn.base.selectors import Selector, select
 from sparsefn.base.trees import Leaves, State
+from sparsefn.base.validation import format_names
 from sparsefn.core.link import Links
 
 FROZEN = ":frozen"
@@ -26,3 +29,23 @@ def unfrozen(links: Links, leaves: Leaves, params: Leaves, state: State) -> Leav
     if not frozen:
         return leaves
     return {name: leaf for name, leaf in leaves.items() if not all(name in f for f in frozen)}
+
+
+def require_masks(masks: Leaves, params: Leaves, key: str) -> None:
+    """Checks what the `masks` hook of the link `key` returned."""
+    for name, mask in masks.items():
+        if name not in params:
+            raise ValueError(
+                f"{key} has a mask for {name!r}, which is no leaf. Name its masks among "
+                f"{format_names(params)}."
+            )
+        shape = params[name].shape
+        sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
+        fits = mask.shape == shape or (
+            mask.ndim <= len(shape) and all(a in (1, b) for a, b in sizes)
+        )
+        if mask.dtype != torch.bool or not fits:
+            raise ValueError(
+                f"{key}'s mask for {name!r} is {mask.dtype} of shape {tuple(mask.shape)}. Make it "
+                f"torch.bool, True where a weight is kept, in the leaf's shape {tuple(shape)}."
+            )

@@ -173,3 +173,29 @@ def test_oneshot_shows_later_links_the_work_of_earlier_ones():
     params, state = sf.oneshot(tx, sf.params(MODEL))
     assert_same(state["copy"], params)
     assert (tx.view(params, state)["fc1.weight"] - 4 * params["fc1.weight"]).abs().max() < 0.01
+
+
+def _link(update=lambda updates, state, params: (updates, state), mask=None):
+    return sf.Transform(lambda params: {}, update, name="mine", masks=mask and (lambda state: mask))
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: _link(mask={"w": torch.ones(2, 3)}), "mine's mask for 'w' is torch.float32"),
+        (lambda: _link(mask={"w": torch.ones(6).bool()}), r"shape \(6,\).*\(2, 3\)"),
+        (lambda: _link(mask={"v": torch.ones(2, 3).bool()}), "'v', which is no leaf"),
+        (lambda: _link(lambda updates, state, params: state), "must return a pair"),
+        (
+            lambda: _link(lambda updates, state, params, grad: None),
+            "'grad'.*any of 'seen', 'grads'",
+        ),
+    ],
+)
+def test_a_mistake_in_a_custom_link_is_put_in_words(make, words):
+    def step():
+        tx, params = make(), {"w": torch.ones(2, 3)}
+        tx.update(params, tx.init(params), params)
+
+    with pytest.raises(ValueError, match=words):
+        step()
