@@ -31,6 +31,13 @@ from sparsefn.recipes.signatures import (
 )
 from sparsefn.recipes.vocabulary import BUILT_IN, Vocabulary, kind_of
 
+# How to pass a function that is itself a value of this kind, and does not make one from settings.
+_WRAPPED = {
+    **dict.fromkeys(("pattern", "schedule", "ramp"), "lambda: fn"),
+    "score": "sf.scores.Score(fn)",
+    "solver": "sf.solvers.Solver(name, fn)",
+}
+
 
 @dataclass(frozen=True)
 class Builder:
@@ -99,7 +106,13 @@ class Builder:
             arguments = self.arguments(kind, name, given, line)
             for key, setting in settings_of(kind, function).items():
                 if setting.is_required and key not in arguments:
-                    raise RecipeError(f"{name} needs the setting {key!r}")
+                    problem = f"{name} needs the setting {key!r}"
+                    if is_users and not given and kind in _WRAPPED:
+                        problem = (
+                            f"{name} is called to make a {kind}, and so needs the setting {key!r}. "
+                            f"If it is the {kind} itself, pass `{_WRAPPED[kind]}` in functions=."
+                        )
+                    raise RecipeError(problem)
             # A user's function may look into `where`, so it gets no stand-in for that.
             needs_model = "model" in parameters or (is_users and "where" in parameters)
             if needs_model and self.supplied.get("model") is None:
@@ -122,6 +135,8 @@ class Builder:
             given = with_items(given, {"where": "weights", **given})
         values = validate_settings(self.vocabulary, settings, given, name, line)
         if kind == "link":
+            if name not in BUILT_IN[kind]:
+                values = _default_moments(settings) | values
             values |= self._link_times(values, settings)
         arguments = {
             key: self._for_setting(kind, key, settings[key]).value(
@@ -160,8 +175,7 @@ class Builder:
         moments = {key: times[key] for key in MOMENTS if key in times}
         self.moments.extend(step for key, step in moments.items() if key != "release")
         if self.offset and "start" in settings and "start" not in moments:
-            default = settings["start"].parameter.default
-            moments["start"] = default if type(default) is int else 0
+            moments["start"] = 0
         return times | {key: step + self.offset for key, step in moments.items()}
 
     def _supplied_for(self, name: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -173,6 +187,16 @@ class Builder:
                 skip = ", or teacher=False to go without" if key == "teacher" else ""
                 raise RecipeError(f"{name} needs {key}= in recipe.build{skip}")
         return supplied
+
+
+def _default_moments(settings: dict[str, Setting]) -> dict[str, Time]:
+    """The defaults that name a step. They are in steps whatever the unit, as in a Python call."""
+    defaults = {key: settings[key].parameter.default for key in MOMENTS if key in settings}
+    return {
+        key: Time({"steps": step})
+        for key, step in defaults.items()
+        if type(step) in (int, float) and step >= 0 and step % 1 == 0
+    }
 
 
 def _invoke(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:

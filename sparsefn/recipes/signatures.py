@@ -166,9 +166,9 @@ def _guess_type(parameter: inspect.Parameter, is_time: bool) -> Any:
     default = type(parameter.default)
     if default in (bool, str) or kind_of(default):
         return default
-    if is_time or default in (int, float) or parameter.name == "sparsity":
+    if is_time or default is float or parameter.name == "sparsity":
         return float
-    return Any
+    return int | float if default is int else Any  # `scale=1` may well be given 0.5
 
 
 def _members(annotation: Any) -> list[Any]:

@@ -39,6 +39,7 @@ def validate(
         .removeprefix("Value error, ")
         .removeprefix("Input should be ")
         .split(", unable")[0]
+        .replace("a valid integer", "an integer")
         .replace("a valid ", "a ")
         for error in closest
     )

@@ -107,6 +107,43 @@ def test_mistakes_are_refused(text, message):
         load(text).build(MODEL)
 
 
+@pytest.mark.parametrize(("unit", "before"), [("steps", 0), ("steps", 5), ("epochs", 5)])
+def test_default_times_are_steps_from_the_start_of_the_stage(unit, before):
+    def timed(where, start=1, end: int = 3, release=None):
+        seen.append((start, end, release))
+        return sf.prune(where, 0.5, start=start, end=end)
+
+    seen, stages = [], [{"length": before}, {"unit": unit, "chain": ["timed"]}]
+    recipe = sf.recipes.load({"stages": stages}, functions={"timed": timed})
+    recipe.build(MODEL, 10)
+    assert seen[-1] == (before + 1, before + 3, None)
+    assert recipe.steps(10) == before + 3
+
+
+@pytest.mark.parametrize(("given", "expected"), [(3, 3), (3.0, 3), (0.5, 0.5)])
+def test_a_whole_number_stays_one_where_the_default_is(given, expected):
+    def sized(size=4):
+        seen.append(size)
+        return sf.formats.integer(4)
+
+    seen, link = [], {"quantize": {"format": {"sized": {"size": given}}}}
+    sf.recipes.load({"chain": [link]}, functions={"sized": sized}).build(MODEL)
+    assert (seen[-1], type(seen[-1])) == (expected, type(expected))
+
+
+@pytest.mark.parametrize(
+    ("text", "wrapped"),
+    [
+        ("chain: [prune: {sparsity: 0.5, pattern: mine}]", "lambda: fn"),
+        ("chain: [prune: {sparsity: 0.5, score: mine}]", r"Score\(fn\)"),
+        ("{solver: mine, chain: []}", r"Solver\(name, fn\)"),
+    ],
+)
+def test_a_function_that_is_itself_the_value_is_told_how_to_be_passed(text, wrapped):
+    with pytest.raises(ValueError, match=wrapped):
+        sf.recipes.load(text, functions={"mine": lambda scores, sparsity: scores > 0}).build(MODEL)
+
+
 def test_names_come_only_from_the_call():
     load("chain: [halve]")
     with pytest.raises(ValueError, match=r"'halve' is no link.*functions="):
