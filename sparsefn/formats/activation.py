@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsefn.base.dtypes import downcast, upcast
-from sparsefn.formats.format import Format, Grid, in_steps, step_size
+from sparsefn.formats.format import Format, Grid, block_span, in_steps, step_size
 from sparsefn.torch_compat.tracing import is_traced
 
 
@@ -128,4 +128,4 @@ def _rounded_dynamically(values: Tensor, format: Format, axes: tuple[int, ...]) 
 
 def _covering(values: Tensor, format: Format, axes: tuple[int, ...]) -> Grid:
     finite, axes = values.nan_to_num(0.0, 0.0, 0.0), axes or tuple(range(values.ndim))
-    return format.cover(*format.span(finite, axes))
+    return format.cover(*block_span(format, finite, axes))

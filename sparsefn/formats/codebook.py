@@ -34,7 +34,8 @@ def codebook(
     level: exact zeros, such as pruned weights, stay zero anyway.
 
     Args:
-        levels: 2 to 65536 different numbers in any order, as a list or a tensor.
+        levels: 2 to 65536 different numbers in any order, as a list or a tensor. They must lie on
+            both sides of zero, unless `symmetric` is False.
         group: a scale for this many inputs of each output. None is one for the whole output.
         symmetric: if False, a value is `scale * level + offset`, and the lowest and the highest
             level land on each block's extremes.
@@ -68,18 +69,26 @@ def nf4(*, group: int | None = _GROUP) -> Format:
     return NormalFloat(_NF4, levels="nf4", group=group)
 
 
+@dataclass(frozen=True)
+class _TableFirst:
+    """A dataclass takes the fields of its last base first, so this puts `table` before `group`."""
+
+    table: Sequence[float]
+
+
 @dataclass(frozen=True, repr=False)
-class Codebook(Format):
+class Codebook(Format, _TableFirst):
     """A format given by a table of levels. Extend it to write a format of your own.
 
     A subclass may override `span` (the range that a block's levels cover), `round_scale` (the
     numbers that a scale may be) and `nearest` (how a value picks its level). A file stores the
-    table, so it opens without the subclass.
+    table, so it opens without the subclass. As in `codebook`, the levels and the group come first
+    and may be given by position.
 
     Attributes:
         table: the levels. They are kept in rising order as float32, and a code is an index.
-        symmetric: if False, the levels are shifted by an offset as well as scaled.
         group: how many inputs share a scale. None is all of them.
+        symmetric: if False, the levels are shifted by an offset as well as scaled.
         outputs: how many outputs share a scale. None is all of them.
         levels: the name of the table. By default it comes from the class's name and a checksum.
         scale: the name of the numbers that a scale may be, as in `Format`.
@@ -92,13 +101,19 @@ class Codebook(Format):
     2
     """
 
-    table: Sequence[float]
+    group: int | None = _GROUP
     bits: int = field(init=False)
     levels: str = field(default="", kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         table = _checked_table(self.table)
+        if self.symmetric and not table[0] < 0 < table[-1]:
+            raise ValueError(
+                f"the levels run from {table[0]:g} to {table[-1]:g}, so values of the other sign "
+                "would be lost. List levels of both signs, or pass symmetric=False, which shifts "
+                "the levels onto each block's range."
+            )
         # The checksum keeps a state's scales from serving another table.
         checksum = zlib.crc32(struct.pack(f"<{len(table)}f", *table))
         stem = f"{type(self).__name__.lower()}{len(table)}_{checksum:08x}"
@@ -110,7 +125,7 @@ class Codebook(Format):
         """Returns the call of `sf.formats.codebook` that makes it, or raises for a subclass."""
         if type(self) is not Codebook:
             raise ValueError(
-                f"a recipe cannot name {self.name}, because it is a class of your own. "
+                f"{self.name} is a class of your own, which cannot be written into a recipe for you. "
                 "Use sf.formats.codebook(levels) here."
             )
         block = [self.outputs, self.group]
@@ -152,9 +167,7 @@ class Codebook(Format):
 
     def _least_scale(self, low: Tensor, high: Tensor) -> Tensor:
         bottom, top = self.limits
-        if bottom < 0 < top:
-            return (high / top).maximum(low / bottom)
-        return high.maximum(-low) / max(top, -bottom)
+        return (high / top).maximum(low / bottom)
 
     def to_codes(self, levels: Tensor) -> Tensor:
         """Returns the index of each level in the table.

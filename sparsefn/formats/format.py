@@ -330,6 +330,26 @@ class Format(ABC):
         return [m for m in methods if getattr(type(self), m) is not getattr(of or Format, m)]
 
 
+def checked_span(owner: str, span: Any, values: Tensor, axes: tuple[int, ...]) -> Span:
+    """Returns what `owner.span` gave for `values`, or raises unless it is a range for each block."""
+    shape = list(values.shape)
+    for axis in axes:
+        shape[axis] = 1
+    ends = span if isinstance(span, (tuple, list)) else [span]
+    found = [list(end.shape) if isinstance(end, Tensor) else type(end).__name__ for end in ends]
+    if found != [shape, shape]:
+        raise ValueError(
+            f"{owner}.span must return (low, high), two tensors of shape {shape}, but it gave "
+            f"{' and '.join(map(str, found))}. Reduce the values over `axes` with keepdim=True."
+        )
+    return ends[0], ends[1]
+
+
+def block_span(format: Format, values: Tensor, axes: tuple[int, ...]) -> Span:
+    """The checked result of `format.span`."""
+    return checked_span(type(format).__name__, format.span(values, axes), values, axes)
+
+
 def step_size(grid: Grid) -> Tensor | float:
     """The distance from the level 0 to the level 1."""
     if "tensor_scale" in grid:

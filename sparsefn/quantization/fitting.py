@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsefn.base.chunking import chunk_slices
 from sparsefn.base.layout import WITHIN_BLOCK, Layout
 from sparsefn.base.sharding import is_sharded
-from sparsefn.formats.format import Format, Grid, Span
+from sparsefn.formats.format import Format, Grid, Span, block_span, checked_span
 from sparsefn.quantization import sharded
 from sparsefn.quantization.scales import Sample, Scales, least_error_span
 
@@ -36,7 +36,7 @@ def fit_grid(
 
     def block_ranges(values: Tensor, layout: Layout) -> Span:
         tiles = layout.tile(values, format.block)
-        low, high = format.span(tiles, WITHIN_BLOCK)
+        low, high = block_span(format, tiles, WITHIN_BLOCK)
         if span is None:
             return low, high
         counts = importance
@@ -75,5 +75,6 @@ def _search_in_chunks(
         Sample(tiles[at], WITHIN_BLOCK, low[at], high[at], None if counts is None else counts[at])
         for at in chunks
     )
-    lows, highs = zip(*[span(sample, format) for sample in samples], strict=True)
+    spans = [checked_span("Scales", span(one, format), one.values, one.axes) for one in samples]
+    lows, highs = zip(*spans, strict=True)
     return torch.cat(lows, 1), torch.cat(highs, 1)

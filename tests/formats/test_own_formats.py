@@ -66,7 +66,7 @@ def test_formats_are_values_and_different_tables_have_different_names():
     assert len({F.codebook(ODD), F.codebook(ODD[::-1]), F.codebook(torch.tensor(ODD))}) == 1
     different = [F.codebook(ODD), F.codebook([*ODD[1:], 9]), F.codebook(ODD, symmetric=False)]
     assert len({format.name for format in different}) == 3
-    assert Clipped(ODD) != Clipped(ODD, 0.5)
+    assert Clipped(ODD) != Clipped(ODD, share=0.5)
 
 
 def test_one_bit_is_the_sign_times_the_mean_magnitude_of_the_kept_weights():
@@ -139,7 +139,7 @@ def test_training_lowers_the_loss_and_a_file_runs_as_the_model_trained(format, s
     def loss_fn(params):
         return (functional_call(model, params, (x,)) - target).square().mean()
 
-    quantizer = sf.quantize(weights, format, activations=Clipped(ODD), scales=scales)
+    quantizer = sf.quantize(weights, format, activations=Clipped(ODD, None), scales=scales)
     tx = sf.chain(sf.adam(0.03), sf.prune(weights, 0.25), quantizer)
     params, step = sf.params(model), sf.make_step(loss_fn, tx, compile=False)
     state, losses = tx.init(params), []
@@ -181,13 +181,46 @@ def test_rounding_to_a_number_outside_the_table_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("format", "method"), [(Upward(range(-8, 8)), "nearest"), (Clipped(ODD, group=8), "span")]
+    ("format", "method"), [(Upward(range(-8, 8), None), "nearest"), (Clipped(ODD, group=8), "span")]
 )
 def test_a_file_refuses_activations_that_would_need_the_users_code(format, method):
     model, x = mlp()
     small = compressed(model, sf.quantize_activations(sf.weights(model), format), x)
     with pytest.raises(ValueError, match=rf"'0.weight:input' would need \w+\.{method}"):
         through_a_file(small)
+
+
+def test_a_subclass_takes_the_levels_and_the_group_as_codebook_does():
+    assert (F.Codebook(ODD), F.Codebook(ODD, 8)) == (F.codebook(ODD), F.codebook(ODD, 8))
+    assert (Clipped(ODD, 8).group, Clipped(ODD, 8).share) == (8, 0.8)
+
+
+@pytest.mark.parametrize("make", [F.codebook, Upward])
+@pytest.mark.parametrize("levels", [[1, 3, 9], range(4), [-2, -1, 0]], ids=str)
+def test_levels_of_one_sign_are_refused_unless_an_offset_moves_them(make, levels):
+    with pytest.raises(ValueError, match=r"other sign.*symmetric=False"):
+        make(levels)
+    w = torch.tensor([[-5.0, 3.0]])
+    assert_near(shipped(w, F.codebook(levels, symmetric=False)).dense(), w)
+
+
+@pytest.mark.parametrize(
+    "span",
+    [
+        lambda values, axes: (values.amin(axes), values.amax(axes)),
+        lambda values, axes: values.abs().amax(axes, keepdim=True),
+        lambda values, axes: (-1.0, 1.0),
+    ],
+)
+def test_a_span_of_the_wrong_form_is_told_the_right_one(span):
+    format, w = type("Mine", (F.Codebook,), {"span": staticmethod(span)})(ODD), torch.randn(2, 8)
+    with pytest.raises(ValueError, match=r"Mine.span must return \(low, high\).*keepdim"):
+        shipped(w, format)
+    with pytest.raises(ValueError, match=r"Mine.span must return"):
+        sf.Activation(format=format, dynamic=(-1,))(w)
+    scales = sf.scales.Scales(lambda sample, format: span(sample.values, sample.axes))
+    with pytest.raises(ValueError, match=r"Scales.span must return"):
+        sf.quantize("*", F.integer(4), scales=scales).init(w)
 
 
 def test_a_recipe_names_a_codebook():
