@@ -11,12 +11,13 @@ def per_output(scores, sparsity):
     return ranks >= (sparsity * scores.shape[1]).round()
 
 
-def prune_outputs(where: sf.Weights, sparsity: float, start: int = 1) -> sf.Transform:
+def prune_outputs(where, sparsity: float, start: int = 1) -> sf.Transform:
     def choose(weight):  # for weights that are stored as [outputs, ...]
         return per_output(weight.abs().flatten(1), torch.tensor(sparsity)).view_as(weight)
 
     def init(params, step):
-        masks = {name: torch.ones_like(params[name], dtype=torch.bool) for name in where}
+        names = sf.selected(where, params)
+        masks = {name: torch.ones_like(params[name], dtype=torch.bool) for name in names}
         return {"step": torch.as_tensor(step), "done": torch.tensor(False), "mask": masks}
 
     def update(updates, state, params):
@@ -26,11 +27,17 @@ def prune_outputs(where: sf.Weights, sparsity: float, start: int = 1) -> sf.Tran
         return updates, {"step": step, "done": state["done"] | due, "mask": masks}
 
     def problem(params, state):
-        return {name: sf.MaskTarget(sparsity, per_output, layout) for name, layout in where.items()}
+        layouts = sf.selected(where, params, state["mask"] if state else None)
+        return {name: sf.MaskTarget(sparsity, per_output, layouts[name]) for name in layouts}
 
     def oneshot(params, state, solved):
-        masks = {name: solved[name] if name in solved else choose(params[name]) for name in where}
+        masks = {n: solved[n] if n in solved else choose(params[n]) for n in state["mask"]}
         return {**state, "done": torch.tensor(True), "mask": masks}
+
+    def finalize(leaves, state, partial):
+        if not (state["done"] or partial):
+            raise ValueError(f"nothing is pruned before update {start}. Train on.")
+        return {}
 
     return sf.Transform(
         init,
@@ -40,6 +47,7 @@ def prune_outputs(where: sf.Weights, sparsity: float, start: int = 1) -> sf.Tran
         masks=lambda state: state["mask"],
         problem=problem,
         oneshot=oneshot,
+        finalize=finalize,
     )
 
 

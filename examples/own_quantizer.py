@@ -6,33 +6,46 @@ from tiny_digits import accuracy, batches, model, train, weights, x_train
 import sparsefn as sf
 
 
-def quantize_clipped(where: sf.Weights, bits: int = 4, clip: float = 2.0) -> sf.Transform:
+def quantize_clipped(where, bits: int = 4, clip: float = 2.0) -> sf.Transform:
     format = sf.formats.integer(bits)
 
-    def fit(name, weight):
-        tiles = where[name].tile(weight, format.block)
-        limit = clip * tiles.square().mean((2, 4, 6), keepdim=True).sqrt()
-        return format.cover(-limit, limit)
+    def span(tiles):
+        kept = (tiles != 0).sum((2, 4, 6), keepdim=True).clamp(min=1)  # zeros do not count
+        limit = clip * (tiles.float().square().sum((2, 4, 6), keepdim=True) / kept).sqrt()
+        return -limit, limit
 
-    def rounded(name, weight, grid):
-        tiles = format.round(where[name].tile(weight.detach(), format.block), grid)
-        # The last term is zero, and gives the straight-through gradient.
-        return where[name].untile(tiles, weight.shape) + (weight - weight.detach())
+    def fit(params, earlier=None):
+        return {
+            name: format.cover(*span(layout.tile(params[name].detach(), format.block)))
+            for name, layout in sf.selected(where, params, earlier).items()
+        }
 
-    def oneshot(params, state, solved):
-        return {name: solved[name] if name in solved else fit(name, params[name]) for name in where}
+    def view(params, state):
+        rounded = {}
+        for name, layout in sf.selected(where, params, state).items():
+            weight = params[name]
+            tiles = format.round(layout.tile(weight.detach(), format.block), state[name])
+            # The last term is zero, and gives the straight-through gradient.
+            rounded[name] = layout.untile(tiles, weight.shape) + (weight - weight.detach())
+        return rounded
+
+    def problem(params, state):
+        scales = sf.scales.Scales(lambda sample, format: span(sample.values))
+        layouts = sf.selected(where, params, state)
+        return {name: sf.GridTarget(format, layouts[name], scales) for name in layouts}
 
     def finalize(leaves, state, partial):
-        return {name: leaves[name].encoded(format, where[name], state[name]) for name in where}
+        layouts = sf.selected(where, leaves, state)
+        return {name: leaves[name].encoded(format, layouts[name], state[name]) for name in layouts}
 
     return sf.Transform(
-        lambda params: {name: fit(name, params[name]) for name in where},
+        fit,
         lambda updates, state, params: (updates, state),
         name="quantize_clipped",
         stage="quantize",
-        view=lambda params, state: {n: rounded(n, params[n], state[n]) for n in where},
-        problem=lambda params, state: {n: sf.GridTarget(format, where[n]) for n in where},
-        oneshot=oneshot,
+        view=view,
+        problem=problem,
+        oneshot=lambda params, state, solved: {**fit(params, state), **solved},
         finalize=finalize,
     )
 

@@ -6,19 +6,27 @@ from tiny_digits import accuracy, model, train
 import sparsefn as sf
 
 
-def cutoff(where: sf.Weights, below: float, start: int = 0) -> sf.Transform:
+def cutoff(where, below: float, start: int = 0) -> sf.Transform:
     """From step `start` on, prunes every weight whose magnitude is under `below`."""
 
     def init(params, step):
-        masks = {name: torch.ones_like(params[name], dtype=torch.bool) for name in where}
+        names = sf.selected(where, params)
+        masks = {name: torch.ones_like(params[name], dtype=torch.bool) for name in names}
         return {"step": torch.as_tensor(step), "masks": masks}
 
     def update(updates, state, params):
         waiting = state["step"] < start
-        masks = {name: waiting | (params[name].abs() >= below) for name in where}
+        masks = {name: waiting | (params[name].abs() >= below) for name in state["masks"]}
         return updates, {"step": state["step"] + 1, "masks": masks}
 
-    return sf.Transform(init, update, name="cutoff", stage="prune", masks=lambda s: s["masks"])
+    def finalize(leaves, state, partial):
+        if state["step"] <= start and not partial:
+            raise ValueError(f"nothing is pruned before step {start}. Train on.")
+        return {}
+
+    return sf.Transform(
+        init, update, name="cutoff", stage="prune", masks=lambda s: s["masks"], finalize=finalize
+    )
 
 
 def relative(power: float = 1.0) -> sf.scores.Score:

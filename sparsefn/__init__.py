@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sparsefn import formats
 from sparsefn.base import schedules
 from sparsefn.base.layout import Layout
-from sparsefn.base.selectors import Weights
+from sparsefn.base.selectors import Weights, selected
 from sparsefn.base.table import Table
 from sparsefn.bridges.attach import attach
 from sparsefn.catalogue import available
@@ -144,6 +144,7 @@ __all__ = [
     "scales",
     "schedules",
     "scores",
+    "selected",
     "sgd",
     "shrink",
     "skip_layers",

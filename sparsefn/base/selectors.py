@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.layout import Layout
-from sparsefn.base.trees import Leaves
+from sparsefn.base.trees import Leaves, Tree, named
 from sparsefn.base.validation import format_names
 from sparsefn.torch_compat.tracing import constant_when_traced
 
@@ -153,6 +153,30 @@ def select_weights(
                 "with no floating weights to compress. Leave it out of the selector."
             )
     return layouts
+
+
+def selected(where: Selector, params: Tree, earlier: Collection[str] | None = None) -> Weights:
+    """Resolves any selector as `sf.prune` and `sf.quantize` do, for a link of your own.
+
+    Args:
+        where: `sf.weights(model)`, a glob, a "re:" pattern, a function `(name, leaf) -> bool`, or a
+            list of these. It is an error if it selects nothing.
+        params: the parameters, or the leaves that a `finalize` hook is given.
+        earlier: the names that were selected at `init`. A function is then not asked again, since
+            its answer may depend on values that training has changed.
+
+    Returns:
+        The layout of each selected weight, by name.
+
+    >>> list(sf.selected("*", sf.params(torch.nn.Linear(4, 2))))
+    ['weight']
+    """
+    leaves = {
+        name: x if isinstance(x, Tensor) else torch.empty(x.shape, dtype=x.dtype, device="meta")
+        for name, x in named(params).items()
+        if isinstance(getattr(x, "dtype", None), torch.dtype)
+    }
+    return Weights(select_weights(where, leaves, earlier))
 
 
 def setting_values(value: object) -> list[Any]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,7 +29,7 @@ def require_within(name: str, value: object, low: float, high: float = math.inf)
 
     Schedules are not checked, and nor are tensors that `_readable_numbers` cannot read.
     """
-    for number in _readable_numbers(value):
+    for number in _readable_numbers(name, value):
         if not low <= number <= high:
             bound = f"from {low} to {high}" if high < math.inf else f"{low} or more"
             raise ValueError(f"{name} must be {bound}, not {number!r}")
@@ -37,19 +38,31 @@ def require_within(name: str, value: object, low: float, high: float = math.inf)
 def require_finite(**values: object) -> None:
     """Raises if a value is NaN or infinite. It reads what `require_within` reads."""
     for name, value in values.items():
-        for number in _readable_numbers(value):
+        for number in _readable_numbers(name, value):
             if not -math.inf < number < math.inf:
                 raise ValueError(f"{name} must be a finite number, not {number!r}")
 
 
-def _readable_numbers(value: Any) -> list[Any]:
+def _readable_numbers(name: str, value: Any) -> list[Any]:
     """The numbers in a setting. A traced tensor has none, and reading a GPU's would stall it."""
     if isinstance(value, Mapping):
-        return [number for entry in value.values() for number in _readable_numbers(entry)]
+        return [number for entry in value.values() for number in _readable_numbers(name, entry)]
     if isinstance(value, Tensor):
         readable = not is_traced() and type(value) in (Tensor, nn.Parameter) and value.is_cpu
         return value.flatten().tolist() if readable else []
+    if value is None or isinstance(value, (list, tuple, str)):
+        raise ValueError(f"{name} must be a number, not {value!r}")
     return [] if callable(value) else [value]
+
+
+def takes_arguments(fn: Callable[..., Any], count: int) -> bool:
+    """Whether `fn` can be called with `count` arguments. Only a plain function is looked into."""
+    try:
+        if inspect.isfunction(fn):
+            inspect.signature(fn).bind(*range(count))
+    except TypeError:
+        return False
+    return True
 
 
 def format_names(names: Iterable[str], most: int = 4) -> str:

@@ -20,8 +20,10 @@ from sparsefn.solving.solvers import Rescaling, Solver
 Targets = dict[str, MaskTarget | GridTarget]
 
 _NEEDS = {
-    "prune": "sf.prune with its default score and no together=",
-    "quantize": "sf.quantize",
+    "prune": "sf.prune with its default score and no together= (or a pruner of your own whose "
+    "`problem` hook gives an sf.MaskTarget with a sparsity)",
+    "quantize": "sf.quantize (or a quantizer of your own whose `problem` hook gives an "
+    "sf.GridTarget)",
     "quantize_activations": "sf.quantize_activations",
 }
 
@@ -143,7 +145,10 @@ def solvable(goals: Mapping[str, Goal], embeddings: set[str]) -> dict[str, Goal]
 
 def require_solver(solver: object) -> None:
     if not isinstance(solver, Solver | Rescaling):
-        raise TypeError(f"solver must be the result of calling one of sf.solvers, not {solver!r}")
+        raise TypeError(
+            "solver must be the result of calling one of sf.solvers, or sf.solvers.Solver(name, fn) "
+            f"for a function of your own, not {solver!r}"
+        )
 
 
 def require_work(solver: Solver | Rescaling, plan: Plan, rounds_activations: bool) -> None:

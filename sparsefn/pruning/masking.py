@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from sparsefn.base.dtypes import to_device, upcast
 from sparsefn.base.layout import Layout
 from sparsefn.base.masks import fast_where
 from sparsefn.base.schedules import Number, as_float64
@@ -156,10 +157,12 @@ def _by_function(name: str, tiling: Tiling, scores: Tensor, sparsity: Tensor) ->
     """The flat mask that the pattern's function gives, called on each matrix of the leaf."""
     assert tiling.pattern.function is not None
     layout, masks = tiling.layout, []
-    stored = scores.reshape(layout.axes(tiling.shape))
+    stored = upcast(scores).reshape(layout.axes(tiling.shape))
+    # `quantile` takes neither half precision, nor a share of another dtype or device.
+    share = to_device(sparsity.to(stored.dtype), stored.device)
     upright = stored.transpose(1, 2) if layout.transposed else stored
     for matrix in upright.flatten(2).contiguous().unbind():
-        mask = tiling.pattern.function(matrix, sparsity)
+        mask = tiling.pattern.function(matrix, share)
         if not isinstance(mask, Tensor) or (mask.dtype, mask.shape) != (torch.bool, matrix.shape):
             raise ValueError(
                 f"the pattern's {tiling.pattern.name} must return a bool tensor of shape "

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sparsefn.base.dtypes import upcast
 from sparsefn.base.layout import Block, Layout
-from sparsefn.base.validation import require_count
+from sparsefn.base.validation import require_count, takes_arguments
 
 __all__ = [
     "Pattern",
@@ -301,7 +301,8 @@ def require_pattern(given: Pattern | MaskFunction) -> Pattern:
     if isinstance(given, Pattern):
         return given
     # One of this module's own functions is a pattern whose call was forgotten.
-    if not callable(given) or inspect.getmodule(given) is inspect.getmodule(Pattern):
+    is_ours = inspect.getmodule(given) is inspect.getmodule(Pattern)
+    if is_ours or not callable(given) or not takes_arguments(given, 2):
         raise TypeError(
             "expected the result of calling one of sf.patterns, or a function "
             f"(scores, sparsity) -> mask, not {given!r}"

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparsefn.base.schedules import Number, Schedule
 from sparsefn.base.selectors import Selector, setting_values
-from sparsefn.base.validation import format_names, require_within
+from sparsefn.base.validation import format_names, require_within, takes_arguments
 from sparsefn.core.link import without_extras
 from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform
@@ -92,9 +92,15 @@ def prune(
     {'w': tensor([[-9.,  0.],
             [ 0.,  4.]])}
     """
-    require_within("sparsity", sparsity, 0, 1)
-    _require_kind("scores", Score, score, *([] if regrow is None else [regrow]))
-    _require_kind("budgets", budgets.Budget, budget)
+    _require_sparsity(sparsity)
+    for given in [score] if regrow is None else [score, regrow]:
+        if not isinstance(given, Score):
+            raise TypeError(
+                "a score is the result of calling one of sf.scores, or sf.scores.Score(fn) for a "
+                f"function of your own, not {given!r}"
+            )
+    if not isinstance(budget, budgets.Budget):
+        raise TypeError(f"expected the result of calling one of sf.budgets, not {budget!r}")
     if not callable(ramp) or not inspect.signature(ramp).parameters:
         raise TypeError(f"ramp must be the result of calling one of sf.ramps, not {ramp!r}")
     _require_course(setting_values(sparsity), end, ramp, initial)
@@ -136,6 +142,16 @@ def prune(
     )
 
 
+def _require_sparsity(sparsity: Sparsities) -> None:
+    for share in setting_values(sparsity):
+        if isinstance(share, (list, tuple)) or (callable(share) and not takes_arguments(share, 1)):
+            raise ValueError(
+                f"sparsity is a number, a schedule (step) -> share such as sf.schedules.join(...), or "
+                f"a mapping from selectors to these, not {share!r}. One of sf.ramps goes in ramp=."
+            )
+    require_within("sparsity", sparsity, 0, 1)
+
+
 def _require_course(
     sparsities: list[Number | Schedule], end: int | None, ramp: ramps.Ramp, initial: Number | None
 ) -> None:
@@ -168,9 +184,3 @@ def _fingerprint(targets: object, pattern: object, budget: budgets.Budget) -> tu
     )
     finals = (target.final for target in setting_values(targets))
     return *finals, float(zlib.crc32(described.encode()) % 2**24)
-
-
-def _require_kind(namespace: str, kind: type, *values: object) -> None:
-    for value in values:
-        if not isinstance(value, kind):
-            raise TypeError(f"expected the result of calling one of sf.{namespace}, not {value!r}")

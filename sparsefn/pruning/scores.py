@@ -12,7 +12,7 @@ from torch import Tensor
 from sparsefn.base.dtypes import compute_dtype, upcast
 from sparsefn.base.schedules import Number
 from sparsefn.base.validation import require_count, require_within
-from sparsefn.core.link import named_extras
+from sparsefn.core.link import named_extras, require_arguments
 from sparsefn.pruning import curvature
 
 __all__ = [
@@ -28,6 +28,8 @@ __all__ = [
     "snip",
     "snip_momentum",
 ]
+
+_VALUE_EXTRAS, _UPDATE_EXTRAS = ("name", "grad", "state", "noise"), ("name", "pool")
 
 
 def _zeros(weight: Tensor) -> Tensor:
@@ -72,8 +74,11 @@ class Score:
     update_extras: tuple[str, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        of_value = named_extras(self.value, ("name", "grad", "state", "noise"))
-        of_update = named_extras(self.update, ("name", "pool")) if self.update else ()
+        require_arguments("a score's value", self.value, 1, _VALUE_EXTRAS)
+        if self.update:
+            require_arguments("a score's update", self.update, 3, _UPDATE_EXTRAS)
+        of_value = named_extras(self.value, _VALUE_EXTRAS)
+        of_update = named_extras(self.update, _UPDATE_EXTRAS) if self.update else ()
         if self.update is None and "state" in of_value:
             raise ValueError(
                 "a score that reads a state needs update=(state, weight, grad) -> state"

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 
 from torch import Tensor
 
-from sparsefn.base.validation import require_within
+from sparsefn.base.validation import require_within, takes_arguments
 from sparsefn.solving import refit as refitting
 from sparsefn.solving import rescaling
 from sparsefn.solving.gptq import solve_gptq
@@ -73,6 +73,8 @@ class Solver:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not (self.solve is None or callable(self.solve)):
             raise TypeError("a solver takes its name and then its function: Solver('mine', solve)")
+        if self.solve and not takes_arguments(self.solve, 3):
+            raise TypeError(f"the solver {self.name} must take (weight, statistics, goal)")
         if not set(self.needs) <= set(get_args(Need)):
             raise ValueError(f"needs is a tuple of any of {get_args(Need)}, not {self.needs!r}")
 

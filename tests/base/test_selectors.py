@@ -131,3 +131,13 @@ def test_filters_and_scales_follow_the_true_outputs(layer, shape):
     out = torch.func.functional_call(layer, sf.dense(small), (x,)).transpose(0, 1).flatten(1)
     assert int((out == 0).all(1).sum()) == len(out) // 2
     assert small["weight"].grid["scale"].numel() == len(out)
+
+
+def test_any_selector_resolves_to_weights_and_a_function_is_not_asked_twice():
+    model = gpt2()
+    params, weights = sf.params(model), sf.weights(model)
+    small = sf.finalize(tx := sf.prune(weights, 0.5), *sf.oneshot(tx, params))
+    for tree in (params, small):
+        assert sf.selected(weights, tree) == weights
+        assert list(sf.selected("*c_fc*", tree)) == ["transformer.h.0.mlp.c_fc.weight"]
+    assert list(sf.selected(lambda name, leaf: False, params, weights)) == list(weights)

@@ -6,6 +6,7 @@ from torch import nn
 
 import sparsefn as sf
 from tests.support import INT4, INT8, assert_near, assert_same, zeros
+from tests.test_docs import ROOT, program
 
 S = sf.solvers
 TWO_OF_FOUR = sf.patterns.n_of_m(2, 4)
@@ -296,3 +297,49 @@ def test_folding_other_statistics_than_the_given_buffers_is_refused():
     tx = sf.fold_batch_norm(model, batches[0], buffers=data["buffers"])
     state = sf.oneshot(tx, sf.params(model), **data)[1]
     assert_same(state["fold_batch_norm"]["layers"]["0.weight"]["mean"], trained[1].running_mean)
+
+
+@pytest.mark.parametrize(
+    ("solver", "target"), [(S.sparsegpt(), "Mask"), (S.wanda(), "Mask"), (S.gptq(), "Grid")]
+)
+def test_a_solver_with_nothing_to_do_names_the_problem_hook(layer, solver, target):
+    with pytest.raises(ValueError, match=f"`problem` hook gives an sf.{target}Target"):
+        compressed(layer, pruner(larger_half), solver=solver)
+
+
+def test_a_solver_of_the_wrong_form_is_told_the_right_one(layer):
+    with pytest.raises(TypeError, match=r"Solver\(name, fn\)"):
+        compressed(layer, sf.prune("*", 0.5), solver=lambda weight, statistics, goal: None)
+    with pytest.raises(TypeError, match=r"\(weight, statistics, goal\)"):
+        S.Solver("mine", lambda weight, statistics: None)
+
+
+@pytest.fixture(scope="module")
+def manual():
+    names = {}
+    exec(program(ROOT / "docs/own-pruner.md"), names)
+    return names
+
+
+@pytest.mark.parametrize("solver", [None, S.gptq(), S.awq(), S.nearest()])
+def test_the_manuals_quantizer_keeps_its_own_scales_under_a_solver(manual, solver):
+    model, x = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 8)), torch.randn(256, 16)
+    for clip in (1.0, 4.0):
+        tx = manual["quantize_clipped"]("*", clip=clip)
+        scale = compressed((model, x), tx, solver=solver)["1.weight"].grid["scale"].flatten()
+        expected = clip * model[1].weight.detach().square().mean(1).sqrt() / 7
+        torch.testing.assert_close(scale, expected, rtol=0.1, atol=0)
+
+
+def test_the_manuals_pruner_ships_only_once_it_has_pruned(manual):
+    tx, params = manual["prune_outputs"]("w*", 0.5, start=9), {"w": torch.randn(4, 4)}
+    with pytest.raises(ValueError, match="before update 9"):
+        sf.finalize(tx, params, tx.init(params))
+    assert sf.sparsity(sf.finalize(tx, params, tx.init(params), partial=True)) == 0
+    assert sf.sparsity(sf.finalize(tx, *sf.oneshot(tx, params))) == 0.5
+
+
+def test_a_link_that_resolves_its_selector_compiles_as_one_graph(manual):
+    tx, params = manual["quantize_clipped"]("w*"), {"w": torch.randn(4, 4)}
+    view = torch.compile(tx.view, fullgraph=True, backend="eager")
+    assert_near(view(params, tx.init(params)), tx.view(params, tx.init(params)))

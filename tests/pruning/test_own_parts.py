@@ -133,3 +133,28 @@ def test_both_functions_of_a_score_see_the_name_of_their_leaf():
     for score in (by_value, by_update):
         tx = sf.prune("*", 0.5, score=score)
         assert_same(idle(tx, params, tx.init(params))[0], {n: t - 1 for n, t in tables.items()})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("budget", [sf.budgets.uniform(), sf.budgets.global_threshold()])
+def test_a_mask_function_can_take_a_quantile(dtype, budget):
+    params = {name: torch.arange(1, 9, dtype=dtype).view(2, 4) for name in "ab"}
+    tx = sf.prune("*", 0.75, pattern=lambda s, share: s > s.quantile(share), budget=budget)
+    assert sf.oneshot(tx, params)[0]["a"].tolist() == [[0, 0, 0, 0], [0, 0, 7, 8]]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: sf.prune("*", sf.ramps.linear(), end=4), "goes in ramp="),
+        (lambda: sf.prune("*", {"a": [0.2, 0.5]}, end=4), "sf.schedules.join"),
+        (lambda: sf.prune("*", "0.5"), "sparsity must be a number"),
+        (lambda: sf.prune("*", 0.5, score=lambda w: w), r"sf.scores.Score\(fn\)"),
+        (lambda: sf.prune("*", 0.5, pattern=lambda s: s > 0), r"\(scores, sparsity\) -> mask"),
+        (lambda: sf.scores.Score(lambda w, grads: w), "'grads'.*'grad'"),
+        (lambda: sf.scores.Score(lambda w: w, lambda state, w: w), "update cannot be called"),
+    ],
+)
+def test_a_part_of_the_wrong_form_is_told_the_right_one(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
