@@ -12,8 +12,14 @@ def per_output(scores, sparsity):
 
 
 def prune_outputs(where, sparsity: float, start: int = 1) -> sf.Transform:
-    def choose(weight):  # for weights that are stored as [outputs, ...]
-        return per_output(weight.abs().flatten(1), torch.tensor(sparsity)).view_as(weight)
+    def choose(params, state):
+        masks = {}
+        for name, layout in sf.selected(where, params, state["mask"]).items():
+            axis = int(layout.transposed)  # the outputs, which some layers store second
+            scores = params[name].abs().movedim(axis, 0)
+            kept = per_output(scores.flatten(1), torch.tensor(sparsity))
+            masks[name] = kept.view_as(scores).movedim(0, axis).contiguous()
+        return masks
 
     def init(params, step):
         names = sf.selected(where, params)
@@ -23,7 +29,8 @@ def prune_outputs(where, sparsity: float, start: int = 1) -> sf.Transform:
     def update(updates, state, params):
         step = state["step"] + 1
         due = (step >= start) & ~state["done"]
-        masks = {n: torch.where(due, choose(params[n]), old) for n, old in state["mask"].items()}
+        new = choose(params, state)
+        masks = {name: torch.where(due, new[name], old) for name, old in state["mask"].items()}
         return updates, {"step": step, "done": state["done"] | due, "mask": masks}
 
     def problem(params, state):
@@ -31,8 +38,7 @@ def prune_outputs(where, sparsity: float, start: int = 1) -> sf.Transform:
         return {name: sf.MaskTarget(sparsity, per_output, layouts[name]) for name in layouts}
 
     def oneshot(params, state, solved):
-        masks = {n: solved[n] if n in solved else choose(params[n]) for n in state["mask"]}
-        return {**state, "done": torch.tensor(True), "mask": masks}
+        return {**state, "done": torch.tensor(True), "mask": {**choose(params, state), **solved}}
 
     def finalize(leaves, state, partial):
         if not (state["done"] or partial):

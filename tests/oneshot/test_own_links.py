@@ -339,6 +339,11 @@ def test_the_manuals_pruner_ships_only_once_it_has_pruned(manual):
     assert sf.sparsity(sf.finalize(tx, *sf.oneshot(tx, params))) == 0.5
 
 
+def test_the_manuals_pruner_finds_the_outputs_of_a_transposed_weight(manual):
+    tx = manual["prune_outputs"](sf.Weights({"w": sf.Layout(transposed=True)}), 0.75)
+    assert (sf.oneshot(tx, {"w": torch.randn(8, 3)})[0]["w"] != 0).sum(0).tolist() == [2] * 3
+
+
 def test_a_link_that_resolves_its_selector_compiles_as_one_graph(manual):
     tx, params = manual["quantize_clipped"]("w*"), {"w": torch.randn(4, 4)}
     view = torch.compile(tx.view, fullgraph=True, backend="eager")
