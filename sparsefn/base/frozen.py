@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import torch
 from torch import nn
 
 from sparsefn.base.trees import Leaves, is_trainable
-from sparsefn.torch_compat.tracing import is_traced
 
 _MARK = "sparsefn_frozen"
 
 
 def frozen_names(leaves: Leaves) -> list[str]:
     """The frozen leaves. If all are, the module was frozen only to run it, and none counts."""
-    if is_traced():
+    if torch.compiler.is_compiling():
         return []
     floats = {name: leaf for name, leaf in leaves.items() if is_trainable(leaf)}
     frozen = [

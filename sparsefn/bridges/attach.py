@@ -18,8 +18,7 @@ from sparsefn.base.schedules import Number
 from sparsefn.base.selectors import Selector
 from sparsefn.base.sharding import is_sharded, shard_like
 from sparsefn.base.trees import State, Tree
-from sparsefn.bridges import host
-from sparsefn.bridges.copies import CopyTracker, release_copy, update_copies
+from sparsefn.bridges import copies, host
 from sparsefn.bridges.forward import ViewedForward
 from sparsefn.bridges.fsdp import reshard
 from sparsefn.bridges.loss_terms import LossTerms
@@ -122,7 +121,7 @@ class Handle:
         replaced = settings.optimizer if settings else None
         self.tx = from_links({key: link for key, link in tx.links.items() if key != replaced})
         _require_hostable(self.tx)
-        release_copy(self.model)
+        copies.release_copy(self.model)
         reshard(self.model)
         model_state.zero_masked_weights(self.model)
         self.state = self._first_state(state, replaced, example, seed)
@@ -145,7 +144,7 @@ class Handle:
             self._terms,
             self._scheduled,
             self._group,
-            self._await_forward,
+            self._after_update,
         )
         self._contexts, self._hooks = contextlib.ExitStack(), contextlib.ExitStack()
         self._install()
@@ -171,7 +170,12 @@ class Handle:
 
     def scope(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context for code that reads weights outside any `forward`. Inside, they are the view."""
+        self._steps.before_forward(self.model)
         return self._forward.scope(self.model)
+
+    def apply_masks(self) -> None:
+        """Masks weights that you have written to the model now, and not only before its next pass."""
+        self._steps.settle()
 
     def metrics(self) -> dict[str, float]:
         """Returns what `sf.metrics` does, with the learning rate if the recipe sets it."""
@@ -188,7 +192,7 @@ class Handle:
         Returns:
             The tree to save or export.
         """
-        self._steps.end_update()
+        self.apply_masks()
         self._forward.in_place.restore()
         params, buffers = self._forward.params(), model_state.buffers(self.model)
         small = finalize(
@@ -247,15 +251,16 @@ class Handle:
         for optimizer in self._optimizers:
             undo.enter_context(optimizer.register_step_pre_hook(self._steps.before_step))
             undo.enter_context(optimizer.register_step_post_hook(self._steps.after_step))
-        if len(self._optimizers) > 1:
-            hook = OwnHook(self._steps.before_forward)
-            undo.enter_context(model.register_forward_pre_hook(hook))
+        hook = OwnHook(self._steps.before_forward)
+        undo.enter_context(model.register_forward_pre_hook(hook))
         if self._learned:
             undo.enter_context(host.also_training(self._learner, self._learned))
             undo.enter_context(model.register_forward_pre_hook(OwnHook(self._follow_zero_grad)))
         if not forward.shards:
-            tracker = CopyTracker(forward, self.state)
-            undo.enter_context(model.register_load_state_dict_post_hook(tracker))
+            on_pass = copies.CopyHook(forward, "follow_if_written")
+            on_load = copies.CopyHook(forward, "take_snapshot")
+            undo.enter_context(model.register_forward_pre_hook(on_pass))
+            undo.enter_context(model.register_load_state_dict_post_hook(on_load))
         elif any(link.view for link in self.tx.links.values()):
             forward.in_place.install(model, undo)
         for leaf in self._learned.values() if self._group else ():  # DDP knows only the model's own
@@ -267,7 +272,7 @@ class Handle:
         undo.callback(forward.remove)
         undo.callback(self._scheduled.write, None)
         undo.callback(self._contexts.close)
-        undo.callback(self._steps.end_update)
+        undo.callback(self._steps.settle)
         for part in (model, *self._optimizers):
             _attached.add(part)
             undo.callback(_attached.discard, part)
@@ -276,15 +281,18 @@ class Handle:
         with torch.no_grad():
             self._update.start(self._forward.params())
         self._await_forward()
+        copies.after_new_state(self._forward)
+
+    def _after_update(self) -> None:
+        self._await_forward()
+        copies.after_update(self.model)
 
     def _await_forward(self) -> None:
         """Gets ready for the passes of the next update."""
         terms, links = self._terms, self.tx.links
         self._contexts.close()
         self._forward.reset()
-        self._forward.set_masking(False)
         terms.reset()
-        update_copies(self.state)
         if self._clock:
             self._scheduled.write(self.state[self._clock]["step"])
         if any(link.context for link in links.values()):

@@ -12,81 +12,102 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from sparsefn.base.trees import State
 from sparsefn.bridges.forward import ViewedForward
+from sparsefn.bridges.writes import WriteDetector
 from sparsefn.models.attached import AFTER_COPY
 from sparsefn.models.state import OwnHook
-from sparsefn.torch_compat.autograd import version_of
 
-_SAMPLE = 8  # values of each leaf
-_copies: weakref.WeakSet[CopyTracker] = weakref.WeakSet()
+_copies: weakref.WeakSet[ModelCopy] = weakref.WeakSet()
 
 
-class CopyTracker:
-    """A `load_state_dict` hook of the attached model. Each deep copy of that model gets its own.
+class ModelCopy:
+    """One deep copy of an attached model.
 
     Attributes:
-        forward: that of the model or copy that holds this hook.
-        run: the handle's state, whose entries are replaced at each step.
+        forward: the copy's own.
+        source: the attached model, which a copy does not keep alive.
+        links: those of the run.
+        state: that of the run, whose entries are replaced at each step.
     """
 
-    def __init__(self, forward: ViewedForward, run: State) -> None:
-        self.forward, self.run = forward, run
-        self._snapshot: list[tuple[int, Tensor]] = []
+    def __init__(self, forward: ViewedForward, origin: ViewedForward | ModelCopy) -> None:
+        self.forward, self.links, self.state = forward, origin.links, origin.state
+        self.source: weakref.ref[nn.Module] = (
+            origin.source if isinstance(origin, ModelCopy) else weakref.ref(origin.model)
+        )
+        self.follows = self.just_loaded = False
+        self._writes = WriteDetector(forward.params())
+        forward.before_pass = self.follow_if_written
+        _copies.add(self)
 
-    def __call__(self, *_: Any) -> None:
-        """Weights that have just been loaded are masked as they will ship, and are not changed."""
+    def follow_if_written(self) -> None:
+        if self in _copies and not self.follows and self._writes.found(self.forward.params()):
+            self.follows, self.just_loaded = True, False
+            self.follow()
+
+    def follow(self) -> None:
+        self.forward.links, self.forward.state = self.links, self.state
+        self.forward.set_masking(True)
+
+    def take_snapshot(self) -> None:
+        """Weights that have been loaded go with the run's state of that moment."""
         if self in _copies:
-            self._take_snapshot(self.run)
-        if self in _copies or self.forward.state is self.run:
+            self.follows, self.just_loaded = False, True
+            self._writes = WriteDetector(self.forward.params())
+            self.forward.links, self.forward.state = self.links, dict(self.state)
             self.forward.mask_if_needed()
 
+
+class CopyHook:
+    """A hook that does nothing on the attached model. On a deep copy, it calls a method of `ModelCopy`."""
+
+    def __init__(self, owner: ViewedForward | ModelCopy, method: str) -> None:
+        self.owner, self.method = owner, method
+
+    def __call__(self, *_: Any) -> None:
+        if isinstance(self.owner, ModelCopy) and not torch.compiler.is_compiling():
+            getattr(self.owner, self.method)()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        if AFTER_COPY in memo:
+        owner = self.owner
+        if AFTER_COPY in memo or (isinstance(owner, ModelCopy) and owner not in _copies):
             return copy.deepcopy(OwnHook(self))
-        twin = CopyTracker(copy.deepcopy(self.forward, memo), self.run)
-        twin.forward.before_pass = twin.follow_if_changed
-        twin._take_snapshot(self.forward.state)
-        _copies.add(twin)
-        return twin
+        if isinstance(owner, ModelCopy):
+            owner.follow_if_written()
+        forward = copy.deepcopy(owner.forward if isinstance(owner, ModelCopy) else owner, memo)
+        known = (one for one in _copies if one.forward is forward)  # made by the model's other hook
+        return CopyHook(next(known, None) or ModelCopy(forward, owner), self.method)
 
     def __reduce__(self) -> Any:
         return OwnHook(self).__reduce__()
 
-    def follow_if_changed(self) -> None:
-        if self.forward.state is self.run:
-            return
-        # A write through `.data` leaves the version as it was, so some values are compared too.
-        for leaf, (version, values) in zip(self._leaves(), self._snapshot, strict=True):
-            if version_of(leaf) != version or not torch.equal(now := _sample(leaf), values.to(now)):
-                self.forward.state = self.run
-                self.forward.set_masking(True)
-                return
 
-    def _take_snapshot(self, state: State) -> None:
-        self.forward.state = dict(state)
-        self._snapshot = [(version_of(leaf), _sample(leaf).clone()) for leaf in self._leaves()]
-
-    def _leaves(self) -> list[Tensor]:
-        return list(self.forward.params().values())
+def _copies_of(model: nn.Module) -> list[ModelCopy]:
+    return [one for one in _copies if one.source() is model] if _copies else []
 
 
-def update_copies(run: State) -> None:
-    """Call this after each step. A copy of a model that is only pruned has no other time to look."""
-    for tracker in list(_copies) if _copies else ():
-        if tracker.run is run and not tracker.forward.installed:
-            tracker.follow_if_changed()
+def after_update(model: nn.Module) -> None:
+    for one in _copies_of(model):
+        one.just_loaded = False
+        if not one.forward.installed:  # it cannot wrap its own `forward` once that has been called
+            one.follow_if_written()
+
+
+def after_new_state(run: ViewedForward) -> None:
+    """Tells the copies of a model that it has been attached again, or that its run has been loaded."""
+    for one in _copies_of(run.model):
+        one.links, one.state = run.links, run.state
+        one.follow_if_written()
+        if one.follows:
+            one.follow()
+        elif one.just_loaded:
+            one.take_snapshot()
 
 
 def release_copy(model: nn.Module) -> None:
     """If `model` is a copy of an attached model, makes it an ordinary one."""
-    for tracker in [tracker for tracker in _copies if tracker.forward.model is model]:
-        _copies.discard(tracker)
-        tracker.forward.state = dict(tracker.forward.state)
-        tracker.forward.remove()
-
-
-def _sample(leaf: Tensor) -> Tensor:
-    return leaf.detach().flatten()[:: max(1, leaf.numel() // _SAMPLE)]
+    for one in [one for one in _copies if one.forward.model is model]:
+        _copies.discard(one)
+        one.forward.remove()

@@ -17,19 +17,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsefn.base.masks import mask_straight_through
 from sparsefn.base.sharding import is_sharded, require_unsharded
 from sparsefn.base.trees import Leaves, State
 from sparsefn.bridges.fsdp import RoundedInPlace
 from sparsefn.core import learned_tensors
 from sparsefn.core.link import Links
-from sparsefn.core.phases import Seen, add_observation, chain_masks, compute_view, probe_hooks
+from sparsefn.core.phases import (
+    Seen,
+    add_observation,
+    chain_masks,
+    compute_view,
+    masked_view,
+    probe_hooks,
+)
 from sparsefn.models.attached import AFTER_COPY, running_on
 from sparsefn.models.sites import split_site
 from sparsefn.models.tap import Hook, Tap
 from sparsefn.models.weight_norm import fill_empty_slices, norm_names
 from sparsefn.torch_compat.autograd import in_backward
-from sparsefn.torch_compat.modules import parameter_table
+from sparsefn.torch_compat.modules import child_table, parameter_table
 
 
 class ViewedForward:
@@ -48,19 +54,8 @@ class ViewedForward:
     def __init__(self, links: Links, state: State, model: nn.Module, learned: Leaves) -> None:
         self.links, self.state, self.model, self.learned = links, state, model, learned
         self.before_pass: Callable[[], None] | None = None
-        self.acts = any(link.view or link.probes for link in links.values())
-        # Weight norm divides by zero where a whole slice is pruned.
-        self.acts |= any(
-            n in chain_masks(links, state) for n in norm_names(dict(model.named_parameters()))
-        )
         self.installed = self.is_masking = False
-        names = {leaf: name for name, leaf in model.named_parameters()}
-        self._slots: list[tuple[dict[str, Any], str, str]] = [
-            (parameter_table(module), key, names[leaf])
-            for module in model.modules()
-            for key, leaf in parameter_table(module).items()
-            if leaf is not None
-        ]
+        self._read_slots()
         self._closed()
         self.shards: Leaves = {}
         if any(map(is_sharded, self.params().values())):
@@ -71,16 +66,34 @@ class ViewedForward:
             require_unsharded(self.shards, "a view that does more than round")
         self.set_masking(False)
 
+    @property
+    def acts(self) -> bool:
+        """Whether the chain changes the forward pass of a model whose pruned weights are zero."""
+        if any(link.view or link.probes for link in self.links.values()):
+            return True
+        # Weight norm divides by zero where a whole slice is pruned.
+        return not chain_masks(self.links, self.state).keys().isdisjoint(norm_names(self.params()))
+
     def __deepcopy__(self, memo: dict[int, Any]) -> ViewedForward:
         twin = memo[id(self)] = copy.copy(self)
         twin._closed()
         twin.state, twin.learned, twin.before_pass = dict(self.state), {}, None
         twin.model, twin._slots = copy.deepcopy((self.model, self._slots), memo)
+        twin._children = []
         memo.get(AFTER_COPY, []).append(twin.remove)
         return twin
 
     def params(self) -> Leaves:
         return self.shards or {name: slots[key] for slots, key, name in self._slots}
+
+    def follow_new_layers(self) -> bool:
+        """Takes in submodules that have been added or replaced, and returns whether there were any."""
+        if self.shards or all(tuple(table.values()) == was for table, was in self._children):
+            return False
+        self.remove()
+        self._read_slots()
+        self.set_masking(self.is_masking)
+        return True
 
     def reset(self) -> None:
         """Forgets the passes since the last update."""
@@ -150,6 +163,18 @@ class ViewedForward:
                 if name in tap.owners or tap.follows:
                     tap.names[slots[key]] = name
 
+    def _read_slots(self) -> None:
+        modules = list(self.model.modules())
+        names = {leaf: name for name, leaf in self.model.named_parameters()}
+        self._slots: list[tuple[dict[str, Any], str, str]] = [
+            (parameter_table(module), key, names[leaf])
+            for module in modules
+            for key, leaf in parameter_table(module).items()
+            if leaf is not None
+        ]
+        tables = filter(None, map(child_table, modules))
+        self._children = [(table, tuple(table.values())) for table in tables]
+
     def _holds_given_leaves(self) -> bool:
         if (given := running_on.get()) is None:
             return False
@@ -165,12 +190,8 @@ class ViewedForward:
     def _view_of(self, params: Leaves, state: State) -> Leaves:
         if self.shards:
             return params  # they are rounded in place
-        masks = chain_masks(self.links, state) if self.is_masking else {}
-        pruned = {
-            name: mask_straight_through(params[name], mask.to(params[name].device))
-            for name, mask in masks.items()
-        }
-        return fill_empty_slices(compute_view(self.links, {**params, **pruned}, state))
+        view_of = masked_view if self.is_masking else compute_view
+        return fill_empty_slices(view_of(self.links, params, state))
 
     @contextlib.contextmanager
     def _swapped(self, params: Leaves, view: Leaves, tap: Tap) -> Iterator[None]:

@@ -71,6 +71,11 @@ def unscale(optimizer: Any) -> None:
 @contextlib.contextmanager
 def also_training(optimizer: Optimizer, learned: Leaves) -> Iterator[None]:
     """`learned` joins the last group, and stays out of the optimizer's own checkpoints."""
+    if optimizer.state and searches_along_a_line(optimizer):
+        raise ValueError(
+            f"{type(optimizer).__name__} has taken steps, so it cannot start to train the chain's "
+            "adapters or scales too. Attach a new one."
+        )
     extra = list(learned.values())
 
     def without(_: Optimizer, saved: dict[str, Any]) -> None:

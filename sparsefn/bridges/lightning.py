@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
+from sparsefn.base.selectors import Selector
 from sparsefn.base.sharding import gather_full
 from sparsefn.base.trees import Tree, map_tensors
 from sparsefn.bridges.attach import Handle
@@ -42,18 +43,19 @@ class Compression(Callback):
         self._saved: Mapping[str, Any] | None = None
         self._steps_per_epoch: int | None = None
 
-    def finalize(self, *, partial: bool = False) -> Tree:
+    def finalize(self, *, partial: bool = False, infinite: Selector | None = None) -> Tree:
         """Calls `sf.finalize` on the trained model.
 
         Args:
             partial: ship things as they stand, though a schedule has not finished.
+            infinite: parameters that hold infinities on purpose.
 
         Returns:
             The tree to save or export.
         """
         if self.handle is None:
             raise ValueError("there is nothing to finalize before trainer.fit()")
-        return self.handle.finalize(partial=partial)
+        return self.handle.finalize(partial=partial, infinite=infinite)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if self.handle is not None:
@@ -101,6 +103,8 @@ class Compression(Callback):
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         """A checkpoint that was loaded and not trained from is put in force all the same."""
+        if self.handle is not None and not self._saved:
+            self.handle.apply_masks()  # another callback may have swapped in an average
         if self._saved:
             with torch.inference_mode(False):
                 self._attach(module, torch.optim.SGD(module.parameters()), schedules=False)

@@ -21,35 +21,36 @@ class InPlaceMasks:
         by_leaf: the masks as they were given.
     """
 
-    def __init__(self, masks: Leaves, params: Leaves) -> None:
+    def __init__(self, masks: Leaves) -> None:
         self.by_leaf = masks
-        self._bits = {name: BITS[params[name].itemsize] for name in masks}
+        self._small: Leaves = {}  # widened to their leaves' bits, which is quicker
 
     def apply(self, leaves: Leaves) -> None:
         """Masks the parameters, or the gradients of some of them."""
-        small, large = self._factors
+        small, large = {}, {}
         bits = {
-            name: local_shard(leaves[name].detach()).view(self._bits[name])
-            for name in (*small, *large)
+            name: local_shard(leaves[name].detach()).view(BITS[leaves[name].itemsize])
+            for name in self._pruning
             if name in leaves
         }
-        if together := [name for name in small if name in bits]:
-            multiply_each_([bits[name] for name in together], [small[name] for name in together])
-        for name in large.keys() & bits.keys():
-            _multiply_by_chunks(bits[name], large[name])
-
-    @functools.cached_property
-    def _factors(self) -> tuple[Leaves, Leaves]:
-        """Small masks in the width of their leaves, and large ones at a byte a weight."""
-        small, large = {}, {}
-        for name, mask in self.by_leaf.items():
-            if (mask := local_shard(mask)).all():
-                continue
+        for name, own in bits.items():
+            mask = self._pruning[name]
             if mask.is_cpu and mask.numel() > CHUNK:
                 large[name] = mask.view(torch.int8)
-            else:
-                small[name] = mask.to(self._bits[name]) if mask.is_cpu else mask
-        return small, large
+                continue
+            if mask.is_cpu and self._small.get(name, mask).dtype != own.dtype:
+                self._small[name] = mask.to(own.dtype)
+            small[name] = self._small.get(name, mask)
+        if small:
+            multiply_each_([bits[name] for name in small], list(small.values()))
+        for name, flags in large.items():
+            _multiply_by_chunks(bits[name], flags)
+
+    @functools.cached_property
+    def _pruning(self) -> Leaves:
+        """This rank's part of each mask that prunes anything there."""
+        shards = {name: local_shard(mask) for name, mask in self.by_leaf.items()}
+        return {name: mask for name, mask in shards.items() if not mask.all()}
 
 
 def _multiply_by_chunks(bits: Tensor, flags: Tensor) -> None:

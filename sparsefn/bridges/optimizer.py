@@ -43,15 +43,16 @@ class HostedUpdate:
             optimizer_at = len(list(itertools.takewhile(_may_precede_optimizer, links.values())))
         self.links, self.state = links, state
         early = list(links)[:optimizer_at]
-        self._ahead = [key for key in early if not links[key].traits.passes_updates]
+        viewing = [key for key, link in links.items() if link.asks_for("update", "viewed")]
+        self._ahead = [k for k in early if k in viewing or not links[k].traits.passes_updates]
         self._behind = [key for key in links if key not in self._ahead]
+        self._late = [key for key in self._behind if key in viewing]
         behind = [links[key] for key in self._behind]
-        # A link that reads the view after the step cannot also choose masks before it.
-        self._copies = any(
-            not link.traits.passes_updates or (link.masks and link.asks_for("update", "viewed"))
-            for link in behind
+        # Without a copy, the view after the step has every mask applied, those of later links too.
+        from_late = behind[self._behind.index(self._late[0]) :] if self._late else []
+        self._copies = any(not link.traits.passes_updates for link in behind) or any(
+            link.masks for link in from_late
         )
-        self._late = [key for key in self._behind if links[key].asks_for("update", "viewed")]
         self._keeps_gradients = any(
             links[key].asks_for("update", "grads")
             for key in (self._behind if self._copies else self._late)
@@ -64,7 +65,7 @@ class HostedUpdate:
 
     def start(self, params: Leaves) -> None:
         """Applies the masks. Call this whenever the state has been replaced."""
-        self.masks = InPlaceMasks(chain_masks(self.links, self.state), params)
+        self.masks = InPlaceMasks(chain_masks(self.links, self.state))
         self.masks.apply(params)
 
     def before(self, params: Leaves, learned: Leaves, seen: Seen) -> None:
@@ -150,7 +151,7 @@ class HostedUpdate:
                     masks=masks,
                     viewed=lambda: compute_view(earlier, _detached(params), self.state),
                 )
-                self._note_masks({key: was}, params)
+                self._note_masks({key: was})
             earlier[key] = link
 
     def _transform_step(
@@ -165,20 +166,20 @@ class HostedUpdate:
             links, steps | updates, self.state, weights, seen, grads, {}, learned
         )
         self.state.update(after)
-        self._note_masks(was, params)
+        self._note_masks(was)
         changed = {n: u for n, u in updates.items() if n in params and u is not steps.get(n)}
         dropped = {name: weights[name] for name in steps.keys() - updates.keys()}
         for name, value in (dropped | add_updates(weights, changed)).items():
             params[name].copy_(value)
         return updates
 
-    def _note_masks(self, earlier: State, params: Leaves) -> None:
+    def _note_masks(self, earlier: State) -> None:
         """Makes the masks ready again, if any link's differ from those in its `earlier` state."""
         for key, was in earlier.items():
             if masks_of := self.links[key].masks:
                 old = masks_of(was)
                 if any(mask is not old[name] for name, mask in masks_of(self.state[key]).items()):
-                    self.masks = InPlaceMasks(chain_masks(self.links, self.state), params)
+                    self.masks = InPlaceMasks(chain_masks(self.links, self.state))
                     return
 
 

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsefn.base.collectives import ProcessGroup
+from sparsefn.base.masks import apply_mask
 from sparsefn.base.norms import global_norm
 from sparsefn.base.sharding import is_sharded
 from sparsefn.base.trees import Leaves
@@ -19,8 +20,10 @@ from sparsefn.bridges.forward import ViewedForward
 from sparsefn.bridges.loss_terms import LossTerms
 from sparsefn.bridges.optimizer import HostedUpdate
 from sparsefn.bridges.param_groups import ScheduledGroups
+from sparsefn.bridges.writes import WriteDetector
 from sparsefn.core import learned_tensors
-from sparsefn.core.phases import compute_view, merge_across_ranks, penalties
+from sparsefn.core.phases import check_state, compute_view, merge_across_ranks, penalties
+from sparsefn.torch_compat.autograd import version_of
 
 
 class StepHooks:
@@ -47,6 +50,8 @@ class StepHooks:
         self._stepped: list[Optimizer] = []
         self._gradient_norms: dict[Optimizer, Tensor] = {}
         self._all_attached = False
+        self._stamps: list[tuple[int, int]] = []
+        self._writes: WriteDetector | None = None
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
@@ -75,16 +80,58 @@ class StepHooks:
         elif self._stepped:
             self._update.between_optimizers(self._forward.params())
 
-    def before_forward(self, *_: Any) -> None:
-        """With several optimizers, the model's next pass ends an update that some took no part in."""
+    def before_forward(self, model: nn.Module, *_: Any) -> None:
+        """Ends an update that some optimizer took no part in, and masks what the user has written."""
+        if torch.compiler.is_compiling() or self._forward.is_open:
+            return
         if self._stepped and self._stepped[-1] not in self._searching:
             self.end_update()
+        self._follow_new_layers()
+        leaves = self._masked_parameters()
+        if model.training and torch.is_grad_enabled():  # such a pass must stay cheap
+            written = _stamps(leaves) != self._stamps
+        else:
+            written = self._writes is None or self._writes.found(leaves)
+        if written:
+            self._restore_zeros()
+
+    def settle(self) -> None:
+        """Leaves the model as the chain wants it, whatever the loop did last."""
+        self.end_update()
+        self._follow_new_layers()
+        self._restore_zeros()
+
+    def _follow_new_layers(self) -> None:
+        if self._forward.follow_new_layers():
+            check_state(self._forward.links, self._forward.params(), self._forward.state)
+            self._all_attached = False
+            self._restore_zeros()
+
+    @torch.no_grad()
+    def _restore_zeros(self) -> None:
+        """Masks the parameters that have been written to, as by swapping an average in."""
+        leaves, masks = self._masked_parameters(), self._update.masks
+        self._update.masks.apply(
+            {
+                n: x
+                for n, x in leaves.items()
+                if apply_mask(x.detach(), ~masks.by_leaf[n].to(x.device)).any()
+            }
+        )
+        self._stamps, self._writes = _stamps(leaves), WriteDetector(leaves)
+
+    def _masked_parameters(self) -> Leaves:
+        """A functional call puts other tensors in the module, and those are not ours to change."""
+        params = {} if self._forward.shards else self._forward.params()
+        names = self._update.masks.by_leaf
+        return {n: x for n, x in params.items() if n in names and isinstance(x, nn.Parameter)}
 
     def end_update(self) -> None:
         if self._stepped:
             self._stepped, forward = [], self._forward
             with torch.no_grad():
                 self._update.after(forward.params(), forward.learned, forward.seen)
+            self._stamps, self._writes = _stamps(self._masked_parameters()), None
             self._on_updated()
 
     @torch.no_grad()
@@ -176,7 +223,7 @@ class StepHooks:
 
     def _require_no_other_optimizer(self, params: Leaves) -> None:
         """One that the handle does not know would move pruned weights off zero."""
-        if self._all_attached or self._forward.is_masking:
+        if self._all_attached:
             return
         known = {leaf for one in self._optimizers for leaf in host.parameters_of(one)}
         masks = {n: m for n, m in self._update.masks.by_leaf.items() if params[n] not in known}
@@ -187,3 +234,7 @@ class StepHooks:
                 f"{format_names(strays)} are pruned, and are trained by an optimizer that is not "
                 "attached. Pass all of them: sf.attach(tx, model, [first, second])."
             )
+
+
+def _stamps(leaves: Leaves) -> list[tuple[int, int]]:
+    return [(leaf.data_ptr(), version_of(leaf)) for leaf in leaves.values()]

@@ -9,14 +9,18 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from sparsefn.base.sharding import gather_full
-from sparsefn.base.trees import Tree, map_tensors
+from sparsefn.base.selectors import Selector
+from sparsefn.base.sharding import gather_full, shard_like
+from sparsefn.base.trees import Leaves, Tree, map_tensors
 from sparsefn.bridges.attach import Handle
+from sparsefn.core.link import pass_update
+from sparsefn.core.phases import chain_masks
 from sparsefn.core.transform import Transform
+from sparsefn.models.huggingface import has_adapters
 from sparsefn.recipes.recipe import Recipe
 from sparsefn.storage.files import load, save
 
-_FILE = "sparsefn.safetensors"
+_FILE, _WEIGHTS = "sparsefn.safetensors", "sparsefn-weights.safetensors"
 
 
 class Compression(TrainerCallback):
@@ -81,18 +85,19 @@ class Compression(TrainerCallback):
         trainer.save_model = with_state
         return self
 
-    def finalize(self, *, partial: bool = False) -> Tree:
+    def finalize(self, *, partial: bool = False, infinite: Selector | None = None) -> Tree:
         """Calls `sf.finalize` on the trained model.
 
         Args:
             partial: ship things as they stand, though a schedule has not finished.
+            infinite: parameters that hold infinities on purpose.
 
         Returns:
             The tree to save or export.
         """
         if self.handle is None:
             raise ValueError("there is nothing to finalize before trainer.train()")
-        return self.handle.finalize(partial=partial)
+        return self.handle.finalize(partial=partial, infinite=infinite)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if not self._added:
@@ -134,10 +139,23 @@ class Compression(TrainerCallback):
         saved = self.handle and map_tensors(
             gather_full, self.handle.state_dict()
         )  # all ranks take part
+        weights = map_tensors(gather_full, self._unsaved_weights())
         if saved and writes:
             save(folder / _FILE, saved)
+            if weights:
+                save(folder / _WEIGHTS, weights)
             if isinstance(self.plan, Recipe):
                 self.plan.save(folder)
+
+    def _unsaved_weights(self) -> Leaves:
+        """The weights whose masks move, if Trainer saves only PEFT's adapters."""
+        handle = self.handle
+        if handle is None or not has_adapters(handle.model):
+            return {}
+        moving = {key: k for key, k in handle.tx.links.items() if k.update is not pass_update}
+        return {
+            n: handle.model.get_parameter(n).detach() for n in chain_masks(moving, handle.state)
+        }
 
     def _load(self, folder: Path) -> None:
         if not (folder / _FILE).exists():
@@ -146,6 +164,9 @@ class Compression(TrainerCallback):
                 "that was written with this callback, or load the weights and start a new run."
             )
         assert self.handle is not None
+        for name, leaf in load(folder / _WEIGHTS).items() if (folder / _WEIGHTS).exists() else ():
+            own = self.handle.model.get_parameter(name).detach()
+            own.copy_(shard_like(leaf.to(own.device), own))
         self.handle.load_state_dict(load(folder / _FILE))
 
 

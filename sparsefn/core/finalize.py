@@ -9,13 +9,13 @@ from collections.abc import Callable
 import torch
 
 from sparsefn.base import trees
+from sparsefn.base.donated import require_not_donated
 from sparsefn.base.masks import apply_mask
 from sparsefn.base.norms import all_finite
 from sparsefn.base.selectors import Selector, select
 from sparsefn.base.sharding import gather_full
 from sparsefn.base.trees import Leaves, State, Tree
 from sparsefn.base.validation import format_names
-from sparsefn.core.donated import require_not_donated
 from sparsefn.core.phases import chain_masks, check_state
 from sparsefn.core.transform import Transform
 from sparsefn.formats.compressed import Compressed
@@ -49,7 +49,7 @@ def finalize(
     >>> sf.finalize(tx, *sf.oneshot(tx, {"w": torch.randn(4, 4)}))
     {'w': Compressed((4, 4), int8, 50.0% pruned)}
     """
-    require_not_donated(trees.tensors(params), state)
+    require_not_donated(params)
     leaves = {name: gather_full(leaf.detach()) for name, leaf in trees.tensors(params).items()}
     check_state(tx.links, leaves, state)
     may_be_infinite = set() if infinite is None else set(select(infinite, leaves))

@@ -133,7 +133,7 @@ class Link:
     @property
     def sees_learned(self) -> bool:
         """Whether it is given the tensors that other links learn, as if they were parameters."""
-        return self.traits.on_gradients and self.learn is None
+        return self.traits.on_gradients and self.learn is None and self.frozen is None
 
     def asks_for(self, hook: str, extra: str) -> bool:
         return extra in self._asks_for[hook]

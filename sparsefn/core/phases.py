@@ -18,13 +18,13 @@ from torch import Tensor
 
 from sparsefn.base import collectives, trees
 from sparsefn.base.branching import any_member, where_tree
-from sparsefn.base.masks import hold_at_zero, intersect_masks
+from sparsefn.base.donated import require_not_donated
+from sparsefn.base.masks import hold_at_zero, intersect_masks, mask_straight_through
 from sparsefn.base.schedules import Number
 from sparsefn.base.sharding import require_unsharded, shard_like
 from sparsefn.base.trees import Leaves, State, Tree
 from sparsefn.base.validation import format_names
 from sparsefn.core import learned_tensors
-from sparsefn.core.donated import require_not_donated
 from sparsefn.core.link import Links, Probe
 from sparsefn.core.state import FROZEN, require_masks, unfrozen
 from sparsefn.models.site_selection import Survey
@@ -94,7 +94,7 @@ def _overlaid(fresh: Any, old: Any) -> Any:
 
 
 def check_state(links: Links, params: Leaves, state: State) -> None:
-    require_not_donated(params, state)
+    require_not_donated(params, trees.first_tensor(state))
     if problem := state_problem(links, params, state):
         raise ValueError(
             f"the state is from another model or chain: it {problem}. "
@@ -263,6 +263,15 @@ def compute_view(links: Links, params: Leaves, state: State) -> Leaves:
             _require_leaves(viewed, params, f"{key}'s view")
             params = {**params, **viewed}
     return unfold_norms(params, folded, original)
+
+
+def masked_view(links: Links, params: Leaves, state: State) -> Leaves:
+    """The view of any parameters. Gradients reach the pruned weights too."""
+    pruned = {
+        name: mask_straight_through(params[name], mask.to(params[name].device))
+        for name, mask in chain_masks(links, state).items()
+    }
+    return compute_view(links, {**params, **pruned}, state)
 
 
 def forward(

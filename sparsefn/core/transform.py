@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from sparsefn.base import trees
+from sparsefn.base.donated import require_not_donated
 from sparsefn.base.frozen import frozen_names, marked_like
-from sparsefn.base.masks import mask_straight_through
+from sparsefn.base.masks import apply_mask
 from sparsefn.base.selectors import Selector
 from sparsefn.base.trees import Leaves, State, Tree
 from sparsefn.base.validation import describe_mismatch
 from sparsefn.core import learned_tensors
-from sparsefn.core.donated import require_not_donated
 from sparsefn.core.link import Link, Links, Probe, Stage, Target
 from sparsefn.core.order import require_order, require_separate_claims
 from sparsefn.core.phases import (
@@ -30,9 +30,9 @@ from sparsefn.core.phases import (
     chain_masks,
     check_state,
     compute_updates,
-    compute_view,
     forward,
     init_links,
+    masked_view,
     objective,
     scalar_loss,
 )
@@ -192,14 +192,16 @@ class Transform:
         require_not_donated(given, previous)
         leaves = {name: leaf.detach() for name, leaf in given.items()}
         trained = trainable_leaves(leaves, trainable)
+        if trainable is None and previous:
+            trained = {n: leaf for n, leaf in trained.items() if n not in previous.get(FROZEN, ())}
         run = None if model is None else functools.cache(lambda: trace_operations(model, example))
         step = _step_of(previous) if step is None else step
         state = init_links(self.links, leaves, seed, step, trained, run, previous)
         if previous:
             check_state(self.links, leaves, state)
         require_separate_claims(self.links, state)
-        if trainable is None:
-            frozen = [*frozen_names(given), *previous.get(FROZEN, ())]
+        if trainable is None and not previous:
+            frozen = frozen_names(given)
         else:
             frozen = [name for name in trainable_leaves(leaves, None) if name not in trained]
         if frozen:
@@ -230,7 +232,11 @@ class Transform:
         frozen = state.get(FROZEN, {})
         grads = {n: g for n, g in _by_leaf(updates, leaves, "gradients").items() if n not in frozen}
         grads |= learned_tensors.gradients_in(seen, learned_tensors.learned(self.links, state))
-        stepped, after = compute_updates(self.links, grads, state, leaves, seen)
+        # As in the other drivers, a link that moves weights finds those that it has masked at zero.
+        moving = {key: k for key, k in self._links.items() if not k.traits.passes_updates}
+        zeroed = {n: apply_mask(leaves[n], m) for n, m in chain_masks(moving, state).items()}
+        stepped, after = compute_updates(self.links, grads, state, leaves | zeroed, seen)
+        stepped |= {n: stepped[n] + (x - leaves[n]) for n, x in zeroed.items() if n in stepped}
         stepped, after = trees.without_aliasing((stepped, after), state, leaves)
         return trees.map_named(lambda name, _: stepped.get(name), params), after
 
@@ -381,6 +387,7 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
     {'w': tensor([1.5000, 0.0000])}
     """
     leaves = trees.tensors(params)
+    require_not_donated(leaves)
     moved = add_updates(leaves, _by_leaf(updates, leaves, "updates"))
     moved = {name: moved[name] if name in moved else p.clone() for name, p in leaves.items()}
     return trees.replace(params, marked_like(moved, leaves))
@@ -409,12 +416,7 @@ def _required_seen(links: Links, seen: Seen | None) -> Seen:
 
 
 def _viewed(tx: Transform, params: Tree, state: State) -> Leaves:
-    leaves = trees.tensors(params)
-    pruned = {
-        name: mask_straight_through(leaves[name], mask)
-        for name, mask in chain_masks(tx.links, state).items()
-    }
-    return compute_view(tx.links, {**leaves, **pruned}, state)
+    return masked_view(tx.links, trees.tensors(params), state)
 
 
 def _by_leaf(tree: Tree, params: Leaves, what: str) -> Leaves:

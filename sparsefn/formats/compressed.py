@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.chunking import map_chunks
+from sparsefn.base.donated import require_not_donated
 from sparsefn.base.layout import Layout
 from sparsefn.base.masks import apply_mask
 from sparsefn.base.trees import Leaves, Opaque, Tree, map_named, named
@@ -141,6 +142,7 @@ def dense(tree: Tree) -> Tree:
             return leaf.clone(memory_format=torch.contiguous_format)
         return leaf.dense() if isinstance(leaf, Compressed) else leaf
 
+    require_not_donated(tree)
     return map_named(expand, tree)
 
 

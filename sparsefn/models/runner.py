@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from sparsefn.base.donated import require_not_donated
 from sparsefn.base.trees import Leaves, Tree, child_name, map_tensors, tensors
 from sparsefn.base.trees import replace as replace_leaves
 from sparsefn.formats.compressed import dense
@@ -99,6 +100,7 @@ def call(
         for _ in range(1):
             out, after = _traced_call(model, given, args, kwargs)
     else:
+        require_not_donated(given)
         out, after = run_swapped(model, given, lambda: model(*args, **kwargs))
     return out, {name: after.get(name, given[name]).detach() for name in buffers}
 

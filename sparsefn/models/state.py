@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from sparsefn.base.donated import require_not_donated
 from sparsefn.base.frozen import marked_like
 from sparsefn.base.sharding import gather_full, is_sharded, shard_like
 from sparsefn.base.trees import Leaves, Tree, named
@@ -272,6 +273,7 @@ def _slots(model: nn.Module) -> Leaves:
 
 def _filling(model: nn.Module, given: dict[str, Any], slots: Leaves) -> dict[Tensor, str]:
     """For each of the model's tensors, the name of the leaf that fills it."""
+    require_not_donated(given)
     filled: dict[Tensor, str] = {}
     for name, leaf in given.items():
         if not isinstance(leaf, Tensor | Compressed):

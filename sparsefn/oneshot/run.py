@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from sparsefn.base import collectives, trees
+from sparsefn.base.donated import require_not_donated
 from sparsefn.base.frozen import marked_like
 from sparsefn.base.layout import Layout
 from sparsefn.base.selectors import Selector
 from sparsefn.base.sharding import require_unsharded
 from sparsefn.base.trees import Leaves, State, Tree
-from sparsefn.core.donated import require_not_donated
 from sparsefn.core.link import Link, Links
 from sparsefn.core.phases import compute_view, enter_contexts, probe_hooks
 from sparsefn.core.transform import Transform
@@ -92,7 +92,7 @@ def oneshot(
     if solver is not None:
         require_solver(solver)
     own = trees.tensors(params)
-    require_not_donated(own, {})
+    require_not_donated(own)
     detached = {name: leaf.detach() for name, leaf in own.items()}
     given = marked_like(fold_norms(detached), own)
     buffers = {name: leaf.detach() for name, leaf in trees.tensors(buffers or {}).items()}

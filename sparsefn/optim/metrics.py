@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from sparsefn.base.trees import State
+from sparsefn.base.donated import require_not_donated
+from sparsefn.base.trees import State, first_tensor
 from sparsefn.base.validation import format_names
 from sparsefn.core.state import FROZEN
 from sparsefn.core.transform import Transform
@@ -31,6 +32,7 @@ def metrics(tx: Transform, state: State) -> dict[str, float]:
         raise ValueError(
             f"the state holds {format_names(state)}, so it is from another chain than {tx}"
         )
+    require_not_donated(first_tensor(state))
     found = link_metrics(tx, state)
     return {
         name: value.item() if torch.is_tensor(value) else value for name, value in found.items()

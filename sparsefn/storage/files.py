@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sparsefn.base import trees
+from sparsefn.base.donated import require_not_donated
 from sparsefn.base.outputs import FileKind, PathLike, check_file, head, replacing_file
 from sparsefn.base.sharding import shard_like
 from sparsefn.base.trees import Leaves, Tree
@@ -63,6 +64,7 @@ def save(path: PathLike, tree: Tree, *, overwrite: bool = False) -> None:
             f"{path} cannot be written as {suffix}: sf.save writes safetensors. End its name with "
             ".safetensors, or see sf.export for other formats."
         )
+    require_not_donated(tree)
     outline, stored = encode(tree)
     header = {"version": VERSION, "tree": outline}
     if recipe := recipe_of(tree):

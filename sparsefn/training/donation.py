@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from sparsefn.base import trees
+from sparsefn.base.donated import mark_donated
 from sparsefn.base.sharding import local_shard
 from sparsefn.base.trees import Leaves, State, Tree
-from sparsefn.core.donated import mark_donated
 
 
 def written_over(old: Tree, new: Tree) -> Tree:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from sparsefn.base import collectives, trees
+from sparsefn.base.donated import require_not_donated
 from sparsefn.base.dtypes import upcast
 from sparsefn.base.frozen import frozen_names, mark_frozen
 from sparsefn.base.masks import apply_mask
@@ -21,7 +22,6 @@ from sparsefn.base.sharding import is_sharded
 from sparsefn.base.trees import Leaves, State, Tree
 from sparsefn.base.validation import require_count
 from sparsefn.core import learned_tensors
-from sparsefn.core.donated import require_not_donated
 from sparsefn.core.phases import (
     Seen,
     add_updates,
@@ -88,7 +88,7 @@ class Step:
         self.path: Path | None = None
         self.reason: str | None = None
         self._loss_fn, self._tx, self._options = loss_fn, tx, options
-        self._returned: list[tuple[weakref.ref[Tensor], int]] = []
+        self._returned: list[tuple[weakref.ref[Tensor], tuple[int, int]]] = []
 
     def __repr__(self) -> str:
         return f"Step(path={self.path!r}, reason={self.reason!r})"
@@ -113,7 +113,7 @@ class Step:
             leaves, after = handed_over(given, state, leaves, after)
             params = trees.replace(params, leaves)
         mark_frozen(leaves, self._marked)
-        self._returned = [(weakref.ref(x), version_of(x)) for x in self._watched(leaves, after)]
+        self._returned = [(weakref.ref(x), _stamp(x)) for x in self._watched(leaves, after)]
         return params, after, out
 
     def _watched(self, leaves: Leaves, state: State) -> list[Tensor]:
@@ -132,8 +132,8 @@ class Step:
             return False
         now = self._watched(leaves, state)
         return len(now) == len(self._returned) and all(
-            leaf is was() and version_of(leaf) == version
-            for leaf, (was, version) in zip(now, self._returned, strict=True)
+            leaf is was() and _stamp(leaf) == stamp
+            for leaf, (was, stamp) in zip(now, self._returned, strict=True)
         )
 
     def _admitted(self, params: Tree, state: State) -> Tree:
@@ -141,7 +141,7 @@ class Step:
 
         An update leaves pruned weights at zero, so no later forward pass has to apply the masks.
         """
-        require_not_donated(trees.tensors(params), state)
+        require_not_donated(params)
         leaves = {name: leaf.detach() for name, leaf in trees.tensors(params).items()}
         check_state(self._tx.links, leaves, state)
         if self._options.donate:
@@ -295,6 +295,11 @@ class Step:
             else trees.without_aliasing(result, leaves, state)
         )
         return owned
+
+
+def _stamp(leaf: Tensor) -> tuple[int, int]:
+    """It changes when `leaf` is written to, or is given other memory through `.data`."""
+    return version_of(leaf), leaf.data_ptr() if type(leaf) is Tensor else 0
 
 
 def make_step(

@@ -1,4 +1,5 @@
 import lightning
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -20,8 +21,9 @@ chain:
 """)
 
 
-def hf_trainer(folder, plan=RECIPE, **options):
-    model, logs = architectures.tiny("llama")[0], []
+def hf_trainer(folder, plan=RECIPE, model=None, **options):
+    model, logs = model or architectures.tiny("llama")[0], []
+    torch.manual_seed(0)
     rows = [{"input_ids": ids, "labels": ids} for ids in architectures.tokens(16)]
 
     class Logger(hf.TrainerCallback):
@@ -80,6 +82,19 @@ def test_trainer_resumes_from_a_just_in_time_checkpoint(tmp_path):
     trainer, resumed, _ = hf_trainer(tmp_path / "cut", save_strategy="no")
     trainer.train(resume_from_checkpoint=True)
     assert_same(sf.dense(resumed.finalize()), sf.dense(whole.finalize()))
+
+
+@pytest.mark.slow
+def test_trainer_resumes_a_peft_model_whose_masks_move(tmp_path):
+    def run(folder, resumed=None):
+        model = peft.get_peft_model(architectures.tiny("llama")[0], peft.LoraConfig())
+        tx = sf.sparse_evolution(sf.weights(model), 0.5, every=1, end=8)
+        trainer, callback, _ = hf_trainer(folder, tx, model, gradient_checkpointing=False)
+        trainer.train(resume_from_checkpoint=resumed)
+        return sf.dense(callback.finalize())
+
+    whole = run(tmp_path / "whole")
+    assert_same(run(tmp_path / "resumed", str(tmp_path / "whole" / "checkpoint-3")), whole)
 
 
 def test_trainer_may_not_schedule_too(tmp_path):

@@ -66,14 +66,80 @@ def test_a_snapshot_that_is_loaded_keeps_the_state_of_that_moment(name):
     assert_same(best(X), then)
 
 
-def test_weights_that_are_loaded_during_a_run_are_masked_and_not_changed():
+def _load(model):
+    model.load_state_dict(MODEL.state_dict())
+
+
+def _write_data(model):
+    for own, other in zip(model.parameters(), MODEL.parameters(), strict=True):
+        own.data.copy_(other.data)
+
+
+def _replace_parameter(model):
+    model.fc2.weight = torch.nn.Parameter(torch.ones(4, 16))
+
+
+def _replace_layer(model):
+    model.fc2 = torch.nn.Linear(16, 4)
+
+
+@pytest.mark.parametrize("name", ["prune", "quantize"])
+@pytest.mark.parametrize("edit", [_load, _write_data, _replace_parameter, _replace_layer])
+def test_what_is_put_into_an_attached_model_runs_as_it_will_ship(name, edit):
+    model, optimizer, handle = attached(name)
+    loop(model, optimizer, handle, range(6))
+    model.eval()(X)
+    edit(model)
+    wanted = shipped(model, handle)
+    assert_same(model(X), wanted)
+    assert_same(sf.apply(lambda p: sf.call(MODEL, p, {}, X)[0], handle.finalize())(), wanted)
+
+
+@pytest.mark.parametrize("edit", [_load, _replace_parameter, _replace_layer])
+def test_a_training_pass_is_masked_after_an_edit(edit):
     model, optimizer, handle = attached("prune")
     loop(model, optimizer, handle, range(6))
-    model.load_state_dict(MODEL.state_dict())
-    assert_same(model(X), shipped(model, handle))
-    assert_same(sf.params(model), sf.params(MODEL))
+    edit(model)
+    wanted = shipped(model, handle)
+    assert_same(model(X), wanted)
+
+
+def test_a_model_that_is_cast_after_attaching_stays_pruned():
+    model, optimizer, handle = attached("prune", lambda p: torch.optim.SGD(p, 0.1))
+    loop(model, optimizer, handle, range(6))
+    model.double()(X.double()).sum().backward()
+    optimizer.step()
+    assert sf.sparsity(sf.params(model)) == 0.75
+
+
+@pytest.mark.parametrize("name", ["prune", "quantize"])
+def test_an_average_resumes_is_copied_and_follows_a_new_chain(name):
+    model, optimizer, handle = attached(name)
+    twin, update = by_torch(model)
+    for index in range(7):
+        loop(model, optimizer, handle, [index])
+        update()
+    assert_same(copy.deepcopy(twin)(X), wanted := shipped(twin, handle))
+
+    resumed, _, its_handle = attached(name)
+    its_twin, _ = by_torch(resumed)
+    its_twin.load_state_dict(twin.state_dict())
+    resumed.load_state_dict(model.state_dict())
+    its_handle.load_state_dict(handle.state_dict())
+    assert_same(its_twin(X), wanted)
+
+    handle.detach()
+    handle = sf.attach(sf.prune("*weight", 0.9), model, optimizer)
     loop(model, optimizer, handle, [0])
-    assert "forward" not in vars(model)
+    assert_same(twin(X), shipped(twin, handle))
+
+
+def test_a_copy_that_is_first_written_after_the_last_step_is_masked():
+    model, optimizer, handle = attached("prune")
+    twin, update = through_data(model)
+    loop(model, optimizer, handle, range(6))
+    update()
+    assert_same(twin(X), shipped(twin, handle))
 
 
 def test_an_average_of_a_pruned_model_can_be_pickled():

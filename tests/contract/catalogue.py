@@ -86,6 +86,7 @@ NAMED = {
 }
 NAMED |= {
     "custom pruner": custom.pruning_small_weights(),
+    "custom release": custom.releasing_a_mask(),
     "custom view": custom.learning_a_gain(),
     "custom watcher": sf.chain(PRUNERS["prune gradually"], custom.watching("penalty")),
     "custom watcher during": sf.chain(

@@ -73,6 +73,25 @@ def pruning_small_weights():
     )
 
 
+def releasing_a_mask():
+    """Its mask is in force from the start, and lets every weight back at the first update."""
+
+    def init(params):
+        return {"mask": {"fc2.weight": params["fc2.weight"].abs() > 0.1}}
+
+    def released(params, state):
+        return {"mask": {name: mask | True for name, mask in state["mask"].items()}}
+
+    return sf.Transform(
+        init,
+        lambda updates, state, params: (updates, released(params, state)),
+        name="release",
+        masks=lambda state: state["mask"],
+        frozen=lambda params, state: ["fc1.bias"],
+        oneshot=released,
+    )
+
+
 def learning_a_gain():
     """A view with a learned tensor, and a probe whose observations reach `update`."""
 

@@ -77,6 +77,23 @@ def test_trainable_holds_for_one_state_and_overrules_the_module(driver):
     assert len(moved(train(tx, 1, params, step=driver(tx))[0])) == 4
 
 
+def test_a_sweep_leaves_the_frozen_part_alone():
+    model = partly_frozen()
+
+    def run(rate):
+        return train(sf.sgd(rate), 2, sf.params(model))[0]
+
+    swept = vmap(run)(torch.tensor([0.1, 0.2]))
+    assert moved({name: leaf[1] for name, leaf in swept.items()}) == ["fc2.weight", "fc2.bias"]
+
+
+@pytest.mark.parametrize("trainable", ["*", "fc1.bias"])
+def test_a_chain_that_takes_over_trains_what_the_previous_one_did(trainable):
+    tx, params = sf.adamw(0.1), sf.params(partly_frozen())
+    first = tx.init(params, trainable=trainable)
+    assert_same(tx.init(params, previous=first), first)
+
+
 def test_a_module_that_is_frozen_whole_trains_whole():
     assert len(moved(train(sf.sgd(0.1), 1, sf.params(mlp().requires_grad_(False)))[0])) == 4
 

@@ -55,7 +55,7 @@ def test_donation_reuses_memory_and_spares_what_was_returned():
 @pytest.mark.parametrize(
     "tx", [TX, sf.sgd(0.1), sf.chain(sf.accumulate(2), sf.adamw(0.1))], ids=repr
 )
-def test_what_was_donated_is_refused_everywhere(tx, steps_before):
+def test_what_was_donated_is_refused_everywhere(tx, steps_before, tmp_path):
     step = eager(loss_fn, tx, donate=True)
     old_params, old_state = train(tx, steps_before, step=step)
     copied = copy.deepcopy((old_params, old_state))
@@ -66,6 +66,11 @@ def test_what_was_donated_is_refused_everywhere(tx, steps_before):
         lambda: tx.init(dict(old_params)),
         lambda: sf.oneshot(tx, old_params),
         lambda: tx.view(old_params, state),
+        lambda: sf.save(tmp_path / "best", {"params": old_params}),
+        lambda: sf.save(tmp_path / "best", [old_state]),
+        lambda: sf.load_into(mlp(), old_params),
+        lambda: sf.call(MODEL, old_params, {}, batch()[0]),
+        lambda: sf.dense(old_params),
         lambda: sf.finalize(tx, old_params, state, partial=True),
     ):
         with pytest.raises(ValueError, match="donated"):
@@ -82,13 +87,18 @@ def _write_leaf(params, state):
     return params, state
 
 
+def _replace_data(params, state):
+    params["fc2.weight"].data = torch.ones(4, 16)
+    return params, state
+
+
 def _replace_mask(params, state):
     state["prune"]["mask"]["fc2.weight"] = torch.eye(4, 16).bool()
     return params, state
 
 
 @pytest.mark.parametrize("donate", [False, True])
-@pytest.mark.parametrize("edit", [_replace_leaf, _write_leaf, _replace_mask])
+@pytest.mark.parametrize("edit", [_replace_leaf, _write_leaf, _replace_data, _replace_mask])
 def test_what_the_caller_changes_between_steps_is_masked(edit, donate):
     step = eager(loss_fn, TX, donate=donate)
     params, state = edit(*train(TX, 4, step=step))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from sparsefn.base import trees
-from sparsefn.base.trees import Leaves, State
+from sparsefn.base.trees import Tree
 from sparsefn.torch_compat.tracing import is_traced
 
 _MARK = "sparsefn_donated"
@@ -16,10 +16,10 @@ def mark_donated(leaf: Tensor) -> None:
         setattr(leaf, _MARK, True)
 
 
-def require_not_donated(params: Leaves, state: State) -> None:
+def require_not_donated(*given: Tree) -> None:
     if is_traced():
         return
-    if any(hasattr(leaf, _MARK) for leaf in (*params.values(), trees.first_tensor(state))):
+    if any(hasattr(leaf, _MARK) for tree in given for leaf in trees.named(tree).values()):
         raise ValueError(
             "these parameters or this state were donated to a step, which has written over them. Use "
             "those that the step returned. To keep earlier ones, copy.deepcopy them before the step."
