@@ -149,7 +149,7 @@ Links = Mapping[str, Link]
 
 def named_extras(fn: Callable[..., Any], extras: tuple[str, ...]) -> tuple[str, ...]:
     """Those of `extras` that `fn` takes as keywords."""
-    parameters = inspect.signature(fn).parameters
+    parameters = _signature(fn).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return extras
     return tuple(extra for extra in extras if extra in parameters)
@@ -160,12 +160,17 @@ def require_arguments(
 ) -> None:
     """Checks that `fn` can be called with `count` arguments and the extras that it names."""
     try:
-        inspect.signature(fn).bind(*range(count), **dict.fromkeys(named_extras(fn, extras)))
+        _signature(fn).bind(*range(count), **dict.fromkeys(named_extras(fn, extras)))
     except TypeError as error:
         raise ValueError(
             f"{what} cannot be called ({error}). It is given {count} arguments by position, and by "
             f"name any of {format_names(extras, len(extras))}."
         ) from None
+
+
+def _signature(fn: Callable[..., Any]) -> inspect.Signature:
+    """A builtin such as `torch.abs` has none to read, and takes no extras."""
+    return inspect.signature((lambda *args: None) if inspect.isbuiltin(fn) else fn)
 
 
 def without_extras(hook: Callable[..., Any], **fixed: Any) -> Callable[..., Any]:
