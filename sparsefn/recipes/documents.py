@@ -29,6 +29,7 @@ class Map(dict[Any, Any]):
         self.line, self.tag = line, tag
         self.lines: dict[Any, int | None] = {}
         self.overwritten: list[tuple[Any, Any]] = []  # the earlier items of repeated keys
+        self.aliased: set[Any] = set()  # of a whole document: the overrides that reached an alias
 
 
 class Items(list[Any]):
@@ -117,6 +118,8 @@ def parse(text: str, overrides: Mapping[str, Any] | None = None) -> Any:
         raise RecipeError("it is not text") from None
     if len(documents) > 1:
         raise RecipeError("it holds several YAML documents. Keep one.", line_of(documents[1]))
+    if documents and isinstance(documents[0], Map):
+        documents[0].aliased = reader.aliased
     return documents[0] if documents else None
 
 
@@ -184,14 +187,18 @@ class _Reader:
 
     def __init__(self, overrides: Mapping[str, Any]) -> None:
         self.overrides, self.values = overrides, 0
-        self.overridden: dict[yaml.Node, Any] = {}
+        self.overridden: dict[
+            yaml.Node, Any
+        ] = {}  # the name of the variable that each node defines
+        self.aliased: set[Any] = set()
 
     def read(self, node: Any, depth: int) -> Any:
         line, is_scalar = node.start_mark.line + 1, isinstance(node, yaml.ScalarNode)
         self.values += 1 + (len(node.value) // 100 if is_scalar else 0)
         _require_limits(self.values, depth, line)
         if node in self.overridden:
-            return self.overridden[node]
+            self.aliased.add(self.overridden[node])
+            return self.overrides[self.overridden[node]]
         tag = "" if node.tag in _PLAIN_TAGS else node.tag
         if is_scalar and tag in ("", _STRING_TAG):
             return node.value if tag or node.style else scalar(node.value)
@@ -207,6 +214,7 @@ class _Reader:
 
     def _fill(self, mapping: Map, pairs: Any, depth: int) -> Map:
         merged: dict[Any, Any] = {}
+        merged_twice: list[tuple[Any, Any]] = []
         for key_node, value_node in pairs:
             key, value = self.read(key_node, depth + 1), self.read(value_node, depth + 1)
             line = key_node.start_mark.line + 1
@@ -214,16 +222,19 @@ class _Reader:
                 raise RecipeError("a key must be a name or a number", line)
             is_alias = value_node.start_mark.index < key_node.start_mark.index
             if depth <= 1 and key in self.overrides and not is_alias:
-                self.overridden[value_node] = self.overrides[key]
+                self.overridden[value_node] = key
             if key == "<<":
+                parts: dict[Any, Any] = {}
                 for part in reversed(value if isinstance(value, list) else [value]):
                     if not isinstance(part, dict):
                         raise RecipeError("<< merges only mappings", line)
-                    merged.update(part)
+                    parts |= part
+                merged_twice += [item for item in merged.items() if item[0] in parts]
+                merged |= parts
                 continue
             if key in mapping:
                 mapping.overwritten.append((key, mapping[key]))
             mapping[key], mapping.lines[key] = value, line
         whole = with_items(mapping, merged | mapping)
-        whole.overwritten = mapping.overwritten
+        whole.overwritten = mapping.overwritten + [i for i in merged_twice if i[0] not in mapping]
         return whole

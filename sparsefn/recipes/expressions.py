@@ -6,10 +6,10 @@ import ast
 import math
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from sparsefn.recipes.documents import MAX_DEPTH, MAX_VALUES, Items, line_of, with_items
+from sparsefn.recipes.documents import MAX_DEPTH, MAX_VALUES, Items, Map, line_of, walk, with_items
 from sparsefn.recipes.errors import RecipeError, unknown_name
 
 MAX_LENGTH, LARGEST = 400, 1e18
@@ -35,6 +35,17 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 class UndefinedVariable(RecipeError):
     """A variable that the caller may yet give."""
+
+
+def expressions_in(node: Any, syntax: re.Pattern[str]) -> Iterator[str]:
+    for text in walk(node):
+        if isinstance(text, str) and (found := syntax.fullmatch(text)):
+            yield found[1]
+
+
+def used_variables(document: Map, syntax: re.Pattern[str]) -> set[str]:
+    """Returns the names that an override can act through: those in expressions, and aliased ones."""
+    return {*re.findall(r"\w+", " ".join(expressions_in(document, syntax))), *document.aliased}
 
 
 class Variables:

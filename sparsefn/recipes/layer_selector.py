@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import fnmatch
 import re
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 
 from torch import Tensor, nn
 
@@ -15,6 +15,8 @@ from sparsefn.base.validation import format_names
 from sparsefn.models.peft import adapter_parameters
 from sparsefn.models.weights import WeightSlot, all_weights, require_compressible, weight_slots
 from sparsefn.recipes.errors import RecipeError, unknown_name
+
+_WORD = re.compile(r"(?<!\\)[A-Za-z_]\w+")  # not the letter of an escape, such as \d
 
 
 class SkipLink(RecipeError):
@@ -35,13 +37,13 @@ def layers(
     """Selects weights by the names and classes of their layers.
 
     Each entry is a class's name, or a glob or "re:" pattern for a leaf or any module around it. PEFT's
-    adapters are taken only by an entry of `include` that matches nothing else.
+    adapters are taken only by an entry of `include` that matches nothing else. An entry that looks
+    like a misspelling is an error, if the right spelling would change what is selected.
 
     Args:
         model: the module to select from.
         include: each entry must match something, unless the selector is `optional`.
-        exclude: leaves to leave out. An entry may match nothing, unless it looks like a
-            misspelling of a layer that is selected.
+        exclude: leaves to leave out. An entry may match nothing.
         within: a leaf must also match one of these.
         kinds: only the weights of layers whose class, or a base class, has one of these in its name.
         vectors: take biases and norms too.
@@ -70,7 +72,7 @@ def layers(
         entries: str | Sequence[str], strict: bool = False, last: Set[Tensor] = frozenset()
     ) -> set[Tensor]:
         found: set[Tensor] = set()
-        for entry in [entries] if isinstance(entries, str) else entries:
+        for entry in _listed(entries):
             if entry in known:
                 own = [known[entry]]
             else:
@@ -93,15 +95,33 @@ def layers(
         )
 
     chosen = set(slots) - adapters if include is None else matched(include, not optional, adapters)
-    chosen = (chosen if within is None else chosen & matched(within)) - matched(exclude)
-    found: dict[str, Layout] = {
-        name: layouts.layout_of(name)
+    chosen = chosen if within is None else chosen & matched(within)
+    excluded = matched(exclude)
+    eligible = {
+        leaf: name
         for name, leaf in model.named_parameters()
-        if leaf in chosen and fits(name, leaf)
+        if leaf in slots and leaf not in excluded and fits(name, leaf)
     }
-    for entry in [exclude] if isinstance(exclude, str) else exclude:
-        if entry not in modules and not matched([entry]):
-            _refuse_near_miss(entry, {path for name in found for path in _paths(name)})
+    found: dict[str, Layout] = {
+        name: layouts.layout_of(name) for leaf, name in eligible.items() if leaf in chosen
+    }
+    # Recipes list the layers of many models, so only a near miss that changes the result is wrong.
+    for entries, at_stake, fate in (
+        (exclude, eligible.keys() & chosen, "compressed"),
+        ([*_listed(include), *_listed(within)], eligible.keys() - chosen - adapters, "missed"),
+    ):
+        for entry in _listed(entries):
+            if entry in known or entry in modules or entry in classes:
+                continue
+            for wrong, right, corrected in _near_misses(
+                entry, [*known, *classes], matched([entry])
+            ):
+                if (matched([corrected]) - matched([entry])) & at_stake:
+                    written = repr(entry) if wrong == entry else f"{wrong!r} in {entry!r}"
+                    raise RecipeError(
+                        f"{written} matches nothing, so {right!r} would be {fate}. "
+                        "Write that name, or remove the entry."
+                    )
     if not found and optional:
         raise SkipLink("an optional selector chose nothing")
     if not found:
@@ -112,23 +132,29 @@ def layers(
     return Weights(found)
 
 
-def _refuse_near_miss(entry: str, selected: set[str]) -> None:
-    """Exclusions are written for many models, so only one that nearly names a selected layer is wrong."""
-    for path in sorted(selected):
-        if path.endswith(f".{entry}") or _is_misspelling(entry, path):
-            raise RecipeError(
-                f"{entry!r} is to be left out, but matches nothing, so {path!r} would be "
-                "compressed. Write that name or a 're:' pattern, or remove the entry."
-            )
+def _near_misses(entry: str, names: list[str], matches: Set[Tensor]) -> Iterator[tuple[str, ...]]:
+    """Yields each text in `entry` that may be wrong, what may be meant, and the entry with that."""
+    if not matches:
+        yield from ((entry, name, name) for name in names if name.endswith(f".{entry}"))
+    parts = sorted({part for name in names for part in name.split(".")})
+    for word in _WORD.finditer(entry):
+        if matches and any(word[0] in part for part in parts):
+            continue
+        for part in parts:
+            # A pattern reaches into every block, where out_proj is no misspelling of o_proj.
+            is_comparable = not entry.startswith("re:") or abs(len(part) - len(word[0])) <= 1
+            if is_comparable and _is_misspelling(word[0], part):
+                yield word[0], part, entry[: word.start()] + part + entry[word.end() :]
 
 
-def _is_misspelling(entry: str, path: str) -> bool:
-    """Whether one part of the path differs slightly, and not just in a layer's number."""
-    written, real = (re.sub(r"\d+", "", name).split(".") for name in (entry, path))
-    if len(written) != len(real):
-        return False
-    differences = [(a, b) for a, b in zip(written, real, strict=True) if a != b]
-    return len(differences) == 1 and difflib.SequenceMatcher(None, *differences[0]).ratio() > 0.85
+def _is_misspelling(written: str, real: str) -> bool:
+    """Whether the two differ slightly, and not just in a layer's number."""
+    written, real = re.sub(r"\d+", "", written), re.sub(r"\d+", "", real)
+    return written != real and difflib.SequenceMatcher(None, written, real).ratio() > 0.85
+
+
+def _listed(entries: str | Sequence[str] | None) -> Sequence[str]:
+    return [entries] if isinstance(entries, str) else entries or []
 
 
 def _compiled(entry: str) -> re.Pattern[str]:

@@ -10,17 +10,28 @@ from pathlib import Path
 from typing import Any
 
 from sparsefn.base.outputs import SIGNATURE
-from sparsefn.recipes.documents import MAX_BYTES, Map, dump, parse, require_unique_keys, with_items
+from sparsefn.recipes.documents import (
+    MAX_BYTES,
+    Map,
+    dump,
+    line_of,
+    parse,
+    require_unique_keys,
+    with_items,
+)
 from sparsefn.recipes.errors import RecipeError, at_line, unknown_name
+from sparsefn.recipes.expressions import OURS, used_variables
 from sparsefn.recipes.importers import neural_compressor
 from sparsefn.recipes.importers.sparseml import stages as sparseml
-from sparsefn.recipes.recipe import Recipe, stages_of
+from sparsefn.recipes.recipe import STAGE_KEYS, TOP_KEYS, Recipe, stages_of
 from sparsefn.recipes.signatures import settings_of
 from sparsefn.recipes.vocabulary import PRUNERS, Functions, vocabulary_with
 from sparsefn.storage.files import recipe_in
 from sparsefn.storage.shards import RECIPE
 
 _RULE = re.compile(r"^---[ \t]*$", re.M)
+_KEYS = "|".join([*TOP_KEYS, *STAGE_KEYS, "pruning", "target_sparsity", r"\w+_stage"])
+_RECIPE_LINE = re.compile(rf"""^(\{{?["']?({_KEYS})|[ ]*\w*modifiers)["']?:""", re.M)
 
 
 def load(
@@ -97,14 +108,15 @@ def _read(text: str, path: Path | None, functions: Functions, overrides: dict[st
     is_ours = has_stages or "sparsefn" in document or "chain" in document
     # Other libraries take the last of a repeated setting, and real files rely on that.
     require_unique_keys(document, except_scalars=not is_ours)
+    sources = [path] if path else []
     with at_line(document.line, "the recipe"):
         if not is_ours:
             importer = neural_compressor if neural_compressor.recognises(document) else sparseml
             data = importer.translate(document, Map(overrides))
-            return Recipe(data, functions=functions, source=path)
+            return Recipe(data, functions=functions, sources=sources)
         if overrides:
             _apply_overrides(document, overrides, functions)
-        return Recipe(document, None if overrides else text, functions=functions, source=path)
+        return Recipe(document, None if overrides else text, functions=functions, sources=sources)
 
 
 def _front_matter(text: str, is_markdown: bool) -> str:
@@ -113,6 +125,9 @@ def _front_matter(text: str, is_markdown: bool) -> str:
     before = text[: rules[0].start()].strip() if rules else ""
     if len(rules) < 2 or not (is_markdown or not before or before.startswith("<!--")):
         return text
+    prose = text[rules[1].end() :].partition("```")[0]
+    if not (is_markdown or before) and _RECIPE_LINE.search(prose):
+        return text  # a second YAML document, which `parse` refuses
     return "\n" * text.count("\n", 0, rules[0].end()) + text[rules[0].end() : rules[1].start()]
 
 
@@ -129,8 +144,15 @@ def _apply_overrides(document: Map, overrides: dict[str, Any], functions: Functi
         nodes += chain
     pruners = [(node, name) for node, name in _calls(nodes) if name in settings]
     variables = document.get("variables") or {}
+    used = used_variables(document, OURS)
     for key, value in overrides.items():
         if key in variables:
+            if key not in used and variables[key] not in (None, value):
+                raise RecipeError(
+                    f"nothing uses the variable {key!r}, so overriding it would change nothing. "
+                    f"Write ={key} where its value belongs.",
+                    line_of(variables, key),
+                )
             variables[key] = value
             continue
         takers = [(node, name) for node, name in pruners if key in settings[name]]

@@ -55,7 +55,7 @@ class Recipe:
         data: a recipe in our format, as dicts and lists.
         text: the YAML that `data` was read from, which `to_yaml` then returns.
         functions: your own functions that the recipe names, as `sf.recipes.load` takes them.
-        source: the file that it was read from, which `save` then protects.
+        sources: the files that it was read from, which `save` then protects.
 
     Attributes:
         data: what the YAML holds, with its expressions as they were written.
@@ -72,7 +72,7 @@ class Recipe:
         text: str | None = None,
         *,
         functions: Mapping[str, Any] | None = None,
-        source: Path | None = None,
+        sources: Sequence[Path] = (),
     ) -> None:
         require_keys(data, TOP_KEYS if "stages" in data else (*TOP_KEYS, *STAGE_KEYS), "a recipe")
         version = data.get("sparsefn", VERSION)
@@ -83,7 +83,7 @@ class Recipe:
                 line_of(data, "sparsefn"),
             )
         self.data, self.functions = data, dict(functions or {})
-        self._text, self._source = text, source
+        self._text, self._sources = text, sources
         self._vocabulary = vocabulary_with(self.functions)
         if not isinstance(self.variables, dict):
             raise RecipeError(
@@ -144,7 +144,8 @@ class Recipe:
             raise unknown_name("stage", name, self.stages, None)
         shared = {key: self.data[key] for key in TOP_KEYS if key in self.data}
         stage = stages_of(self.data)[self.stages.index(name)]
-        return Recipe({**shared, "stages": [stage]}, functions=self.functions, source=self._source)
+        data = {**shared, "stages": [stage]}
+        return Recipe(data, functions=self.functions, sources=self._sources)
 
     def steps(self, steps_per_epoch: int | None = None) -> int:
         """Counts the updates in all stages.
@@ -177,7 +178,7 @@ class Recipe:
         Args:
             path: a file, or a folder to write sparsefn.yaml into.
             overwrite: replace any file. By default it replaces only a recipe that `save` wrote and
-                nobody has edited, and never the file that this recipe was loaded from.
+                nobody has edited, and never a file that this recipe was loaded from.
 
         >>> import tempfile
         >>> recipe = sf.recipes.load("chain: [keep_zeros]")
@@ -190,8 +191,7 @@ class Recipe:
         if file.is_file() and head(file, 4 * MAX_BYTES) in (text.encode(), signed(text).encode()):
             return  # it holds this recipe already
         kind = FileKind("a recipe that sparsefn wrote and nobody edited", is_signed)
-        inputs = [self._source] if self._source else []
-        with replacing_file(file, kind, overwrite=overwrite, inputs=inputs) as draft:
+        with replacing_file(file, kind, overwrite=overwrite, inputs=self._sources) as draft:
             draft.write_text(signed(text), "utf-8")
 
     def build(
@@ -378,7 +378,8 @@ def join(*recipes: Recipe) -> Recipe:
         data["variables"] = variables
     if optimizers:
         data["optimizer"] = optimizers[0]
-    return Recipe({**data, "stages": stages}, functions=functions)
+    files = [file for recipe in recipes for file in recipe._sources]
+    return Recipe({**data, "stages": stages}, functions=functions, sources=files)
 
 
 def stages_of(data: Any) -> list[Any]:

@@ -51,16 +51,14 @@ def links(modifiers: list[Modifier]) -> Iterator[Any]:
                     "kv_cache_scheme",
                     "cannot be followed: sparsefn does not quantize the KV cache.",
                 )
-            if schemes.is_compressed_tensors(modifier):
-                yield from schemes.compressed_tensors(modifier, start)
-            elif "Quantization" in kind:
-                yield from schemes.sparseml(modifier, start, [])
-            elif kind == "GPTQ" and not quantizes:
-                if not modifier.get("quantize", bool, True):
+            has_scheme = schemes.is_compressed_tensors(modifier)
+            if has_scheme or "Quantization" in kind or (kind == "GPTQ" and not quantizes):
+                if modifier.get("quantize", bool | dict[str, Any], True) is False:
                     raise modifier.error(
-                        "quantize", "is off, and nothing else here gives a scheme."
+                        "quantize", "is off, but GPTQ only quantizes. Remove it, or the modifier."
                     )
-                yield from schemes.sparseml(modifier, start, [])
+                translate = schemes.compressed_tensors if has_scheme else _sparseml_scheme
+                yield from translate(modifier, start)
             elif kind in ("SparseGPT", "WandaPruning"):
                 yield _one_shot_pruner(modifier)
                 if not quantizes and modifier.get("quantize", bool, False):
@@ -93,15 +91,29 @@ def solver(modifiers: list[Modifier], links: list[Any]) -> Any:
             found = call(kind.lower(), damping=damping)
     if "WandaPruning" in named:
         found = "refit" if found else "wanda"
-    if "SmoothQuant" in named and any("quantize_activations" in link for link in links):
-        strength = named["SmoothQuant"].number("smoothing_strength", 0.5)
-        return call("smoothquant", strength=strength, then=found)
-    if "AWQ" in named or ("SmoothQuant" in named and any("quantize" in link for link in links)):
+    if smoothing := named.get("SmoothQuant"):
+        if "AWQ" in named or not any("quantize_activations" in link for link in links):
+            raise RecipeError(
+                "SmoothQuantModifier needs a scheme that quantizes activations, and no AWQModifier "
+                "beside it. For weights alone, put AWQModifier in its place.",
+                smoothing.line,
+            )
+        return call("smoothquant", strength=smoothing.number("smoothing_strength", 0.5), then=found)
+    if "AWQ" in named:
         return call("awq", then=found)
     only_rounds = links and all(next(iter(link)).startswith("quantize") for link in links)
     return found or (
         "nearest" if only_rounds and not any(m.time("start") for m in modifiers) else None
     )
+
+
+def _sparseml_scheme(modifier: Modifier, start: Any) -> Iterator[Any]:
+    """No scheme means int8 in SparseML, but is a mistake in llm-compressor, which has `targets`."""
+    marks = f"{schemes.SPARSEML_SETTINGS} quantize percdamp sequential_update".split()
+    is_sparseml = "Legacy" in modifier.name or any(map(modifier.has, set(marks) - {"ignore"}))
+    if modifier.has("targets") and not is_sparseml:
+        raise modifier.error("targets", "has no scheme. Add one, such as scheme: W8A8.")
+    return schemes.sparseml(modifier, start, [])
 
 
 def _nested(modifiers: list[Modifier]) -> Iterator[Modifier]:
@@ -142,6 +154,8 @@ def _one_shot_pruner(modifier: Modifier) -> Any:
     is_optional = pruned or modifier.has("quantize")
     given = modifier.get(key, Fraction, 0.0) if is_optional else modifier.get(key, Fraction)
     sparsity = pruned / run if pruned else given
+    if given and abs(given - sparsity) > 0.01:
+        raise modifier.error(key, f"must be {sparsity:g}, which its mask_structure prunes.")
     pattern = call("n_of_m", n=run - pruned, m=run) if pruned else None
     return modifier.link("prune", where=_targets(modifier), sparsity=sparsity, pattern=pattern)
 

@@ -29,7 +29,7 @@ _KNOWN = (
     low_memory_usage backend criterion_type progressive_steps progressive_type"""
 )
 _BY_STEP_ONLY = """start_step end_step excluded_names extra_excluded_names prune_layer_type reg_type
-    criterion_type"""
+    reg_coeff criterion_type update_frequency_on_step"""
 _PARAMETERS = "alpha pattern target normalize stride transpose importance_inputs importance_metric"
 _SECTIONS = ("weight_compression", "weight_compression_pytorch", "weight_compression_v2")
 _LISTS = ("pruners", "pruning_configs")
@@ -147,25 +147,29 @@ def _by_step(pruners: list[Modifier]) -> Iterator[Any]:
                 pruner.refuse("start_epoch end_epoch", "this section counts steps. Set end_step.")
             pruner.refuse("initial_sparsity", "pruning by step starts from zero.")
             every = pruner.get("update_frequency_on_step", Positive, 1)
+            if pruner.number("update_frequency", every) != every:
+                raise pruner.error("update_frequency", "counts epochs. Set pruning_frequency.")
+            pruner.one_of("method", ["per_tensor"], "per_tensor")
             end = start + (last - start) // every * every  # its last refresh
             cap = pruner.get("max_sparsity_ratio_per_layer", Fraction, 0.98)
-            target = min(cap, pruner.get("target_sparsity", Fraction, 0.9))
-            if fixed and target < fixed:
+            target = pruner.get("target_sparsity", Fraction, fixed or 0.9)
+            if fixed and (cap < fixed or abs(target - fixed) > 0.01):
                 raise pruner.error("target_sparsity", f"must be {fixed}, which its pattern prunes.")
             budgets = {"global": call("global_threshold", cap=cap), "local": None}
             if pruner.number("min_sparsity_ratio_per_op", 0):
                 raise pruner.error(
                     "min_sparsity_ratio_per_op", "cannot be followed. Use a local scope."
                 )
-            if pruner.one_of("reg_type", (None, "group_lasso"), None):
-                given = pruner.part("parameters", "reg_coeff")
-                strength = (pruner if pruner.has("reg_coeff") else given).number("reg_coeff")
-                lasso = _group_lasso(where, strength, pattern)
+            penalty = pruner if pruner.has("reg_coeff") else pruner.part("parameters", "reg_coeff")
+            if not pruner.one_of("reg_type", (None, "group_lasso"), None):
+                penalty.refuse("reg_coeff", "it needs reg_type: group_lasso.")
+            else:
+                lasso = _group_lasso(where, penalty.number("reg_coeff"), pattern)
                 yield pruner.link("during", tx=lasso, start=start, end=end + 1)
             yield pruner.link(
                 "prune",
                 where=where,
-                sparsity=fixed or target,
+                sparsity=fixed or min(cap, target),
                 start=start,
                 end=end,
                 every=every,

@@ -86,7 +86,12 @@ def compressed_tensors(modifier: Modifier, start: Any) -> list[Any]:
             group = {"weights": weights, "input_activations": inputs, "targets": group}
         parts = Modifier(f"the group {name}", group, _PARTS, line)
         schemes[name] = {tensor: _arguments(parts, tensor) for tensor in _TENSORS}
-        owners |= dict.fromkeys(parts.names("targets", targets), name)
+        for target in parts.names("targets", targets):
+            if owners.setdefault(target, name) != name:
+                raise parts.error(
+                    "targets",
+                    f"has {target!r}, as {owners[target]} does. A layer takes one group: merge them.",
+                )
     links: list[Any] = []
     taken = modifier.names("ignore", [])
     for name, run in itertools.groupby(sorted(owners, key=_precedence), owners.get):
@@ -186,6 +191,8 @@ def _format(given: Modifier, symmetric: bool, is_weight: bool) -> tuple[Any, str
     strategy = given.one_of("strategy", strategies, inferred)
     if inferred == "group" and "group" not in strategy:
         raise given.error("group_size", f"needs strategy: group, not {strategy}.")
+    if given.has("block_structure") and strategy != "block":
+        raise given.error("block_structure", f"needs strategy: block, not {strategy}.")
     if strategy == "token" and not (is_dynamic or is_weight):
         raise given.error("strategy", "is token, which needs dynamic: true.")
     shared: dict[str, Any] = {}

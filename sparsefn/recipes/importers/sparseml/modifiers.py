@@ -138,6 +138,10 @@ def _gradual(modifier: Modifier) -> Any:
                 by_name.setdefault(name, sparsity)
         if not by_name:
             raise modifier.error("final_sparsity", "names no parameters.")
+        if left := [name for name in modifier.names("params", []) if name not in by_name]:
+            raise modifier.error(
+                "params", f"has {left[0]!r}, but final_sparsity does not. Name it there instead."
+            )
         target, where = by_name, parameters(list(by_name))
     else:
         where = parameters(modifier.names("params", ["__ALL_PRUNABLE__"]))

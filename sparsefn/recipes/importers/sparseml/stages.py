@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from sparsefn.recipes.documents import Map, line_of, walk, with_items
 from sparsefn.recipes.errors import RecipeError, at_line, unknown_name
-from sparsefn.recipes.expressions import OURS, SPARSEML, Variables
+from sparsefn.recipes.expressions import OURS, SPARSEML, Variables, expressions_in, used_variables
 from sparsefn.recipes.importers import llm_compressor
 from sparsefn.recipes.importers.settings import Modifier
 from sparsefn.recipes.importers.sparseml import learning_rates
@@ -20,6 +21,7 @@ _NOTES = ("version", "metadata", "__metadata__", "run_type", "args")
 
 def translate(document: Map, overrides: Map) -> dict[str, Any]:
     """Returns the data of our recipe that does the same."""
+    used = used_variables(document, SPARSEML)
     if isinstance(grouped := document.get("stages"), Map):
         document = with_items(
             document, {k: v for k, v in document.items() if k != "stages"} | grouped
@@ -40,7 +42,6 @@ def translate(document: Map, overrides: Map) -> dict[str, Any]:
         _refuse_stray_modifiers(scope)
     scopes = {name: {**_variables(document), **_variables(stage)} for name, stage in stages.items()}
     declared = {name for scope in scopes.values() for name in scope}
-    used = set(re.findall(r"\w+", " ".join(_expressions(document))))
     settings = {key: value for key, value in overrides.items() if key not in declared | used}
 
     found: list[Map] = []
@@ -55,6 +56,12 @@ def translate(document: Map, overrides: Map) -> dict[str, Any]:
             _read(kind, variables.resolve(node, line), line)
             for kind, node, line in _modifiers(stage)
         ]
+        # An unused variable may be for the trainer, as num_epochs is, unless it is a setting's name.
+        for modifier, key in itertools.product(
+            modifiers, sorted(overrides.keys() & declared - used)
+        ):
+            if modifier.has(key) and modifier.settings[key] != overrides[key]:
+                raise modifier.error(key, f"does not use the variable {key}. Write eval({key}).")
         for modifier in (m for m in modifiers if re.search("Pruning|KS|SparseGPT", m.name)):
             taken = {key: value for key, value in settings.items() if key in modifier.known}
             modifier.settings.update(variables.resolve(taken))
@@ -63,7 +70,8 @@ def translate(document: Map, overrides: Map) -> dict[str, Any]:
     if unused:
         known = [*declared, *tagged.KNOWN["GMPruningModifier"].split()]
         raise unknown_name("variable, and no setting of a pruner", min(unused), known, None)
-    missing = used & set(re.findall(r"[A-Za-z_]\w*(?![\w(])", " ".join(_expressions(found, OURS))))
+    deferred = " ".join(expressions_in(found, OURS))
+    missing = used & set(re.findall(r"[A-Za-z_]\w*(?![\w(])", deferred))
     waiting = (
         {"variables": {name: overrides.get(name) for name in sorted(missing)}} if missing else {}
     )
@@ -145,9 +153,3 @@ def _variables(scope: Map) -> dict[str, Any]:
         for k, v in scope.items()
         if k not in _NOTES and not _is_group(k, v) and not _is_stage(v)
     }
-
-
-def _expressions(node: Any, syntax: re.Pattern[str] = SPARSEML) -> Iterator[str]:
-    for text in walk(node):
-        if isinstance(text, str) and (found := syntax.fullmatch(text)):
-            yield found[1]
