@@ -62,7 +62,12 @@ def test_a_step_agrees_with_the_cpu_and_between_refreshes_never_waits(name, devi
     assert_near(to("cpu", run), train(tx, STEPS), 1e-3)
     small = sf.finalize(tx, *run, partial=True)
     assert_near(to("cpu", sf.dense(small)), to("cpu", tx.view(*run)))
-    if name not in ("skip_nonfinite", "scale_loss", "offload"):  # which wait by their nature
+    if name not in (
+        "skip_nonfinite",
+        "scale_loss",
+        "offload",
+        "custom offloaded",
+    ):  # these must wait
         found = waits(device, functools.partial(step, *run, *to(device, batch())))
         assert not found, "\n".join(found)
 
