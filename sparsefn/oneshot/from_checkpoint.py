@@ -5,9 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-import re
-import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,7 +13,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from sparsefn.base import trees
 from sparsefn.base.outputs import check_writable
 from sparsefn.base.progress import progress
 from sparsefn.base.trees import Leaves
@@ -25,12 +22,13 @@ from sparsefn.core.phases import init_links
 from sparsefn.core.transform import Transform
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed, dense
-from sparsefn.models.batches import Call, calls_of
+from sparsefn.models.batches import calls_of
 from sparsefn.models.module_names import block_of
 from sparsefn.models.runner import Load
 from sparsefn.models.sites import site_name
 from sparsefn.models.weights import embedding_names
 from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.fingerprint import Arguments, fingerprint, first_release_fingerprint
 from sparsefn.oneshot.problems import (
     make_plan,
     require_solver,
@@ -41,7 +39,7 @@ from sparsefn.oneshot.problems import (
 )
 from sparsefn.oneshot.solve_layers import solved_alone, solved_layers
 from sparsefn.pruning.target import MaskTarget
-from sparsefn.solving.problem import Goal, Solution
+from sparsefn.solving.problem import Solution
 from sparsefn.solving.solvers import Rescaling, Solver, nearest, refit
 from sparsefn.storage.files import is_ours, load, save
 from sparsefn.storage.shards import INDEX, Checkpoint
@@ -104,8 +102,9 @@ def oneshot_checkpoint(
         require_work(solver, replace(plan, goals=layers), bool(activations))
     check_writable(folder)
     calls = [] if batches is None else calls_of(model, batches)
-    settings = [activations, solver, params, getattr(model, "config", None)]
-    shards = _Shards(folder, _fingerprint(checkpoint, goals, settings, calls))
+    config = getattr(model, "config", None)
+    _claim(folder, Arguments(checkpoint.files, goals, activations, solver, params, config, calls))
+    shards = _Shards(folder)
 
     def shipped(name: str, solved: Solution | None) -> Tensor | Compressed:
         weight, mask, grid = solved or (read(name), None, None)
@@ -189,20 +188,31 @@ def _refuse(cause: str) -> NoReturn:
     )
 
 
+def _claim(folder: Path, arguments: Arguments) -> None:
+    """Marks `folder` as the destination of this call. Raises if it holds anything else."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file. Name a folder for the compressed checkpoint.")
+    file, current = folder / _RUN, fingerprint(arguments)
+    run = load(file) if file.is_file() and is_ours(file) else None
+    from_first_release = isinstance(run, int) and run == first_release_fingerprint(arguments)
+    if from_first_release or not any(folder.glob("[!.]*")):
+        save(file, current)
+        return
+    if not isinstance(run, int | dict) or (isinstance(run, dict) and run.keys() != current.keys()):
+        raise ValueError(f"{folder} holds other files. Choose an empty folder.")
+    if run != current:
+        parts = [part for part in current if isinstance(run, dict) and run[part] != current[part]]
+        detail = f" (changed: {', '.join(parts)})" if parts else ""
+        raise ValueError(
+            f"{folder} holds the work of another checkpoint, chain, solver or batches{detail}. "
+            "Choose an empty folder, or delete that one."
+        )
+
+
 class _Shards:
     """The destination: a file for each block, written whole or not at all."""
 
-    def __init__(self, folder: Path, fingerprint: int) -> None:
-        if folder.exists() and not folder.is_dir():
-            raise ValueError(f"{folder} is a file. Name a folder for the compressed checkpoint.")
-        if not any(folder.glob("[!.]*")):
-            save(folder / _RUN, fingerprint)
-        run = load(folder / _RUN) if (folder / _RUN).is_file() and is_ours(folder / _RUN) else None
-        if not isinstance(run, int) or run != fingerprint:
-            raise ValueError(
-                f"{folder} holds other files, or the work of another checkpoint, chain, solver or "
-                "batches. Choose an empty folder, or delete that one."
-            )
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.open: dict[str, Tensor | Compressed] = {}
         self.read = functools.lru_cache(1)(load)
@@ -268,14 +278,3 @@ def _reader(model: nn.Module, checkpoint: Checkpoint) -> tuple[Load, list[str]]:
         return checkpoint[keys[leaf]].to(leaf.dtype) if leaf in keys else leaf.clone()
 
     return read, stored
-
-
-def _fingerprint(
-    checkpoint: Checkpoint, goals: Mapping[str, Goal], settings: list[Any], calls: list[Call]
-) -> int:
-    files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in checkpoint.files]
-    text = re.sub(r" at 0x\w+", "", repr([files, goals, settings]))  # addresses differ between runs
-    crc = zlib.crc32(text.encode())
-    for leaf in trees.tensors(calls).values():
-        crc = zlib.crc32(leaf.cpu().contiguous().flatten().view(torch.uint8).numpy().data, crc)
-    return crc

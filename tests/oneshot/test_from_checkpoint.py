@@ -1,4 +1,6 @@
 import dataclasses
+import os
+import types
 
 import pytest
 import safetensors.torch
@@ -135,3 +137,130 @@ def test_a_destination_that_is_not_ours_is_refused_before_any_batch_is_run(store
                 sf.prune("*", 0.5), model, source, tmp_path / place, batches=[torch.ones(2, 16)]
             )
     assert {file: file.read_bytes() for file in tmp_path.rglob("*.*")} == before
+
+
+GROUPED = sf.formats.integer(4, group=8)
+# Each call with the number that 0.1.0 stored for it, and today's for its chain and its solver.
+# Users' folders hold these numbers. If one changes, their runs no longer go on.
+PINNED = {
+    "prune": (sf.prune("weight", 0.5), None, 2596698265, 200432023, 3573315524),
+    "blocks": (
+        sf.prune("weight", 0.5, pattern=sf.patterns.block(4, 1)),
+        sf.solvers.wanda(),
+        3585845788,
+        760936509,
+        173807369,
+    ),
+    "2:4": (
+        sf.chain(
+            sf.prune("weight", 0.5, pattern=sf.patterns.n_of_m(2, 4)),
+            sf.quantize("weight", GROUPED),
+        ),
+        sf.solvers.sparsegpt(),
+        255707506,
+        3989009033,
+        3108832078,
+    ),
+    "w8a8": (
+        sf.quantize("weight", INT8, activations=INT8, dynamic="token"),
+        sf.solvers.gptq(),
+        1416920401,
+        3992750051,
+        3524669268,
+    ),
+    "percentile": (
+        sf.quantize("weight", sf.formats.nvfp4(), scales=sf.scales.percentile()),
+        sf.solvers.refit("fast"),
+        3747279627,
+        2354194396,
+        3282660632,
+    ),
+    "least squares": (
+        sf.quantize("weight", sf.formats.fp8(), scales=sf.scales.least_squares()),
+        sf.solvers.nearest(),
+        1998764866,
+        2095979878,
+        2307557469,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_a_run_of_the_first_release_goes_on_and_the_checksums_never_change(name, tmp_path):
+    tx, solver, first_release, chain_crc, solver_crc = PINNED[name]
+    model, source, folder = torch.nn.Linear(16, 8), tmp_path / "dense.safetensors", tmp_path / "out"
+    safetensors.torch.save_model(model, source)
+    os.utime(source, (0, 0))
+    sf.save(folder / "run.safetensors", first_release)
+    sf.save(folder / "shard-00001.safetensors", {"bias": torch.full((8,), 7.0)})
+    with pytest.raises(ValueError, match="the work of another"):
+        sf.oneshot_checkpoint(tx, model, source, folder, batches=[-torch.eye(16)], solver=solver)
+    sf.oneshot_checkpoint(tx, model, source, folder, batches=[torch.eye(16)], solver=solver)
+    assert sf.load(folder)["bias"].tolist() == [7] * 8
+    assert sf.load(folder / "run.safetensors") == {
+        "checkpoint": 2505700353,
+        "model": 3124427309,
+        "chain": chain_crc,
+        "solver": solver_crc,
+        "batches": 705787710,
+    }
+
+
+def test_saving_the_model_does_not_make_it_another(tmp_path):
+    model, empty, tx, _, _ = prepared("llama", tmp_path)
+    assert model.config.architectures != empty.config.architectures
+    for one in (model, empty):
+        sf.oneshot_checkpoint(tx, one, tmp_path / "dense", tmp_path / "small")
+
+
+def test_each_format_is_another_chain(stored, tmp_path):
+    f, found = sf.formats, []
+    formats = [INT4, GROUPED, f.integer(4, symmetric=False), f.integer(4, power_of_two=True)]
+    formats += [f.fp8(), f.fp8("e5m2"), f.mxfp4(), f.nvfp4(), f.nf4(), f.ternary(), f.integer(2)]
+    formats += [f.float16(), f.bfloat16(), f.codebook([-1, 0.2, 1]), f.codebook([-1, 0.6, 1])]
+    for number, format in enumerate(formats):
+        sf.oneshot_checkpoint(sf.quantize("0.weight", format), *stored, tmp_path / str(number))
+        found.append(sf.load(tmp_path / str(number) / "run.safetensors")["chain"])
+    assert len(set(found)) == len(formats)
+
+
+FACTOR = 1
+
+
+def by_closure(factor):
+    return lambda weight, statistics, goal: only_masking(weight * factor, statistics, goal)
+
+
+def by_settings(factor):
+    settings = types.SimpleNamespace(factors=[torch.tensor(factor)])
+    return lambda weight, *rest: only_masking(weight * settings.factors[0], *rest)
+
+
+def by_global(factor):
+    globals()["FACTOR"] = factor
+
+    def solve(weight, statistics, goal):
+        return only_masking(weight * FACTOR, statistics, goal)
+
+    return solve
+
+
+class ByAttribute:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, weight, statistics, goal):
+        return only_masking(weight * self.factor, statistics, goal)
+
+
+@pytest.mark.parametrize("make", [by_closure, by_settings, by_global, ByAttribute])
+def test_a_custom_solver_with_another_setting_is_another_solver(make, stored, tmp_path):
+    def run(factor):
+        solver = sf.solvers.Solver("mine", make(factor), chooses_masks=True)
+        options = {"batches": [torch.eye(16)], "solver": solver}
+        sf.oneshot_checkpoint(sf.prune("0.weight", 0.5), *stored, tmp_path / "out", **options)
+
+    run(1)
+    run(1)
+    with pytest.raises(ValueError, match=r"\(changed: solver\)"):
+        run(2)
