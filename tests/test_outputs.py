@@ -163,8 +163,25 @@ def test_onnx_removes_only_the_weights_that_its_earlier_file_used(tmp_path, monk
     assert set(tmp_path.iterdir()) == {path, *mine}
 
 
+@pytest.mark.slow
+def test_a_bare_layer_from_the_first_release_is_told_from_torchs_own(tmp_path):
+    path = Path(shutil.copy(STORED / "first-release/bare-linear.onnx", tmp_path))
+    export_onnx(path)
+    with onnx_file._quiet():
+        torch.onnx.export(MODEL[0], (torch.ones(2, 4),), path, verbose=False)
+    with pytest.raises(ValueError, match="not an ONNX file that sparsefn wrote"):
+        export_onnx(path)
+
+
+@pytest.mark.parametrize("name", ["run_0.5", "layers.v1"])
+def test_a_dot_in_a_name_is_no_format(write, name, tmp_path):
+    write(tmp_path / name)
+    assert [file.name for file in tmp_path.iterdir()] == [name]
+
+
 @pytest.mark.parametrize(
-    ("kind", "name"), [("tree", "m.onnx"), ("table", "t.xlsx"), ("report", "r.pdf")]
+    ("kind", "name"),
+    [("tree", "m.onnx"), ("table", "t.xlsx"), ("report", "r.pdf"), ("onnx", "m.GGUF")],
 )
 def test_a_suffix_that_names_another_format_is_refused(kind, name, writers, tmp_path):
     with pytest.raises(ValueError, match=f"cannot be written as {Path(name).suffix}"):

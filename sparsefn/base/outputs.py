@@ -14,6 +14,7 @@ A writer describes its output with a `FileKind` or a `FolderKind`, calls `check_
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import json
 import os
 import re
@@ -23,7 +24,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
 
@@ -33,6 +34,10 @@ MANIFEST = "sparsefn-files.json"
 """In a folder, the name and CRC-32 of each file that sparsefn wrote there."""
 SIGNATURE = re.compile(r"\n# Saved by sparsefn, CRC-32 \w{8}\n\Z")
 """The last line of a YAML file that sparsefn wrote."""
+_FORMAT_SUFFIX = re.compile(
+    r"\.(safetensors|onnx|gguf|tflite|h5|np[yz]|zip|jsonl?|ya?ml|toml|xml|[ct]sv|xlsx?|parquet"
+    r"|html?|md|tex|pdf|png|svg|jpe?g|gif|webp|tiff?|eps)"
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,8 @@ class FileKind:
     Attributes:
         description: completes "the file is not ...", such as "a report that sparsefn wrote".
         recognises: tells from a file's content whether sparsefn wrote it as this kind.
-        suffixes: those that the name may have, in lower case. None allows any.
+        suffixes: those of its own formats, in lower case. A name with the suffix of another known
+            format is refused. None allows any name.
     """
 
     description: str
@@ -58,11 +64,31 @@ class FolderKind:
         patterns: globs of the files that a loader would read as part of the output.
         entry_points: names of files without which nothing loads. They go first and arrive last.
         recognises: tells whether sparsefn wrote a file that the manifest does not list.
+        essential: globs of the files that must be this output's own. The rest are accessories,
+            such as a tokenizer, which the user may edit after they are written.
+        defaults: names of files that are written only if the user has none.
     """
 
     patterns: Sequence[str]
     entry_points: Sequence[str]
     recognises: Callable[[Path], bool]
+    essential: Sequence[str]
+    defaults: Sequence[str]
+
+
+class FolderPlan(NamedTuple):
+    """What writing into a folder will do.
+
+    Attributes:
+        outgoing: the files that make way, each with its CRC-32 if sparsefn wrote it and else None.
+        kept: the user's files that stay in place of new ones.
+        ours: what the manifest will list. Under the name of a file that the user has edited it has
+            the checksum of our version.
+    """
+
+    outgoing: dict[str, int | None]
+    kept: set[str]
+    ours: dict[str, int]
 
 
 def check_file(
@@ -85,11 +111,8 @@ def check_file(
             refuse_inputs([path], inputs)
             if holds_data(path) and not kind.recognises(path):
                 raise refusal(path, f"is not {kind.description}")
-        if kind.suffixes is not None and path.suffix.lower() not in ("", *kind.suffixes):
-            raise ValueError(
-                f"{path} cannot be written as {path.suffix}. "
-                f"End its name with {' or '.join(kind.suffixes)}."
-            )
+        if kind.suffixes is not None:
+            _check_suffix(path, kind.suffixes)
     check_writable(path)
 
 
@@ -120,17 +143,14 @@ def check_folder(
     overwrite: bool = False,
     inputs: Iterable[PathLike] = (),
     new: Mapping[str, int] | None = None,
-) -> dict[str, int | None]:
+) -> FolderPlan:
     """Raises unless an output of this kind may be written into `folder`. It changes nothing.
 
     Args:
-        new: the `checksums` of files that will be written, as far as they are known. A file with
-            the same content as its replacement has nothing to lose.
-
-    Returns:
-        The files that must make way, each with its CRC-32 if sparsefn wrote it and else None.
+        new: the `checksums` of files that will be written, as far as they are known.
     """
     folder, new = Path(folder), new or {}
+    _check_suffix(folder, ())
     with write_errors(folder):
         if folder.exists() and not folder.is_dir():
             raise NotADirectoryError("it is a file. Name a folder.")
@@ -138,29 +158,53 @@ def check_folder(
         listed = _read_manifest(folder)
         if listed is None and not overwrite:
             raise refusal(folder / MANIFEST, "is not a list of files that sparsefn wrote")
-        listed = listed or set()
-        matched = (file for pattern in kind.patterns for file in folder.glob(pattern))
-        needed = {*new, *(file.relative_to(folder).as_posix() for file in matched)}
-        outgoing: dict[str, int | None] = {}
-        for name in sorted(needed | {name for name, _ in listed}):
-            if not os.path.lexists(file := folder / name):
-                continue
-            crc = crc32(file) if file.is_file() else None
-            if crc is not None and (
-                (name, crc) in listed
-                or (name in needed and (crc == new.get(name) or not holds_data(file)))
-                or (name in needed and kind.recognises(file))
-            ):
-                outgoing[name] = crc
-            elif name in needed:
-                if file.is_dir():
-                    raise IsADirectoryError(f"{file} is a folder, where a file must go. Move it.")
-                outgoing[name] = None
+        plan = _plan_folder(folder, kind, listed or set(), new, overwrite)
         if not overwrite:
-            refuse_inputs([folder, *(folder / name for name in outgoing)], inputs)
-            if foreign := [name for name, crc in outgoing.items() if crc is None]:
-                raise refusal(folder / foreign[0], "was written or changed by something else")
-    return outgoing
+            refuse_inputs([folder, *(folder / name for name in plan.outgoing)], inputs)
+            if foreign := [name for name, crc in plan.outgoing.items() if crc is None]:
+                cause = "would be loaded with this output, but something else wrote or changed it"
+                raise refusal(folder / foreign[0], cause)
+    return plan
+
+
+def _plan_folder(
+    folder: Path,
+    kind: FolderKind,
+    listed: set[tuple[str, int]],
+    new: Mapping[str, int],
+    overwrite: bool,
+) -> FolderPlan:
+    matched = (file for pattern in kind.patterns for file in folder.glob(pattern))
+    needed = {*new, *(file.relative_to(folder).as_posix() for file in matched)}
+    earlier = {name for name, _ in listed}
+    core = [*kind.essential, *kind.defaults]
+    accessories = {n for n in needed | earlier if not any(fnmatch.fnmatch(n, p) for p in core)}
+    # If we write the same accessories as last time, the user's changes to them still apply.
+    repeated = all((name, new[name]) in listed for name in accessories & set(new))
+    outgoing: dict[str, int | None] = {}
+    kept, edited = set(), set()
+    for name in sorted(needed | earlier):
+        if not os.path.lexists(file := folder / name):
+            continue
+        if name in needed and file.is_dir():
+            raise IsADirectoryError(f"{file} is a folder, where a file must go. Move it.")
+        crc = crc32(file) if file.is_file() else None
+        replaceable = name in needed and file.is_file()
+        if (name, crc) in listed or (
+            replaceable and (not holds_data(file) or kind.recognises(file))
+        ):
+            outgoing[name] = crc
+        elif overwrite and name in needed:
+            outgoing[name] = None
+        elif name in accessories and repeated:
+            edited.add(name)
+        elif name in kind.defaults or (replaceable and crc == new.get(name)):
+            kept.add(name)
+        elif name in needed:
+            outgoing[name] = None
+    if edited and accessories.isdisjoint(new):  # an edited tokenizer needs its other files
+        outgoing = {n: crc for n, crc in outgoing.items() if n not in accessories}
+    return FolderPlan(outgoing, kept | edited, {n: crc for n, crc in new.items() if n not in kept})
 
 
 @contextlib.contextmanager
@@ -177,16 +221,24 @@ def updating_folder(
         (draft := scratch / "draft").mkdir()
         yield draft
         new = checksums(draft)
-        outgoing = check_folder(folder, kind, overwrite=overwrite, inputs=inputs, new=new)
-        for name in new:
+        plan = check_folder(folder, kind, overwrite=overwrite, inputs=inputs, new=new)
+        incoming = [name for name in new if name not in plan.kept]
+        for name in incoming:
             _flush(draft / name, target / name)
-        _write_manifest(target, [*outgoing.items(), *new.items()])
-        for name in sorted(outgoing, key=lambda name: name not in kind.entry_points):
+        _write_manifest(target, [*plan.outgoing.items(), *plan.ours.items()])
+        for name in sorted(plan.outgoing, key=lambda name: name not in kind.entry_points):
             (target / name).unlink()
-        for name in sorted(new, key=lambda name: name in kind.entry_points):
+        for name in sorted(incoming, key=lambda name: name in kind.entry_points):
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).replace(target / name)
-        _write_manifest(target, new.items())
+        _write_manifest(target, plan.ours.items())
+
+
+def _check_suffix(path: Path, own: Sequence[str]) -> None:
+    """Raises if the name says another format. Other endings, as in "run_0.5", say nothing."""
+    if (suffix := path.suffix.lower()) not in own and _FORMAT_SUFFIX.fullmatch(suffix):
+        fix = f"End its name with {' or '.join(own)}" if own else "Name a folder"
+        raise ValueError(f"{path} cannot be written as {path.suffix}. {fix}.")
 
 
 def refusal(path: PathLike, cause: str) -> ValueError:

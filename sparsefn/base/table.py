@@ -72,10 +72,10 @@ class Table(dict[str, dict[str, Any]]):
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Writes the table in the format that the file's suffix names.
 
-        `.json`, or no suffix, gives what `to_json` returns. `.csv` and `.tsv` give the rows for a
-        spreadsheet, without the title and the summary. There, numbers keep all their digits, NaN
-        and infinity are empty cells, and text that a spreadsheet would turn into a formula, a date
-        or another number starts with an apostrophe.
+        `.json`, or a name that says no format, gives what `to_json` returns. `.csv` and `.tsv` give
+        the rows for a spreadsheet, without the title and the summary. There, numbers keep all their
+        digits, NaN and infinity are empty cells, and text that a spreadsheet would turn into a
+        formula, a date or another number starts with an apostrophe.
 
         Args:
             path: the file to write.

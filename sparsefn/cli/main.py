@@ -68,7 +68,7 @@ def compress(
     if group is not None and bits is None:
         raise ValueError("--group goes with --bits. Pass that, or leave it out.")
     inputs = [path for path in (Path(model), data, recipe) if path is not None]
-    check_destination(out, overwrite=overwrite, inputs=inputs)
+    check_destination(out, recipe="", overwrite=overwrite, inputs=inputs)
     plan = None if recipe is None else _recipe(recipe, overrides)
     pruning = language_model.pruning_links(sparsity)
     loaded, tokenizer = language_model.load_model(model, device)

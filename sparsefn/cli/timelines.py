@@ -98,5 +98,5 @@ def draw(curves: Table, path: Path, *, overwrite: bool = False) -> None:
 
     kind = FileKind("a plot that sparsefn drew", is_plot, (".png", ".svg", ".pdf"))
     with replacing_file(path, kind, overwrite=overwrite) as draft:
-        format = path.suffix[1:].lower() or "png"
+        format = {".svg": "svg", ".pdf": "pdf"}.get(path.suffix.lower(), "png")
         figure.savefig(draft, format=format, dpi=120, metadata={"Creator": _CREATOR})

@@ -31,8 +31,8 @@ SAVED_TREE = FileKind(
     "a file that sf.save wrote",
     # From its first bytes alone, so that a truncated checkpoint can be saved over.
     lambda path: head(path)[8:].startswith(b'{"__metadata__":{"sparsefn":'),
+    (".safetensors",),
 )
-_OTHER_FORMATS = (".onnx", ".gguf", ".json", ".csv", ".yaml", ".html")
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
 
 
@@ -59,13 +59,8 @@ def save(path: PathLike, tree: Tree, *, overwrite: bool = False) -> None:
     {'w': tensor([1., 1.]), 'epoch': 3}
     """
     check_file(path, SAVED_TREE, overwrite=overwrite)
-    if (suffix := Path(path).suffix.lower()) in _OTHER_FORMATS:
-        raise ValueError(
-            f"{path} cannot be written as {suffix}: sf.save writes safetensors. End its name with "
-            ".safetensors, or see sf.export for other formats."
-        )
+    outline, stored = encode(tree)  # first, as it refuses a tree that contains itself
     require_not_donated(tree)
-    outline, stored = encode(tree)
     header = {"version": VERSION, "tree": outline}
     if recipe := recipe_of(tree):
         header["recipe"] = recipe

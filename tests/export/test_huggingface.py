@@ -250,6 +250,84 @@ def test_an_export_without_a_manifest_is_told_from_another_tools(tmp_path):
         sf.export.huggingface(model, quantized(model, 8), tmp_path)
 
 
+def test_the_users_tokenizer_stays_theirs_after_an_export_of_the_same(tmp_path):
+    model, words = llama(), tokenizer(chat_template="mine")
+    words.save_pretrained(tmp_path)
+    mine = contents(tmp_path)
+    for given in (words, None):
+        sf.export.huggingface(model, quantized(model), tmp_path, tokenizer=given)
+        assert mine.items() <= contents(tmp_path).items()
+
+
+@pytest.mark.parametrize("with_tokenizer", [False, True])
+def test_a_script_that_saves_its_own_settings_after_the_export_runs_again(with_tokenizer, tmp_path):
+    model, given = llama(), tokenizer() if with_tokenizer else None
+    sf.export.huggingface(model, quantized(model, 8), tmp_path, tokenizer=given)
+    hf.GenerationConfig(max_new_tokens=9).save_pretrained(tmp_path)
+    tokenizer(chat_template="mine", model_max_length=7).save_pretrained(tmp_path)
+    for again in (given, given, None):
+        sf.export.huggingface(model, quantized(model), tmp_path, tokenizer=again)
+        words = hf.AutoTokenizer.from_pretrained(tmp_path)
+        assert (words.chat_template, words.model_max_length) == ("mine", 7)
+        assert hf.GenerationConfig.from_pretrained(tmp_path).max_new_tokens == 9
+    assert '"num_bits": 4' in (tmp_path / "config.json").read_text()
+
+
+def test_a_new_tokenizer_is_not_mixed_with_edits_to_the_earlier_one(tmp_path):
+    model = llama()
+    sf.export.huggingface(model, small := quantized(model), tmp_path, tokenizer=tokenizer())
+    tokenizer(model_max_length=7).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"tokenizer_config\.json exists"):
+        sf.export.huggingface(model, small, tmp_path, tokenizer=tokenizer(model_max_length=8))
+
+
+def test_a_recipe_that_did_not_make_the_model_is_neither_lost_nor_left_in_force(tmp_path):
+    model, recipe = llama(), sf.recipes.load("chain: [prune: {sparsity: 0.9}]")
+    recipe.save(tmp_path)
+    with pytest.raises(ValueError, match=r"sparsefn\.yaml exists"):
+        sf.export.huggingface(model, quantized(model), tmp_path)
+    assert sf.recipes.load(tmp_path) == recipe
+    sf.export.huggingface(model, quantized(model), tmp_path, overwrite=True)
+    assert not (tmp_path / "sparsefn.yaml").exists()
+
+
+@pytest.fixture
+def first_release(tmp_path):
+    """A folder as 0.1.0 left it, long ago: no manifest, and an unsigned recipe."""
+    model, folder = llama(eos_token_id=5), tmp_path / "old"
+    words = tokenizer(chat_template="old")
+    sf.export.huggingface(model, quantized(model, 8), folder, tokenizer=words)
+    (folder / "sparsefn-files.json").unlink()
+    (folder / "sparsefn.yaml").write_text("sparsefn: 1\nchain: [keep_zeros]\n")
+    for file in folder.iterdir():
+        os.utime(file, (0, 1000 if file.name.startswith(("config", "gen", "model")) else 1001))
+    return folder
+
+
+def test_an_unedited_folder_of_the_first_release_is_replaced_wholly(first_release, tmp_path):
+    model = llama()
+    for folder in (first_release, tmp_path / "fresh"):
+        sf.export.huggingface(model, quantized(model), folder, tokenizer=tokenizer())
+    assert contents(first_release) == contents(tmp_path / "fresh")
+
+
+def test_edits_to_a_folder_of_the_first_release_are_not_lost(first_release):
+    model = llama()
+    for name in ("sparsefn.yaml", "config.json", "chat_template.jinja"):
+        (file := first_release / name).write_text(file.read_text() + "\n")
+        with pytest.raises(ValueError, match=f"{name} exists"):
+            sf.export.huggingface(model, quantized(model), first_release, tokenizer=tokenizer())
+        os.utime(file, (0, 1000))
+    (recipe := first_release / "sparsefn.yaml").write_text("# mine\nchain: [keep_zeros]\n")
+    os.utime(recipe, (0, 1000))  # as after a copy
+    with pytest.raises(ValueError, match=r"sparsefn\.yaml exists"):
+        sf.export.huggingface(model, quantized(model), first_release)
+    recipe.unlink()
+    hf.GenerationConfig(max_new_tokens=77).save_pretrained(first_release)
+    sf.export.huggingface(model, quantized(model), first_release)
+    assert hf.GenerationConfig.from_pretrained(first_release).max_new_tokens == 77
+
+
 def test_a_kill_at_any_point_leaves_one_whole_export_or_none_and_can_be_redone(
     tmp_path, monkeypatch
 ):

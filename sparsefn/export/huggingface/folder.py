@@ -38,9 +38,11 @@ _MODEL_FILES = (
     "model-*-of-*.safetensors",
     "pytorch_model-*-of-*.bin",
     "config.json",
-    "generation_config.json",
     "adapter_config.json",
+    RECIPE,  # which `sf.recipes.load` reads as the one that made the model
 )
+_GENERATION = "generation_config.json"
+_SECONDS_AFTER_WEIGHTS = 10  # in which the first release wrote the rest of a folder
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -65,7 +67,8 @@ def huggingface(
 
     Quantized weights are packed. Pruned weights are stored as zeros, so pruning alone saves no
     space. The files of an earlier export in the folder are replaced or removed, and all other files
-    are left alone. Under `torch.distributed` only rank 0 writes, as with `save_pretrained`.
+    are left alone. A `generation_config.json` of your own stays in place of the model's. Under
+    `torch.distributed` only rank 0 writes, as with `save_pretrained`.
 
     Args:
         model: a transformers model, which gives the architecture and the config.
@@ -131,7 +134,7 @@ def huggingface(
         _write_tokenizer_and_recipe(draft, tokenizer, recipe)
 
     if is_rank_zero:
-        output = _folder_kind(Path(folder), tokenizer)
+        output = _folder_kind(Path(folder), tokenizer, recipe)
         with outputs.updating_folder(folder, output, overwrite=overwrite, inputs=inputs) as draft:
             write(draft)
     else:  # `save_pretrained` writes no weights here, but rank 0 may wait for this rank in it
@@ -147,18 +150,17 @@ def check_destination(
     overwrite: bool,
     inputs: Iterable[PathLike],
 ) -> None:
-    """Raises what exporting into `folder` would, so that callers can ask before their long work."""
-    if (suffix := Path(folder).suffix.lower()) in (".gguf", ".onnx", ".safetensors"):
-        raise ValueError(
-            f"{folder} cannot be written as {suffix}: this export is a folder. Name one."
-        )
+    """Raises what exporting into `folder` would, so that callers can ask before their long work.
+
+    `recipe` is None if the model has none, and empty if its text is not known yet.
+    """
     new = {}
     with outputs.write_errors(folder):
         if Path(folder).is_dir():  # only writing them shows which files a tokenizer has
             with outputs.scratch_folder(Path(folder)) as rehearsal:
                 _write_tokenizer_and_recipe(rehearsal, tokenizer, recipe)
                 new = outputs.checksums(rehearsal)
-    kind = _folder_kind(Path(folder), tokenizer)
+    kind = _folder_kind(Path(folder), tokenizer, recipe)
     outputs.check_folder(folder, kind, overwrite=overwrite, inputs=inputs, new=new)
 
 
@@ -169,15 +171,35 @@ def _write_tokenizer_and_recipe(draft: Path, tokenizer: Any, recipe: str | None)
         tokenizer.save_pretrained(draft)
 
 
-def _folder_kind(folder: Path, tokenizer: Any) -> outputs.FolderKind:
-    patterns = _MODEL_FILES if tokenizer is None else (*_MODEL_FILES, *_TOKENIZER_FILES)
-    if _is_export_without_manifest(folder):
-        return outputs.FolderKind(
-            (*patterns, RECIPE), _ENTRY_POINTS, lambda file: not file.name.startswith("adapter")
-        )
-    return outputs.FolderKind(
-        patterns, _ENTRY_POINTS, lambda file: file.name == RECIPE and outputs.is_signed(file)
-    )
+def _folder_kind(folder: Path, tokenizer: Any, recipe: str | None) -> outputs.FolderKind:
+    unlisted = _is_export_without_manifest(folder)
+
+    def recognises(file: Path) -> bool:
+        if file.name == RECIPE and outputs.is_signed(file):  # `Recipe.save` wrote it
+            return recipe is not None
+        return unlisted and _came_with_weights(file, folder, recipe)
+
+    patterns = (*_MODEL_FILES, _GENERATION, *(() if tokenizer is None else _TOKENIZER_FILES))
+    return outputs.FolderKind(patterns, _ENTRY_POINTS, recognises, _MODEL_FILES, [_GENERATION])
+
+
+def _came_with_weights(file: Path, folder: Path, recipe: str | None) -> bool:
+    """Whether the first release wrote `file` as it is now. With no manifest, its age must tell.
+
+    The generation config was written before the weights, and the recipe and tokenizer just after.
+    """
+    if file.name == RECIPE and recipe != "":  # copying resets times, so look at the text too
+        text = file.read_text("utf-8", "replace")
+        if text != recipe and (not text.startswith("sparsefn: 1\n") or "#" in text):
+            return False
+    weights = [*folder.glob("model.safetensors"), *folder.glob("model-*-of-*.safetensors")]
+    written = max((one.stat().st_mtime for one in weights), default=0)
+    delay = file.stat().st_mtime - written
+    if file.name == _GENERATION:
+        return delay <= 0
+    if file.name == "config.json" or file.name.startswith("model"):
+        return delay <= _SECONDS_AFTER_WEIGHTS
+    return abs(delay) <= _SECONDS_AFTER_WEIGHTS and not file.name.startswith("adapter")
 
 
 def _is_export_without_manifest(folder: Path) -> bool:

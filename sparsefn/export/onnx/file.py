@@ -186,10 +186,14 @@ def _is_export(path: Path) -> bool:
     except import_optional("google.protobuf.message", "onnx").DecodeError:
         return False
     own_name = re.compile(r"\w[\w/]*/(weight|bias)|\w[\w/]*:(codes|tiles|step)")
-    return any(own_name.fullmatch(tensor.name) for tensor in model.graph.initializer)
+    if any(own_name.fullmatch(tensor.name) for tensor in model.graph.initializer):
+        return True
+    # A bare layer has no such names. Its weight was traced as a buffer, and its input as `*inputs`.
+    traced = "".join(entry.value for entry in model.graph.metadata_props)
+    return "\nb_weight: BUFFER " in traced and "\ninputs_0: USER_INPUT\n" in traced
 
 
-_EXPORT = outputs.FileKind("an ONNX file that sparsefn wrote", _is_export)
+_EXPORT = outputs.FileKind("an ONNX file that sparsefn wrote", _is_export, (".onnx",))
 
 
 @contextlib.contextmanager
