@@ -14,8 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparsefn.base.trees import State
 from sparsefn.bridges.forward import ViewedForward
 from sparsefn.bridges.writes import WriteDetector
+from sparsefn.core.link import Links
 from sparsefn.models.attached import AFTER_COPY
 from sparsefn.models.state import OwnHook
 
@@ -33,7 +35,9 @@ class ModelCopy:
     """
 
     def __init__(self, forward: ViewedForward, origin: ViewedForward | ModelCopy) -> None:
-        self.forward, self.links, self.state = forward, origin.links, origin.state
+        self.forward = forward
+        self.links: Links = origin.links
+        self.state: State = origin.state
         self.source: weakref.ref[nn.Module] = (
             origin.source if isinstance(origin, ModelCopy) else weakref.ref(origin.model)
         )

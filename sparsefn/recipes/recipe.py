@@ -190,7 +190,9 @@ class Recipe:
         file, text = Path(path, RECIPE) if Path(path).is_dir() else Path(path), self.to_yaml()
         if file.is_file() and head(file, 4 * MAX_BYTES) in (text.encode(), signed(text).encode()):
             return  # it holds this recipe already
-        kind = FileKind("a recipe that sparsefn wrote and nobody edited", is_signed)
+        kind = FileKind(
+            "a recipe that sparsefn wrote and nobody edited", is_signed, (".yaml", ".yml")
+        )
         with replacing_file(file, kind, overwrite=overwrite, inputs=self._sources) as draft:
             draft.write_text(signed(text), "utf-8")
 

@@ -1,6 +1,6 @@
 import dataclasses
+import functools
 import os
-import types
 
 import pytest
 import safetensors.torch
@@ -224,39 +224,21 @@ def test_each_format_is_another_chain(stored, tmp_path):
     assert len(set(found)) == len(formats)
 
 
-FACTOR = 1
+def scaled(weight, statistics, goal, factor):
+    return only_masking(weight * factor, statistics, goal)
 
 
-def by_closure(factor):
-    return lambda weight, statistics, goal: only_masking(weight * factor, statistics, goal)
-
-
-def by_settings(factor):
-    settings = types.SimpleNamespace(factors=[torch.tensor(factor)])
-    return lambda weight, *rest: only_masking(weight * settings.factors[0], *rest)
-
-
-def by_global(factor):
-    globals()["FACTOR"] = factor
-
-    def solve(weight, statistics, goal):
-        return only_masking(weight * FACTOR, statistics, goal)
-
-    return solve
-
-
-class ByAttribute:
-    def __init__(self, factor):
-        self.factor = factor
-
-    def __call__(self, weight, statistics, goal):
-        return only_masking(weight * self.factor, statistics, goal)
-
-
-@pytest.mark.parametrize("make", [by_closure, by_settings, by_global, ByAttribute])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda factor: ("mine", functools.partial(scaled, factor=factor)),
+        lambda factor: (f"mine {factor}", lambda *given: scaled(*given, factor)),
+    ],
+    ids=["by its arguments", "by its name"],
+)
 def test_a_custom_solver_with_another_setting_is_another_solver(make, stored, tmp_path):
     def run(factor):
-        solver = sf.solvers.Solver("mine", make(factor), chooses_masks=True)
+        solver = sf.solvers.Solver(*make(factor), chooses_masks=True)
         options = {"batches": [torch.eye(16)], "solver": solver}
         sf.oneshot_checkpoint(sf.prune("0.weight", 0.5), *stored, tmp_path / "out", **options)
 

@@ -285,5 +285,6 @@ def _require_config_fits(model: nn.Module) -> None:
         raise ValueError(
             f"its config does not describe this model: it {problem}. If sf.shrink made it, prune "
             "every layer alike, and only what the config has a size for, such as "
-            "sf.channels(model, example, include='*mlp*')."
+            "sf.channels(model, example, include='*mlp*'). If you added a parametrization, such as "
+            "weight norm, remove it before you compress."
         )
