@@ -12,13 +12,14 @@ from torch import Tensor
 from sparsefn.base import collectives
 from sparsefn.base.dtypes import upcast
 from sparsefn.base.progress import progress
-from sparsefn.base.trees import Leaves, State, tensors
+from sparsefn.base.trees import Leaves, State, map_tensors, tensors
 from sparsefn.core.link import Links, Probe
 from sparsefn.core.phases import compute_view, probe_hooks, recording_hook
 from sparsefn.models.batches import Call
 from sparsefn.models.outputs import main_output
 from sparsefn.models.runner import Runner
 from sparsefn.oneshot.calibration import Calibration, ordered_by_content
+from sparsefn.quantization.histogram import STRAY_FENCE
 
 _LEAST_SAMPLES = 8  # that candidates are compared on, where there are so many
 _RARE = 0.01  # the share of an output's rows that may be outliers
@@ -54,7 +55,11 @@ class Observer:
         return self._errors(calls, self.runner, candidates, "Comparing scales")
 
     def distance(self, calls: Sequence[Call]) -> float:
-        """How far the model's output is from the dense model's, by `_trimmed_error`."""
+        """How far the model's output is from the dense model's, by `_trimmed_error`.
+
+        Strays are taken out of the inputs, or weights that were fitted to one would look best.
+        """
+        calls = [map_tensors(_without_strays, call) for call in calls]
         return self._errors(calls, self.data.runner(), [self.runner], "Comparing weights")[0]
 
     def _errors(
@@ -89,6 +94,14 @@ def _spread_subset(calls: Sequence[Call], share: float) -> list[Call]:
     return [ranked[(2 * at + 1) * len(calls) // (2 * count)] for at in range(count)]
 
 
+def _without_strays(values: Tensor) -> Tensor:
+    if not values.is_floating_point() or values.numel() == 0:
+        return values
+    (quantile, factor), sizes = STRAY_FENCE, values.abs()
+    fence = factor * sizes.flatten().kthvalue(math.ceil(quantile * sizes.numel())).values
+    return values.masked_fill(sizes > fence, 0) if fence > 0 else values
+
+
 def _row_errors(out: Tensor | None, wanted: Tensor) -> Tensor:
     """The squared error along the last axis: of each sample's or each token's logits."""
     assert out is not None
@@ -99,7 +112,7 @@ def _row_errors(out: Tensor | None, wanted: Tensor) -> Tensor:
 
 def _trimmed_error(errors: Tensor) -> float:
     """The sum without the worst few rows, so that the rows which hold outliers decide nothing."""
-    worst = max(int(_RARE * len(errors)), min(4, (len(errors) + 4) // 8))
+    worst = max(int(_RARE * len(errors)), min(4, len(errors) // 2))
     return float(errors.sort().values[: len(errors) - worst].sum())
 
 

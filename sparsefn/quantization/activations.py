@@ -88,8 +88,8 @@ class ActivationQuantizer:
     def update(self, updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
         learning = self.timing.started(state) & self.timing.learns
         static = {site: tracked for site, tracked in state["sites"].items() if tracked}
-        sites = {**state["sites"], **ranges.update(static, self.scales, state["fixed"], learning)}
-        after = {**self.timing.advanced(state), "sites": sites}
+        moved = ranges.update(static, self.scales, state["step"], state["fixed"], learning)
+        after = {**self.timing.advanced(state), "sites": {**state["sites"], **moved}}
         if "outputs" in state:
             after["outputs"] = {n: torch.zeros_like(span) for n, span in state["outputs"].items()}
         return updates, after
@@ -106,14 +106,20 @@ class ActivationQuantizer:
         if not static:
             return state
         formats = self.selection.settings(params, state["sites"])
-        seen = observe(self._calibration_probes(params, state, static), _merged)
+        probes = self._calibration_probes(params, state, static)
+        seen = observe(probes, _merged)
         unseen = [site for site in static if site not in seen or _is_empty(seen[site])]
         require_seen(unseen, params, "Calibrate on batches that reach them")
 
-        spans = observed = {site: seen[site] for site in static}
+        spans = {site: seen[site] for site in static}
         limits: dict[str, float] = {}
         if self.scales is None:
-            limits = range_search.outlier_limits(observed, formats, compare)
+            limits = {s: limit for s in static if (limit := histogram.stray_limit(seen[s]))}
+            if limits:  # they will be clipped, so later layers must not make room for their effects
+                probes |= {s: _zeroing_above(probes[s], limit) for s, limit in limits.items()}
+                seen |= observe(probes, _merged)
+            observed = {site: seen[site] for site in static}
+            limits |= range_search.outlier_limits(observed, formats, compare)
             spans = range_search.best_ranges(observed, limits, formats, compare)
         elif self.scales.span is not None:
             spans = {s: ranges.of_histogram(seen[s], self.scales, formats[s]) for s in static}
@@ -210,8 +216,11 @@ class ActivationQuantizer:
 
 
 def _histogram(token_axes: tuple[int, ...], values: Tensor) -> tuple[Tensor, Tensor]:
-    axes = within_sample(token_axes, values.ndim)
-    return values, histogram.of(values, axes[0] if axes else -1)
+    return values, histogram.of(values, within_sample(token_axes, values.ndim) or (-1,))
+
+
+def _zeroing_above(probe: Probe, limit: float) -> Probe:
+    return lambda values: probe(values.masked_fill(values.abs() > limit, 0))
 
 
 def _by_channel(spatial: int, values: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -1,8 +1,8 @@
 """A histogram that needs no range beforehand, so that one pass fills it and two simply add.
 
 It is one tensor: the lowest and the highest finite value, zero included, then the counts of values,
-and optionally the counts of peaks. A value's bin is the upper 16 bits of its float32, which is under
-1% wide. A peak is the largest magnitude of one token or pixel, and has four bins to an octave.
+and optionally the counts of the peaks of tokens (or pixels) and of images. A value's bin is the upper
+16 bits of its float32, which is under 1% wide. A peak is a largest magnitude, with four bins to an octave.
 """
 
 from __future__ import annotations
@@ -18,12 +18,13 @@ _PEAK_BINS, _PEAK_SHIFT = 2**10, 21
 # (q, k): a token may be an outlier if its peak is over k times the quantile q of all peaks. The
 # second is for an outlier that has spread over a whole sample, as it does in a convolutional network.
 _FENCES = (0.99, 4), (0.75, 16)
+STRAY_FENCE = 0.999, 8  # beyond it, a value is a stray unless most images hold one
 
 
-def of(values: Tensor, feature_axis: int | None = None) -> Tensor:
-    """The histogram of `values`. With a `feature_axis`, it also counts the peaks along that."""
+def of(values: Tensor, axes: tuple[int, ...] = ()) -> Tensor:
+    """The histogram of `values`. Given the `axes` of the features and any pixels, it counts peaks."""
     values = values.detach()
-    size = 2 + _BINS + (0 if feature_axis is None else _PEAK_BINS)
+    size = 2 + _BINS + (2 * _PEAK_BINS if axes else 0)
     found = torch.zeros(size, dtype=torch.float64, device=values.device)
     if values.numel() == 0:
         return found
@@ -35,10 +36,13 @@ def of(values: Tensor, feature_axis: int | None = None) -> Tensor:
     for piece in flat.split(CHUNK if flat.is_cpu else len(flat)):
         counts = upper_bits(piece).bincount()
         found[2 : 2 + len(counts)] += counts
-    if feature_axis is not None:
-        peaks = values.amax(feature_axis).maximum(-values.amin(feature_axis)).abs().float()
-        index = peaks.flatten().view(torch.int32) >> _PEAK_SHIFT
-        found[2 + _BINS :] = index.bincount(minlength=_PEAK_BINS)
+    if axes:
+        tokens, images = _peak_counts(found)
+        peaks = values.amax(axes[0]).maximum(-values.amin(axes[0])).abs().float()
+        index = peaks.view(torch.int32) >> _PEAK_SHIFT
+        tokens += index.flatten().bincount(minlength=_PEAK_BINS)
+        if len(axes) > 1:  # only in a convolution is the first axis sure to be the batch
+            images += index.flatten(1).amax(1).bincount(minlength=_PEAK_BINS)
     return found
 
 
@@ -65,18 +69,39 @@ def is_empty(histogram: Tensor) -> bool:
 
 def outlier_limits(histogram: Tensor) -> list[float]:
     """Magnitudes that part ordinary tokens from far larger ones, widest first. Often there is none."""
-    counts = histogram[2 + _BINS :].cpu()
-    index = torch.arange(_PEAK_BINS, dtype=torch.int32, device="cpu")
-    starts = (index << _PEAK_SHIFT).view(torch.float32)
-    kept = (counts > 0) & (starts > 0) & starts.isfinite()
-    if not kept.any():
-        return []
-    peaks = ((index[kept] + 1) << _PEAK_SHIFT).view(torch.float32)  # each bin's upper edge
-    below = counts[kept].cumsum(0)
-    limits = [float(peaks[-1])]
-    for quantile, factor in _FENCES:
+    return _limits(_peak_counts(histogram)[0], *_FENCES)
+
+
+def stray_limit(histogram: Tensor) -> float | None:
+    """The magnitude above which lie a few far pixels of one image, or of at most half the images."""
+    pixels, images = _peak_counts(histogram)
+    for limit in _limits(pixels, STRAY_FENCE) if images.any() else ():
+        peaks, counts = _peak_bins(images)
+        if counts[peaks > limit].sum() <= max(1, float(images.sum()) / 2):
+            return limit
+    return None
+
+
+def _limits(peak_counts: Tensor, *fences: tuple[float, int]) -> list[float]:
+    peaks, counts = _peak_bins(peak_counts)
+    limits, below = peaks[-1:].tolist(), counts.cumsum(0)
+    for quantile, factor in fences if limits else ():
         fence = factor * peaks[(below < quantile * below[-1]).sum()]
         limit = float(peaks[peaks <= fence][-1])
         if 2 * limit <= limits[-1]:  # anything closer would win less than one bit
             limits.append(limit)
     return limits[1:]
+
+
+def _peak_counts(histogram: Tensor) -> tuple[Tensor, ...]:
+    """Views of the counts for tokens and for images."""
+    return histogram[2 + _BINS :].chunk(2)
+
+
+def _peak_bins(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """The upper edge and the count of each bin that holds a finite peak above zero."""
+    counts = counts.cpu()
+    index = torch.arange(_PEAK_BINS, dtype=torch.int32, device="cpu")
+    starts = (index << _PEAK_SHIFT).view(torch.float32)
+    kept = (counts > 0) & (starts > 0) & starts.isfinite()
+    return ((index[kept] + 1) << _PEAK_SHIFT).view(torch.float32), counts[kept]

@@ -4,7 +4,7 @@ An observation with no finite value is the empty range `[1, -1]`, which `union` 
 one site has:
 
 range      what the scale covers. While it is `[0, 0]` there is no scale, and nothing is rounded.
-pending    the union of what was observed since the last update
+pending    the union of what was observed since the last update. After a spike, the old range too.
 seen       with no range, whether zeros have come; with one, whether the last step bore it out
 """
 
@@ -27,6 +27,7 @@ _FORGETTING = 0.01
 _SPIKE = 2.0  # two ranges disagree if one is this many times the other
 # A lone spike widens a range this much, so those that come in a tenth of the steps get covered.
 _NUDGE = 1.1
+_EARLY_STEPS, _EARLY_SPIKE = 4, 4.0  # so early, even steps that agree may all have held outliers
 _SAMPLE, _STRIDE = 2**14, 2_654_435_761  # a prime stride lines up with no axis
 
 
@@ -114,7 +115,11 @@ def observe(site: Leaves, span: Tensor) -> Leaves:
 
 
 def update(
-    sites: Mapping[str, Leaves], scales: Scales | None, fixed: Tensor, learning: Tensor
+    sites: Mapping[str, Leaves],
+    scales: Scales | None,
+    step: Tensor,
+    fixed: Tensor,
+    learning: Tensor,
 ) -> dict[str, Leaves]:
     """The sites' states after an update. Those of one device are stacked, as each is tiny."""
     by_device: dict[torch.device, list[str]] = {}
@@ -123,24 +128,20 @@ def update(
     after = {}
     for names in by_device.values():
         stacked = {key: torch.stack([sites[n][key] for n in names], -1) for key in sites[names[0]]}
-        span, seen = _next_range(stacked, scales, fixed, learning)
-        for name, own, flag in zip(names, span.unbind(-1), seen.unbind(), strict=True):
-            after[name] = {
-                "range": own.clone(),
-                "pending": torch.zeros_like(sites[name]["pending"]),
-                "seen": flag.clone(),
-            }
+        moved = _next_state(stacked, scales, step, fixed, learning)
+        for name, *own in zip(names, *(part.unbind(-1) for part in moved.values()), strict=True):
+            after[name] = {key: part.clone() for key, part in zip(moved, own, strict=True)}
     return after
 
 
-def _next_range(
-    site: Leaves, scales: Scales | None, fixed: Tensor, learning: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The next `range` and `seen`. Nothing moves once it is `fixed`.
+def _next_state(
+    site: Leaves, scales: Scales | None, step: Tensor, fixed: Tensor, learning: Tensor
+) -> Leaves:
+    """The state after an update. Nothing moves once it is `fixed`.
 
     A range widens at once and narrows slowly, or moves at the `rate` of a moving average. While its
-    scale is `learning`, it stands still. Unless `scales` asks for the extremes, one step cannot ruin
-    it: a spike widens it only a little, and a first range gives way until two steps agree.
+    scale is `learning`, it stands still. Unless `scales` asks for the extremes, outliers cannot ruin
+    it: a spike widens it only a little, and a new range gives way to a much narrower step.
     """
     span, pending, seen = site["range"], site["pending"], site["seen"]
     ratio = pending.abs().amax(0) / span.abs().amax(0)
@@ -148,7 +149,9 @@ def _next_range(
     target = pending
     if scales is None or scales.span is not None:
         wider, narrower = ratio > _SPIKE, ratio < 1 / _SPIKE
-        restarts, spike = restarts | (~seen & (narrower | (learning & wider))), wider & ~learning
+        restarts = restarts | (~seen & (narrower | (learning & wider)))
+        restarts = restarts | ((step < _EARLY_STEPS) & (ratio < 1 / _EARLY_SPIKE))
+        spike = wider & ~(learning | restarts)
         target = torch.where(spike, span * torch.where(seen, _NUDGE, _SPIKE), pending)
     if scales is not None and scales.rate is not None:
         moved = span.lerp(target, scales.rate)
@@ -156,4 +159,9 @@ def _next_range(
         moved = union(span.lerp(target, _FORGETTING), target)
     moved = torch.where(restarts, pending, torch.where(learning, span, moved))
     moves = (pending[0] < pending[1]) & ~fixed
-    return torch.where(moves, moved, span), torch.where(moves, ~(restarts | spike), seen)
+    return {
+        "range": torch.where(moves, moved, span),
+        # A spike clears `seen`, but the range is not new: no small step may now replace it.
+        "pending": torch.where(moves & spike, span, 0.0),
+        "seen": torch.where(moves, ~(restarts | spike), seen),
+    }

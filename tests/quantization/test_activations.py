@@ -256,14 +256,50 @@ def test_rare_outliers_do_not_set_a_calibrated_range(format, shape, holders, siz
 
 
 def test_an_outlier_that_spreads_over_its_image_sets_no_range():
-    model = nn.Sequential(
-        nn.Conv2d(2, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 4, 1)
-    )
+    model = pooling()
     tx, batches = sf.quantize_activations(sf.weights(model), UINT8), torch.randn(3, 8, 2, 8, 8)
     batches[1, 2, 0, 4, 4] = 1e5
     result = calibrated(tx, model, list(batches))
     assert shipped_error(tx, model, result, batches[0]) < 0.02
     assert sf.finalize(tx, *result)["0.weight"].output_range is None
+
+
+def pooling():
+    return nn.Sequential(nn.Conv2d(2, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 4, 1))
+
+
+@pytest.mark.parametrize(("images", "holders"), [(1, 1), (2, 1), (3, 1), (8, 2), (12, 6)])
+def test_stray_pixels_in_a_few_images_widen_no_layers_range(images, holders):
+    model, batches = pooling(), torch.randn(images, 1, 2, 40, 40)
+    tx = sf.quantize_activations(sf.weights(model), UINT8)
+    clean = calibrated(tx, model, list(batches))
+    batches[:holders, 0, 1, 20, 20] = -1e5
+    result = calibrated(tx, model, list(batches))
+    for site in ("0.weight", "3.weight"):
+        assert torch.allclose(range_of(result, site), range_of(clean, site), rtol=0.2)
+
+
+def test_weights_fitted_to_the_stray_pixel_of_a_single_image_do_not_ship():
+    model, (image, x) = pooling(), torch.randn(2, 1, 2, 40, 40)
+    tx = sf.quantize(sf.weights(model), INT8, activations=UINT8)
+    image[0, 1, 20, 20] = -1e5
+    result = sf.oneshot(tx, sf.params(model), model=model, batches=[image])
+    assert shipped_error(tx, model, result, x) < 0.05
+
+
+def test_a_large_pixel_that_every_image_holds_and_needs_is_kept():
+    model, batches = pooling(), torch.randn(3, 1, 2, 40, 40)
+    tx = sf.quantize_activations(sf.weights(model), UINT8)
+    batches[:, 0, 1, 20, 20] = 1e5
+    assert range_of(calibrated(tx, model, list(batches)), "0.weight")[1] > 9e4
+
+
+@pytest.mark.parametrize(("samples", "holders"), [(2, 1), (3, 1), (8, 3)])
+def test_the_outliers_own_samples_do_not_decide_a_small_calibration(samples, holders):
+    model = nn.Sequential(nn.Linear(8, 4), nn.Flatten(), nn.Linear(4 * 256, 4))
+    tx, batches = sf.quantize_activations("0.weight", UINT8), torch.randn(samples, 1, 256, 8)
+    batches[:holders, 0, 9, 1] = 999
+    assert range_of(calibrated(tx, model, list(batches)), "0.weight")[1] < 6
 
 
 def test_the_order_of_batches_does_not_matter():
@@ -306,6 +342,25 @@ def test_one_spike_in_training_does_not_ruin_a_range(format, scales, step, size)
     clean = shipped_error(tx, model, trained(tx, model, batches), x)
     batches[step, 0, 7, 1] = size
     assert shipped_error(tx, model, trained(tx, model, batches), x) < 1.3 * clean
+
+
+@pytest.mark.parametrize("steps", [[0, 1], [0, 1, 2]], ids=str)
+@pytest.mark.parametrize("format", [UINT8, INT4], ids=str)
+def test_outliers_in_each_of_the_first_steps_do_not_last(format, steps):
+    model, tx, batches = two_layers(), chain(format), torch.randn(6, 1, 256, 8)
+    x = torch.randn(512, 8)
+    clean = shipped_error(tx, model, trained(tx, model, batches), x)
+    batches[steps, 0, 7, 1] = 700
+    assert shipped_error(tx, model, trained(tx, model, batches), x) < 1.3 * clean
+
+
+@pytest.mark.parametrize("spike", [False, True])
+def test_a_tiny_batch_does_not_replace_an_established_range(spike):
+    model, tx, batches = two_layers(), chain(), torch.randn(7, 1, 256, 8)
+    before = range_of(trained(tx, model, batches[:5]), "0.weight")
+    batches[5, 0, 7, 1] = 700 if spike else 0
+    batches[6] /= 100
+    assert (range_of(trained(tx, model, batches), "0.weight") / before > 0.97).all()
 
 
 def test_a_range_follows_a_lasting_change_within_a_few_steps():
