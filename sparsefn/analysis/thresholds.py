@@ -18,7 +18,7 @@ from sparsefn.base.trees import Leaves, Tree
 from sparsefn.base.validation import require_within
 from sparsefn.core.phases import recording_hook, scalar_loss
 from sparsefn.formats.activation import Activation
-from sparsefn.models.runner import copy_call
+from sparsefn.models.runner import StatisticsCheck, copy_call
 from sparsefn.models.site_selection import At, require_seen
 from sparsefn.models.sites import split_site
 from sparsefn.models.tap import Hook, Tap
@@ -79,7 +79,7 @@ def find_thresholds(
     calls = list(loss_calls(loss_fn, params, batches, "Reading batches"))
     with torch.no_grad(), torch.random.fork_rng([]), _RefuseTrainingMode():
         args, kwargs = copy_call(calls[0])
-        loss_fn(params, *args, **kwargs)
+        StatisticsCheck({}).run(lambda: loss_fn(params, *args, **kwargs))
     leaves = trees.tensors(params)
     state = threshold_activations(where, 0.0, at=at).init(params, model=model, example=example)
     owners = {site: split_site(site, leaves)[0] for site in state["threshold_activations"]["sites"]}

@@ -11,14 +11,13 @@ import torch
 from sparsefn.base import trees
 from sparsefn.base.donated import require_not_donated
 from sparsefn.base.masks import apply_mask
-from sparsefn.base.norms import all_finite
 from sparsefn.base.selectors import Selector, select
 from sparsefn.base.sharding import gather_full
 from sparsefn.base.trees import Leaves, State, Tree
 from sparsefn.base.validation import format_names
 from sparsefn.core.phases import chain_masks, check_state
 from sparsefn.core.transform import Transform
-from sparsefn.formats.compressed import Compressed
+from sparsefn.formats.compressed import Compressed, require_finite_leaves
 from sparsefn.models.weight_norm import fold_norms, match_norms, norm_names
 
 
@@ -53,11 +52,9 @@ def finalize(
     leaves = {name: gather_full(leaf.detach()) for name, leaf in trees.tensors(params).items()}
     check_state(tx.links, leaves, state)
     may_be_infinite = set() if infinite is None else set(select(infinite, leaves))
-    # A buffer may well hold infinities, as a causal mask does, unless it is a statistic.
-    stored = trees.tensors(buffers)
-    _require_finite(
-        {**leaves, **stored}, may_be_infinite | {n for n in stored if "running_" not in n}
-    )
+    stored = trees.tensors(buffers)  # they may well hold infinities, as a causal mask does
+    require_finite_leaves({**leaves, **stored}, {*may_be_infinite, *stored})
+    trained = _has_stepped(state)
     # What ships is whole on every rank. An optimizer's moments have no part in it.
     state = {
         key: trees.map_tensors(gather_full, state[key])
@@ -92,8 +89,8 @@ def finalize(
             pair = {g: match_norms({v: shipped[v].dense(), g: folded[g]}, {})[g]}
         shipped |= {n: dataclasses.replace(shipped[n], values=x) for n, x in pair.items()}
     changed = {n: x.values for n, x in shipped.items() if x.values is not leaves.get(n)}
-    _require_finite(changed, may_be_infinite)  # such as by adapters that have diverged
-    small = trees.replace(params, {name: _simplest(leaf) for name, leaf in shipped.items()})
+    require_finite_leaves(changed, may_be_infinite)  # such as by adapters that have diverged
+    small = trees.replace(params, {n: _simplest(leaf, trained) for n, leaf in shipped.items()})
     # A link may ship buffers of its own, as folding does for a BatchNorm's statistics.
     buffers = {
         **(buffers or {}),
@@ -110,20 +107,12 @@ def finalize(
     return {**small, **trees.map_tensors(lambda leaf: leaf.detach().clone(), buffers)}
 
 
-def _require_finite(leaves: Leaves, may_be_infinite: set[str]) -> None:
-    broken = [
-        name
-        for name, leaf in leaves.items()
-        if trees.is_trainable(leaf)
-        and leaf.itemsize > 1  # 8-bit floats have no arithmetic
-        and (leaf.isnan().any() if name in may_be_infinite else not all_finite(leaf))
-    ]
-    if broken:
-        raise ValueError(
-            f"{format_names(broken)} {'hold' if broken[1:] else 'holds'} NaN or infinity. Training has "
-            "diverged: go back to a checkpoint. If infinities are meant, name those leaves in "
-            "infinite=."
-        )
+def _has_stepped(state: State) -> bool:
+    """Whether an optimizer has counted an update, or every link has. One shot may advance some links."""
+    counters = {n: x for n, x in trees.tensors(state).items() if not trees.is_trainable(x)}
+    counts = [bool(x.any()) for name, x in counters.items() if name.endswith(".count")]
+    steps = [bool(counters[f"{key}.step"].any()) for key in state if f"{key}.step" in counters]
+    return any(counts) or min(steps, default=False)
 
 
 def viewed_leaves(
@@ -141,8 +130,8 @@ def viewed_leaves(
     return changed
 
 
-def _simplest(leaf: Compressed) -> Compressed | torch.Tensor:
+def _simplest(leaf: Compressed, trained: bool) -> Compressed | torch.Tensor:
     if leaf.mask is not None or leaf.format is not None:
-        return leaf
+        return dataclasses.replace(leaf, trained=trained)
     values = leaf.values.clone()  # it may still be the parameter itself
-    return dataclasses.replace(leaf, values=values) if leaf.activations else values
+    return dataclasses.replace(leaf, values=values, trained=trained) if leaf.activations else values

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +13,10 @@ from sparsefn.base.chunking import map_chunks
 from sparsefn.base.donated import require_not_donated
 from sparsefn.base.layout import Layout
 from sparsefn.base.masks import apply_mask
-from sparsefn.base.trees import Leaves, Opaque, Tree, map_named, named
+from sparsefn.base.norms import all_finite
+from sparsefn.base.sharding import gather_full
+from sparsefn.base.trees import Leaves, Opaque, Tree, is_trainable, map_named, named
+from sparsefn.base.validation import format_names
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.format import Format, Grid
 
@@ -33,6 +36,8 @@ class Compressed(Opaque):
         output_range: the least and the greatest value of each output of a convolution during
             calibration, as two rows. Nothing is rounded to it, except in an exported int8 kernel.
         recipe: the text of the recipe that made it, if one did. A file stores it once.
+        trained: whether its chain had applied updates. It then needs the BatchNorm statistics of
+            that run, unless the module holds the very weight that it was made from.
 
     >>> tx, w = sf.quantize("*", sf.formats.integer(3)), torch.tensor([[6.0, 2.2, -1.8]])
     >>> leaf = sf.finalize(tx, *sf.oneshot(tx, w))
@@ -49,6 +54,7 @@ class Compressed(Opaque):
     activations: dict[str, Activation] = field(default_factory=dict)
     output_range: Tensor | None = None
     recipe: str | None = None
+    trained: bool = False
 
     @property
     def shape(self) -> torch.Size:
@@ -121,6 +127,34 @@ class Compressed(Opaque):
 def meta_leaves(leaves: Mapping[str, Compressed | Tensor]) -> Leaves:
     """Tensors with the shapes and dtypes of the dense leaves, for selectors to choose among."""
     return {n: torch.empty(x.shape, dtype=x.dtype, device="meta") for n, x in leaves.items()}
+
+
+def require_finite_leaves(
+    leaves: Mapping[str, Compressed | Tensor], may_be_infinite: Container[str] = ()
+) -> None:
+    """Raises if a leaf that is to be shipped holds NaN, or an infinity that it may not hold.
+
+    Running statistics may hold none, even if they are among `may_be_infinite`.
+    """
+
+    def is_broken(name: str, part: Tensor) -> bool:
+        # 8-bit floats have no arithmetic.
+        if not is_trainable(part) or part.itemsize == 1 or part.is_meta or all_finite(part):
+            return False
+        is_allowed = name in may_be_infinite and not name.endswith(("running_mean", "running_var"))
+        return not is_allowed or bool(gather_full(part).isnan().any())
+
+    broken = []
+    for name, leaf in leaves.items():
+        parts = [leaf.values, *leaf.grid.values()] if isinstance(leaf, Compressed) else [leaf]
+        if any(is_broken(name, part) for part in parts):
+            broken.append(name)
+    if broken:
+        raise ValueError(
+            f"{format_names(broken)} {'hold' if broken[1:] else 'holds'} NaN or infinity. Training has "
+            "diverged: go back to a checkpoint. If infinities are meant, name those leaves in "
+            "infinite= of sf.finalize."
+        )
 
 
 def dense(tree: Tree) -> Tree:

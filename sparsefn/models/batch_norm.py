@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -12,16 +13,17 @@ from sparsefn.base.dtypes import upcast
 from sparsefn.base.sharding import gather_full
 from sparsefn.base.trees import child_name
 from sparsefn.base.validation import format_names
-from sparsefn.formats.compressed import Compressed
+from sparsefn.formats.compressed import Compressed, dense
 from sparsefn.models.isolation import own_tensors
-from sparsefn.torch_compat.parametrizations import parametrizations_of
+from sparsefn.models.parametrized import parametrized_weights, real_weight
+from sparsefn.torch_compat.parametrizations import Parametrization
 
 if TYPE_CHECKING:
     from sparsefn.models.graph import Operation
 
 _PASS_BUFFERS = "Pass the trained ones as buffers=, to sf.oneshot and to sf.finalize"
-# How far, relative to its size, a matrix must have moved to count as trained.
-_MOVED_IF_DENSE, _MOVED_IF_COMPRESSED = 0.1, 0.35
+_NOISE = 0.03  # a drift that rounding explains, even if no two weights have come out equal
+_ROWS = 64  # of each matrix, to judge its values by
 
 
 class FoldedNorm(NamedTuple):
@@ -102,75 +104,107 @@ def _tracking_norms(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 def _trained_leaf(
     model: nn.Module, given: Mapping[Tensor, Any], norms: set[nn.Module]
 ) -> Tensor | None:
-    """A parameter whose given value shows that it was trained, if there is one.
-
-    One shot changes matrices and sets other entries to zero. Rescaling, as by SmoothQuant, also
-    changes the gains of LayerNorms and a few biases. Nothing but training changes the rest.
-    """
+    """A parameter whose given value was trained apart from the module, if there is one."""
+    parametrized: dict[Tensor, Parametrization] = {
+        model.get_parameter(name): found for name, found in parametrized_weights(model).items()
+    }
+    # `sf.params` and one shot rewrite the `g` of a weight norm.
+    rewritten = {x.layer.get_parameter(n) for x in parametrized.values() for n in x.sources[:-1]}
     affine: list[Tensor] = []  # of the norms that lack statistics
     biases: list[Tensor] = []
     gains: list[Tensor] = []  # other vectors, such as a LayerNorm's
     matrices: list[Tensor] = []
-    # `sf.params` and one shot rewrite the tensors of a parametrization.
-    computed = {
-        module.get_parameter(name)
-        for module in model.modules()
-        for found in parametrizations_of(module)
-        for name in found.sources
-    }
     for module in model.modules():
         params = list(module.parameters(recurse=False))
         is_layer = any(leaf.ndim > 1 for leaf in params)
         for leaf in params:
-            if (
-                leaf in computed
-                or leaf not in given
-                or given[leaf].shape != leaf.shape
-                or not leaf.numel()
-            ):
+            if leaf in rewritten or leaf not in given or given[leaf].shape != leaf.shape:
                 continue
             if leaf.is_meta:  # the module was built for its code, and its statistics are blank
                 return leaf
             kind = matrices if leaf.ndim > 1 else biases if is_layer else gains
             (affine if module in norms else kind).append(leaf)
 
-    def moved(group: list[Tensor], least: float = 0.0) -> list[Tensor]:
-        return [leaf for leaf in group if _distance(given[leaf], leaf) > least]
+    def moved(group: list[Tensor]) -> list[Tensor]:
+        return [x for x in group if not _is_made_from(given[x], x, parametrized.get(x))]
 
+    if any(getattr(leaf, "trained", False) for leaf in given.values()):
+        return next(iter(moved(affine) or moved(matrices) or moved(biases + gains)), None)
+
+    # Nothing says how these leaves were made. A solver changes matrices. Rescaling, as by
+    # SmoothQuant, also changes gains and a few biases. Nothing but training changes the rest.
     if found := moved(affine):
         return found[0]
-    if any(norm not in norms for _, norm in _tracking_norms(model)):
-        return None  # the other norms were folded, which changes weights and biases
-    rescaled = bool(moved(gains))
-    if len(found := moved(biases)) > (len(biases) / 2 if rescaled else 0):
+    is_folded = any(norm not in norms for _, norm in _tracking_norms(model))  # which moves biases
+    allowed = len(biases) if is_folded else len(biases) / 2 if moved(gains) else 0
+    if len(found := moved(biases)) > allowed:
         return found[0]
-    if not affine and not biases:
-        found = moved(matrices, _MOVED_IF_COMPRESSED)
-    else:
-        untouched = [leaf for leaf in matrices if not rescaled and _is_dense_float(given[leaf])]
-        found = moved(untouched, _MOVED_IF_DENSE)
-    return found[0] if found else None
+    rescales = bool(affine or biases or gains or parametrized)  # else matrices are the only witness
+    if not (drifts := {leaf: _drift(given[leaf], leaf, rescales) for leaf in moved(matrices)}):
+        return None
+    coarseness = {leaf: _coarseness(given[leaf]) for leaf in matrices}
+    for matrix, drift in drifts.items():
+        if isinstance(given[matrix], Tensor) and not coarseness[matrix] and drift > _NOISE:
+            return matrix  # it is not compressed, so no solver has touched it
+    # A solver makes up for the coarsest layer in all the later ones. The bound is empirical, and
+    # errs on the side of accepting.
+    worst = max(coarseness.values())
+    is_trained = sum(drifts.values()) / len(drifts) > _NOISE + (worst + worst**2) / 2
+    return max(drifts, key=drifts.__getitem__) if is_trained else None
 
 
 @torch.no_grad()
-def _distance(leaf: Tensor | Compressed, own: Tensor) -> float:
-    """The relative difference where `leaf` is not zero. It is 0 if only a cast lies between them."""
-    if leaf is own:
-        return 0.0
-    values = gather_full(leaf.dense() if isinstance(leaf, Compressed) else leaf)
-    wanted = gather_full(own).to(values.device)
-    wanted = wanted.where(values != 0, 0)
-    for dtype in (values.dtype, torch.float16, torch.bfloat16):
-        if torch.equal(wanted.to(dtype).to(values.dtype), values):
-            return 0.0
-    if torch.equal(values.to(wanted.dtype), wanted):  # the module was cast after they were taken
-        return 0.0
-    return float((upcast(values) - wanted).norm() / upcast(wanted).norm())
+def _is_made_from(leaf: Tensor | Compressed, own: Tensor, found: Parametrization | None) -> bool:
+    """Whether `own`, cast and put under the zeros and the grid of `leaf`, gives that leaf."""
+    if leaf is own or not own.numel():
+        return True
+    values = gather_full(dense(leaf))
+    is_quantized = isinstance(leaf, Compressed) and leaf.format is not None
+    kept = getattr(leaf, "mask", None) if is_quantized else values != 0
+
+    def masked(weight: Tensor) -> Tensor:
+        weight = gather_full(weight).to(values.device)
+        return weight if kept is None else weight.where(kept, 0)
+
+    def gives(weight: Tensor) -> bool:
+        if isinstance(leaf, Compressed) and leaf.format is not None:
+            floats = replace(leaf, values=weight.to(leaf.dtype))
+            weight = floats.encoded(leaf.format, leaf.layout, leaf.grid).dense()
+        if found is not None:  # computing the weight rounds it
+            return values.allclose(weight.to(values), 8 * torch.finfo(values.dtype).eps, 0)
+        return values.to(weight.dtype).equal(weight) or any(
+            weight.to(dtype).to(values.dtype).equal(values)
+            for dtype in (values.dtype, torch.float16, torch.bfloat16)
+        )
+
+    weights = [own]
+    if found is not None:
+        pruned = {found.sources[-1]: masked(own).to(own.device)}
+        weights += [real_weight(found, {}), real_weight(found, pruned).nan_to_num()]
+    return any(gives(masked(weight)) for weight in weights if weight.shape == own.shape)
 
 
-def _is_dense_float(leaf: Tensor | Compressed) -> bool:
-    """Whether a matrix shows no sign of pruning or of rounding to a few levels."""
-    if isinstance(leaf, Compressed):
-        return False
-    values = gather_full(leaf.detach())
-    return bool(values.all()) and len(values.flatten()[:64].unique()) > 16
+def _first_rows(leaf: Tensor | Compressed) -> Tensor:
+    values = leaf.dense() if isinstance(leaf, Compressed) else gather_full(leaf.detach())
+    return values[:_ROWS].flatten(1).cpu().double()
+
+
+def _coarseness(leaf: Tensor | Compressed) -> float:
+    """The share of weights that repeat one of their 32 neighbours.
+
+    That is about 0.1 at 8 bits, 0.6 at 4 bits, and the sparsity if it is pruned. A layer whose
+    activations are compressed counts as coarse.
+    """
+    least = 0.6 if getattr(leaf, "activations", None) else 0.0
+    rows = _first_rows(leaf)[:, :32].sort().values
+    return max(least, float((rows.diff() == 0).double().mean().nan_to_num()))
+
+
+def _drift(leaf: Tensor | Compressed, own: Tensor, rescales: bool) -> float:
+    """The share of `leaf`, by norm, that is not `own` masked. Rows and columns may be rescaled."""
+    values = _first_rows(leaf)
+    fitted = _first_rows(own) * (values != 0)
+    for axis in (1, 0) * 3 if rescales else ():
+        scales = (values * fitted).sum(axis, True) / fitted.square().sum(axis, True)
+        fitted = fitted * scales.nan_to_num()
+    return float(((values - fitted).norm() / values.norm()).nan_to_num())

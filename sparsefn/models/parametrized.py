@@ -55,9 +55,16 @@ def only_rescales(found: Parametrization) -> bool:
     source = found.layer.get_parameter(found.sources[-1])
     if source.is_meta or source.ndim < 2:
         return False
-    draws = torch.rand(source.shape, generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
+    draws = torch.rand(source.shape, generator=generator)
     probe = ((draws - 0.5) * ((draws - 0.5).abs() > 0.2)).to(source)
-    weight = real_weight(found, {found.sources[-1]: probe})
+    # Its own parameters move too: an adapter starts as the identity, and mixes once it is trained.
+    trained = {
+        name: leaf.detach() + torch.rand(leaf.shape, generator=generator).to(leaf) / 2
+        for name, leaf in found.layer.named_parameters()
+        if name.startswith(f"parametrizations.{found.key}.") and not leaf.is_meta
+    }
+    weight = real_weight(found, {**trained, found.sources[-1]: probe})
     if weight.shape != probe.shape or weight[probe == 0].any():
         return False
     ratios = (weight / probe).where(weight != 0, torch.nan).flatten(1).float()

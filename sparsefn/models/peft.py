@@ -14,6 +14,14 @@ def unwrapped_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
+def dora_layers(model: nn.Module) -> set[nn.Module]:
+    """The layers inside DoRA wrappers, which read their weights at every call to take a norm."""
+    wrappers = [
+        module for module in model.modules() if getattr(module, "lora_magnitude_vector", ())
+    ]
+    return {layer for wrapper in wrappers for layer in wrapper.modules()}
+
+
 def adapter_parameters(model: nn.Module) -> set[Tensor]:
     """The parameters of adapters, and of those copies of a `modules_to_save` layer that do not run."""
     found: set[Tensor] = set()

@@ -6,7 +6,9 @@ mode, loads each leaf only as it is used, and passes activations through hooks.
 
 from __future__ import annotations
 
+import contextvars
 import functools
+import weakref
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -17,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsefn.base.donated import require_not_donated
-from sparsefn.base.trees import Leaves, Tree, child_name, map_tensors, tensors
+from sparsefn.base.trees import Leaves, Tree, child_name, map_tensors, named, tensors
 from sparsefn.base.trees import replace as replace_leaves
 from sparsefn.formats.compressed import dense
 from sparsefn.models import huggingface
@@ -30,10 +32,44 @@ from sparsefn.models.sites import activation_hooks
 from sparsefn.models.tap import Hook, Tap, Trace, tensors_in
 from sparsefn.models.weight_norm import fill_empty_slices
 from sparsefn.torch_compat.modules import TENSOR_TABLES, uncompiled
+from sparsefn.torch_compat.tracing import is_traced
 
 T = TypeVar("T")
 Load = Callable[[str], Tensor]
 """Gives a parameter or a buffer by its name."""
+
+
+class StatisticsCheck:
+    """Makes `call` refuse to evaluate trained weights on a module's own running statistics.
+
+    Each model is checked once. `origins` has the compressed leaf behind each decoded tensor.
+    """
+
+    def __init__(self, origins: Mapping[Tensor, Any]) -> None:
+        self.origins = origins
+        self.passed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    def run(self, fn: Callable[[], T]) -> T:
+        if torch.compiler.is_compiling():
+            return fn()
+        token = _statistics_check.set(self)
+        try:
+            return fn()
+        finally:
+            _statistics_check.reset(token)
+
+    def require(self, model: nn.Module, params: Tree, buffers: Leaves) -> None:
+        if model.training or model in self.passed or is_traced():
+            return
+        leaves = {name: self.origins.get(leaf, leaf) for name, leaf in tensors(params).items()}
+        fix = "Pass the trained ones to sf.call, or to sf.finalize as buffers="
+        require_statistics(model, {**leaves, **buffers}, fix)
+        self.passed.add(model)
+
+
+_statistics_check: contextvars.ContextVar[StatisticsCheck | None] = contextvars.ContextVar(
+    "statistics_check", default=None
+)
 
 
 def apply(fn: Callable[..., T], tree: Tree) -> Callable[..., T]:
@@ -41,6 +77,7 @@ def apply(fn: Callable[..., T], tree: Tree) -> Callable[..., T]:
 
     The weights are decoded once. While `fn` runs, activations are masked, thresholded and rounded
     as the tree says. This is the reference for every export, and is no faster than the dense model.
+    As the exports do, `sf.call` then refuses trained weights that lack their BatchNorm statistics.
 
     Args:
         fn: `fn(params, *args, **kwargs)`. It must run the model on the `params` that it is given,
@@ -60,10 +97,11 @@ def apply(fn: Callable[..., T], tree: Tree) -> Callable[..., T]:
     params = dense(tree)
     weights = fill_empty_slices(tensors(params))
     params = replace_leaves(params, weights)
-    hooks = activation_hooks(tree)
+    hooks, shipped = activation_hooks(tree), named(tree)
+    check = StatisticsCheck({leaf: shipped[name] for name, leaf in weights.items()})
 
     def run(*args: Any, **kwargs: Any) -> T:
-        return Tap(weights, hooks).run(fn, params, *args, **kwargs)
+        return check.run(lambda: Tap(weights, hooks).run(fn, params, *args, **kwargs))
 
     return run
 
@@ -101,6 +139,8 @@ def call(
             out, after = _traced_call(model, given, args, kwargs)
     else:
         require_not_donated(given)
+        if check := _statistics_check.get():
+            check.require(model, params, buffers)
         out, after = run_swapped(model, given, lambda: model(*args, **kwargs))
     return out, {name: after.get(name, given[name]).detach() for name in buffers}
 
@@ -159,9 +199,8 @@ class Runner:
         """The model on its own weights, or on those of `tree` with that tree's activations in force."""
         if tree is None:
             return Runner(model, leaf_loader(model, {}), {}, device)
-        leaves = tensors(dense(tree))
-        load = leaf_loader(model, leaves)
-        require_statistics(model, leaves)
+        load = leaf_loader(model, tensors(dense(tree)))
+        require_statistics(model, named(tree))
         return Runner(model, load, activation_hooks(tree), device)
 
     def watching(self, watchers: Mapping[str, Hook], *, first: bool = False) -> Runner:

@@ -15,7 +15,7 @@ from sparsefn.base.frozen import marked_like
 from sparsefn.base.sharding import gather_full, is_sharded, shard_like
 from sparsefn.base.trees import Leaves, Tree, named
 from sparsefn.base.validation import describe_mismatch, format_names
-from sparsefn.formats.compressed import Compressed, dense
+from sparsefn.formats.compressed import Compressed, dense, require_finite_leaves
 from sparsefn.models.attached import AFTER_COPY, reworking
 from sparsefn.models.batch_norm import require_statistics
 from sparsefn.models.isolation import own_tensors
@@ -26,6 +26,7 @@ from sparsefn.models.parametrized import (
     with_real_values,
 )
 from sparsefn.models.weight_norm import fill_empty_slices, fold_norms, norm_names
+from sparsefn.models.weights import product_names
 from sparsefn.torch_compat.memory import storage_id
 from sparsefn.torch_compat.modules import cached_weights
 from sparsefn.torch_compat.parametrizations import replace_with_parameter
@@ -156,13 +157,15 @@ def by_own_name(model: nn.Module, tree: Tree, *, will_run: bool = True) -> dict[
     """The leaves of `tree`, checked against `model`, under the first name that it has for each.
 
     Buffers that the tree lacks are the model's. If the leaves `will_run`, that is refused where they
-    were trained apart from the model's running statistics.
+    were trained apart from the model's running statistics. So is NaN, and infinity in a statistic
+    or a layer's weight. Other infinities may be meant, and a plain tensor cannot say so.
     """
     given, slots = named(tree), _slots(model)
     taken = {slots[name] for name in given if name in slots}
     borrowed = {n: b for n, b in model.named_buffers() if n in slots and b not in taken}
     filled = _filling(model, given | borrowed, slots)
     if will_run:
+        require_finite_leaves(given | borrowed, slots.keys() - product_names(model))
         require_statistics(model, given)
     given |= borrowed
     own = (*model.named_parameters(), *model.named_buffers())

@@ -14,6 +14,7 @@ from sparsefn.base.trees import child_name
 from sparsefn.base.validation import format_names
 from sparsefn.models import huggingface, peft
 from sparsefn.models.parametrized import only_rescales, parametrized_weights, weight_name
+from sparsefn.torch_compat.modules import cached_weights
 from sparsefn.torch_compat.parametrizations import parametrizations_of
 
 _PLAIN = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -127,7 +128,19 @@ def all_weights(model: nn.Module) -> Weights:
 def require_compressible(model: nn.Module, names: Iterable[str]) -> None:
     """Raises if a layer would turn the zeros and levels of one of these leaves into other values."""
     parametrized = parametrized_weights(model)
+    # A direction has a slot of its own only if something computes it, or its `g`, in turn.
+    stacked = {
+        slot.names[0]: slot.names[1]
+        for slot in weight_slots(model)
+        if slot.key == "weight_v" and "weight" in cached_weights(slot.layer)
+    }
     for name in names:
+        if name in stacked:
+            raise ValueError(
+                f"{stacked[name]!r} is under both weight norm and torch.nn.utils.prune. Call "
+                "torch.nn.utils.prune.remove on that layer first, which keeps its zeros, or leave it "
+                f"out with exclude={stacked[name]!r}."
+            )
         if name in parametrized and not only_rescales(found := parametrized[name]):
             weight = weight_name(name, found)
             raise ValueError(
@@ -173,7 +186,7 @@ def _layout(module: nn.Module, name: str, leaf: Tensor) -> Layout | None:
         return Layout()
     if experts := huggingface.experts_layout(module, leaf):
         return experts
-    if name != "weight":
+    if name not in ("weight", "weight_v"):
         return None
     if isinstance(module, _PLAIN):
         return Layout()

@@ -17,6 +17,7 @@ from sparsefn.base.layout import Layout
 from sparsefn.base.selectors import Selector
 from sparsefn.base.sharding import require_unsharded
 from sparsefn.base.trees import Leaves, State, Tree
+from sparsefn.base.validation import format_names
 from sparsefn.core.link import Link, Links
 from sparsefn.core.phases import compute_view, enter_contexts, probe_hooks
 from sparsefn.core.transform import Transform
@@ -209,6 +210,15 @@ def _plan(
     layers = _known_layers(data) if undeclared else {}
     plan = make_plan(links, pruned, state, chooses_masks=solver.chooses_masks, layers=layers)
     goals = solvable(plan.goals, embedding_names(data.model))
+    reworked = _reworked(data, goals) if goals else []
+    if reworked and strict:
+        raise ValueError(
+            f"the solver {solver.name} cannot solve {format_names(reworked)}: those layers run, but "
+            "not as a linear layer or a convolution on the stored weight. They may standardize it "
+            "first. Leave solver= out, to compress them with no data, or leave them out with "
+            f"sf.weights(model, exclude={reworked[0]!r})."
+        )
+    goals = {name: goal for name, goal in goals.items() if name not in reworked}
     rounds_others = plan.viewed_earlier or not plan.grid_owners.keys() <= goals.keys()
     if rounds_others or any(link.view and not link.problem for link in on_weights.values()):
         pruned = compute_view(on_weights, pruned, state)
@@ -218,6 +228,13 @@ def _plan(
         require_work(solver, plan, activations)
     pruned = match_norms(pruned | {name: params[name] for name in goals}, pruned)
     return plan, {name: leaf for name, leaf in pruned.items() if name not in goals}, state
+
+
+def _reworked(data: Calibration, names: Iterable[str]) -> list[str]:
+    """Those of `names` that the model uses, but never as the weight of a product."""
+    used = {name for operation in data.operations for name in operation.leaves}
+    used -= running_times(data.operations).keys()
+    return [name for name in names if name in used]
 
 
 def _known_layers(data: Calibration) -> dict[str, Layout]:

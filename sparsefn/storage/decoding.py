@@ -44,10 +44,11 @@ def _node(
         case {"same": int(ordinal)}:
             return leaves[ordinal]
     leaf = _leaf(entry, stored)
-    leaves.append(
-        replace(leaf, recipe=recipe and str(recipe)) if isinstance(leaf, Compressed) else leaf
-    )
-    return leaves[-1]
+    if isinstance(leaf, Compressed):
+        trained = bool(entry["compressed"].get("trained"))
+        leaf = replace(leaf, recipe=recipe and str(recipe), trained=trained)
+    leaves.append(leaf)
+    return leaf
 
 
 def _leaf(entry: Any, stored: Leaves) -> Tensor | Compressed:

@@ -86,6 +86,8 @@ class _Encoder:
             }
         if leaf.output_range is not None:
             parts["output_range"] = self.store(f"{name}:output_range", leaf.output_range)
+        if leaf.trained:
+            parts["trained"] = True
         return {**entry, **parts, "values": self.store(f"{name}:values", values)}
 
     def activation(self, activation: Activation, name: str) -> dict[str, Any]:

@@ -104,3 +104,15 @@ def test_peft_adapters_are_run_or_refused(target, tmp_path):
         return
     found = exported_logits(target, model, small, batch, tmp_path)
     assert error(found, reference(model, small, batch)) < 0.03
+
+
+def test_dora_still_reads_the_weights_that_it_wraps():
+    base = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 16))
+    config = peft.LoraConfig(target_modules=["0"], use_dora=True, init_lora_weights=False)
+    model, x = peft.get_peft_model(base, config).eval(), torch.randn(4, 64)
+    tx = sf.quantize(sf.weights(model), sf.formats.integer(4, group=32))
+    small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))
+    wanted = sf.call(model, sf.dense(small), {}, x)[0]
+    fast = sf.export.module(model, small)
+    assert (fast(x) - wanted).norm() < 0.02 * wanted.norm()
+    assert sf.export.kernels(fast)["base_model.model.1.weight"]["kernel"] != "dense"

@@ -133,3 +133,121 @@ def test_a_folded_norm_computes_what_the_module_does(affine):
         nn.init.normal_(leaf)
     norm(3 * x + 1)
     assert_near(fold_module(norm).apply(x), norm.eval()(x))
+
+
+def stepped(model, *links, rate=1e-4, steps=2, **init):
+    """The tree, with no buffers, and the buffers after a few steps that move only matrices."""
+
+    def loss(params, buffers):
+        out, buffers = sf.call(model, params, buffers, X)
+        return (out - 1).square().mean(), buffers
+
+    tx, params, buffers = sf.chain(sf.adamw(rate), *links), sf.params(model), sf.buffers(model)
+    state = tx.init(params, trainable=sf.weights(model), **init)
+    step = sf.make_step(loss, tx, has_aux=True, compile=False)
+    model.train()
+    for _ in range(steps):
+        params, state, (_, buffers) = step(params, state, buffers)
+    model.eval()
+    return sf.finalize(tx, params, state, partial=True), buffers
+
+
+def with_weight_norm():
+    model = pretrained()
+    nn.utils.parametrizations.weight_norm(model[0]).parametrizations.weight.original0.data *= 2
+    return model
+
+
+LINKS = {
+    "pruned": lambda weights: [sf.prune(weights, 0.5)],
+    "int8": lambda weights: [sf.quantize(weights, INT8)],
+    "lora": lambda weights: [sf.lora(weights, 2), sf.quantize(weights, INT8)],
+    "both": lambda weights: [
+        sf.prune(weights, 0.5),
+        sf.quantize(weights, sf.formats.integer(6, symmetric=False)),
+    ],
+}
+
+
+@pytest.mark.parametrize("build", [pretrained, with_weight_norm])
+@pytest.mark.parametrize("links", LINKS.values(), ids=LINKS)
+def test_the_least_training_of_matrices_alone_is_noticed_even_in_a_file(links, build, tmp_path):
+    model = build()
+    small, buffers = stepped(model, *links(sf.weights(model)))
+    sf.save(tmp_path / "small.safetensors", small)
+    for tree in (small, sf.load(tmp_path / "small.safetensors")):
+        with pytest.raises(ValueError, match="buffers="):
+            sf.export.module(model, tree)
+    assert sf.export.module(model, {**small, **buffers})(X).shape == (32, 4)
+
+
+@pytest.mark.parametrize("build", [pretrained, with_weight_norm])
+@pytest.mark.parametrize("run", [{"rate": 0.0}, {"steps": 0, "step": 7}])
+@pytest.mark.parametrize("links", LINKS.values(), ids=LINKS)
+def test_steps_that_moved_nothing_are_not_training(links, run, build):
+    model = build()
+    small, _ = stepped(model, *links(sf.weights(model)), **run)
+    with_own = {**small, **sf.buffers(model)}
+    assert sf.export.module(model, small)(X).equal(sf.export.module(model, with_own)(X))
+
+
+@pytest.mark.parametrize("build", [pretrained, with_weight_norm])
+def test_a_trained_tree_runs_on_the_module_that_was_trained(build):
+    model = build().train()
+    tx, optimizer = (
+        sf.chain(*LINKS["both"](sf.weights(model))),
+        torch.optim.Adam(model.parameters()),
+    )
+    with sf.attach(tx, model, optimizer) as handle:
+        for _ in range(2):
+            model(X).square().mean().backward()
+            optimizer.step()
+        wanted, small = model.eval()(X).detach(), handle.finalize()
+    bare = {name: small[name] for name, _ in model.named_parameters()}
+    assert bare["5.weight"].trained
+    assert_near(sf.export.module(model, bare, exact=True)(X), wanted, 1e-4)
+
+
+def test_merged_adapters_are_noticed_by_their_values():
+    model = pretrained()
+    small, _ = stepped(model, sf.lora(sf.weights(model), 2), rate=0.02)
+    with pytest.raises(ValueError, match="buffers="):
+        sf.export.module(model, small)
+
+
+@pytest.mark.parametrize("bits", [None, 1, 2])
+def test_a_harsh_solver_is_not_training_though_no_vector_can_vouch_for_it(bits):
+    model = pretrained(NORMS["no affine"], bias=False)
+    weights = sf.weights(model)
+    tx = sf.quantize(weights, sf.formats.integer(bits)) if bits else sf.prune(weights, 0.9)
+    small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model), model=model, batches=[X]))
+    for tree in (small, sf.dense(small)):
+        assert sf.export.module(model, tree)(X).shape == (32, 4)
+
+
+def test_apply_refuses_the_modules_statistics_and_checks_once(monkeypatch):
+    model = pretrained()
+    small, buffers = stepped(model, sf.prune(sf.weights(model), 0.5))
+    predict = sf.apply(lambda params, buffers: sf.call(model, params, buffers, X)[0], small)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"running_mean.*sf\.call"):
+            predict({})
+    wanted = sf.call(model, sf.dense(small), buffers, X)[0]
+    assert predict(buffers).equal(wanted)
+    monkeypatch.setattr("sparsefn.models.runner.require_statistics", None)
+    assert predict(buffers).equal(wanted)
+
+
+def test_thresholds_are_not_found_on_the_modules_statistics():
+    model = pretrained()
+    params, buffers = trained_apart(model)
+
+    def find(buffers):
+        def loss(params, x):
+            return sf.call(model, params, buffers, x)[0].square().mean()
+
+        return sf.analysis.find_thresholds(loss, params, "5.weight", [X], max_increase=0.1)
+
+    with pytest.raises(ValueError, match="running_mean"):
+        find({})
+    assert find(buffers)["5.weight"] > 0

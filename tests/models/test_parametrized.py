@@ -139,3 +139,29 @@ def test_a_folder_holds_the_real_weight_of_a_layer_that_torch_pruned(tmp_path):
     sf.load_into(model, small)
     loaded = type(model).from_pretrained(tmp_path / "out")
     assert torch.equal(loaded.model.layers[0].mlp.up_proj.weight, layer.weight)
+
+
+def test_an_adapter_that_starts_as_the_identity_is_no_rescaling():
+    class Adapter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = nn.Parameter(torch.zeros(8, 2)), nn.Parameter(torch.ones(2, 8))
+
+        def forward(self, weight):
+            return weight + self.left @ self.right
+
+    layer = nn.utils.parametrize.register_parametrization(nn.Linear(8, 8), "weight", Adapter())
+    with pytest.raises(ValueError, match="'weight' is computed by Adapter"):
+        sf.weights(layer)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize("part", ["weight_v", "weight_g"])
+def test_a_pruned_weight_norm_is_not_passed_over(part):
+    stacked = prune.l1_unstructured(nn.utils.weight_norm(nn.Linear(4, 4)), part, 0.25)
+    model = nn.Sequential(stacked, nn.Linear(4, 64))
+    with pytest.raises(ValueError, match=r"exclude='0\.weight_v'"):
+        sf.weights(model)
+    assert list(sf.weights(model, exclude="0.weight_v")) == ["1.weight"]
+    prune.remove(stacked, part)
+    assert list(sf.weights(model)) == ["0.weight_v", "1.weight"]

@@ -48,3 +48,18 @@ def test_a_branch_that_calibration_never_ran_is_named():
 def test_activation_scales_need_data():
     with pytest.raises(ValueError, match="model=model, batches=batches"):
         sf.oneshot(STATIC, sf.params(MODEL))
+
+
+def test_a_layer_that_standardizes_its_weight_is_compressed_without_the_solver():
+    class Standardized(nn.Linear):
+        def forward(self, x):
+            return nn.functional.linear(x, nn.functional.layer_norm(self.weight, (8,)))
+
+    model = nn.Sequential(Standardized(8, 8), nn.Linear(8, 4))
+    tx, data = sf.prune(sf.weights(model), 0.5), {"model": model, "batches": [torch.randn(64, 8)]}
+    solved, plain = (sf.oneshot(tx, sf.params(model), **given)[0] for given in (data, {}))
+    assert solved["0.weight"].equal(plain["0.weight"])
+    assert not solved["1.weight"].equal(plain["1.weight"])
+    assert (zeros(solved["0.weight"]), zeros(solved["1.weight"])) == (32, 16)
+    with pytest.raises(ValueError, match=r"cannot solve '0\.weight': those layers run"):
+        sf.oneshot(tx, sf.params(model), solver=sf.solvers.sparsegpt(), **data)

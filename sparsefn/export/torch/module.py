@@ -27,6 +27,7 @@ from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed, dense, meta_leaves
 from sparsefn.models import state as model_state
 from sparsefn.models.huggingface import is_pretrained_model
+from sparsefn.models.peft import dora_layers
 from sparsefn.models.sites import activation_hooks, split_site
 from sparsefn.models.tap import Tap
 from sparsefn.torch_compat.modules import has_forward_hooks, replace_modules
@@ -150,6 +151,7 @@ def _choose_kernels(
         isinstance(x, Compressed) and x.format and not x.activations for x in leaves.values()
     )
     names = {leaf: name for name, leaf in model.named_parameters()}
+    read_by_model = dora_layers(model)
     for path, layer in model.named_modules():
         for key, parameter in layer.named_parameters(recurse=False):
             leaf = leaves[name := names[parameter]]
@@ -159,7 +161,9 @@ def _choose_kernels(
                 if exact or not (has_weight_only and is_linear and fits_bfloat16(leaf)):
                     continue
                 leaf = Compressed(leaf, leaf.dtype)
-            replaceable = key == "weight" and not has_forward_hooks(layer)
+            replaceable = key == "weight" and not (
+                has_forward_hooks(layer) or layer in read_by_model
+            )
             fitting = candidates(layer, leaf) if replaceable else [DENSE]
             if name in wanted:
                 fitting = [_forced_kernel(name, leaf, fitting, wanted[name])]
