@@ -21,7 +21,7 @@ from sparsefn.core.link import Link, Links
 from sparsefn.core.phases import init_links
 from sparsefn.core.transform import Transform
 from sparsefn.formats.activation import Activation
-from sparsefn.formats.compressed import Compressed, dense
+from sparsefn.formats.compressed import Compressed, dense, require_finite_leaves
 from sparsefn.models.batches import calls_of
 from sparsefn.models.module_names import block_of
 from sparsefn.models.runner import Load
@@ -108,6 +108,7 @@ def oneshot_checkpoint(
 
     def shipped(name: str, solved: Solution | None) -> Tensor | Compressed:
         weight, mask, grid = solved or (read(name), None, None)
+        require_finite_leaves({name: weight}, may_be_infinite=() if name in params else [name])
         leaf = Compressed(weight, weight.dtype, mask, activations=activations.get(name, {}))
         if grid is not None and (format := goals[name].format):
             return leaf.encoded(format, goals[name].layout, grid)

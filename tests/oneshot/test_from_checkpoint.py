@@ -125,6 +125,15 @@ def test_no_link_is_passed_over_in_streaming(stored, tmp_path):
             sf.oneshot_checkpoint(tx, model, source, tmp_path / "small")
 
 
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_leaf_that_is_only_copied_must_be_finite_too(value, stored, tmp_path):
+    model, source = stored
+    model[2].bias.data[0] = value
+    safetensors.torch.save_model(model, source)
+    with pytest.raises(ValueError, match=r"'2\.bias' holds NaN or infinity"):
+        sf.oneshot_checkpoint(sf.prune("0.weight", 0.5), model, source, tmp_path / "small")
+
+
 def test_a_destination_that_is_not_ours_is_refused_before_any_batch_is_run(stored, tmp_path):
     model, source = stored
     sf.save(tmp_path / "run" / "run.safetensors", torch.ones(3))
