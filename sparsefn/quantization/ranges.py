@@ -36,7 +36,7 @@ def empty(device: torch.device) -> Tensor:
 
 
 def union(first: Tensor, second: Tensor) -> Tensor:
-    return torch.stack([first[0].minimum(second[0]), first[1].maximum(second[1])])
+    return torch.stack([first.minimum(second)[0], first.maximum(second)[1]])
 
 
 def extremes(values: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def extremes(values: Tensor) -> Tensor:
     marker = torch.finfo(values.dtype).tiny
     finite = values.detach().nan_to_num(marker, marker, marker)
     low, high = finite.amin(), finite.amax()
-    span = torch.stack([low.clamp(max=0), torch.where(high > marker, high, 0.0)]).float()
+    span = torch.stack([low.clamp(max=0), torch.threshold(high, marker, 0.0)]).float()
     return torch.where((low == marker) & (high == marker), empty(values.device), span)
 
 
@@ -100,7 +100,7 @@ def calibrated(span: Tensor) -> Leaves:
 
 
 def has_range(site: Leaves) -> Tensor:
-    return site["range"][0] < site["range"][1]
+    return site["range"].any(0)
 
 
 def was_never_seen(site: Leaves) -> bool:
@@ -110,7 +110,8 @@ def was_never_seen(site: Leaves) -> bool:
 
 
 def observe(site: Leaves, span: Tensor) -> Leaves:
-    seen = site["seen"] | ((span[0] <= span[1]) & ~has_range(site))
+    # Only the empty range ends below zero.
+    seen = site["seen"] | ((span[1] >= 0) & ~has_range(site))
     return {**site, "pending": union(site["pending"], span), "seen": seen}
 
 
@@ -158,7 +159,7 @@ def _next_state(
     else:
         moved = union(span.lerp(target, _FORGETTING), target)
     moved = torch.where(restarts, pending, torch.where(learning, span, moved))
-    moves = (pending[0] < pending[1]) & ~fixed
+    moves = pending.any(0) & ~fixed
     return {
         "range": torch.where(moves, moved, span),
         # A spike clears `seen`, but the range is not new: no small step may now replace it.
