@@ -72,7 +72,9 @@ class ActivationQuantizer:
         return dict.fromkeys(state["sites"], ROUNDED_ACTIVATIONS)
 
     def probes(self, params: Leaves, state: State) -> dict[str, Probe]:
-        probe = functools.partial(self._probe, self.timing.started(state), ~state["fixed"])
+        moves = ~state["fixed"]
+        measures = not self.dynamic and (torch.compiler.is_compiling() or any_member(moves))
+        probe = functools.partial(self._probe, self.timing.started(state), moves, measures)
         return {
             site: functools.partial(probe, rounding, state["sites"][site])
             for site, rounding in self._roundings(params, state).items()
@@ -199,7 +201,13 @@ class ActivationQuantizer:
         return roundings
 
     def _probe(
-        self, started: Tensor, moves: Tensor, rounding: Activation, tracked: Leaves, values: Tensor
+        self,
+        started: Tensor,
+        moves: Tensor,
+        measures: bool,
+        rounding: Activation,
+        tracked: Leaves,
+        values: Tensor,
     ) -> tuple[Tensor, Tensor | None]:
         rounded = rounding(values)
         if not tracked or rounding.format is None:
@@ -209,7 +217,7 @@ class ActivationQuantizer:
             return rounded, ranges.empty(values.device)
         # Once ranges are fixed, all that is left to observe is that the layer ran.
         ran = torch.zeros(2, dtype=torch.float32, device=values.device)
-        if not torch.compiler.is_compiling() and not any_member(moves):
+        if not (torch.compiler.is_compiling() or measures):
             return rounded, ran
         scales = self.scales or (_MIN_MAX if rounding.format.bits >= 8 else _LEAST_SQUARES)
         return rounded, torch.where(moves, ranges.of_values(values, scales, rounding.format), ran)
