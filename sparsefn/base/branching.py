@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.trees import Leaves, Tree, replace, tensors
+from sparsefn.torch_compat.tracing import is_traced
 
 # vmap forbids bool(tensor). This operator reduces over the batch axis too, so its result allows it.
 torch.library.define("sparsefn::any_member", "(Tensor flags) -> Tensor")
@@ -35,7 +36,7 @@ torch.library.register_vmap(
 
 def any_member(flag: Tensor) -> bool:
     """`bool(flag)`, or under `vmap` whether any element of the batch is True. Not for compiled code."""
-    return bool(torch.ops.sparsefn.any_member(flag))
+    return bool(torch.ops.sparsefn.any_member(flag) if is_traced() or flag.ndim else flag)
 
 
 def compute_if(due: Tensor, compute: Callable[[], Tree], otherwise: Tree) -> Tree:

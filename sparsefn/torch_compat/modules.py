@@ -38,8 +38,8 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 
 def without_compiler_marks(attributes: dict[str, Any]) -> dict[str, Any]:
-    """`vars(module)` without what `torch.compile` and `Module.compile` add to it."""
-    marks = ("_is_torch_compile", "_compiled_call_impl")
+    """`vars(module)` without what `torch.compile`, Lightning's wrapper of it and `Module.compile` add."""
+    marks = ("_is_torch_compile", "_compiled_call_impl", "_compile_kwargs")
     return {key: value for key, value in attributes.items() if key not in marks}
 
 

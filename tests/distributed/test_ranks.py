@@ -40,6 +40,7 @@ def results(tmp_path_factory):
     return folder, logs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "check"), [(n, check) for n, checks in CHECKS.items() for check in checks]
 )
