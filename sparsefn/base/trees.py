@@ -92,11 +92,16 @@ def map_tensors(fn: Callable[[Tensor], Any], tree: Tree) -> Tree:
 
 def named(tree: Tree) -> dict[str, Any]:
     """Every leaf by name, in the tree's own order."""
-    if type(tree) is dict and all(type(k) is str and type(v) is Tensor for k, v in tree.items()):
+    if _is_flat(tree):
         return dict(tree)
     found: dict[str, Any] = {}
     _collect("", tree, found)
     return found
+
+
+def _is_flat(tree: Tree) -> bool:
+    """Whether it is a plain dict of tensors by name, which every step walks several times."""
+    return type(tree) is dict and all(type(k) is str and type(v) is Tensor for k, v in tree.items())
 
 
 def _collect(name: str, tree: Tree, found: dict[str, Any]) -> None:
@@ -116,6 +121,8 @@ def _collect(name: str, tree: Tree, found: dict[str, Any]) -> None:
 
 def tensors(tree: Tree) -> Leaves:
     """The tensor leaves by name. Other leaves pass through sparsefn untouched."""
+    if _is_flat(tree):
+        return dict(tree)
     found = {}
     for name, leaf in named(tree).items():
         if isinstance(leaf, Tensor):
@@ -137,6 +144,8 @@ def first_tensor(state: Any) -> Tensor | None:
 
 def replace(tree: Tree, leaves: Mapping[str, Any]) -> Tree:
     """`tree` with the named leaves swapped in."""
+    if _is_flat(tree):
+        return {name: leaves.get(name, leaf) for name, leaf in tree.items()}
     return map_named(leaves.get, tree)
 
 

@@ -23,7 +23,7 @@ from sparsefn.bridges.param_groups import ScheduledGroups
 from sparsefn.bridges.writes import WriteDetector
 from sparsefn.core import learned_tensors
 from sparsefn.core.phases import check_state, compute_view, merge_across_ranks, penalties
-from sparsefn.torch_compat.autograd import version_of
+from sparsefn.torch_compat.autograd import write_stamps
 
 
 class StepHooks:
@@ -50,7 +50,7 @@ class StepHooks:
         self._stepped: list[Optimizer] = []
         self._gradient_norms: dict[Optimizer, Tensor] = {}
         self._all_attached = False
-        self._stamps: list[tuple[int, int]] = []
+        self._stamps: list[int] = []
         self._writes: WriteDetector | None = None
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -89,7 +89,7 @@ class StepHooks:
         self._follow_new_layers()
         leaves = self._masked_parameters()
         if model.training and torch.is_grad_enabled():  # such a pass must stay cheap
-            written = _stamps(leaves) != self._stamps
+            written = write_stamps(leaves.values()) != self._stamps
         else:
             written = self._writes is None or self._writes.found(leaves)
         if written:
@@ -118,7 +118,7 @@ class StepHooks:
                 if apply_mask(x.detach(), ~masks.by_leaf[n].to(x.device)).any()
             }
         )
-        self._stamps, self._writes = _stamps(leaves), WriteDetector(leaves)
+        self._stamps, self._writes = write_stamps(leaves.values()), WriteDetector(leaves)
 
     def _masked_parameters(self) -> Leaves:
         """A functional call puts other tensors in the module, and those are not ours to change."""
@@ -131,7 +131,7 @@ class StepHooks:
             self._stepped, forward = [], self._forward
             with torch.no_grad():
                 self._update.after(forward.params(), forward.learned, forward.seen)
-            self._stamps, self._writes = _stamps(self._masked_parameters()), None
+            self._stamps, self._writes = write_stamps(self._masked_parameters().values()), None
             self._on_updated()
 
     @torch.no_grad()
@@ -234,7 +234,3 @@ class StepHooks:
                 f"{format_names(strays)} are pruned, and are trained by an optimizer that is not "
                 "attached. Pass all of them: sf.attach(tx, model, [first, second])."
             )
-
-
-def _stamps(leaves: Leaves) -> list[tuple[int, int]]:
-    return [(leaf.data_ptr(), version_of(leaf)) for leaf in leaves.values()]

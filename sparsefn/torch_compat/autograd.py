@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import operator
 import re
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import checkpoint
 
+_VERSION = operator.attrgetter("_version")
 _CHECKPOINTING = (
     "gradient checkpointing would recompute with the module's own weights, not the step's, and give "
     "wrong gradients. Turn it off, or train with sf.attach, which supports it. "
@@ -24,6 +26,14 @@ _CHECKPOINTING = (
 def version_of(leaf: Tensor) -> int:
     """A count of the in-place writes to `leaf`. Writes through `.data` do not show in it."""
     return 0 if leaf.is_inference() else leaf._version
+
+
+def write_stamps(leaves: Collection[Tensor]) -> list[int]:
+    """Numbers that change when one of `leaves` is written to, or gets other memory through `.data`."""
+    try:
+        return [*map(_VERSION, leaves), *map(Tensor.data_ptr, leaves)]
+    except RuntimeError:  # some kinds of tensor have no version or no address
+        return list(map(version_of, leaves))
 
 
 def in_backward() -> bool:

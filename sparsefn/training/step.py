@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import operator
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ from sparsefn.core.phases import (
 )
 from sparsefn.core.state import FROZEN, trainable_leaves, unfrozen
 from sparsefn.core.transform import Transform
-from sparsefn.torch_compat.autograd import version_of
+from sparsefn.torch_compat.autograd import write_stamps
 from sparsefn.torch_compat.compiler import CannotCompile, missing_compiler
 from sparsefn.training import compiling, microbatches
 from sparsefn.training.donation import handed_over, refuse_shared_memory, written_over
@@ -88,7 +89,8 @@ class Step:
         self.path: Path | None = None
         self.reason: str | None = None
         self._loss_fn, self._tx, self._options = loss_fn, tx, options
-        self._returned: list[tuple[weakref.ref[Tensor], tuple[int, int]]] = []
+        self._returned: list[weakref.ref[Tensor]] = []
+        self._stamps: list[int] = []
 
     def __repr__(self) -> str:
         return f"Step(path={self.path!r}, reason={self.reason!r})"
@@ -113,7 +115,8 @@ class Step:
             leaves, after = handed_over(given, state, leaves, after)
             params = trees.replace(params, leaves)
         mark_frozen(leaves, self._marked)
-        self._returned = [(weakref.ref(x), _stamp(x)) for x in self._watched(leaves, after)]
+        watched = self._watched(leaves, after)
+        self._returned, self._stamps = list(map(weakref.ref, watched)), write_stamps(watched)
         return params, after, out
 
     def _watched(self, leaves: Leaves, state: State) -> list[Tensor]:
@@ -131,10 +134,9 @@ class Step:
         ):
             return False
         now = self._watched(leaves, state)
-        return len(now) == len(self._returned) and all(
-            leaf is was() and _stamp(leaf) == stamp
-            for leaf, (was, stamp) in zip(now, self._returned, strict=True)
-        )
+        # A tensor has one weak reference for as long as anything holds that.
+        same = all(map(operator.is_, map(weakref.ref, now), self._returned))
+        return same and write_stamps(now) == self._stamps
 
     def _admitted(self, params: Tree, state: State) -> Tree:
         """Checks parameters that this step did not just return, and applies the masks to them.
@@ -295,11 +297,6 @@ class Step:
             else trees.without_aliasing(result, leaves, state)
         )
         return owned
-
-
-def _stamp(leaf: Tensor) -> tuple[int, int]:
-    """It changes when `leaf` is written to, or is given other memory through `.data`."""
-    return version_of(leaf), leaf.data_ptr() if type(leaf) is Tensor else 0
 
 
 def make_step(
