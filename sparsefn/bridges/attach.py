@@ -272,7 +272,7 @@ class Handle:
         undo.callback(forward.remove)
         undo.callback(self._scheduled.write, None)
         undo.callback(self._contexts.close)
-        undo.callback(self._steps.settle)
+        undo.callback(self._steps.finish)
         for part in (model, *self._optimizers):
             _attached.add(part)
             undo.callback(_attached.discard, part)

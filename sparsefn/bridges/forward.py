@@ -86,14 +86,15 @@ class ViewedForward:
     def params(self) -> Leaves:
         return self.shards or {name: slots[key] for slots, key, name in self._slots}
 
-    def follow_new_layers(self) -> bool:
-        """Takes in submodules that have been added or replaced, and returns whether there were any."""
-        if self.shards or all(tuple(table.values()) == was for table, was in self._children):
-            return False
+    def has_new_layers(self) -> bool:
+        """Whether submodules have been added or replaced."""
+        changed = (tuple(table.values()) != was for table, was in self._children)
+        return not self.shards and any(changed)
+
+    def follow_new_layers(self) -> None:
         self.remove()
         self._read_slots()
         self.set_masking(self.is_masking)
-        return True
 
     def reset(self) -> None:
         """Forgets the passes since the last update."""

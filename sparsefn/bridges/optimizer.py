@@ -35,6 +35,7 @@ class HostedUpdate:
     Attributes:
         masks: those in force, ready to apply.
         reads_gradients: whether any link does.
+        reads_steps: whether any link reads the optimizer's step, so that the weights must be copied.
     """
 
     def __init__(self, links: Links, state: State, optimizer_at: int | None) -> None:
@@ -50,12 +51,12 @@ class HostedUpdate:
         behind = [links[key] for key in self._behind]
         # Without a copy, the view after the step has every mask applied, those of later links too.
         from_late = behind[self._behind.index(self._late[0]) :] if self._late else []
-        self._copies = any(not link.traits.passes_updates for link in behind) or any(
+        self.reads_steps = any(not link.traits.passes_updates for link in behind) or any(
             link.masks for link in from_late
         )
         self._keeps_gradients = any(
             links[key].asks_for("update", "grads")
-            for key in (self._behind if self._copies else self._late)
+            for key in (self._behind if self.reads_steps else self._late)
         )
         self.reads_gradients = bool(self._ahead) or any(
             link.asks_for("update", "grads") for link in behind
@@ -74,7 +75,7 @@ class HostedUpdate:
         self.state.update(ahead)
         if self._keeps_gradients:  # an optimizer may overwrite them
             self._grads = {name: grad.clone() for name, grad in grads.items()}
-        if self._copies:
+        if self.reads_steps:
             self._weights = {name: leaf.detach().clone() for name, leaf in params.items()}
         else:  # scores see the weights before the update
             keys = [key for key in self._behind if key not in self._late]
@@ -118,7 +119,7 @@ class HostedUpdate:
         grads, self._grads = self._grads, {}
         old = learned_tensors.learned(self.links, self.state)
         updates = {name: learned[name].detach() - value for name, value in old.items()}
-        if self._copies:
+        if self.reads_steps:
             updates = self._transform_step(params, updates, old, seen, grads)
         else:
             self.masks.apply(params)
@@ -131,7 +132,7 @@ class HostedUpdate:
 
     def between_optimizers(self, params: Leaves) -> None:
         """Keeps the zeros after one of several optimizers, unless links are waiting to read its step."""
-        if not self._copies:
+        if not self.reads_steps:
             self.masks.apply(params)
 
     def _update_states(self, keys: list[str], params: Leaves, seen: Seen, grads: Leaves) -> None:

@@ -101,23 +101,28 @@ class StepHooks:
         self._follow_new_layers()
         self._restore_zeros()
 
+    def finish(self) -> None:
+        """`settle` for the parameters that were attached, even if layers were replaced since."""
+        self.end_update()
+        if not any(leaf.is_meta for leaf in self._forward.params().values()):
+            self._restore_zeros()
+
     def _follow_new_layers(self) -> None:
-        if self._forward.follow_new_layers():
-            check_state(self._forward.links, self._forward.params(), self._forward.state)
+        forward = self._forward
+        if forward.has_new_layers():
+            check_state(forward.links, dict(forward.model.named_parameters()), forward.state)
+            forward.follow_new_layers()
             self._all_attached = False
             self._restore_zeros()
 
     @torch.no_grad()
     def _restore_zeros(self) -> None:
         """Masks the parameters that have been written to, as by swapping an average in."""
-        leaves, masks = self._masked_parameters(), self._update.masks
-        self._update.masks.apply(
-            {
-                n: x
-                for n, x in leaves.items()
-                if apply_mask(x.detach(), ~masks.by_leaf[n].to(x.device)).any()
-            }
-        )
+        masks = self._update.masks
+        leaves = self._masked_parameters()
+        for name, leaf in leaves.items():
+            if apply_mask(leaf.detach(), ~masks.by_leaf[name].to(leaf.device)).any():
+                masks.apply({name: leaf})
         self._stamps, self._writes = write_stamps(leaves.values()), WriteDetector(leaves)
 
     def _masked_parameters(self) -> Leaves:
@@ -222,8 +227,8 @@ class StepHooks:
             )
 
     def _require_no_other_optimizer(self, params: Leaves) -> None:
-        """One that the handle does not know would move pruned weights off zero."""
-        if self._all_attached:
+        """Links that read the optimizer's step would miss that of one which is not attached."""
+        if self._all_attached or not self._update.reads_steps:
             return
         known = {leaf for one in self._optimizers for leaf in host.parameters_of(one)}
         masks = {n: m for n, m in self._update.masks.by_leaf.items() if params[n] not in known}

@@ -104,6 +104,17 @@ def test_a_training_pass_is_masked_after_an_edit(edit):
     assert_same(model(X), wanted)
 
 
+def test_a_pruned_layer_that_is_replaced_by_another_shape_is_named_until_detaching():
+    model, optimizer, handle = attached("quantize")
+    loop(model, optimizer, handle, range(2))
+    model.fc2 = torch.nn.Linear(16, 7)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"fc2\.weight"):
+            model(X)
+    handle.detach()
+    assert model(X).shape[1] == 7
+
+
 def test_a_model_that_is_cast_after_attaching_stays_pruned():
     model, optimizer, handle = attached("prune", lambda p: torch.optim.SGD(p, 0.1))
     loop(model, optimizer, handle, range(6))

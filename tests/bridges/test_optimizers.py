@@ -104,10 +104,23 @@ def test_gradients_that_are_still_scaled_are_never_read(unscaled_first):
             scaler.step(optimizers[1])
 
 
-def test_an_optimizer_that_was_not_attached_is_named():
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_optimizer_that_was_not_attached_cannot_undo_the_masks(order):
+    model = mlp()
+    optimizers = split(model)
+    sf.attach(sf.prune(WEIGHTS, 0.5), model, optimizers[0])
+    for _ in range(3):
+        loss_of(model).backward()
+        for optimizer in optimizers[::order]:
+            optimizer.step()
+    loss_of(model)
+    assert zeros(model.fc1.weight) == 64
+
+
+def test_an_optimizer_whose_step_a_link_would_miss_is_named():
     model = mlp()
     attached, forgotten = split(model)
-    sf.attach(sf.prune(WEIGHTS, 0.5), model, attached)
+    sf.attach(sf.straight_through(WEIGHTS, 0.5, end=4), model, attached)
     loss_of(model).backward()
     attached.step()
     forgotten.step()
