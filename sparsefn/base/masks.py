@@ -30,6 +30,11 @@ def hold_at_zero(updates: Leaves, params: Leaves, masks: Leaves) -> Leaves:
     return updates
 
 
+def has_nonzero_pruned(weight: Tensor, mask: Tensor) -> bool:
+    """Whether any weight that `mask` prunes is not zero."""
+    return bool(apply_mask(weight.detach(), ~mask.to(weight.device)).any())
+
+
 def mask_straight_through(weight: Tensor, mask: Tensor) -> Tensor:
     """`weight` with pruned entries at zero, and a gradient that reaches them all."""
     return weight - apply_mask(weight.detach(), ~mask)

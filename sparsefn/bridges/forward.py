@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsefn.base.masks import has_nonzero_pruned
 from sparsefn.base.sharding import is_sharded, require_unsharded
 from sparsefn.base.trees import Leaves, State
 from sparsefn.bridges.fsdp import RoundedInPlace
@@ -116,7 +117,7 @@ class ViewedForward:
 
     def mask_if_needed(self) -> None:
         params, masks = self.params(), chain_masks(self.links, self.state)
-        self.set_masking(any(params[n][~m.to(params[n].device)].any() for n, m in masks.items()))
+        self.set_masking(any(has_nonzero_pruned(params[n], m) for n, m in masks.items()))
 
     def remove(self) -> None:
         for module in self.model.modules() if self.installed else ():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sparsefn.base.schedules import Number
 from sparsefn.bridges.forward import ViewedForward
-from sparsefn.core.phases import Seen, add_observation, objective
+from sparsefn.core.phases import Seen, add_seen, objective
 from sparsefn.torch_compat.autograd import graph_nodes
 
 
@@ -66,9 +66,7 @@ class LossTerms:
             return loss
         seen = self._drained()
         for own in passes:
-            for key, observed in own.seen.items():
-                for site, value in observed.items():
-                    add_observation(seen.setdefault(key, {}), site, value, self.links[key].merge)
+            add_seen(self.links, seen, own.seen)
         self._take()
         return self._added(loss, seen, share)
 

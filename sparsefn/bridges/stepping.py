@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsefn.base.collectives import ProcessGroup
-from sparsefn.base.masks import apply_mask
+from sparsefn.base.masks import has_nonzero_pruned
 from sparsefn.base.norms import global_norm
 from sparsefn.base.sharding import is_sharded
 from sparsefn.base.trees import Leaves
@@ -121,7 +121,7 @@ class StepHooks:
         masks = self._update.masks
         leaves = self._masked_parameters()
         for name, leaf in leaves.items():
-            if apply_mask(leaf.detach(), ~masks.by_leaf[name].to(leaf.device)).any():
+            if has_nonzero_pruned(leaf, masks.by_leaf[name]):
                 masks.apply({name: leaf})
         self._stamps, self._writes = write_stamps(leaves.values()), WriteDetector(leaves)
 
@@ -234,7 +234,7 @@ class StepHooks:
         masks = {n: m for n, m in self._update.masks.by_leaf.items() if params[n] not in known}
         self._all_attached = not masks
         trained = [name for name in masks if params[name].grad is not None]
-        if strays := [name for name in trained if params[name].masked_fill(masks[name], 0).any()]:
+        if strays := [name for name in trained if has_nonzero_pruned(params[name], masks[name])]:
             raise ValueError(
                 f"{format_names(strays)} are pruned, and are trained by an optimizer that is not "
                 "attached. Pass all of them: sf.attach(tx, model, [first, second])."

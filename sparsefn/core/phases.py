@@ -367,6 +367,14 @@ def merge_across_ranks(
     return seen
 
 
+def add_seen(links: Links, seen: Seen, more: Seen) -> None:
+    """Merges `more` into `seen`, in place, each link's observations by its own rule."""
+    for key, observed in more.items():
+        merge = torch.add if key == learned_tensors.GRADIENTS else links[key].merge
+        for name, observation in observed.items():
+            add_observation(seen.setdefault(key, {}), name, observation, merge)
+
+
 def add_observation(
     seen: Leaves, name: str, observation: Tensor, merge: Callable[..., Tensor]
 ) -> None:

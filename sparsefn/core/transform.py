@@ -25,7 +25,7 @@ from sparsefn.core.link import Link, Links, Probe, Stage, Target
 from sparsefn.core.order import require_order, require_separate_claims
 from sparsefn.core.phases import (
     Seen,
-    add_observation,
+    add_seen,
     add_updates,
     chain_masks,
     check_state,
@@ -331,10 +331,7 @@ class Transform:
         {}
         """
         merged = {key: dict(observed) for key, observed in first.items()}
-        for key, observed in second.items():
-            merge = torch.add if key == learned_tensors.GRADIENTS else self._links[key].merge
-            for name, observation in observed.items():
-                add_observation(merged.setdefault(key, {}), name, observation, merge)
+        add_seen(self._links, merged, second)
         return dict(trees.without_aliasing(merged, first, second))
 
 

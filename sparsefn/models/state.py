@@ -85,7 +85,7 @@ def buffers(model: nn.Module) -> Leaves:
     >>> list(sf.buffers(torch.nn.BatchNorm1d(2)))
     ['running_mean', 'running_var', 'num_batches_tracked']
     """
-    stored = set(_slots(model).values())
+    stored = set(persistent_tensors(model).values())
     return {name: leaf.detach().clone() for name, leaf in model.named_buffers() if leaf in stored}
 
 
@@ -107,7 +107,7 @@ def load_into(model: nn.Module, tree: Tree) -> None:
     >>> int((model.weight == 0).sum())
     4
     """
-    given, slots = named(tree), _slots(model)
+    given, slots = named(tree), persistent_tensors(model)
     filled = _filling(model, given, slots)
     _require_no_activations(given)
     if not reworking.isdisjoint(model.modules()):
@@ -160,7 +160,7 @@ def by_own_name(model: nn.Module, tree: Tree, *, will_run: bool = True) -> dict[
     were trained apart from the model's running statistics. So is NaN, and infinity in a statistic
     or a layer's weight. Other infinities may be meant, and a plain tensor cannot say so.
     """
-    given, slots = named(tree), _slots(model)
+    given, slots = named(tree), persistent_tensors(model)
     taken = {slots[name] for name in given if name in slots}
     borrowed = {n: b for n, b in model.named_buffers() if n in slots and b not in taken}
     filled = _filling(model, given | borrowed, slots)
@@ -180,9 +180,8 @@ def copy_with(model: M, leaves: Leaves) -> M:
         if name in leaves
     }
     swapped |= {id(slot): leaves[name] for name, slot in model.named_buffers() if name in leaves}
-    for (
-        module
-    ) in model.modules():  # a weight that a hook computed has a graph, and cannot be copied
+    # A weight that a hook computed has a graph, and cannot be copied.
+    for module in model.modules():
         cached = [x for x in cached_weights(module).values() if isinstance(x, Tensor)]
         swapped |= {id(weight): weight.detach() for weight in cached}
     steps: list[Callable[[], None]] = []
@@ -203,7 +202,7 @@ def without_parametrizations(
     if not parametrized_weights(model):
         return model, tree
     leaves = by_own_name(model, tree)
-    runnable = leaves | _runnable_norms(leaves, _slots(model))
+    runnable = leaves | _runnable_norms(leaves, persistent_tensors(model))
     plain = copy_with(model, {name: leaf.detach() for name, leaf in model.named_parameters()})
     first_name = {leaf: name for name, leaf in (*plain.named_parameters(), *plain.named_buffers())}
     for name, found in parametrized_weights(plain).items():
@@ -270,7 +269,8 @@ def _require_agreement_on_shared_memory(filled: dict[Tensor, str], given: dict[s
                 )
 
 
-def _slots(model: nn.Module) -> Leaves:
+def persistent_tensors(model: nn.Module) -> Leaves:
+    """The model's own tensors that belong in a checkpoint, under every name that each has."""
     return {n: t for n, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
 
 

@@ -23,9 +23,11 @@ from sparsefn.core.transform import Transform
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed, dense, require_finite_leaves
 from sparsefn.models.batches import calls_of
+from sparsefn.models.huggingface import body_prefix
 from sparsefn.models.module_names import block_of
 from sparsefn.models.runner import Load
 from sparsefn.models.sites import site_name
+from sparsefn.models.state import persistent_tensors
 from sparsefn.models.weights import embedding_names
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.fingerprint import Arguments, fingerprint, first_release_fingerprint
@@ -247,9 +249,8 @@ class _Shards:
 def _reader(model: nn.Module, checkpoint: Checkpoint) -> tuple[Load, list[str]]:
     """A function from a leaf's name to its value in the model's dtype, and the names to ship."""
     own = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
-    slots = {n: x for n, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
-    # transformers stores some models without the name of their body.
-    body = f"{getattr(model, 'base_model_prefix', '')}."
+    slots = persistent_tensors(model)
+    body = body_prefix(model)
     keys = {
         leaf: key
         for n, leaf in slots.items()
