@@ -59,7 +59,7 @@ def layers(
     )
     summary["bytes"] = sum(row["bytes"] for row in rows.values())
     shown: dict[str, Row] = {}
-    known = product_names(model) | embedding_names(model)  # an RNN's FLOPs have no one weight
+    known = product_names(model) | embedding_names(model)
     for name in layouts:
         kind = type(model.get_submodule(name.rpartition(".")[0])).__name__
         shown[name] = {"layer": kind, **visible(rows[name])}
@@ -184,11 +184,9 @@ def _flops(model: nn.Module, layouts: Mapping[str, Layout], example: Any) -> dic
     hooks = {name: functools.partial(read, name, -1) for name in layouts}
     hooks |= {f"{name}:output": functools.partial(read, name, 1) for name in layouts}
     args, kwargs = copy_call(call_of(model, example))
-    # The counter knows no fused attention for the CPU, and no fused RNN.
+    # The counter knows no fused attention for the CPU.
     with (
         sdpa_kernel(SDPBackend.MATH),
-        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
-        torch.backends.cudnn.flags(enabled=False),
         counter,
         Tap(dict(model.named_parameters()), hooks),
     ):

@@ -138,6 +138,8 @@ def decode_call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> La
     if names is None:
         return None
     positional, keywords = list(args), dict(kwargs)
+    if names[0] == "equation" and isinstance(positional[-1], (list, tuple)):
+        positional[-1:] = positional[-1]  # einsum takes its operands in a list too
     positional += [keywords.pop(name) for name in names[len(args) :] if name in keywords]
     first = len(names) - 2
     factors = positional[first : first + 2]

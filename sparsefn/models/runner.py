@@ -237,7 +237,7 @@ class Runner:
         kwargs = huggingface.without_cache(self.model, kwargs)
         params: Leaves = dict(self.model.named_parameters())
         # The tap is the inner mode, so it knows each layer by the module's own parameter.
-        tap = Tap(params, self.hooks, trace, opens_attention=opens_attention)
+        tap = Tap(params, self.hooks, trace, opens_attention=opens_attention, watched=watched)
         with _LoadingMode(self, watched, pause):
             return tap.watch(uncompiled(self.model), *args, **kwargs)
 

@@ -7,10 +7,11 @@ operation with no weight is known by the last layer that its operands came throu
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Mapping, MutableMapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -21,6 +22,7 @@ from sparsefn.models import attention
 from sparsefn.models.attached import running_on
 from sparsefn.models.layer_call import PRODUCTS, WEIGHT_VIEWS, LayerCall, decode_call
 from sparsefn.models.parametrized import is_source
+from sparsefn.models.recurrent import Recurrence, decode_recurrence
 from sparsefn.models.sites import split_site
 
 T = TypeVar("T")
@@ -48,7 +50,11 @@ class _Origin(NamedTuple):
 
 
 class Tap(TorchFunctionMode):
-    """Passes activations through `hooks[site]`. `sparsefn.models.sites` says how sites are named."""
+    """Passes activations through `hooks[site]`. `sparsefn.models.sites` says how sites are named.
+
+    A recurrent layer is taken apart only for a trace, or if one of its weights has a site or is
+    `watched` by an outer mode.
+    """
 
     def __init__(
         self,
@@ -57,6 +63,7 @@ class Tap(TorchFunctionMode):
         trace: Trace | None = None,
         *,
         opens_attention: bool = False,
+        watched: Collection[str] = (),
     ) -> None:
         super().__init__()
         self.weights, self.hooks, self.trace = weights, hooks, trace
@@ -65,7 +72,8 @@ class Tap(TorchFunctionMode):
         self.follows = trace is not None or any(p not in ("input", "output") for _, p in located)
         self.opens_attention = opens_attention or any(p.startswith("matmul") for _, p in located)
         self.names, self.origins = _by_tensor(), _by_tensor()
-        for name in weights if self.follows else self.owners:
+        self.wanted = {**self.owners, **dict.fromkeys(watched)}
+        for name in weights if self.follows else self.wanted:
             self.names[weights[name]] = name
         self.time = 0
         self.counts: dict[str, dict[str, int]] = {}  # for each layer that ran, the operations since
@@ -119,6 +127,8 @@ class Tap(TorchFunctionMode):
         operands = tensors_in([*args, *kwargs.values()])
         if (call := decode_call(func, args, kwargs)) is not None:
             out, site, origin = self._product(call)
+        elif (recurrence := decode_recurrence(func, args, kwargs)) and self._opens(recurrence):
+            out, site, origin = recurrence.run(self._linear), None, self._latest(operands)
         elif (origin := self._latest(operands)) and operation in _WEIGHTLESS and args:
             out, site = self._weightless(func, _WEIGHTLESS[operation], origin, list(args), kwargs)
         else:
@@ -133,6 +143,15 @@ class Tap(TorchFunctionMode):
             if site is None and origin and isinstance(out, Tensor):
                 site = self._next_site(origin.layer, f"~{operation}")
             self.trace(operation, site, operands, out)
+        return out
+
+    def _opens(self, recurrence: Recurrence) -> bool:
+        names = [self.names.get(weight) for weight in recurrence.weights]
+        return self.trace is not None or any(name in self.wanted for name in names)
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """A product within a recurrence. The arithmetic of the gates has no sites."""
+        out: Tensor = self.__torch_function__(F.linear, (), (x, weight, bias))
         return out
 
     def _follow_weights(self, operation: str, operands: list[Tensor], out: Any) -> None:

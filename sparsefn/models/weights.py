@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -20,13 +21,15 @@ from sparsefn.torch_compat.parametrizations import parametrizations_of
 _PLAIN = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_RECURRENT = (nn.RNNBase, nn.RNNCellBase)
+_RECURRENT_WEIGHT = re.compile(r"weight_(ih|hh|hr)(_l\d+)?(_reverse)?")
 _NORMS = (nn.LayerNorm, nn.RMSNorm)
 
 
 def weights(
     model: nn.Module, include: Selector | None = None, exclude: Selector | None = None
 ) -> Weights:
-    """Selects the weights of a model's linear, convolution and attention layers.
+    """Selects the weights of a model's linear, convolution, attention and recurrent layers.
 
     Where a layer computes its weight, as under weight norm, spectral norm or `torch.nn.utils.prune`,
     the parameter that it rescales or masks is selected. It answers to the weight's name too.
@@ -34,8 +37,8 @@ def weights(
     Args:
         model: the module whose layers are searched.
         include: take only the weights that match. Embeddings, weights tied to them, a language
-            model's output head, PEFT's adapters and the matrices of other layers, such as recurrent
-            ones, come only this way.
+            model's output head, PEFT's adapters and the matrices of other layers, such as
+            `nn.Bilinear`, come only this way.
         exclude: leave out the weights that match. A tied weight answers to any of its names.
 
     Returns:
@@ -183,6 +186,8 @@ def _known_layouts(model: nn.Module) -> tuple[dict[Tensor, Layout], set[Tensor]]
 
 def _layout(module: nn.Module, name: str, leaf: Tensor) -> Layout | None:
     if isinstance(module, nn.MultiheadAttention):
+        return Layout()
+    if isinstance(module, _RECURRENT) and _RECURRENT_WEIGHT.fullmatch(name):
         return Layout()
     if experts := huggingface.experts_layout(module, leaf):
         return experts

@@ -263,11 +263,11 @@ def test_overflow_is_an_infinite_error():
     assert table.summary["output_error"] == float("inf")
 
 
-def test_an_rnn_counts_in_the_total_flops():
+def test_each_weight_of_an_rnn_has_its_flops():
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LSTM(4, 8))
     table = A.layers(model, example=torch.randn(5, 3, 4))
     assert table.summary["flops"] == 2 * 15 * (4 * 4 + 32 * 4 + 32 * 8)
-    assert table["1.weight_ih_l0"]["flops"] is None
+    assert table["1.weight_ih_l0"]["flops"] == 2 * 15 * 32 * 4
     assert "weight_ih_l0" in sf.report(model, sf.params(model), batches=[torch.randn(5, 3, 4)]).html
 
 

@@ -100,11 +100,11 @@ def test_experts_are_a_stack_and_an_untied_head_is_left():
 
 
 def test_a_model_of_unknown_layers_is_refused_until_they_are_named():
-    model = nn.ModuleDict({"rnn": nn.LSTM(8, 8), "head": nn.Linear(8, 2)})
-    with pytest.raises(ValueError, match=r"LSTM.*rnn\.weight_ih_l0.*include="):
+    model = nn.ModuleDict({"pair": nn.Bilinear(8, 8, 8), "head": nn.Linear(8, 2)})
+    with pytest.raises(ValueError, match=r"Bilinear.*pair\.weight.*include="):
         sf.weights(model)
-    assert list(sf.weights(model, exclude="rnn.*")) == ["head.weight"]
-    assert len(sf.weights(model, include="*")) == 3
+    assert list(sf.weights(model, exclude="pair.*")) == ["head.weight"]
+    assert len(sf.weights(model, include="*")) == 2
 
 
 def test_a_misspelt_exclusion_is_refused():

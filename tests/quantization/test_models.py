@@ -124,12 +124,11 @@ def test_gradient_checkpointing_is_refused():
 
 
 @pytest.mark.parametrize("dynamic", [None, "token"])
-@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN, nn.GRUCell])
-def test_a_recurrent_layer_is_refused_at_its_first_call(layer, dynamic):
-    model = layer(4, 4)
+def test_a_layer_that_is_no_product_is_refused_at_its_first_call(dynamic):
+    model = nn.Bilinear(4, 4, 4)
     params, tx = sf.params(model), sf.quantize("weight*", INT8, activations=INT8, dynamic=dynamic)
-    run = tx.apply(lambda params, x: sf.call(model, params, {}, x), tx.init(params))
-    with pytest.raises(ValueError, match=r"weight_ih.* cannot be reached.*only the weights"):
+    run = tx.apply(lambda params, x: sf.call(model, params, {}, x, x), tx.init(params))
+    with pytest.raises(ValueError, match=r"weight.* cannot be reached.*only the weights"):
         run(params, torch.randn(3, 4))
 
 
