@@ -14,12 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsefn.base.validation import format_names
 from sparsefn.models import huggingface
 from sparsefn.torch_compat.modules import uncompiled
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 """A model's positional and keyword arguments."""
 _LABEL_NAMES = ("y", "label", "labels", "target", "targets")
+_ROWS_IN_A_CALL = 8  # of a data set, where so many have one length
+
+
+class _Row(dict[str, Any]):
+    """One sample of a data set of the `datasets` library, by column."""
 
 
 def batch_arguments(batch: Any) -> Call:
@@ -31,7 +37,7 @@ def batch_arguments(batch: Any) -> Call:
 
 def call_of(model: nn.Module, batch: Any) -> Call:
     """The model's arguments in `batch`, without any labels that its `forward` does not take."""
-    args, kwargs = batch_arguments(batch)
+    args, kwargs = batch_arguments(_as_batch(model, batch) if isinstance(batch, _Row) else batch)
     signature = _signature(model)
     takes = signature.parameters
     if len(args) == 2 and isinstance(args[0], Mapping) and args[0].keys() <= takes.keys():
@@ -49,6 +55,43 @@ def call_of(model: nn.Module, batch: Any) -> Call:
             "tuple of the model's arguments, which labels may follow, or a mapping of its keywords."
         ) from None
     return args, kwargs
+
+
+def _as_batch(model: nn.Module, row: _Row) -> dict[str, Tensor]:
+    """The columns that `forward` names, as tensors with a batch axis."""
+    takes = _signature(model).parameters
+    # An encoder-decoder makes its decoder's input from the labels. Others would only take a loss.
+    names = [
+        name
+        for name in row
+        if name in takes
+        and (
+            name not in _LABEL_NAMES
+            or takes[name].default is inspect.Parameter.empty
+            or huggingface.is_encoder_decoder(model)
+        )
+    ]
+    if not names:
+        raise ValueError(
+            f"the data set has the columns {format_names(row)}, and {type(model).__name__}.forward "
+            f"takes {format_names(takes)}. Tokenize or rename them first, with its map method."
+        )
+    floats = (leaf.dtype for leaf in model.parameters() if leaf.is_floating_point())
+    dtype, batch = next(floats, torch.float32), {}
+    for name in names:
+        if row[name] is None:
+            continue
+        try:
+            value = torch.as_tensor(row[name])
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(
+                f"the column {name!r} of the data set is no array of numbers ({error}). Convert it "
+                "first, with its map method."
+            ) from None
+        batch[name] = value.to(dtype) if value.is_floating_point() else value
+    # A tokenizer or a processor that returns tensors has added the axis already.
+    has_axis = "input_ids" in batch and batch["input_ids"].ndim > 1
+    return batch if has_axis else {name: value[None] for name, value in batch.items()}
 
 
 def _signature(model: nn.Module) -> inspect.Signature:
@@ -106,6 +149,11 @@ def _is_label(value: Any, slot: inspect.Parameter, first: Any, collated: bool) -
 
 
 def require_several(batches: Iterable[Any]) -> Iterable[Any]:
+    """`batches`, as `call_of` takes them one by one. The rows of a data set are batches of one."""
+    if hasattr(batches, "with_format"):
+        if isinstance(batches, Mapping):
+            raise ValueError(f"batches has the splits {format_names(batches)}. Pass one of them.")
+        return map(_Row, batches)
     if isinstance(batches, Tensor | Mapping):
         raise ValueError("batches is one batch, where an iterable of them is needed: pass [batch]")
     return batches
@@ -119,11 +167,15 @@ def calls_of(model: nn.Module, batches: Iterable[Any]) -> list[Call]:
     for batch in require_several(batches):
         args, kwargs = call_of(model, batch)
         named = _by_name(model, args, kwargs)
-        if named is None or not (masks := _padded(model, named)):
+        masks = {} if named is None else _padded(model, named)
+        is_row = isinstance(batch, _Row) and all(len(value) == 1 for value in kwargs.values())
+        if is_row and not all(map(torch.numel, kwargs.values())):
+            continue  # an empty text
+        if named is None or not (masks or is_row):
             calls.append((args, kwargs))
             continue
-        size = len(next(iter(masks.values())))
-        most = max(most, size)
+        size = 1 if is_row else len(next(iter(masks.values())))
+        most = max(most, _ROWS_IN_A_CALL if is_row else size)
         for key, value in named.items():
             if isinstance(value, Tensor) and value.ndim > 1 and len(value) not in (1, size):
                 raise ValueError(

@@ -1,3 +1,4 @@
+import datasets
 import pytest
 import torch
 
@@ -104,3 +105,38 @@ def test_padded_rows_are_grouped_alike_in_any_order_of_batches():
     mask = (torch.arange(6) < torch.tensor([[6], [3], [3]])).long()
     batches = [{"input_ids": ids, "attention_mask": mask} for ids in tokens(9, 6).split(3)]
     torch.testing.assert_close(calls_of(model, batches), calls_of(model, batches[::-1]))
+
+
+@pytest.mark.parametrize("kind", ["lists", "tensors", "streamed", "with an axis"])
+def test_the_rows_of_a_data_set_are_samples_of_any_length(kind):
+    model, texts = tiny("llama")[0], [tokens(1, length)[0].tolist() for length in (5, 3, 5, 7)]
+    rows = [
+        {"input_ids": [ids] if kind == "with an axis" else ids, "text": "words", "label": 1}
+        for ids in [*texts, []]
+    ]
+    data = datasets.Dataset.from_list(rows)
+    data = data.with_format("torch") if kind == "tensors" else data
+    calls = calls_of(model, data.to_iterable_dataset() if kind == "streamed" else data)
+    assert [list(kwargs) for _, kwargs in calls] == [["input_ids"]] * 3
+    assert sorted(row for _, call in calls for row in call["input_ids"].tolist()) == sorted(texts)
+
+
+def test_a_padded_data_set_calibrates_as_its_real_tokens_do():
+    model, ids, lengths = tiny("llama")[0], tokens(3, 8), [8, 3, 5]
+    masks = [[1] * length + [0] * (8 - length) for length in lengths]
+    data = datasets.Dataset.from_dict({"input_ids": ids.tolist(), "attention_mask": masks})
+    rows = [row[None, :length] for row, length in zip(ids, lengths, strict=True)]
+    tx = sf.quantize_activations(sf.weights(model), INT8, scales=sf.scales.min_max())
+    assert_near(
+        *(sf.oneshot(tx, sf.params(model), model=model, batches=b)[1] for b in (data, rows))
+    )
+
+
+def test_a_data_set_that_the_model_cannot_take_is_refused():
+    model, data = tiny("llama")[0], datasets.Dataset.from_dict({"text": ["words"]})
+    with pytest.raises(ValueError, match=r"columns 'text'.*Tokenize"):
+        calls_of(model, data)
+    with pytest.raises(ValueError, match="'input_ids' of the data set is no array"):
+        calls_of(model, data.rename_column("text", "input_ids"))
+    with pytest.raises(ValueError, match="splits 'train'"):
+        calls_of(model, datasets.DatasetDict(train=data))
