@@ -14,7 +14,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FunctionType, MethodType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +38,7 @@ def run_swapped(
         slots = _swap_in(model, values, turn)
         return fn(), {name: table[key] for name, (table, key) in slots.items()}
 
-    return _take_turn(model, run)
+    return _take_turn(_Members.of(model), run)
 
 
 def run_in_eval_mode(model: nn.Module, fn: Callable[[], T], training: bool = False) -> T:
@@ -47,16 +47,23 @@ def run_in_eval_mode(model: nn.Module, fn: Callable[[], T], training: bool = Fal
     With `training`, only the norms are in eval mode, and other layers are in training mode.
     """
 
-    def run(turn: _Turn) -> T:
-        _set_modes(training, turn)
+    return in_eval_mode(model, training)(fn)
+
+
+def in_eval_mode(model: nn.Module, training: bool = False) -> Callable[[Callable[[], T]], T]:
+    """`run_in_eval_mode` for many short calls: the model's modules are listed only once."""
+    members = _Members.of(model)
+
+    def run(fn: Callable[[], T], turn: _Turn) -> T:
+        _set_modes(members, training, turn)
         with torch.no_grad(), torch.random.fork_rng([]):
             return fn()
 
-    return _take_turn(model, run)
+    return lambda fn: _take_turn(members, functools.partial(run, fn))
 
 
-def _take_turn(model: nn.Module, run: Callable[[_Turn], T]) -> T:
-    turn = _Turn(model)
+def _take_turn(members: _Members, run: Callable[[_Turn], T]) -> T:
+    turn = _Turn(members)
     try:
         try:
             turn.begin()
@@ -78,6 +85,23 @@ def _never_compiled(fn: Callable[P, T]) -> Callable[P, T]:
     return run
 
 
+class _Members(NamedTuple):
+    """A model's modules by path, the ids of those that a turn claims, and those with buffers."""
+
+    modules: dict[str, nn.Module]
+    claimed: set[int]
+    with_buffers: list[nn.Module]
+
+    @staticmethod
+    @_never_compiled
+    def of(model: nn.Module) -> _Members:
+        modules = dict(model.named_modules())
+        # A layer with no tensors, such as an activation, may be shared by unrelated models.
+        owners = list(filter(_has_tensors, modules.values()))
+        with_buffers = [module for module in owners if len(buffer_table(module))]
+        return _Members(modules, {id(model), *map(id, owners)}, with_buffers)
+
+
 _queue: dict[_Turn, None] = {}  # the turns that are running or waiting, oldest first
 
 
@@ -85,11 +109,9 @@ class _Turn:
     """One thread's sole use of a model's modules, and how to undo what it changed in them."""
 
     @_never_compiled
-    def __init__(self, model: nn.Module) -> None:
-        self.modules = dict(model.named_modules())
+    def __init__(self, members: _Members) -> None:
+        self.modules, self.claimed = members.modules, members.claimed
         self.thread = threading.get_ident()
-        # A layer with no tensors, such as an activation, may be shared by unrelated models.
-        self.claimed = {id(model)} | {id(m) for m in self.modules.values() if _has_tensors(m)}
         self.undo: list[Callable[[], Any]] = []
         self.running = threading.Lock()
         self.running.acquire()
@@ -98,7 +120,8 @@ class _Turn:
     def begin(self) -> None:
         _queue[self] = None
         turns = list(_queue)
-        earlier = turns[: turns.index(self)]
+        if not (earlier := turns[: turns.index(self)]):
+            return
         wanted = self.claimed.difference(*(t.claimed for t in earlier if t.thread == self.thread))
         for other in earlier:
             while other in _queue and not wanted.isdisjoint(other.claimed):
@@ -229,12 +252,34 @@ def _can_stand_in(module: nn.Module, table: Any) -> bool:
 
 
 @_never_compiled
-def _set_modes(training: bool, turn: _Turn) -> None:
+def _set_modes(members: _Members, training: bool, turn: _Turn) -> None:
     # Not `model.eval()`: a module may override it to do what resetting the flag would not undo.
-    for module in turn.modules.values():
-        if module.training != (mode := training and not hasattr(module, "running_mean")):
-            turn.undo.append(functools.partial(setattr, module, "training", module.training))
+    to_eval = [module for module in members.modules.values() if module.training]
+    to_train = []
+    if training:
+        to_eval = [module for module in to_eval if hasattr(module, "running_mean")]
+        idle = (module for module in members.modules.values() if not module.training)
+        to_train = [module for module in idle if not hasattr(module, "running_mean")]
+    for modules, mode in ((to_eval, False), (to_train, True)):
+        turn.undo.append(functools.partial(_set_training, modules, not mode))
+        _set_training(modules, mode)
+    # A layer may assign a new buffer.
+    held = [
+        (table, *entry)
+        for table in map(buffer_table, members.with_buffers)
+        for entry in table.items()
+    ]
+    turn.undo.append(functools.partial(_put_back, held))
+
+
+def _set_training(modules: list[nn.Module], mode: bool) -> None:
+    for module in modules:
+        if "training" in (attributes := module.__dict__):
+            attributes["training"] = mode  # a module's own `__setattr__` is slow
+        else:
             module.training = mode
-        table = buffer_table(module)
-        for key, buffer in table.items():  # a layer may assign a new one
-            turn.undo.append(functools.partial(table.__setitem__, key, buffer))
+
+
+def _put_back(held: list[tuple[Any, str, Tensor]]) -> None:
+    for table, key, buffer in held:
+        table[key] = buffer

@@ -7,7 +7,9 @@ model's own code gives the layers' order, and only the live activations are in m
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +17,10 @@ from greenlet import greenlet
 from torch import Tensor
 
 from sparsefn.models.batches import Call
-from sparsefn.models.isolation import run_in_eval_mode
+from sparsefn.models.isolation import in_eval_mode
 from sparsefn.models.layer_call import LayerCall
 from sparsefn.models.runner import Runner
+from sparsefn.models.weights import product_names
 
 
 class Stop(NamedTuple):
@@ -37,14 +40,19 @@ class _Stream:
     """One call of one runner, as a coroutine. `waiting` is the product that it is paused at."""
 
     def __init__(
-        self, runner: Runner, call: Call, watched: Collection[str], residuals: Mapping[str, str]
+        self,
+        runner: Runner,
+        call: Call,
+        watched: Collection[str],
+        residuals: Mapping[str, str],
+        finish: Callable[[Any], None],
     ) -> None:
         self.waiting: LayerCall | None = None
         self.residuals, self.wanted = residuals, set(residuals.values())
         self.kept: dict[str | None, Tensor] = {}
 
         def body() -> None:
-            runner.forward(call, self._trace if residuals else None, watched, self._pause)
+            finish(runner.forward(call, self._trace if residuals else None, watched, self._pause))
 
         self.coroutine = greenlet(body)
 
@@ -83,14 +91,24 @@ def run_in_lockstep(
     calls: Sequence[Call],
     watched: Collection[str],
     residuals: Mapping[str, str],
+    finish: Callable[[int, int, Any], None] = lambda call, runner, out: None,
 ) -> Iterator[Stop]:
     """Yields each watched layer as the calls reach it. The runners are versions of one model.
 
-    `residuals` names, for a layer, the operation whose result its output is added to.
+    `residuals` names, for a layer, the operation whose result its output is added to. `finish` gets
+    the number of a call, that of the runner, and the model's output.
     """
     model = runners[0].model
-    streams = [[_Stream(runner, call, watched, residuals) for call in calls] for runner in runners]
-    everyone = moving = [stream for row in streams for stream in row]
+    streams = [
+        [
+            _Stream(runner, call, watched, residuals, functools.partial(finish, at, version))
+            for at, call in enumerate(calls)
+        ]
+        for version, runner in enumerate(runners)
+    ]
+    # The versions of one call follow one another, so that their outputs need not wait long.
+    everyone = moving = [stream for versions in zip(*streams, strict=True) for stream in versions]
+    run_in_eval_mode: Callable[[Callable[[], None]], None] = in_eval_mode(model)
     # Where calls take different branches, the order of the module's own parameters decides.
     rank = {name: at for at, (name, _) in enumerate(model.named_parameters())}
 
@@ -104,7 +122,7 @@ def run_in_lockstep(
 
     try:
         while True:
-            run_in_eval_mode(model, advance)  # not across a yield, after which the caller may raise
+            run_in_eval_mode(advance)  # not across a yield, after which the caller may raise
             if not (names := {stream.waiting.name for stream in everyone if stream.waiting}):
                 return
             name = min(names, key=rank.__getitem__)
@@ -113,4 +131,18 @@ def run_in_lockstep(
                 name, [[s.waiting_at(name) for s in row] for row in streams], len(names) == 1
             )
     finally:
-        run_in_eval_mode(model, stop)
+        run_in_eval_mode(stop)
+
+
+def run_together(
+    runners: Sequence[Runner], calls: Sequence[Call], finish: Callable[[int, int, Any], None]
+) -> Iterator[str]:
+    """Runs all calls to their end, loading each weight once for all, and yields each layer's name."""
+    loads = [functools.cache(runner.load) for runner in runners]
+    cached = [replace(runner, load=load) for runner, load in zip(runners, loads, strict=True)]
+    for stop in run_in_lockstep(cached, calls, product_names(runners[0].model), {}, finish):
+        name = stop.name
+        del stop  # it holds the layer's inputs
+        for load in loads:
+            load.cache_clear()
+        yield name
