@@ -41,6 +41,7 @@ class ActivationQuantizer(nn.Module):
             self.format is not None
             and self.format.bits == 8
             and self.mask is self.threshold is None
+            and all(part.numel() == 1 for part in self.activation.grid.values())
         )
 
     def forward(self, values: Tensor) -> Tensor:
@@ -76,7 +77,7 @@ def _encode_bytes(values: Tensor, step: Tensor, zero: int, low: float, high: flo
     odd = zero % 2  # it is added last, so that ties still round to even
     origin = _ROUNDING_BIAS + zero - odd
     pairs: Any = [(values, codes)]
-    if values.numel() > 2 * CHUNK:
+    if values.numel() > 2 * CHUNK and step.numel() == 1:
         flat = (x.permute(codes.dim_order()).flatten().split(CHUNK) for x in (values, codes))
         pairs = zip(*flat, strict=True)
     for piece, target in pairs:

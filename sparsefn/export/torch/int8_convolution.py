@@ -64,6 +64,9 @@ class Int8Convolution(nn.Module):
 
 def _convolve(inputs: Tensor, *rest: Any) -> Tensor:
     step, zero, codes, scale, bias, out_step, out_zero, relu, *geometry = rest
+    if step.numel() > 1:  # a depthwise layer's, one for each channel
+        scale = scale * step.flatten().repeat_interleave(len(codes) // step.numel())
+        step = 1.0
     grid, padding = (float(step), int(zero)), geometry[1]
     if codes.shape[1] == 1 and any(padding):  # oneDNN gets some borders of these wrong
         sides = [side for pad in reversed(padding) for side in (pad, pad)]
