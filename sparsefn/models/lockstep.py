@@ -20,7 +20,6 @@ from sparsefn.models.batches import Call
 from sparsefn.models.isolation import in_eval_mode
 from sparsefn.models.layer_call import LayerCall
 from sparsefn.models.runner import Runner
-from sparsefn.models.weights import product_names
 
 
 class Stop(NamedTuple):
@@ -135,12 +134,18 @@ def run_in_lockstep(
 
 
 def run_together(
-    runners: Sequence[Runner], calls: Sequence[Call], finish: Callable[[int, int, Any], None]
+    runners: Sequence[Runner],
+    calls: Sequence[Call],
+    watched: Collection[str],
+    finish: Callable[[int, int, Any], None],
 ) -> Iterator[str]:
-    """Runs all calls to their end, loading each weight once for all, and yields each layer's name."""
+    """Runs all calls to their end, and yields the name of each watched layer on the way.
+
+    Each weight is loaded once for all the calls, and dropped at the next watched layer.
+    """
     loads = [functools.cache(runner.load) for runner in runners]
     cached = [replace(runner, load=load) for runner, load in zip(runners, loads, strict=True)]
-    for stop in run_in_lockstep(cached, calls, product_names(runners[0].model), {}, finish):
+    for stop in run_in_lockstep(cached, calls, watched, {}, finish):
         name = stop.name
         del stop  # it holds the layer's inputs
         for load in loads:

@@ -24,6 +24,7 @@ from sparsefn.models.batches import Call
 from sparsefn.solving.problem import Goal
 from sparsefn.solving.solvers import Solver
 
+PARTS = ("checkpoint", "model", "chain", "solver", "batches")
 _ADDRESS = re.compile(r" at 0x\w+")  # differs between runs
 _STAMPED = ("architectures", "dtype", "transformers_version")  # what saving writes in a config
 # Where today's reprs differ from those of the first release.
@@ -51,14 +52,23 @@ def fingerprint(call: Arguments) -> dict[str, int]:
     config = call.config
     if hasattr(config, "to_diff_dict"):
         config = {key: item for key, item in config.to_diff_dict().items() if key not in _STAMPED}
-    parts = {
-        "checkpoint": _stamps(call.files),
-        "model": [call.params, config],
-        "chain": [call.goals, call.activations],
-        "solver": call.solver,
-        "batches": list(trees.tensors(call.calls).values()),
+    # Calibrated scales follow from the other arguments, but for digits that differ between machines.
+    activations = {
+        name: {place: _without_values(one) for place, one in places.items()}
+        for name, places in call.activations.items()
     }
-    return {name: zlib.crc32(repr(_plain(part)).encode()) for name, part in parts.items()}
+    batches = list(trees.tensors(call.calls).values())
+    parts = (
+        _stamps(call.files),
+        [call.params, config],
+        [call.goals, activations],
+        call.solver,
+        batches,
+    )
+    return {
+        name: zlib.crc32(repr(_plain(part)).encode())
+        for name, part in zip(PARTS, parts, strict=True)
+    }
 
 
 def first_release_fingerprint(call: Arguments) -> int:
@@ -71,6 +81,11 @@ def first_release_fingerprint(call: Arguments) -> int:
     for leaf in trees.tensors(call.calls).values():
         crc = _checksum(leaf, crc)
     return crc
+
+
+def _without_values(activation: Activation) -> Activation:
+    grid = activation.grid and {key: part.to("meta") for key, part in activation.grid.items()}
+    return dataclasses.replace(activation, grid=grid)
 
 
 def _stamps(files: Sequence[Path]) -> list[tuple[str, int, int]]:

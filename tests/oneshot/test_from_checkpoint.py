@@ -13,7 +13,7 @@ from tests.support import INT4, INT8, assert_same
 
 def prepared(name, folder):
     model, make_batch, forward = tiny(name)
-    model.save_pretrained(folder / "dense", max_shard_size="8KB", save_original_format=False)
+    model.save_pretrained(folder / "dense", max_shard_size="8KB")
     with sf.without_weights():
         empty = MODELS[name]()[0]
     weights = sf.weights(empty)
@@ -36,6 +36,18 @@ def test_streaming_gives_what_memory_does(name, calibrated, tmp_path):
     small = sf.load(tmp_path / "small")
     assert all(leaf.is_meta for leaf in empty.parameters())
     assert_same(sf.dense(small), sf.dense(expected))
+    assert_same(sf.apply(forward, small)(batches[0]), sf.apply(forward, expected)(batches[0]))
+
+
+@pytest.mark.parametrize("at", ["inputs", ("inputs", "attention")])
+def test_static_activations_are_calibrated_as_in_memory(at, tmp_path):
+    model, empty, _, batches, forward = prepared("llama", tmp_path)
+    weights = sf.weights(empty)
+    tx = sf.chain(sf.quantize(weights, INT4), sf.quantize_activations(weights, INT8, at=at))
+    result = sf.oneshot(tx, sf.params(model), model=model, batches=batches)
+    sf.oneshot_checkpoint(tx, empty, tmp_path / "dense", tmp_path / "small", batches=batches)
+    small, expected = sf.load(tmp_path / "small"), sf.finalize(tx, *result)
+    assert small["model.layers.0.mlp.up_proj.weight"].activations["input"].grid
     assert_same(sf.apply(forward, small)(batches[0]), sf.apply(forward, expected)(batches[0]))
 
 
@@ -74,12 +86,12 @@ def test_an_interrupted_run_goes_on_from_its_last_block(tmp_path):
 def test_what_cannot_be_streamed_is_refused_before_anything_is_written(tmp_path):
     _, empty, tx, batches, _ = prepared("llama", tmp_path)
     weights, paths = sf.weights(empty), (tmp_path / "dense", tmp_path / "small")
-    for chain in (
-        sf.prune(weights, 0.5, budget=sf.budgets.global_threshold()),
-        sf.quantize(weights, INT8, activations=INT8),
+    for chain, data in (
+        (sf.prune(weights, 0.5, budget=sf.budgets.global_threshold()), batches),
+        (sf.quantize(weights, INT8, activations=INT8), None),
     ):
         with pytest.raises(ValueError, match="cannot be streamed"):
-            sf.oneshot_checkpoint(chain, empty, *paths, batches=batches)
+            sf.oneshot_checkpoint(chain, empty, *paths, batches=data)
     with pytest.raises(ValueError, match="does not fit this Linear"):
         sf.oneshot_checkpoint(tx, torch.nn.Linear(2, 2), *paths)
     with pytest.raises(ValueError, match="holds other files"):
