@@ -1,8 +1,10 @@
 """Taking a finalized tree to where it runs faster: torch's kernels, ONNX Runtime, transformers."""
 
+from sparsefn.export.executorch.program import program
 from sparsefn.export.huggingface.folder import huggingface
+from sparsefn.export.kernel_table import kernels
 from sparsefn.export.onnx.file import onnx
 from sparsefn.export.targets import support
-from sparsefn.export.torch.module import kernels, module
+from sparsefn.export.torch.module import module
 
-__all__ = ["huggingface", "kernels", "module", "onnx", "support"]
+__all__ = ["huggingface", "kernels", "module", "onnx", "program", "support"]

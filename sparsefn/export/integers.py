@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import torch
@@ -65,6 +66,20 @@ def byte_integer_bits(format: Format) -> int | None:
     return format.integer_bits if format.integer_bits and format.integer_bits <= 8 else None
 
 
+def only_rounds_finely(activation: Activation) -> bool:
+    """Whether it only rounds, to integers of 8 bits or more. An export may leave that out."""
+    format, only_rounds = activation.format, activation.mask is activation.threshold is None
+    return only_rounds and format is not None and (format.integer_bits or 0) >= 8
+
+
+def static_range(activation: Activation) -> tuple[Tensor, Tensor]:
+    """The least and the greatest value that a static rounding leaves."""
+    assert activation.format is not None
+    format, grid = activation.format, activation.grid
+    low, high = (format.decode(torch.tensor(x), grid, torch.float32) for x in format.limits)
+    return low, high
+
+
 def is_static_integer(activation: Activation | None) -> bool:
     return activation is not None and is_integer(activation.format) and activation.dynamic is None
 
@@ -101,3 +116,26 @@ def grid_by_output(leaf: Compressed, key: str) -> Tensor:
 def byte_offset(format: Format) -> int:
     """What to add to an activation's levels, as x86 kernels take unsigned bytes."""
     return 128 if format.symmetric else 0
+
+
+def fit_bias_in_int32(bias: Tensor, weight: IntegerWeight) -> IntegerWeight:
+    """Raises the scales of outputs whose bias, in units of that scale, would overflow int32.
+
+    Their weights are negligible beside the bias, as under a BatchNorm whose gain is zero.
+    """
+    least = (bias.abs()[:, None] / 2**29).clamp(min=1e-20)
+    if (centred := weight.centred()) is None or (weight.scale.abs() >= least).all():
+        return weight
+    scale = torch.where(weight.scale.abs() < least, least, weight.scale)
+    codes = centred * (weight.scale / scale).view(-1, *[1] * (centred.ndim - 1))
+    return weight._replace(codes=codes.round().to(torch.int8), scale=scale, zero=None)
+
+
+def to_cpu_float32(leaf: Tensor | Compressed) -> Tensor | Compressed:
+    """Moves and casts a leaf. Runtimes have few CPU kernels for other floats."""
+    if isinstance(leaf, Tensor):
+        return leaf.detach().to("cpu", torch.float32 if leaf.is_floating_point() else leaf.dtype)
+    moved = leaf.moved("cpu")
+    values = moved.values if moved.format else moved.values.float()
+    grid = {key: part.float() for key, part in moved.grid.items()}
+    return dataclasses.replace(moved, values=values, dtype=torch.float32, grid=grid)

@@ -9,6 +9,7 @@ from torch import nn
 from sparsefn.base.table import Table
 from sparsefn.base.trees import Tree
 from sparsefn.base.validation import format_names
+from sparsefn.export.executorch import program
 from sparsefn.export.huggingface import folder
 from sparsefn.export.onnx import file
 from sparsefn.export.torch import module
@@ -32,6 +33,22 @@ _KERNELS = {
         "2:4": ("linear, on CUDA", "2:4 in half precision, sizes a multiple of 64", "any", ""),
         "lookup": ("embedding", "any format", "", ""),
         "dense": ("any", "any", "any", ""),
+    },
+    "program": {
+        "int8": (
+            "linear, convolution",
+            _INTEGERS,
+            "static integers of up to 8 bits",
+            "BatchNorm, ReLU, ReLU6, residual add",
+        ),
+        "dynamic int8": ("linear", _INTEGERS, "integers of up to 8 bits", "BatchNorm"),
+        "dynamic int4": (
+            "linear",
+            "symmetric integers of up to 4 bits, groups a multiple of 32",
+            "integers of up to 8 bits",
+            "BatchNorm",
+        ),
+        "float": ("any", "any", "any", "BatchNorm"),
     },
     "onnx": {
         "QDQ": (
@@ -70,20 +87,21 @@ _KERNELS = {
 }
 _SUPPORT_TABLES = {
     "module": module.module_support,
+    "program": program.program_support,
     "onnx": file.onnx_support,
     "huggingface": folder.folder_support,
 }
 
 
 def support(
-    target: Literal["module", "onnx", "huggingface"],
+    target: Literal["module", "program", "onnx", "huggingface"],
     model: nn.Module | None = None,
     small: Tree = None,
 ) -> Table:
     """Lists what a target supports, or what it would make of one model. Nothing is exported.
 
     Args:
-        target: "module", "onnx" or "huggingface", after the function of `sf.export`.
+        target: "module", "program", "onnx" or "huggingface", after the function of `sf.export`.
         model: the module to ask about. It goes with `small`.
         small: its compressed weights, from `sf.finalize`.
 

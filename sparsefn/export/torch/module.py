@@ -111,25 +111,10 @@ def module(
     return fast  # type: ignore[no-any-return]
 
 
-def kernels(fast: nn.Module) -> Table:
-    """Lists the kernel that each compressed layer of an exported module runs on.
-
-    Args:
-        fast: what `sf.export.module` returned.
-
-    Returns:
-        A row for each weight, with its `layer`, `format` and `kernel`. Some rows have two more:
-        `fused` is what runs inside a convolution's kernel at present, and `unavailable` names the
-        faster kernels that this build of torch lacks.
-
-    >>> model = torch.nn.Linear(64, 16)
-    >>> tx = sf.prune(sf.weights(model), 0.9)
-    >>> fast = sf.export.module(model, sf.finalize(tx, *sf.oneshot(tx, sf.params(model))))
-    >>> sf.export.kernels(fast).column("kernel")
-    {'weight': 'csr'}
-    """
+def module_kernels(fast: nn.Module) -> Table | None:
+    """What each layer runs as at present, if `fast` came from `module`."""
     if not isinstance(found := getattr(fast, "_exported", None), _Exported):
-        raise ValueError("this module did not come from sf.export.module. Pass what that returned.")
+        return None
     rows = {name: dict(row) for name, row in found.table.items()}
     for forward in filter(FusedForward.is_active, found.fused):  # outer blocks come first
         for name, absorbed in forward.fusions.items():

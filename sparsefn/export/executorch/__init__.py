@@ -1,0 +1,1 @@
+"""A `torch.export` program with quantize and dequantize operators, for ExecuTorch."""
