@@ -1,8 +1,9 @@
 """Reaching activations without touching the model.
 
 While a function runs under the tap, each activation whose site has a hook is passed through it. A
-layer is known by the identity of its weight, through casts, views, slices and parametrizations. An
-operation with no weight is known by the last layer that its operands came through.
+layer is known by the identity of its weight, through casts, views, slices and parametrizations, and
+through arithmetic on it such as weight standardization. An operation with no weight is known by the
+last layer that its operands came through.
 """
 
 from __future__ import annotations
@@ -72,6 +73,7 @@ class Tap(TorchFunctionMode):
         self.follows = trace is not None or any(p not in ("input", "output") for _, p in located)
         self.opens_attention = opens_attention or any(p.startswith("matmul") for _, p in located)
         self.names, self.origins = _by_tensor(), _by_tensor()
+        self.reworked = _by_tensor()  # computed from the weight of a layer that has sites
         self.wanted = {**self.owners, **dict.fromkeys(watched)}
         for name in weights if self.follows else self.wanted:
             self.names[weights[name]] = name
@@ -137,6 +139,7 @@ class Tap(TorchFunctionMode):
                 origin = self._now(origin.layer, attending=True)
         if operation not in PRODUCTS and operands:
             self._follow_weights(operation, operands, out)
+            self._follow_reworked(operation, operands, out)
         for result in tensors_in([out]) if origin else ():
             self.origins[result] = origin
         if self.trace is not None:
@@ -167,8 +170,29 @@ class Tap(TorchFunctionMode):
                 if (name := self.names.get(operand)) in self.owners:
                     self.hidden[name] = operation
 
+    def _follow_reworked(self, operation: str, operands: list[Tensor], out: Any) -> None:
+        if not (self.hidden and isinstance(out, Tensor)) or out in self.names:
+            return
+        is_view = operation in WEIGHT_VIEWS
+        for operand in operands[:1] if is_view else operands:
+            name = self.names.get(operand) or self.reworked.get(operand)
+            if name in self.hidden and (is_view or out.shape == operand.shape):
+                self.reworked[out] = name
+                return
+
+    def _reworked_product(self, call: LayerCall) -> tuple[Any, None, _Origin | None]:
+        """A survey has no hooks and sees no layer here, so no later site is named after it."""
+        layer = self.reworked[call.weight]
+        self.counts.setdefault(layer, {})
+        out = self._hooked(f"{layer}:output", call.run(self._hooked(layer, call.input)))
+        return out, None, self._latest([call.input])
+
     def _product(self, call: LayerCall) -> tuple[Any, str | None, _Origin | None]:
         left, right = self.names.get(call.input), self.names.get(call.weight)
+        if left is None and right is None and self.hidden:
+            for side in (call, call.flipped()):
+                if side.weight in self.reworked:
+                    return self._reworked_product(side)
         if (left is None and right is None) or (left in self.owners and right in self.owners):
             return self._product_of_activations(call)
         if right is None or left in self.owners:

@@ -67,7 +67,22 @@ def test_a_function_that_never_uses_the_weights_is_refused():
         observed(lambda params: params["w"].sum(), {"w": torch.ones(2, 2)})
 
 
-def test_a_weight_that_is_reworked_before_its_product_is_refused():
-    params = {"plain": torch.ones(2, 2), "halved": torch.ones(2, 2)}
-    with pytest.raises(ValueError, match="'halved' cannot be reached"):
-        observed(lambda p: F.linear(F.linear(torch.ones(2), p["plain"]), p["halved"] * 0.5), params)
+def test_a_weight_is_followed_through_standardization():
+    def forward(params):
+        centred = params["w"] - params["w"].mean(1, keepdim=True)
+        return F.linear(x, params["plain"]) @ (centred / centred.std(1, keepdim=True)).T
+
+    x, params = torch.randn(3, 2), {"plain": torch.randn(4, 2), "w": torch.randn(2, 4)}
+    seen = observed(forward, params)[1]
+    assert_same(seen["w"], torch.stack(F.linear(x, params["plain"]).aminmax()))
+
+
+def test_a_weight_that_is_built_into_another_before_its_product_is_refused():
+    params = {"plain": torch.ones(2, 2), "part": torch.ones(2, 2)}
+    with pytest.raises(ValueError, match="'part' cannot be reached"):
+        observed(
+            lambda p: F.linear(
+                F.linear(torch.ones(2), p["plain"]), torch.kron(p["part"], torch.ones(2, 1))
+            ),
+            params,
+        )
