@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsefn.base import matmul
+from sparsefn.base.trees import map_tensors
 
 PRODUCTS = {
     **dict.fromkeys(["linear", "conv1d", "conv2d", "conv3d"], ("input", "weight")),
@@ -25,12 +26,16 @@ PRODUCTS = {
 WEIGHT_VIEWS = frozenset(
     """to type type_as float double half bfloat16 contiguous clone detach t transpose permute view
     reshape flatten unflatten squeeze unsqueeze expand narrow select index_select chunk split
-    split_with_sizes unbind __getitem__ __get__""".split()
+    split_with_sizes unbind view_as reshape_as __getitem__ __get__""".split()
 )
 """Operations that return the same weight in another form. `__get__` is a property such as `.T`."""
 
 _BIAS_FIRST = ("addmm", "baddbmm")
 _GROUPS_AT = 6  # in every convolution, transposed or not
+_FEWEST_ROWS, _MOST_CONVERTED = (
+    4,
+    2**28,
+)  # for which a float32 copy of a weight pays, and stays small
 
 
 class LayerCall(NamedTuple):
@@ -115,6 +120,11 @@ class LayerCall(NamedTuple):
         If `rough`, the product may be taken in bfloat16.
         """
         x, weight, bias = self.input, self.weight, self.bias
+        if _is_faster_in_float32(x, weight):
+            args, kwargs = map_tensors(
+                lambda t: t.float() if t.dtype == x.dtype else t, (self.args, self.kwargs)
+            )
+            return self._replace(args=args, kwargs=kwargs).run_fast().to(x.dtype)
         is_linear = self.operation == "linear" and weight.ndim == 2
         is_addmm = self.operation == "addmm" and self.args[0].shape == weight.shape[1:]
         if (
@@ -130,6 +140,21 @@ class LayerCall(NamedTuple):
         out = multiply(x.reshape(1, -1, x.shape[-1]), (weight.T if is_linear else weight)[None])
         out = out.view(*x.shape[:-1], -1)
         return out if bias is None else out.add_(bias)
+
+
+def _is_faster_in_float32(x: Tensor, weight: Tensor) -> bool:
+    """A CPU with no half-precision arithmetic emulates it several times slower, and sums in float32."""
+    emulated = x.dtype == torch.float16 or (
+        x.dtype == torch.bfloat16 and not matmul.has_bfloat16(x.device)
+    )
+    return (
+        x.is_cpu
+        and emulated
+        and weight.dtype == x.dtype
+        and matmul.LARGE <= weight.numel() <= _MOST_CONVERTED
+        and x.shape[:-1].numel() >= _FEWEST_ROWS
+        and not torch.is_autocast_enabled("cpu")
+    )
 
 
 def decode_call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LayerCall | None:

@@ -35,3 +35,14 @@ def test_a_large_layer_gives_the_same_result_by_the_fast_path():
     x, weight, bias = torch.randn(2, 256, 256) / 16, torch.randn(512, 256), torch.randn(512)
     call = decode_call(F.linear, (x, weight, bias), {})
     assert_near(call.run_fast(), F.linear(x, weight, bias))
+
+
+def test_a_large_half_precision_product_runs_in_float32_on_a_cpu():
+    def linear(x, weight, bias):
+        dtypes.append(weight.dtype)
+        return F.linear(x, weight, bias)
+
+    dtypes, args = [], [torch.randn(shape).half() for shape in ((4, 512), (256, 512), (256,))]
+    found = decode_call(linear, args, {}).run_fast()
+    torch.testing.assert_close(found, F.linear(*args), atol=0.05, rtol=0.01)
+    assert dtypes == [torch.float32]
