@@ -19,7 +19,7 @@ from sparsefn.base.trees import Leaves
 from sparsefn.pruning.budgets import Units
 from sparsefn.pruning.patterns import Pattern, Rank, filters
 
-Role = Literal["writes", "reads", "follows", "buffer"]
+Role = Literal["writes", "reads", "follows", "gain", "buffer"]
 
 
 class Cut(NamedTuple):
@@ -28,6 +28,7 @@ class Cut(NamedTuple):
     Attributes:
         units: for each index along `axis`, its unit, or -1 if it is another group's.
         role: a layer's outputs or its inputs, a bias or a norm, or statistics, which no mask covers.
+            A gain multiplies a quotient by the mean over the channels, and shrinks with their number.
     """
 
     leaf: str

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sparsefn.base.trees import Leaves
 from sparsefn.models.tap import tensors_in
 from sparsefn.pruning.channels import Role
+from sparsefn.shrinking.channel_means import ChannelMeans
 from sparsefn.shrinking.slices import PINNED, Labels, Slices, varying
 from sparsefn.torch_compat.dispatch import DispatchMode, argument_defaults, is_mutating
 from sparsefn.torch_compat.memory import storage_id
@@ -52,6 +53,7 @@ class ChannelTracer(DispatchMode):
         super().__init__()
         self.slices, self.rule_for, self.buffers = Slices(), rule_for, buffers
         self.maps: Any = WeakIdKeyDictionary()
+        self.means = ChannelMeans(self.slices)
         self.multi_axis: list[Labels] = []  # labels that varied along several axes
         self.func: Any = None  # the operator that is being followed, and its name
         self.operation = ""
@@ -67,6 +69,10 @@ class ChannelTracer(DispatchMode):
                     return out
         operands, out = tensors_in([*args, *kwargs.values()]), func(*args, **kwargs)
         results = tensors_in([out])
+        if len(self.means.tensors):
+            names = [(self.leaf(x) or [None])[0] for x in operands]
+            params = [None if name in self.buffers else name for name in names]
+            self.means.follow(func.overloadpacket.__name__, args, operands, out, params)
         if not results or not any(x in self.maps or self.leaf(x) for x in operands):
             return out
         written = operands[0] if is_mutating(func) else None
@@ -96,6 +102,7 @@ class ChannelTracer(DispatchMode):
     def pin(self, values: Tensor, cause: str | None = None) -> None:
         """Records that the channels of an activation, or all of a leaf, cannot be removed."""
         cause = cause or f"they go through {self.operation}, which cannot be followed"
+        self.means.pin(values)
         if (traced := self.map_of(values)) is not None:
             self.slices.pin(traced.labels, cause)
         elif leaf := self.leaf(values):

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sparsefn.base import random, trees
-from sparsefn.base.masks import apply_mask, intersect_masks
 from sparsefn.base.selectors import Selector, select
 from sparsefn.base.trees import Leaves
 from sparsefn.models import huggingface
@@ -19,14 +18,24 @@ from sparsefn.models.batches import call_of
 from sparsefn.models.isolation import run_in_eval_mode
 from sparsefn.models.outputs import output_tensors
 from sparsefn.models.runner import copy_call
-from sparsefn.models.weights import all_weights
+from sparsefn.models.weights import all_weights, product_names
 from sparsefn.pruning.channels import Channels, Coupled, Cut
 from sparsefn.shrinking.channel_tracer import ChannelTracer
 from sparsefn.shrinking.rules import rule_for
-from sparsefn.shrinking.shrink import cut_channels, describe_difference
 from sparsefn.shrinking.slices import PINNED, Labels, Slices, varying
+from sparsefn.shrinking.trials import unremovable
 
-_NO_DIGITS = str.maketrans("", "", "0123456789")
+_OUTPUT = "they are the model's output"
+
+
+class _Candidate(NamedTuple):
+    """A group, with why it must stay if so. It is doubtful if it met a size that may be hard-coded."""
+
+    name: str
+    group: Coupled
+    cause: str | None
+    doubtful: bool
+    under_layer_norm: bool
 
 
 def channels(
@@ -69,25 +78,29 @@ def channels(
     unwanted = () if exclude is None else select(exclude, params)
     shapes = {name: tuple(leaf.shape) for name, leaf in (*params.items(), *model.named_buffers())}
     groups, skipped, doubtful = {}, {}, []
-    for name, group, cause, reshaped in _groups(slices, shapes):
+    for name, group, cause, reshaped, under_layer_norm in _groups(slices, shapes):
         writers = [cut.leaf for cut in group.cuts if cut.role == "writes"]
         if not any(w in wanted for w in writers) or any(w in unwanted for w in writers):
             continue
         if not any(cut.role == "reads" for cut in group.cuts):
             cause = cause or "no layer reads them"
-        if group.normed and huggingface.is_pretrained_model(model):
+        if under_layer_norm and huggingface.is_pretrained_model(model):
             cause = cause or "a LayerNorm spans them, and no config could describe the narrower one"
         if cause:
             skipped[name] = cause
         else:
             groups[name] = group
             doubtful += [name] * reshaped
-    for name, cause in _unremovable(
-        model, example, {name: groups[name] for name in doubtful}
-    ).items():
+    for name, cause in unremovable(model, example, groups, doubtful).items():
         skipped[name] = cause
         del groups[name]
     layouts = all_weights(model)
+    unfollowed = product_names(model) - {
+        n for (n, _), (_, role) in slices.axes.items() if role == "writes"
+    }
+    for name in slices.pinned_leaves:
+        if name in unfollowed and name in wanted and name not in unwanted:
+            skipped[name] = "its weight is not used as it is stored"
     found = Channels(groups, layouts, skipped, example)
     if not groups:
         raise ValueError(f"no channels of {type(model).__name__} can be removed:\n{found}")
@@ -115,7 +128,7 @@ def _trace_channels(model: nn.Module, example: Any) -> Slices:
                 "tensors, in a tuple, a dict or a dataclass."
             )
         for result in results.values():
-            tracer.pin(result, "they are the model's output")
+            tracer.pin(result, _OUTPUT)
 
     run_in_eval_mode(model, run)
     met = {name for name, _ in slices.axes} | set(slices.pinned_leaves)
@@ -123,17 +136,14 @@ def _trace_channels(model: nn.Module, example: Any) -> Slices:
         # A head that only training runs, which may want more inputs than the example has.
         with contextlib.suppress(Exception):
             run_in_eval_mode(model, run, training=True)
-    slices.causes.reverse()
+    slices.causes.sort(key=lambda pinned: pinned[1] != _OUTPUT)  # the first cause is reported
     for labels in tracer.multi_axis:  # what is left of a reshaped tensor must still be a box
         labels = slices.compact(labels)
         slices.couple_along(labels, varying(labels)[1:])
     return slices
 
 
-def _groups(
-    slices: Slices, shapes: dict[str, tuple[int, ...]]
-) -> list[tuple[str, Coupled, str | None, bool]]:
-    """Each group with its name, why it must stay if so, and whether it went through a reshape."""
+def _groups(slices: Slices, shapes: dict[str, tuple[int, ...]]) -> list[_Candidate]:
     units = {key: slices.roots(labels) for key, (labels, _) in slices.axes.items()}
     # The outputs of one layer are one group. From here on, sets of slices are groups.
     causes = [(slices.roots(labels), cause) for labels, cause in slices.causes]
@@ -150,9 +160,9 @@ def _groups(
         return [group for group in np.unique(slices.roots(labels)).tolist() if group != PINNED]
 
     stays = {group: cause for labels, cause in reversed(causes) for group in groups_in(labels)}
-    normed, reshaped = (
+    normed, averaged, reshaped = (
         {g for labels in kind for g in groups_in(labels)}
-        for kind in (slices.normed, slices.reshaped)
+        for kind in (slices.normed, slices.averaged, slices.reshaped)
     )
     places = collections.defaultdict(list)
     for key, roots in units.items():
@@ -173,43 +183,16 @@ def _groups(
                 shapes[k[0]],
                 k[1],
                 torch.from_numpy(np.where(mine[k], own.searchsorted(units[k]), -1)),
-                slices.axes[k][1],
+                "gain" if k[0] in slices.gains else slices.axes[k][1],
             )
             for k in keys
         )
         cause = stays.get(group) or slices.pinned_leaves.get(key[0])
         if any((units[k] == PINNED).any() for k in keys if k in writes):
             cause = cause or "they are tied to channels that must stay"
-        cause = cause or ("they can only go all at once" if len(own) < 2 else None)
-        found.append((key[0], Coupled(len(own), cuts, group in normed), cause, group in reshaped))
+        if any(len(cut.units.unique()) < 2 for cut in cuts if cut.role == "writes"):
+            cause = cause or "they can only go all at once"
+        coupled = Coupled(len(own), cuts, group in normed | averaged)
+        doubtful = group in reshaped | averaged
+        found.append(_Candidate(key[0], coupled, cause, doubtful, group in normed))
     return found
-
-
-def _unremovable(model: nn.Module, example: Any, groups: dict[str, Coupled]) -> dict[str, str]:
-    """Returns the groups whose size the model hard-codes, found by removing a unit and bisecting."""
-    if not groups or (problem := _try_removing_one(model, example, groups)) is None:
-        return {}
-    if len(groups) == 1:
-        return dict.fromkeys(groups, f"the model's code fixes their number ({problem})")
-    # Layers of one kind tend to fail together, so they are kept together.
-    items = sorted(groups.items(), key=lambda item: item[0].translate(_NO_DIGITS))
-    halves = items[: len(items) // 2], items[len(items) // 2 :]
-    return {
-        name: cause
-        for half in halves
-        for name, cause in _unremovable(model, example, dict(half)).items()
-    }
-
-
-def _try_removing_one(model: nn.Module, example: Any, groups: dict[str, Coupled]) -> str | None:
-    """Removes the first unit of each group. Returns what then goes wrong, or None."""
-    kept = {group: torch.arange(group.number) > 0 for group in groups.values()}
-    masks: Leaves = {}
-    for group, flags in kept.items():
-        masks = intersect_masks(masks, group.spread(flags))
-    leaves = {n: x.detach() for n, x in (*model.named_parameters(), *model.named_buffers())}
-    leaves |= {
-        n: apply_mask(leaves[n], mask.to(leaves[n].device).expand(leaves[n].shape))
-        for n, mask in masks.items()
-    }
-    return describe_difference(model, leaves, cut_channels(model, leaves, kept), example)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sparsefn.base import random
 from sparsefn.models import huggingface
 from sparsefn.pruning.channels import Coupled
 from sparsefn.torch_compat.modules import Convolution, RunningNorm, replace_modules
@@ -23,28 +26,28 @@ _WIDTHS = frozenset(
 class PaddedNorm(nn.Module):
     """A norm that still counts the removed channels, which were zero, in its statistics."""
 
-    def __init__(self, norm: Any, removed: int) -> None:
+    def __init__(self, norm: Any, removed: int, axis: int = -1) -> None:
         super().__init__()
-        self.removed, self.eps = removed, norm.eps
+        self.removed, self.eps, self.axis = removed, norm.eps, axis
         self.centred = isinstance(norm, nn.LayerNorm)
         self.weight, self.bias = norm.weight, getattr(norm, "bias", None)
 
     def forward(self, input: Tensor) -> Tensor:
-        whole = F.pad(input, (0, self.removed))
+        whole = F.pad(input.movedim(self.axis, -1), (0, self.removed))
         norm: Any = F.layer_norm if self.centred else F.rms_norm
-        out: Tensor = (
-            norm(whole, whole.shape[-1:], eps=self.eps)[..., : input.shape[-1]] * self.weight
-        )
-        return out if self.bias is None else out + self.bias
+        out: Tensor = norm(whole, whole.shape[-1:], eps=self.eps)[..., : len(self.weight)]
+        out = out * self.weight if self.bias is None else out * self.weight + self.bias
+        return out.movedim(-1, self.axis)
 
 
 def resize(model: nn.Module, narrow: nn.Module, kept: Mapping[Coupled, Tensor]) -> None:
     """Updates the sizes in `narrow`, a copy of `model` that already holds the smaller tensors."""
     norms: dict[nn.Module, nn.Module] = {}
     for old, new in zip(model.modules(), narrow.modules(), strict=True):
-        if type(new) in (nn.LayerNorm, nn.RMSNorm) and new.weight is not None:
-            if removed := len(old.weight) - len(new.weight):  # type: ignore[arg-type]
-                norms[new] = PaddedNorm(new, removed).train(new.training)
+        if isinstance(new, nn.LayerNorm | nn.RMSNorm) and new.weight is not None:
+            removed = len(old.weight) - len(new.weight)  # type: ignore[arg-type]
+            if removed and (axis := _normed_axis(old)) is not None:
+                norms[new] = PaddedNorm(new, removed, axis).train(new.training)
         else:
             _resize_layer(old, new)
     replace_modules(narrow, norms)
@@ -73,6 +76,20 @@ def resize(model: nn.Module, narrow: nn.Module, kept: Mapping[Coupled, Tensor]) 
         huggingface.resize_config(narrow.config, widths, heads)
 
 
+def _normed_axis(norm: Any) -> int | None:
+    """The axis along which a norm works, or None for a subclass that computes something else."""
+    if type(norm) in (nn.LayerNorm, nn.RMSNorm):
+        return -1
+    width = len(norm.weight)
+    for axis, shape in ((-1, (1, 2, 3, width)), (1, (1, width, 2, 3)), (1, (1, width, 2))):
+        x = random.normal(norm.weight.new_empty(shape), 0).to(norm.weight.dtype)
+        with contextlib.suppress(RuntimeError, ValueError), torch.no_grad():
+            tolerance = max(1e-4, 16 * torch.finfo(x.dtype).eps)
+            if norm.forward(x).allclose(PaddedNorm(norm, 0, axis)(x), tolerance, tolerance):
+                return axis
+    return None
+
+
 def _parent_modules(leaves: list[str]) -> set[str]:
     """The modules that hold these layers, and the innermost one that holds them all."""
     paths = [leaf.split(".")[:-2] for leaf in leaves]
@@ -96,5 +113,15 @@ def _resize_layer(old: Any, new: Any) -> None:
     elif isinstance(new, nn.GroupNorm) and new.weight is not None:
         new.num_groups = old.num_groups * len(new.weight) // len(old.weight)
         new.num_channels = len(new.weight)
+    elif isinstance(new, nn.RNNBase | nn.RNNCellBase):
+        _resize_recurrent(old, new)
     elif isinstance(new, nn.PReLU):
         new.num_parameters = len(new.weight)
+
+
+def _resize_recurrent(old: Any, new: Any) -> None:
+    first = "weight_ih_l0" if isinstance(new, nn.RNNBase) else "weight_ih"
+    rows, new.input_size = getattr(new, first).shape
+    new.hidden_size = old.hidden_size * rows // len(getattr(old, first))
+    if getattr(old, "proj_size", 0):
+        new.proj_size = len(new.weight_hr_l0)

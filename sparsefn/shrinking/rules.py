@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from sparsefn.models.tap import tensors_in
+from sparsefn.shrinking import recurrent_rules
 from sparsefn.shrinking.channel_tracer import CannotFollow, ChannelMap, ChannelTracer, Rule
-from sparsefn.shrinking.slices import PINNED, Labels, varying
+from sparsefn.shrinking.slices import PINNED, Labels, on_axis, varying
 
 aten = torch.ops.aten
 
@@ -29,10 +30,6 @@ def rule_for(func: Any) -> Rule | None:
         return None
     tags = [tag for overload in pure.overloads() for tag in getattr(pure, overload).tags]
     return _pointwise if torch.Tag.pointwise in tags else None
-
-
-def _on_axis(labels: Labels, axis: int, ndim: int) -> Labels:
-    return labels.reshape([-1 if at == axis % ndim else 1 for at in range(ndim)])
 
 
 def _with_rank_of(labels: Labels, out: Tensor) -> Labels:
@@ -55,7 +52,7 @@ def _layer(
     if bias is not None:
         tracer.slices.couple(outputs, tracer.axis(bias, -1, "follows"))
     tracer.slices.couple(inputs, tracer.along(x, -1))
-    return ChannelMap(_on_axis(outputs, -1, out.ndim))
+    return ChannelMap(on_axis(outputs, -1, out.ndim))
 
 
 def _linear(tracer: ChannelTracer, out: Tensor, x: Tensor, weight: Tensor, bias: Any) -> ChannelMap:
@@ -127,7 +124,7 @@ def _convolution(
         tracer.slices.couple_along(first.reshape(groups, -1), (0,))
     if bias is not None:
         tracer.slices.couple(outputs, tracer.axis(bias, 0, "follows"))
-    return ChannelMap(_on_axis(outputs, 1, out.ndim))
+    return ChannelMap(on_axis(outputs, 1, out.ndim))
 
 
 def _by_channel(tracer: ChannelTracer, axis: int, x: Tensor, *vectors: Any) -> Labels:
@@ -135,7 +132,7 @@ def _by_channel(tracer: ChannelTracer, axis: int, x: Tensor, *vectors: Any) -> L
     for vector in vectors:
         if vector is not None:
             tracer.slices.couple(labels, tracer.axis(vector, 0, "follows"))
-    return _on_axis(labels, axis, x.ndim)
+    return on_axis(labels, axis, x.ndim)
 
 
 def _batch_norm(
@@ -225,7 +222,7 @@ def _pointwise(tracer: ChannelTracer, out: Any, **arguments: Any) -> ChannelMap 
         long = [axis - leaf.ndim for axis, size in enumerate(leaf.shape) if size > 1]
         shared = [axis for axis in long if axis in axes] if maps else long
         if len(shared) == 1:
-            labels = _on_axis(tracer.axis(leaf, shared[0], "follows"), shared[0], out.ndim)
+            labels = on_axis(tracer.axis(leaf, shared[0], "follows"), shared[0], out.ndim)
             maps[id(leaf)] = ChannelMap(labels, tracer.leaf(leaf)[0] not in tracer.buffers)  # type: ignore[index]
         else:
             tracer.pin(leaf)
@@ -278,8 +275,25 @@ def _collapsed(
     return tracer.slices.couple_along(labels, axes)
 
 
-def _reduction(tracer: ChannelTracer, out: Any, x: Tensor, dim: Any = None, **_: Any) -> ChannelMap:
-    """Reductions, softmax, and picking by index along an axis."""
+def _mean(
+    tracer: ChannelTracer, out: Any, x: Tensor, dim: Any = None, **_: Any
+) -> ChannelMap | None:
+    traced = _required(tracer.map_of(x))
+    axes = tuple(axis % x.ndim for axis in dim or ())
+    if not (traced.keeps_zeros and len(axes) == 1 and varying(traced.labels) == axes):
+        return _reduction(tracer, out, x, dim)
+    tracer.means.add(out, traced.labels)
+    tracer.slices.averaged.append(traced.labels)
+    return None
+
+
+def _reduction(
+    tracer: ChannelTracer, out: Any, x: Tensor, dim: Any = None, dims: Any = None, **others: Any
+) -> ChannelMap:
+    """Reductions, softmax, and picking or reordering by index along an axis."""
+    for index in tensors_in(list(others.values())):
+        tracer.pin(index)
+    dim = dims or dim
     traced, result = _required(tracer.map_of(x)), tensors_in([out])[0]
     axes = (dim,) if isinstance(dim, int) else tuple(dim or range(x.ndim))
     if tracer.operation == "slice" and result.shape == x.shape:
@@ -305,6 +319,24 @@ def _padded(
         tuple(a for a in range(x.ndim) if out.shape[a] != x.shape[a]),
     )
     return ChannelMap(_collapsed(tracer, traced.labels, grown), traced.keeps_zeros and not value)
+
+
+def _pixel_shuffled(tracer: ChannelTracer, out: Tensor, x: Tensor, **_: Any) -> ChannelMap:
+    """The channels that make up the pixels of one channel go together."""
+    traced, labels = _required(tracer.map_of(x)), tracer.along(x, -3)
+    if out.shape[-3] < len(labels):
+        labels = tracer.slices.couple_along(labels.reshape(out.shape[-3], -1), (1,))
+    labels = labels.repeat(out.shape[-3] // len(labels))
+    return ChannelMap(on_axis(labels, -3, out.ndim), traced.keeps_zeros)
+
+
+def _glu(tracer: ChannelTracer, out: Tensor, x: Tensor, dim: int) -> ChannelMap:
+    traced = _required(tracer.map_of(x))
+    if traced.labels.shape[dim] == 1:
+        return traced
+    values, gates = np.split(traced.labels, 2, dim)
+    tracer.slices.couple(values, gates)
+    return ChannelMap(values, traced.keeps_zeros)
 
 
 def _permuted(tracer: ChannelTracer, out: Tensor, x: Tensor, **arguments: Any) -> ChannelMap:
@@ -374,12 +406,21 @@ def _concatenated(
         np.broadcast_to(PINNED if traced is None else traced.labels.ravel(), part.shape[dim])
         for part, traced in zip(parts, maps, strict=True)
     ]
-    return ChannelMap(_on_axis(np.concatenate(rows), dim, out.ndim), keeps_zeros)
+    return ChannelMap(on_axis(np.concatenate(rows), dim, out.ndim), keeps_zeros)
+
+
+def _stacked(tracer: ChannelTracer, out: Tensor, x: list[Tensor], dim: int) -> ChannelMap:
+    maps = [tracer.map_of(part) for part in x]
+    if not any(maps) or any(map(tracer.leaf, x)):
+        raise CannotFollow
+    parts = [(part, t.labels if t else None) for part, t in zip(x, maps, strict=True)]
+    labels = np.expand_dims(_broadcast_together(tracer, parts), dim)
+    return ChannelMap(labels, all(traced and traced.keeps_zeros for traced in maps))
 
 
 def _embedding(tracer: ChannelTracer, out: Tensor, x: Tensor, **_: Any) -> ChannelMap:
     tracer.pin(x, "they are an embedding's")
-    return ChannelMap(_on_axis(tracer.axis(x, 1, "follows"), -1, out.ndim))
+    return ChannelMap(on_axis(tracer.axis(x, 1, "follows"), -1, out.ndim))
 
 
 _WINDOWS = (
@@ -400,7 +441,14 @@ _RULES: dict[str, Rule] = {
     "to _to_copy type_as contiguous clone detach alias dropout feature_dropout": _identity,
     "new_zeros new_ones new_empty new_full": _metadata_only,
     "hardswish hardsigmoid hardtanh relu6 leaky_relu elu mish softplus masked_fill": _pointwise,
-    "mean sum amax amin softmax log_softmax _softmax select slice": _reduction,
+    "mean": _mean,
+    "sum amax amin norm linalg_vector_norm softmax log_softmax _softmax": _reduction,
+    "select slice index_select roll flip": _reduction,
+    "pixel_shuffle pixel_unshuffle": _pixel_shuffled,
+    "glu": _glu,
+    "lstm gru rnn_tanh rnn_relu": recurrent_rules.recurrence,
+    "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell": recurrent_rules.recurrence,
+    "_pack_padded_sequence _pad_packed_sequence": recurrent_rules.repacked,
     " ".join(_WINDOWS.replace("{}", n) for n in "123")
     + " upsample_bilinear2d upsample_bicubic2d upsample_linear1d upsample_trilinear3d": _spatial,
     "pad": _padded,
@@ -409,4 +457,5 @@ _RULES: dict[str, Rule] = {
     "view reshape _unsafe_view flatten unflatten squeeze unsqueeze": _reshaped,
     "chunk split split_with_sizes unbind": _split,
     "cat": _concatenated,
+    "stack": _stacked,
 }

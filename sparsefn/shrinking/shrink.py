@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from sparsefn.base.trees import Leaves, Tree
-from sparsefn.base.validation import describe_mismatch, format_names
+from sparsefn.base.trees import Tree
+from sparsefn.base.validation import format_names
 from sparsefn.formats.compressed import Compressed, dense
-from sparsefn.models import runner
 from sparsefn.models import state as model_state
-from sparsefn.models.batches import call_of
-from sparsefn.models.isolation import run_in_eval_mode
-from sparsefn.models.outputs import output_tensors
 from sparsefn.models.sites import activation_hooks
 from sparsefn.pruning.channels import Channels, Coupled
-from sparsefn.shrinking.resize import resize
+from sparsefn.shrinking.cutting import cut_channels, with_no_empty_layer
+from sparsefn.shrinking.trials import Trial
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -61,74 +57,19 @@ def shrink(model: M, small: Tree, groups: Channels) -> M:
     cuts = [cut for group in groups.groups.values() for cut in group.cuts]
     if unfit := [c.leaf for c in cuts if c.leaf not in leaves or leaves[c.leaf].shape != c.shape]:
         raise ValueError(f"the groups do not fit {format_names(unfit)}. Take them from this model.")
-    kept = {group: _units_in_use(group, given) for group in groups.groups.values()}
-    if all(flags.all() for flags in kept.values()):
+    in_use = {name: _units_in_use(group, given) for name, group in groups.groups.items()}
+    if not (kept := {name: flags for name, flags in in_use.items() if not flags.all()}):
         raise ValueError("no whole channel is zero. Prune with the groups: sf.prune(groups, 0.5).")
-    narrow = cut_channels(model, leaves, {g: flags for g, flags in kept.items() if not flags.all()})
-    if problem := describe_difference(model, leaves, narrow, groups.example):
+    narrow = cut_channels(model, leaves, {groups.groups[n]: flags for n, flags in kept.items()})
+    trial = Trial(model, leaves, groups.example, groups.groups, kept)
+    if problem := trial.difference(narrow):
+        blamed = list(trial.culprits(list(kept)) or kept)
         raise ValueError(
-            f"the smaller model does not match the pruned one: {problem}. Its code depends on a "
-            "number of channels. Leave that layer out, with sf.channels(..., exclude=...)."
+            f"the smaller model does not match the pruned one: {problem}. Its code depends on the "
+            f"number of channels that come from {format_names(blamed)}. Leave those alone, with "
+            f"sf.channels(model, example, exclude={blamed!r})."
         )
     return narrow
-
-
-def cut_channels(model: M, leaves: Leaves, kept: Mapping[Coupled, Tensor]) -> M:
-    """A copy of `model` on copies of `leaves`, with only the `kept` units of each group."""
-    flags: dict[tuple[str, int], Tensor] = {}
-    for group, units in kept.items():
-        for cut in group.cuts:
-            flags[cut.leaf, cut.axis] = cut.along(units, True) & flags.get(
-                (cut.leaf, cut.axis), True
-            )
-    smaller = dict(leaves)
-    # Rows go first, because they are cheaper to select.
-    for (name, axis), along in sorted(flags.items(), key=lambda item: item[0][1]):
-        smaller[name] = _index_select(
-            smaller[name], axis, along.nonzero()[:, 0].to(leaves[name].device)
-        )
-    narrow = model_state.copy_with(
-        model, {n: x.clone() if x is leaves[n] else x for n, x in smaller.items()}
-    )
-    resize(model, narrow, kept)
-    return narrow
-
-
-def describe_difference(
-    model: nn.Module, leaves: Leaves, narrow: nn.Module, example: Any
-) -> str | None:
-    """Describes how the output of `narrow` differs from that of `model` on `leaves`, or gives None."""
-
-    def outputs(module: nn.Module, leaves: Leaves) -> Leaves:
-        # Not by a Runner, whose own attention lacks the checks of sizes that torch's makes.
-        args, kwargs = runner.copy_call(call_of(model, example))
-        out, _ = run_in_eval_mode(module, lambda: runner.call(module, leaves, {}, *args, **kwargs))
-        return output_tensors(out)
-
-    expected = outputs(model, leaves)
-    if all(x.numel() and x.isnan().all() for x in expected.values()):
-        raise ValueError(
-            "the model's output on the example is all NaN, so a smaller model cannot be checked "
-            "against it. Give sf.channels a batch of real data."
-        )
-    try:
-        found = outputs(narrow, {})
-    except (RuntimeError, AssertionError, ValueError, IndexError) as error:
-        return str(error).partition("\n")[0][:100]
-    if describe_mismatch(found, expected):
-        return "its output has another shape"
-    has_floats = any(wanted.is_floating_point() for wanted in expected.values())
-    for name, wanted in expected.items():
-        if wanted.is_floating_point():
-            ours, theirs = (x.double().nan_to_num(0, 0, 0) for x in (found[name], wanted))
-            rough = wanted.itemsize < 4 or wanted.is_cuda  # where convolutions default to TF32
-            differs = (ours - theirs).norm() > (0.05 if rough else 1e-3) * theirs.norm() + 1e-6
-        else:  # such as predicted classes, of which rounding may flip a few
-            differs = (found[name] != wanted).sum() > 0.05 * wanted.numel()
-        # Scores with ties may order their indices differently, so those count only on their own.
-        if differs and (wanted.is_floating_point() or not has_floats):
-            return "its output differs"
-    return None
 
 
 def _as_tensor(leaf: Tensor | Compressed) -> Tensor:
@@ -146,15 +87,4 @@ def _units_in_use(group: Coupled, leaves: dict[str, Any]) -> Tensor:
             kept = dense(leaf) != 0 if isinstance(leaf, Tensor) or leaf.mask is None else leaf.mask
             used = cut.rows(kept.view(torch.uint8)).amax(0).amax(1)
             counts.index_add_(0, cut.units + 1, used.cpu().float())
-    alive = counts[1:] > 0
-    alive[0] |= ~alive.any()  # torch has no layer of width zero
-    return alive
-
-
-def _index_select(leaf: Tensor, axis: int, index: Tensor) -> Tensor:
-    if axis != 1 or leaf.ndim < 3:
-        return leaf.index_select(axis, index)
-    # torch is slow to gather short runs, and fast along the last axis of a matrix.
-    run = leaf[0, 0].numel()
-    columns = (index[:, None] * run + torch.arange(run, device=index.device)).flatten()
-    return leaf.flatten(1).index_select(1, columns).view(len(leaf), -1, *leaf.shape[2:])
+    return with_no_empty_layer(group, counts[1:] > 0)

@@ -21,6 +21,8 @@ class Slices:
         causes: the labels that are pinned, each with the reason.
         pinned_leaves: the leaves that must stay whole, each with the reason.
         normed: the labels over which a LayerNorm takes statistics.
+        averaged: the labels over which a mean is taken.
+        gains: the leaves that make up for such a mean when it has fewer terms.
         reshaped: the labels that met a size which the model's code may have hard-coded.
     """
 
@@ -29,6 +31,8 @@ class Slices:
         self.causes: list[tuple[Labels, str]] = []
         self.pinned_leaves: dict[str, str] = {}
         self.normed: list[Labels] = []
+        self.averaged: list[Labels] = []
+        self.gains: set[str] = set()
         self.reshaped: list[Labels] = []
         self._parent = np.arange(1)
         self._count = 1
@@ -74,6 +78,10 @@ class Slices:
             if (labels == (first := labels.take([0], axis))).all():
                 labels = first
         return labels
+
+
+def on_axis(labels: Labels, axis: int, ndim: int) -> Labels:
+    return labels.reshape([-1 if at == axis % ndim else 1 for at in range(ndim)])
 
 
 def varying(labels: Labels) -> tuple[int, ...]:

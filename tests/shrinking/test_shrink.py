@@ -43,6 +43,30 @@ def written_into(m, x):
     return m.c(m.b(y).relu())
 
 
+class ChannelsFirstNorm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+def response_norm(m, x):
+    y = F.gelu(m.a(x))
+    sizes = y.norm(dim=1, keepdim=True)
+    return m.b(y + m.gain * (y * (sizes / (sizes.mean(-1, keepdim=True) + 1e-6))))
+
+
+def packed(m, x):
+    lengths = [x.shape[1] - at for at in range(len(x))]
+    sequences = nn.utils.rnn.pack_padded_sequence(m.a(x), lengths, True, enforce_sorted=False)
+    return m.b(m.norm(nn.utils.rnn.pad_packed_sequence(m.rnn(sequences)[0], True)[0]))
+
+
+def stepped(m, x):
+    states = [None]
+    for now in x.unbind(1):
+        states.append(m.cell(now, states[-1]))
+    return m.b(torch.stack([hidden for hidden, _ in states[1:]], 1))
+
+
 IMAGE, TOKENS = (2, 3, 6, 6), (2, 5, 6)
 # By name: the model, its input, and the shapes that half of its channels leave.
 CASES = {
@@ -56,6 +80,51 @@ CASES = {
         ),
         IMAGE,
         {"c.weight": (2, 9, 3, 3), "norm.running_var": (9,)},
+    ),
+    "pixel shuffles": lambda: (
+        nn.Sequential(
+            conv(3, 16), nn.PixelShuffle(2), conv(4, 6), nn.PixelUnshuffle(2), conv(24, 2)
+        ),
+        IMAGE,
+        {"0.weight": (8, 3, 3, 3), "2.weight": (3, 2, 3, 3), "4.weight": (2, 12, 3, 3)},
+    ),
+    "glu": lambda: (
+        nn.Sequential(conv(3, 12), nn.GLU(1), conv(6, 2)),
+        IMAGE,
+        {"0.weight": (6, 3, 3, 3), "2.weight": (2, 3, 3, 3)},
+    ),
+    "a subclass of LayerNorm": lambda: (
+        nn.Sequential(conv(3, 8), ChannelsFirstNorm(8), conv(8, 2)),
+        IMAGE,
+        {"1.weight": (4,)},
+    ),
+    "response norm": lambda: (
+        Wired(
+            response_norm, a=nn.Linear(6, 8), gain=nn.Parameter(torch.randn(8)), b=nn.Linear(8, 2)
+        ),
+        TOKENS,
+        {"gain": (4,)},
+    ),
+    "packed gru": lambda: (
+        Wired(
+            packed,
+            a=nn.Linear(6, 4),
+            rnn=nn.GRU(4, 8, 2, bidirectional=True),
+            norm=nn.LayerNorm(16),
+            b=nn.Linear(16, 2),
+        ),
+        TOKENS,
+        {"rnn.weight_ih_l0": (12, 2), "rnn.weight_ih_l1_reverse": (12, 8), "b.weight": (2, 8)},
+    ),
+    "projected lstm": lambda: (
+        Wired(lambda m, x: m.b(m.rnn(x)[0]), rnn=nn.LSTM(6, 8, 2, proj_size=4), b=nn.Linear(4, 2)),
+        TOKENS,
+        {"rnn.weight_hh_l1": (16, 2), "rnn.weight_hr_l0": (2, 4)},
+    ),
+    "lstm cell": lambda: (
+        Wired(stepped, cell=nn.LSTMCell(6, 8), b=nn.Linear(8, 2)),
+        TOKENS,
+        {"cell.weight_hh": (16, 4)},
     ),
     "depthwise": lambda: (
         nn.Sequential(conv(3, 8), nn.PReLU(8), conv(8, 16, groups=8), nn.Hardswish(), conv(16, 2)),
@@ -157,6 +226,7 @@ def size(model):
     return sum(leaf.numel() for leaf in model.parameters())
 
 
+@pytest.mark.filterwarnings("ignore:LSTM with projections is not supported")
 @pytest.mark.parametrize("rows", [1, 2])
 @pytest.mark.parametrize("name", CASES)
 def test_the_smaller_model_computes_what_the_masked_one_does(name, rows):
@@ -188,6 +258,8 @@ def test_residual_adds_share_channels_and_the_weakest_go():
         (lambda m, x: m.c(m.b(m.a(x).view(-1, 6))), "code fixes their number"),
         (lambda m, x: m.c(m.b(m.a(x) + x)), "an activation that cannot lose them"),
         (lambda m, x: m.c(m.b(F.layer_norm(m.a(x), (6,)))), "code fixes their number"),
+        (lambda m, x: m.c(m.b((y := m.a(x)) / y.mean(-1, True))), "mean works across them"),
+        (lambda m, x: m.c(m.b((y := m.a(x)) - y.mean(-1, True))), "mean works across them"),
         (written_into, "slice works across"),
     ],
 )
@@ -329,6 +401,50 @@ def test_a_model_that_returns_only_classes_is_checked_too():
     groups = sf.channels(model, torch.randn(32, 4))
     with pytest.raises(ValueError, match="its output differs"):
         sf.shrink(model, compressed(model, sf.prune(groups, 0.5)), groups)
+
+
+def test_a_mismatch_names_the_layer():
+    def wiring(m, x):
+        hidden = m.b(m.a(x).relu())
+        return m.d(m.c(hidden / hidden.shape[1]).relu())
+
+    model = Wired(wiring, **{name: nn.Linear(8, 8) for name in "abcd"})
+    groups = sf.channels(model, torch.randn(4, 8))
+    with pytest.raises(ValueError, match=r"come from 'b.weight'\. .*exclude=\['b.weight'\]"):
+        sf.shrink(model, compressed(model, sf.prune(groups, 0.5)), groups)
+
+
+def test_boxes_whose_scores_tie_may_change_places():
+    def wiring(m, x):
+        boxes = m.b(hidden := m.a(x))
+        order = torch.arange(len(x)).roll(hidden.shape[1])  # as rounding would break the ties
+        return {"boxes": boxes[order], "labels": torch.zeros(len(x), dtype=torch.long)}
+
+    model = Wired(wiring, a=nn.Linear(4, 8), b=nn.Linear(8, 4))
+    groups = sf.channels(model, torch.randn(20, 4))
+    assert sf.shrink(model, compressed(model, sf.prune(groups, 0.5)), groups).b.in_features == 4
+
+
+def test_a_layer_whose_channels_are_all_pruned_keeps_one():
+    layers = {
+        "a": nn.Linear(6, 2),
+        "b": nn.Linear(6, 6),
+        "c": nn.Linear(6, 8),
+        "d": nn.Linear(8, 2),
+    }
+    model = Wired(lambda m, x: m.d(torch.cat([m.a(x), m.b(x)], -1) + m.c(x)), **layers)
+    with torch.no_grad():
+        for weakest in (model.a.weight, model.c.weight[:2], model.d.weight[:, :2]):
+            weakest *= 0.01
+    assert shrunk(model, x := torch.randn(2, 6), x)[0].a.out_features == 1
+
+
+def test_a_layer_that_standardizes_its_weight_is_reported():
+    def wiring(m, x):
+        return m.c(m.b(F.linear(x, m.a.weight / m.a.weight.std(1, keepdim=True))))
+
+    model = Wired(wiring, **{name: nn.Linear(6, 6) for name in "abc"})
+    assert "not used as it is stored" in sf.channels(model, torch.randn(2, 6)).skipped["a.weight"]
 
 
 def test_an_example_that_gives_only_nan_checks_nothing():
