@@ -44,7 +44,7 @@ _KERNELS = {
         "dynamic int8": ("linear", _INTEGERS, "integers of up to 8 bits", "BatchNorm"),
         "dynamic int4": (
             "linear",
-            "symmetric integers of up to 4 bits, groups a multiple of 32",
+            "integers of up to 4 bits, groups a multiple of 32",
             "integers of up to 8 bits",
             "BatchNorm",
         ),

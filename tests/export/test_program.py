@@ -135,10 +135,20 @@ def test_linear_layers_run_in_executorch_as_the_table_says(chain, names, types):
     program, small = exported(model, x, chain)
     run, operators = lowered(program)
     assert kernels(program) == names
-    if "dynamic int4" in names:  # a solver may give a group either sign
-        assert (small["0.weight"].grid["scale"] < 0).any()
     assert operators == collections.Counter(("FullyConnected", *pair) for pair in types)
     assert_keeps_the_bound(run(x), model, small, x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_4_bit_groups_with_negative_scales_or_zero_points_run_in_executorch(symmetric):
+    (model, x), format = mlp((4, 40)), integer(4, group=32, symmetric=symmetric)
+    tx = sf.quantize(sf.weights(model), format, activations=UINT8, dynamic="token")
+    small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model), model=model, batches=[x]))
+    assert (small["0.weight"].grid["scale"] < 0).any() == symmetric
+    run, operators = lowered(sf.export.program(model, small, x))
+    assert operators["FullyConnected", "qdint8", "qbint4"] == 2
+    assert error(run(x), reference(model, small, x)) < 0.015
 
 
 @pytest.mark.slow

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from sparsefn.export.integers import IntegerWeight, integer_weight, is_integer, only_rounds_finely
+from sparsefn.export.integers import IntegerWeight, integer_weight, is_integer
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models.batch_norm import FoldedNorm, fold_statistics
 
 aten = torch.ops.aten
 INT8, DYNAMIC_INT8, DYNAMIC_INT4, FLOAT = "int8", "dynamic int8", "dynamic int4", "float"
-INT4_BLOCKS = (32, 64, 128, 256)
 _CONVOLUTIONS = (aten.conv1d.default, aten.conv2d.default, aten.conv1d.padding, aten.conv2d.padding)
 
 
@@ -55,15 +54,19 @@ def best_kernel(leaf: Compressed) -> str:
     if weight is None or inputs is None or not is_integer(inputs.format) or leaf.layout.lookup:
         return FLOAT
     is_matrix = len(leaf.shape) == 2
-    if weight.group is not None:
-        fits = is_matrix and weight.bits <= 4 and weight.zero is None
-        block = weight.best_block(INT4_BLOCKS)
-        return DYNAMIC_INT4 if fits and block and weight.codes.shape[1] % block == 0 else FLOAT
+    if is_matrix and weight.bits <= 4 and int4_block(weight):
+        return DYNAMIC_INT4
     if weight.centred() is None or len(leaf.shape) > 4:
         return FLOAT
     if inputs.dynamic is None and (is_matrix or not leaf.layout.transposed):
-        return INT8 if only_rounds_finely(inputs) or not is_matrix else DYNAMIC_INT8
+        return INT8
     return DYNAMIC_INT8 if is_matrix else FLOAT
+
+
+def int4_block(weight: IntegerWeight) -> int | None:
+    """The inputs that share a scale in XNNPACK's 4-bit kernel, which pads nothing."""
+    block = weight.best_block((32, 64, 128, 256))
+    return block if block and weight.codes.shape[1] % block == 0 else None
 
 
 def take_layers(module: fx.GraphModule, leaves: dict[str, Any]) -> dict[str, Layer]:

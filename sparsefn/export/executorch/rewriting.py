@@ -11,7 +11,14 @@ import torch
 from torch import Tensor, fx
 
 from sparsefn.export.executorch import layers as kinds
-from sparsefn.export.executorch.layers import Layer, best_kernel, by_output, operation, value_users
+from sparsefn.export.executorch.layers import (
+    Layer,
+    best_kernel,
+    by_output,
+    int4_block,
+    operation,
+    value_users,
+)
 from sparsefn.export.executorch.quantizers import (
     Quantizer,
     input_quantizer,
@@ -97,8 +104,11 @@ class Rewriter:
         values = self._clipped(node, layer)
         if kernel == kinds.FLOAT:
             weight = self._store(f"{layer.name}:floats", layer.floats())
+        elif kernel == kinds.DYNAMIC_INT8:
+            weight = self._int8_weight(layer, layer.integers())
         else:
-            values, weight = self._round_by_token(values), self._weight(layer, layer.integers())
+            weight = self._int4_weight(node, layer, values)
+        values = values if kernel == kinds.FLOAT else self._round_by_token(values)
         self._set_operands(node, layer, values, weight, layer.bias)
         return kernel
 
@@ -115,7 +125,7 @@ class Rewriter:
         if given.step * weight.scale.abs().max() > _MOST_RESCALING * result.step:
             return False
         values = self._rounded(node.args[0], given, self.ndim(node))
-        self._set_operands(node, layer, values, self._weight(layer, weight), bias)
+        self._set_operands(node, layer, values, self._int8_weight(layer, weight), bias)
         return True
 
     def _add(self, node: fx.Node, result: Quantizer) -> bool:
@@ -172,23 +182,43 @@ class Rewriter:
             self.ops.dequantize_per_token.default, codes, *grid, *_BYTE, torch.float32
         )
 
-    def _weight(self, layer: Layer, weight: IntegerWeight) -> fx.Node:
-        options: tuple[Any, ...]
-        if weight.group is None:
-            codes: Any = weight.centred()
-            # A scale must be positive. The code -128 has no opposite, and moves by one step.
-            flipped = codes * by_output(weight.scale.sign().short(), codes)
-            codes, scale = flipped.clamp(max=127).to(torch.int8), weight.scale[:, 0].abs()
-            dequantize, options = self.ops.dequantize_per_channel.default, (0, *_BYTE)
-        else:
-            block = weight.best_block(kinds.INT4_BLOCKS)
-            codes, scale, *_ = weight.in_blocks(block or 0)
-            dequantize = self.ops.dequantize_per_channel_group.default
-            options = (-8, 7, torch.int8, block, torch.float32)
-        zero = torch.zeros_like(scale, dtype=torch.int8)
-        parts = {"codes": codes, "scale": scale.where(scale != 0, 1e-20), "zero": zero}
-        stored = [self._store(f"{layer.name}:{key}", part) for key, part in parts.items()]
-        return self._call(dequantize, *stored, *options)
+    def _int8_weight(self, layer: Layer, weight: IntegerWeight) -> fx.Node:
+        codes: Any = weight.centred()
+        # A scale must be positive. The code -128 has no opposite, and moves by one step.
+        codes = (codes * by_output(weight.scale.sign().short(), codes)).clamp(max=127)
+        stored = self._store_weight(layer, codes, weight.scale[:, 0])
+        return self._call(self.ops.dequantize_per_channel.default, *stored, 0, *_BYTE)
+
+    def _int4_weight(self, node: fx.Node, layer: Layer, values: fx.Node) -> fx.Node:
+        """The kernel takes no zero points or negative scales. Both become an offset for each group.
+
+        The offsets multiply the sums of the groups' inputs, in a small float layer beside `node`.
+        """
+        weight = layer.integers()
+        block = int4_block(weight) or 0
+        codes, scale, zero, *_ = weight.in_blocks(block)
+        is_negative = scale < 0
+        codes = torch.where(is_negative.repeat_interleave(block, 1), -1 - codes, codes)
+        offsets = -scale * (is_negative.short() + (0 if zero is None else zero))
+        if offsets.any():
+            groups = self._call(aten.unflatten.int, values, -1, [scale.shape[1], block])
+            sums = self._call(aten.sum.dim_IntList, groups, [-1])
+            stored = self._store(f"{layer.name}:offsets", offsets)
+            added = self._call(aten.linear.default, sums, stored)
+            with self.graph.inserting_after(node):
+                total = self._call(aten.add.Tensor, node, added)
+            node.replace_all_uses_with(total, lambda user: user is not total)
+        parts = self._store_weight(layer, codes, scale)
+        dequantize = self.ops.dequantize_per_channel_group.default
+        return self._call(dequantize, *parts, -8, 7, torch.int8, block, torch.float32)
+
+    def _store_weight(self, layer: Layer, codes: Tensor, scale: Tensor) -> list[fx.Node]:
+        parts = {
+            "codes": codes.to(torch.int8),
+            "scale": scale.abs().clamp(min=1e-20),
+            "zero": torch.zeros_like(scale, dtype=torch.int8),
+        }
+        return [self._store(f"{layer.name}:{key}", part) for key, part in parts.items()]
 
     def _set_operands(
         self, node: fx.Node, layer: Layer, values: fx.Node, weight: fx.Node, bias: Tensor | None
