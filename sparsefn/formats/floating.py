@@ -114,6 +114,8 @@ _TYPES = {
     "bfloat16": _FloatType(7, torch.finfo(torch.bfloat16).tiny, torch.finfo(torch.bfloat16).max),
     "float16": _FloatType(10, torch.finfo(torch.float16).tiny, torch.finfo(torch.float16).max),
 }
+_LEAST_E4M3 = 2.0**-9
+_ROUNDS_UP_SOONER = 0.15 * _LEAST_E4M3
 
 
 def _nearest_float(values: Tensor, kind: _FloatType) -> Tensor:
@@ -221,13 +223,31 @@ class NVFP4(_ByteScaled):
         return _FLOAT_SCALED_FP4
 
     def cover(self, low: Tensor, high: Tensor) -> Grid:
-        size, top = upcast(high).maximum(-upcast(low)), self.limits[1]
-        whole = nonzero_scale(size.amax() / (top * _TYPES["e4m3"].largest))
-        return {"scale": self.round_scale(size / top / whole), "tensor_scale": whole}
+        size = upcast(high).maximum(-upcast(low))
+        whole = self.tensor_scale(size.amax())
+        scale = (size / self.limits[1] / whole).clamp(min=_TYPES["e4m3"].least_normal)
+        return {"scale": self.round_scale(scale), "tensor_scale": whole}
+
+    def tensor_scale(self, largest: Tensor) -> Tensor:
+        """The tensor scale at which the top level, under the top block scale, is `largest`."""
+        whole = nonzero_scale(largest / (self.limits[1] * _TYPES["e4m3"].largest))
+        # Folders hold its reciprocal, from which this very float must come back.
+        again = whole.reciprocal().reciprocal()
+        return again.where(again > 0, whole)
+
+    def cover_under(self, low: Tensor, high: Tensor, tensor_scale: Tensor) -> Grid:
+        """`cover`, with a tensor scale that was chosen elsewhere."""
+        size = upcast(high).maximum(-upcast(low))
+        tensor_scale = tensor_scale.to(size)
+        scale = size / self.limits[1] / tensor_scale
+        # Subnormal scales lie far apart, and to round one down clips more than to round it up costs.
+        coarse = scale < _TYPES["e4m3"].least_normal
+        scale = torch.where(coarse, scale + _ROUNDS_UP_SOONER, scale)
+        return {"scale": self.round_scale(scale), "tensor_scale": tensor_scale}
 
     def round_scale(self, scale: Tensor) -> Tensor:
         kind = _TYPES["e4m3"]
-        return _nearest_float(scale.clamp(kind.least_normal, kind.largest), kind)
+        return _nearest_float(scale.clamp(_LEAST_E4M3, kind.largest), kind)
 
 
 _FLOAT_SCALED_FP4 = Minifloat(bits=4, group=16, levels="e2m1")

@@ -114,7 +114,8 @@ def make_plan(
                         f"{name!r} would be quantized twice, by {plan.grid_owners[name]} and by "
                         f"{key}. Give each of them its own leaves."
                     )
-                goal = replace(goal, layout=layout, format=target.format, scales=target.scales)
+                goal = replace(goal, layout=layout, format=target.format)
+                goal = replace(goal, scales=target.scales, fixed=target.grid)
             elif chooses_masks and target.sparsity is not None:
                 plan.mask_owners[name] = key
                 plan.masked_later.pop(name, None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
 from torch import Tensor
@@ -14,10 +14,13 @@ from sparsefn.models.runner import Runner
 from sparsefn.models.site_selection import require_seen
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.layerwise import layer_statistics
+from sparsefn.quantization.fitting import shared_tensor_scales
 from sparsefn.quantization.weights import require_finite
 from sparsefn.solving.checking import checked_solution
 from sparsefn.solving.problem import Goal, Solution, Statistics
 from sparsefn.solving.solvers import Solver
+
+_HEADROOM = 2.0  # a solver moves weights, and its search may stretch a block's range
 
 
 def solved_layers(
@@ -37,6 +40,7 @@ def solved_layers(
         done: the layers that are solved already.
         partly: `data` is only a part of the batches, so a layer that never runs is no error.
     """
+    goals = with_shared_scales(goals, data.dense)
     # Beside the error of pruning or of four bits, that of bfloat16 is nothing.
     coarse = all(
         goal.sparsity >= 0.25 or (goal.format and goal.format.bits <= 4) for goal in goals.values()
@@ -51,6 +55,18 @@ def solved_layers(
         yield goal.name, _as_leaf(solution, goal, data.dense(goal.name))
     fix = "Calibrate on batches that reach them, pass solver=sf.solvers.nearest()"
     require_seen([] if partly else list(unseen), goals, fix)
+
+
+def with_shared_scales(
+    goals: Mapping[str, Goal], load: Callable[[str], Tensor], headroom: float = _HEADROOM
+) -> dict[str, Goal]:
+    """`goals`, with the tensor scale fixed wherever layers share it, from the weights of `load`."""
+    free = {n: (g.format, g.layout) for n, g in goals.items() if g.format and g.fixed is None}
+    shared = shared_tensor_scales(free, load, headroom)
+    return {
+        **goals,
+        **{n: replace(goals[n], fixed={"tensor_scale": scale}) for n, scale in shared.items()},
+    }
 
 
 def solved_alone(leaf: Tensor, goal: Goal) -> Solution:

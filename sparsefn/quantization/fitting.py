@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from sparsefn.base.chunking import chunk_slices
+from sparsefn.base.dtypes import upcast
+from sparsefn.base.fused import fused_groups
 from sparsefn.base.layout import WITHIN_BLOCK, Layout
-from sparsefn.base.sharding import is_sharded
+from sparsefn.base.sharding import gather_full, is_sharded
+from sparsefn.base.trees import Leaves
+from sparsefn.formats.floating import NVFP4
 from sparsefn.formats.format import Format, Grid, Span, block_span, checked_span
 from sparsefn.quantization import sharded
 from sparsefn.quantization.scales import Sample, Scales, least_error_span
+
+_LEAST_TYPICAL = 2.0**-9  # the least block scale of NVFP4, and so twice its finest step
 
 
 def fit_grid(
@@ -23,6 +29,7 @@ def fit_grid(
     importance: Tensor | None = None,
     *,
     lasting: bool = True,
+    tensor_scale: Tensor | None = None,
 ) -> Grid:
     """Computes the grid of each block of `weight`. It broadcasts against the weight's tiles.
 
@@ -30,6 +37,7 @@ def fit_grid(
         scales: how to choose each block's range. None is the format's own default.
         importance: how much each weight's error counts, in a search.
         lasting: the grid will outlive these values, so a block of zeros needs room to grow.
+        tensor_scale: from `shared_tensor_scales`, if the weight may not choose its own.
     """
     default = least_error_span if format.needs_search else None
     span = (scales.span if scales else default) if format.grid_keys else None
@@ -51,6 +59,8 @@ def fit_grid(
             usual = largest.where(largest > 0, layout.features(weight.shape)[1] ** -0.5)
             blank = (low == 0) & (high == 0)
             low, high = torch.where(blank, -usual, low), torch.where(blank, usual, high)
+        if tensor_scale is not None and isinstance(format, NVFP4):
+            return format.cover_under(low, high, tensor_scale)
         return format.cover(low, high)
 
     if not is_sharded(weight):
@@ -64,6 +74,39 @@ def fit_grid(
         whole_blocks=span is not None or bool(format.overrides("span")),
         couples=lasting or format.uncoupled is not format,
     )
+
+
+def shared_tensor_scales(
+    formats: Mapping[str, tuple[Format, Layout]],
+    load: Callable[[str], Tensor],
+    headroom: float = 1.0,
+) -> Leaves:
+    """The NVFP4 tensor scale of each weight that may not choose its own.
+
+    A server keeps one for all the layers that it fuses. Stacked experts take 1, because transformers
+    loads them without theirs, unless they are too small for the block scales to reach alone.
+
+    Args:
+        formats: the format and the layout of each weight that is quantized.
+        load: gives a weight by its name.
+        headroom: how many times the largest weight may still grow.
+    """
+
+    def measured(name: str) -> tuple[Tensor, Tensor]:
+        sizes = load(name).detach().abs()
+        return upcast(gather_full(sizes.amax())), upcast(gather_full(sizes.mean()))
+
+    coupled = {name: format for name, (format, _) in formats.items() if isinstance(format, NVFP4)}
+    experts = [name for name in coupled if formats[name][1].stack_axis]
+    scales = {}
+    for name in experts:
+        largest, typical = measured(name)
+        own = coupled[name].tensor_scale(headroom * largest)
+        scales[name] = torch.where((typical >= _LEAST_TYPICAL) & (own <= 1), 1.0, own)
+    for group in fused_groups([name for name in coupled if name not in scales]):
+        largest = torch.stack([measured(name)[0] for name in group]).amax()
+        scales |= {name: coupled[name].tensor_scale(headroom * largest) for name in group}
+    return scales
 
 
 def _search_in_chunks(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from sparsefn.base.layout import Layout
 from sparsefn.formats import Format
+from sparsefn.formats.format import Grid
 from sparsefn.quantization.scales import Scales
 
 
@@ -19,6 +20,7 @@ class GridTarget:
         format: the number format.
         layout: which axes of the weight are its outputs and inputs.
         scales: how the grid must be fitted. None leaves that to the solver.
+        grid: the grid itself, if it is given and the solver may choose only the codes.
 
     >>> problem = lambda params, state: {"weight": sf.GridTarget(sf.formats.integer(4))}
     """
@@ -26,3 +28,4 @@ class GridTarget:
     format: Format
     layout: Layout = field(default_factory=Layout)
     scales: Scales | None = None
+    grid: Grid | None = None

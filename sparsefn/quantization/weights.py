@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.branching import any_member, compute_if, where_tree
+from sparsefn.base.fused import fused_groups
 from sparsefn.base.layout import Layout
 from sparsefn.base.norms import all_finite
 from sparsefn.base.selectors import Selector, partition, select_weights
@@ -23,7 +24,7 @@ from sparsefn.formats.compressed import Compressed, meta_leaves
 from sparsefn.formats.format import Format, Grid
 from sparsefn.models.weight_norm import fold_norms
 from sparsefn.quantization import sharded
-from sparsefn.quantization.fitting import fit_grid
+from sparsefn.quantization.fitting import fit_grid, shared_tensor_scales
 from sparsefn.quantization.scales import Scales
 from sparsefn.quantization.target import GridTarget
 from sparsefn.quantization.timing import Timing, with_learned_scale
@@ -94,11 +95,12 @@ class WeightQuantizer:
         may_skip = timing.start and not (timing.learns or torch.compiler.is_compiling())
         if may_skip and not any_member(timing.started(state)):
             return {}
-        viewed = {}
-        for name, (format, layout) in self.selected(params, state).items():
+        viewed, selection = {}, self.selected(params, state)
+        shared = self._shared(selection, params.__getitem__, state)
+        for name, (format, layout) in selection.items():
             # Learned scales need the gradient of `fake_quantize`. Other gradients pass straight.
             weight = params[name] if timing.learns else params[name].detach()
-            grid = self.grid(name, weight.detach(), state, format, layout)
+            grid = self.grid(name, weight.detach(), state, format, layout, shared.get(name))
             if timing.learns:
                 tiles = fake_quantize(layout.tile(weight, format.block), format, grid)
                 rounded = layout.untile(tiles, weight.shape)
@@ -112,14 +114,22 @@ class WeightQuantizer:
             viewed[name] = rounded if timing.learns else straight_through(params[name], rounded)
         return viewed
 
-    def grid(self, name: str, weight: Tensor, state: State, format: Format, layout: Layout) -> Grid:
+    def grid(
+        self,
+        name: str,
+        weight: Tensor,
+        state: State,
+        format: Format,
+        layout: Layout,
+        shared: Tensor | None,
+    ) -> Grid:
         """The grid in force. Training and shipping both come through here."""
         stored: Grid = state["weights"][name][format.name]
         if self.timing.learns or self._averages:
             return with_learned_scale(stored, format, state, f"{name}:scale")
-        if not torch.compiler.is_compiling() and not any_member(~state["fixed"]):
+        if not self._refits(state):
             return stored
-        fresh = fit_grid(weight, format, layout, self.scales, lasting=False)
+        fresh = fit_grid(weight, format, layout, self.scales, lasting=False, tensor_scale=shared)
         grid: Grid = where_tree(state["fixed"], stored, fresh)
         return grid
 
@@ -158,10 +168,16 @@ class WeightQuantizer:
         }
 
     def oneshot(self, params: Leaves, state: State, solved: Mapping[str, Grid]) -> State:
-        grids = {}
-        for name, (format, layout) in self.selected(params, state).items():
+        grids, selection = {}, self.selected(params, state)
+        shared = shared_tensor_scales(selection, params.__getitem__)
+        for group in fused_groups(shared):  # a layer that was not solved follows one that was
+            if first := next((solved[name] for name in group if solved.get(name)), None):
+                shared |= dict.fromkeys(group, first["tensor_scale"])
+        for name, (format, layout) in selection.items():
             require_finite(name, params[name])
-            grid = solved.get(name) or fit_grid(params[name], format, layout, self.scales)
+            grid = solved.get(name) or fit_grid(
+                params[name], format, layout, self.scales, tensor_scale=shared.get(name)
+            )
             grids[name] = {format.name: grid}
         return {**state, "fixed": torch.tensor(True), "weights": grids}
 
@@ -170,10 +186,11 @@ class WeightQuantizer:
     ) -> dict[str, Any]:
         if not self.timing.ships(state, state["weights"], partial):
             return {}
-        shipped = {}
-        for name, (format, layout) in self.selected(meta_leaves(leaves), state).items():
+        shipped, selection = {}, self.selected(meta_leaves(leaves), state)
+        shared = self._shared(selection, lambda name: leaves[name].values, state)
+        for name, (format, layout) in selection.items():
             weight = leaves[name].values
-            grid = self.grid(name, weight, state, format, layout)
+            grid = self.grid(name, weight, state, format, layout, shared.get(name))
             require_finite(name, weight, *grid.values())
             copy = {key: part.clone() for key, part in grid.items()}
             shipped[name] = leaves[name].encoded(format, layout, copy)
@@ -183,10 +200,25 @@ class WeightQuantizer:
     def _averages(self) -> bool:
         return self.scales is not None and self.scales.rate is not None
 
+    def _refits(self, state: State) -> bool:
+        """Whether grids may still be fitted anew at each step."""
+        if self.timing.learns or self._averages:
+            return False
+        return torch.compiler.is_compiling() or any_member(~state["fixed"])
+
+    def _shared(self, selection: Selection, load: Callable[[str], Tensor], state: State) -> Leaves:
+        is_coupled = any("tensor_scale" in format.grid_keys for format, _ in selection.values())
+        return shared_tensor_scales(selection, load) if is_coupled and self._refits(state) else {}
+
     def _fitted(self, selection: Selection, params: Leaves) -> State:
         params = fold_norms(params)
+        shared = shared_tensor_scales(selection, params.__getitem__)
         return {
-            name: {format.name: fit_grid(params[name], format, layout, self.scales)}
+            name: {
+                format.name: fit_grid(
+                    params[name], format, layout, self.scales, tensor_scale=shared.get(name)
+                )
+            }
             for name, (format, layout) in selection.items()
         }
 

@@ -74,6 +74,8 @@ def _grid_miss(solution: Solution, goal: Goal) -> str | None:
         return f"returned {_described(grid)} as the grid. {fix}"
     if mismatch := describe_mismatch(grid, replace(goal, scales=None).fit(weight, None)):
         return f"returned a grid that {mismatch}. {fix}"
+    if any(not torch.equal(grid[k].cpu(), x.cpu()) for k, x in (goal.fixed or {}).items()):
+        return f"changed a part of the grid that is fixed. {fix}"
     error = goal.format.round(weight, goal.spread(grid)).sub(weight).abs_().amax()
     if not error <= 1e-4 * weight.abs().amax():
         return f"returned weights that are not on its grid. {fix}"

@@ -45,7 +45,7 @@ def quantize(
 
 
 def _search_grid(target: Tensor, importance: Tensor, goal: Goal) -> Grid:
-    format = goal.format
+    format = None if goal.has_grid else goal.format
     if not (format and format.group and format.has_extra_negative_level and format.has_free_scale):
         return goal.fit(target, least_squares(), importance)
     # Signed codes reach one level further below zero. A negative scale turns that to the longer side.
@@ -59,7 +59,7 @@ def _refit_scales(
     weight: Tensor, grid: Grid, target: Tensor, hessian: Tensor, goal: Goal
 ) -> tuple[Tensor, Grid]:
     """Least-squares scales for these codes, by one small linear system for each output."""
-    format = goal.format
+    format = None if goal.has_grid else goal.format
     if format is None or format.outputs != 1 or not format.has_free_scale or goal.scales:
         return weight, grid
     width = min(hessian.shape[1], (format.group or hessian.shape[1]) * goal.kernel)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -58,6 +58,8 @@ class Goal:
         format: the format to round to, or None.
         scales: how the chain wants the grid fitted. None leaves that to the solver.
         pieces: the matrices in the stack: experts, groups of a convolution, or packed projections.
+        fixed: the parts of the grid that are not the solver's to choose, such as a tensor scale
+            that fused layers share. `fit` keeps them.
 
     >>> goal = sf.solvers.Goal("w", (1, 4), sf.Layout(), sf.patterns.unstructured(), 0.5)
     >>> goal.select(torch.tensor([[[3.0, 1.0, -4.0, 2.0]]]))
@@ -73,11 +75,17 @@ class Goal:
     format: Format | None = None
     scales: Scales | None = None
     pieces: int = 1
+    fixed: Grid | None = field(default=None, repr=False)
 
     @property
     def kernel(self) -> int:
         """The number of kernel positions, which is 1 for a linear layer."""
         return self.layout.axes(self.shape)[3]
+
+    @property
+    def has_grid(self) -> bool:
+        """Whether all of the grid is fixed, so that only the codes are left to choose."""
+        return "scale" in (self.fixed or {})
 
     def matrices(self, leaf: Tensor) -> Tensor:
         """Reshapes a tensor that is shaped like the leaf into the stack of matrices.
@@ -146,8 +154,18 @@ class Goal:
         Returns:
             A grid for `spread` and for a `Solution`.
         """
+        fixed = {key: part.to(weight.device) for key, part in (self.fixed or {}).items()}
+        if self.has_grid:
+            return fixed
         counts = None if importance is None else self.leaf(importance.expand_as(weight))
-        return fit_grid(self.leaf(weight), self._format, self.layout, self.scales or scales, counts)
+        return fit_grid(
+            self.leaf(weight),
+            self._format,
+            self.layout,
+            self.scales or scales,
+            counts,
+            tensor_scale=fixed.get("tensor_scale"),
+        )
 
     def spread(self, grid: Grid) -> Grid:
         """Expands `grid` to one entry for each weight, for `format.round`.
