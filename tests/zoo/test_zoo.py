@@ -31,7 +31,7 @@ def test_w8a8_in_three_steps_of_training(name):
     (small, params, buffers), given = trained(model, batch), batch(5)
     assert_w8a8(model, small)
     moved = [not params[n].equal(model.get_parameter(n)) for n in sf.weights(model)]
-    assert sum(moved) > 0.8 * len(moved)
+    assert sum(moved) > len(moved) / 2  # DETR freezes its backbone
     exact = called_on(params, buffers, model, given)[0]
     assert 0 < max(errors(applied(model, small, given), exact)) < MOST_ERROR
 
