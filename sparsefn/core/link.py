@@ -53,7 +53,7 @@ _SIGNATURES = {
     "view": (2, ("masks",)),
     "probes": (2, ("raw",)),
     "penalty": (2, ("seen",)),
-    "oneshot": (2, ("masks", "observe", "compare", "solved")),
+    "oneshot": (2, ("masks", "observe", "compare", "differentiate", "solved")),
 }
 """For the hooks that take extras: the number of their other arguments, and those extras."""
 

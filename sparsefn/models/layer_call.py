@@ -134,6 +134,7 @@ class LayerCall(NamedTuple):
             or x.dtype != torch.float32
             or min(x.numel(), weight.numel()) < matmul.LARGE
             or torch.is_autocast_enabled("cpu")
+            or x.requires_grad
         ):
             return self.run()
         multiply = matmul.multiply_roughly if rough else matmul.multiply

@@ -27,3 +27,14 @@ def main_output(out: Any) -> Tensor | None:
         return logits
     chosen = [x for name, x in floats.items() if name.endswith("_logits")] or list(floats.values())
     return torch.cat([x.flatten() for x in chosen]) if len(chosen) > 1 else next(iter(chosen), None)
+
+
+def random_gradient(out: Tensor, is_language: bool, seed: int) -> Tensor:
+    """Random signs. For a language model, with the covariance of the loss's own gradient."""
+    draws = torch.empty(out.shape).bernoulli_(0.5, generator=torch.Generator().manual_seed(seed))
+    signs = draws.to(out).mul_(2).sub_(1)
+    if not is_language:
+        return signs
+    chances = out.softmax(-1)
+    signs *= chances.sqrt()
+    return signs - chances * signs.sum(-1, keepdim=True)

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import functools
+import math
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from sparsefn.base import collectives
-from sparsefn.base.trees import Leaves, tensors
+from sparsefn.base.trees import Leaves, map_tensors, tensors
 from sparsefn.models.batch_norm import require_statistics
 from sparsefn.models.batches import Call, calls_of
 from sparsefn.models.graph import Operation, record_operations
 from sparsefn.models.runner import Load, Runner, leaf_loader
 from sparsefn.models.tap import Hook
+
+T = TypeVar("T")
+_LEAST_SAMPLES = 8  # in a sample, where there are so many
+_LIGHT = 2**24  # a call that computes fewer values is not worth cutting
 
 
 @dataclass(frozen=True)
@@ -49,8 +54,44 @@ class Calibration:
     @functools.cached_property
     def operations(self) -> list[Operation]:
         """Those of the largest call, which runs any loop the most times."""
-        largest = max(self.calls, key=lambda call: sum(map(torch.numel, tensors(call).values())))
-        return record_operations(self.runner(), largest)
+        return record_operations(self.runner(), max(self.calls, key=_size))
+
+    def sample(self, share: float, most_values: float = math.inf) -> list[Call]:
+        """About `share` of the samples, in calls that are chosen by content and not by order.
+
+        A large call is cut to its first rows. One that still computes over `most_values` is left out.
+        """
+        total = sum(map(_rows, self.calls))
+        wanted = min(total, max(share * total, _LEAST_SAMPLES))
+        count = max(1, math.ceil(len(self.calls) * wanted / max(1, total)))
+        chosen = [
+            self._ordered[(2 * at + 1) * len(self.calls) // (2 * count)] for at in range(count)
+        ]
+        computed = sum(math.prod(operation.shapes[-1]) for operation in self.operations)
+        per_input = computed / max(1, *map(_size, self.calls))
+        found = []
+        for call in chosen:
+            if (values := per_input * _size(call)) > _LIGHT:
+                fitting = max(1, _rows(call) * min(1, most_values / values))
+                call = self._first_rows(call, int(min(math.ceil(wanted / count), fitting)))
+            found += [call] if per_input * _size(call) <= most_values else []
+        return found
+
+    @functools.cached_property
+    def _ordered(self) -> list[Call]:
+        return ordered_by_content(self.calls)
+
+    def _first_rows(self, call: Call, count: int) -> Call:
+        """`call` on fewer rows, or all of it if its first axis is no batch."""
+        rows = _rows(call)
+        if count >= rows:
+            return call
+        cut: Call = map_tensors(lambda x: x[:count] if x.shape[:1] == (rows,) else x, call)
+        try:
+            self.runner().run(map_tensors(lambda x: x[:1] if x.shape[:1] == (rows,) else x, call))
+        except Exception:  # a model may raise anything at an input of another shape
+            return call
+        return cut
 
     def loader(self, leaves: Leaves) -> Load:
         """Loads from `leaves`, and the rest as `dense` does, the caller's buffers among them."""
@@ -76,13 +117,21 @@ class Calibration:
             )
         return replace(self, group=group)
 
-    def share(self, calls: Sequence[Call]) -> Sequence[Call]:
+    def share(self, calls: Sequence[T]) -> Sequence[T]:
         """Those of `calls` that this rank runs."""
         return calls if self.group is None else calls[self.group.rank() :: self.group.size()]
 
     def total(self, values: Tensor, how: str = "SUM") -> Tensor:
         """`values` reduced over the ranks."""
         return values if self.group is None else collectives.all_reduce(values, [self.group], how)
+
+
+def _size(call: Call) -> int:
+    return sum(map(torch.numel, tensors(call).values()))
+
+
+def _rows(call: Call) -> int:
+    return next((len(x) for x in tensors(call).values() if x.ndim), 1)
 
 
 def ordered_by_content(calls: Sequence[Call]) -> list[Call]:

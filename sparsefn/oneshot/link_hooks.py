@@ -20,7 +20,7 @@ from sparsefn.core.phases import chain_masks, compute_view
 from sparsefn.formats.format import Grid
 from sparsefn.models.weight_norm import match_norms
 from sparsefn.oneshot.calibration import Calibration
-from sparsefn.oneshot.observer import Observer
+from sparsefn.oneshot.observer import Observer, model_runs
 from sparsefn.oneshot.problems import Plan, targets_of
 from sparsefn.pruning.measuring import pruned_share
 from sparsefn.pruning.target import MaskTarget
@@ -58,12 +58,7 @@ def apply_oneshot(
             )
         return Observer(data, earlier, match_norms({**leaves, **weights}, params), state)
 
-    def observe(probes: dict[str, Any], merge: Any) -> Leaves:
-        return observer(probes).observe(probes, merge)
-
-    def compare(choices: list[dict[str, Any]]) -> list[float]:
-        return observer(choices[0]).compare(choices)
-
+    runs = model_runs(observer)
     leaves, state = dict(params), dict(state)
     masks: Leaves = {}
     earlier: dict[str, Link] = {}
@@ -77,8 +72,9 @@ def apply_oneshot(
             if link.view or key in plan.grid_owners.values():
                 viewed = compute_view(earlier, match_norms({**leaves, **weights}, params), state)
             if link.oneshot:
-                extras = {"masks": masks, "observe": observe, "compare": compare, "solved": chosen}
-                state[key] = link.call("oneshot", viewed, state[key], **extras)
+                state[key] = link.call(
+                    "oneshot", viewed, state[key], masks=masks, solved=chosen, **runs
+                )
             _require_targets_met(key, link, viewed, state[key], chosen)
         if link.masks:
             own = link.masks(state[key])

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,16 +13,17 @@ from torch import Tensor
 from sparsefn.base import collectives
 from sparsefn.base.dtypes import upcast
 from sparsefn.base.progress import progress
-from sparsefn.base.trees import Leaves, State, map_tensors, tensors
+from sparsefn.base.trees import Leaves, State, map_tensors
 from sparsefn.core.link import Links, Probe
 from sparsefn.core.phases import compute_view, probe_hooks, recording_hook
 from sparsefn.models.batches import Call
 from sparsefn.models.outputs import main_output
 from sparsefn.models.runner import Runner
-from sparsefn.oneshot.calibration import Calibration, ordered_by_content
+from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.gradients import MOST_SAVED, Watcher, watch_gradients
 from sparsefn.quantization.histogram import STRAY_FENCE
 
-_LEAST_SAMPLES = 8  # that candidates are compared on, where there are so many
+_DIFFERENTIATED = 1 / 3  # of the samples
 _RARE = 0.01  # the share of an output's rows that may be outliers
 
 
@@ -34,25 +36,48 @@ class Observer:
         self.runner = data.runner(data.loader(view), probe_hooks(links, params, view, state)[0])
 
     def observe(
-        self, probes: Mapping[str, Probe], merge: Callable[[Tensor, Tensor], Tensor]
+        self,
+        probes: Mapping[str, Probe],
+        merge: Callable[[Tensor, Tensor], Tensor],
+        share: float = 1.0,
     ) -> Leaves:
-        """What `probes` see over all calls."""
+        """What `probes` see over all calls, or over that share of the samples."""
         seen: Leaves = {}
         runner, data = self._probed(probes, seen, merge), self.data
-        for call in progress(data.share(data.calls), "Calibrating"):
+        for call in progress(
+            data.share(data.calls if share == 1 else data.sample(share)), "Calibrating"
+        ):
             runner.run(call)
-        if data.group is None:
-            return seen
-        return collectives.all_merge(seen, merge, data.group, data.device)
+        return self._of_all_ranks(seen, merge)
 
     def compare(self, choices: Sequence[Mapping[str, Probe]]) -> list[float]:
         """How much each set of probes changes the model's output, by `_trimmed_error`.
 
-        It runs so few calls that all the choices together cost about one pass over the data.
+        It runs so few calls that all the choices together cost about half a pass over the data.
         """
         candidates = [self._probed(probes, {}, max) for probes in choices]
-        calls = _spread_subset(self.data.calls, 1 / (1 + len(choices)))
+        calls = self.data.sample(0.5 / (1 + len(choices)))
         return self._errors(calls, self.runner, candidates, "Comparing scales")
+
+    def differentiate(self, watchers: Mapping[str, Watcher]) -> Leaves:
+        """Sums what `watchers` make of their activations and gradients, on a part of the samples.
+
+        The result is empty if the model has no gradients, or they would take too much memory.
+        """
+        room = MOST_SAVED - sum(map(Tensor.numel, self.data.model.parameters()))
+        calls = self.data.sample(_DIFFERENTIATED, room) if watchers and room > 0 else []
+        seen: Leaves = {}
+        for seed, call in progress(self.data.share(list(enumerate(calls))), "Weighing activations"):
+            found = watch_gradients(self.runner, call, watchers, seed, len(calls) ** -0.5)
+            seen |= {site: part + seen.get(site, 0) for site, part in found.items()}
+        return self._of_all_ranks(seen, torch.add, torch.device("cpu"))
+
+    def _of_all_ranks(
+        self, seen: Leaves, merge: Callable[..., Tensor], device: torch.device | None = None
+    ) -> Leaves:
+        if self.data.group is None:
+            return seen
+        return collectives.all_merge(seen, merge, self.data.group, device or self.data.device)
 
     def distance(self, calls: Sequence[Call]) -> float:
         """How far the model's output is from the dense model's, by `_trimmed_error`.
@@ -71,9 +96,7 @@ class Observer:
             if wanted is not None:
                 outs = (main_output(candidate.run(call)) for candidate in candidates)
                 errors.append(torch.stack([_row_errors(out, wanted) for out in outs], 1))
-        rows = {"errors": torch.cat(errors)}
-        if self.data.group is not None:
-            rows = collectives.all_merge(rows, _concatenated, self.data.group, torch.device("cpu"))
+        rows = self._of_all_ranks({"errors": torch.cat(errors)}, _concatenated, torch.device("cpu"))
         return [_trimmed_error(column) for column in rows["errors"].unbind(1)]
 
     def _probed(
@@ -86,12 +109,13 @@ class Observer:
         return replace(self.runner, hooks=hooks)
 
 
-def _spread_subset(calls: Sequence[Call], share: float) -> list[Call]:
-    """About `share` of the calls, chosen by their contents so that their order does not matter."""
-    samples = sum(next((len(x) for x in tensors(call).values() if x.ndim), 1) for call in calls)
-    count = min(len(calls), math.ceil(len(calls) * max(share, _LEAST_SAMPLES / max(1, samples))))
-    ranked = ordered_by_content(calls)
-    return [ranked[(2 * at + 1) * len(calls) // (2 * count)] for at in range(count)]
+def model_runs(observer: Callable[[Collection[str]], Observer]) -> dict[str, Callable[..., Any]]:
+    """The extras by which a `oneshot` hook runs the model. `observer` is told the sites in question."""
+    return {
+        "observe": lambda probes, merge: observer(probes).observe(probes, merge),
+        "compare": lambda choices: observer(choices[0]).compare(choices),
+        "differentiate": lambda watchers: observer(watchers).differentiate(watchers),
+    }
 
 
 def _without_strays(values: Tensor) -> Tensor:

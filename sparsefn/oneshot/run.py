@@ -22,9 +22,11 @@ from sparsefn.core.link import Link, Links
 from sparsefn.core.phases import compute_view, enter_contexts, probe_hooks
 from sparsefn.core.transform import Transform
 from sparsefn.models.batches import Call
+from sparsefn.models.huggingface import can_generate
 from sparsefn.models.isolation import run_swapped
 from sparsefn.models.weight_norm import fold_norms, match_norms, unfold_norms
 from sparsefn.models.weights import embedding_names, product_names, weights
+from sparsefn.oneshot.bias_correction import corrected_layers
 from sparsefn.oneshot.calibration import Calibration, ordered_by_content
 from sparsefn.oneshot.link_hooks import apply_oneshot, require_oneshot_hooks, same_tensors
 from sparsefn.oneshot.observer import Observer
@@ -165,7 +167,12 @@ def _calibrate(
         for key, link in calibrated.items()
         if not (link.traits.training_only or link.traits.rescales)
     }
-    calls, held_out = _hold_out(data.calls, plan.goals) if in_force else (data.calls, ())
+    factors = _view_factors(links, params, state, plan)
+    only_bytes = bool(in_force) and all(map(_only_rounds_to_bytes, plan.goals.values()))
+    if only_bytes and named is None and not can_generate(data.model):
+        corrected = dict(corrected_layers(plan.goals, Observer(data, {}, params, {}), factors))
+        return apply_oneshot(links, params, state, data, corrected, plan, finished)
+    calls, held_out = _hold_out(data.calls) if only_bytes else (data.calls, ())
     more = generated(data, solver.generates, seed) if solver.generates else []
     solved: dict[str, Solution] = {}
 
@@ -174,7 +181,6 @@ def _calibrate(
 
     solving = dataclasses.replace(data, calls=[*calls, *more])
     runner = data.runner(load, probe_hooks(in_force, params, params, state)[0])
-    factors = _view_factors(links, params, state, plan)
     layers = solved_layers(solver, plan.goals, solving, runner, factors, partly=bool(held_out))
     for name, solution in layers:
         solved[name] = solution  # where `load` finds it for the next layer
@@ -243,16 +249,17 @@ def _known_layers(data: Calibration) -> dict[str, Layout]:
     return dict(weights(data.model, include=lambda name, leaf: name in names)) if names else {}
 
 
-def _hold_out(
-    calls: Sequence[Call], goals: dict[str, Goal]
-) -> tuple[Sequence[Call], Sequence[Call]]:
+def _only_rounds_to_bytes(goal: Goal) -> bool:
+    return (
+        not goal.pattern and goal.held is None and goal.format is not None and goal.format.bits >= 8
+    )
+
+
+def _hold_out(calls: Sequence[Call]) -> tuple[Sequence[Call], Sequence[Call]]:
     """The calls to solve on, and those on which to choose between solved and nearest weights.
 
     Eight bits lose so little that refitting to clipped inputs can cost more than it wins.
     """
-    for goal in goals.values():
-        if goal.pattern or goal.held is not None or not goal.format or goal.format.bits < 8:
-            return calls, ()
     ordered = ordered_by_content(calls)
     kept = [call for at, call in enumerate(ordered, 1) if at % _HELD_OUT]
     return kept, ordered[_HELD_OUT - 1 :: _HELD_OUT] or ordered

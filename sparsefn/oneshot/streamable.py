@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
 
 from sparsefn.base.trees import Leaves, State
-from sparsefn.core.link import Link, Links, Probe
+from sparsefn.core.link import Link, Links
 from sparsefn.core.phases import init_links
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models.graph import Operation, record_operations
 from sparsefn.oneshot.calibration import Calibration
-from sparsefn.oneshot.observer import Observer
+from sparsefn.oneshot.observer import Observer, model_runs
 from sparsefn.oneshot.problems import (
     Plan,
     make_plan,
@@ -99,23 +98,17 @@ def _calibrated(
             _refuse(f"{key} works on activations that only a run shows, and there are no batches")
         return record_operations(data.runner(), data.calls[0], opens_attention=True)
 
-    def observer() -> Observer:
+    def observer(sites: Collection[str]) -> Observer:
         if not data.calls:
             _refuse(f"{key} has static scales, and there are no batches to calibrate them on")
         found = Observer(data, earlier, blanks, states)
         found.runner = replace(found.runner, load=data.runner().load)
         return found
 
-    def observe(probes: Mapping[str, Probe], merge: Callable[[Tensor, Tensor], Tensor]) -> Leaves:
-        return observer().observe(probes, merge)
-
-    def compare(choices: Sequence[Mapping[str, Probe]]) -> list[float]:
-        return observer().compare(choices)
-
     state = init_links({key: link}, blanks, 0, 0, {}, survey)[key]
     if not rounds_activations(link, state):
         _refuse(f"{key} is no pruner by magnitude and no quantizer")
-    extras: dict[str, Any] = {"masks": {}, "observe": observe, "compare": compare, "solved": {}}
+    extras: dict[str, Any] = {"masks": {}, "solved": {}, **model_runs(observer)}
     return link.call("oneshot", blanks, state, **extras) if link.oneshot else state
 
 

@@ -13,14 +13,17 @@ from torch import Tensor
 from sparsefn.base.branching import any_member
 from sparsefn.base.layout import Layout
 from sparsefn.base.selectors import Weights, select_weights
+from sparsefn.base.sharding import is_sharded
 from sparsefn.base.trees import Leaves, State
 from sparsefn.core.link import ROUNDED_ACTIVATIONS, Probe
-from sparsefn.formats.activation import Activation, within_sample
+from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed, meta_leaves
 from sparsefn.formats.format import Format
 from sparsefn.models.site_selection import SiteSelection, Survey, require_seen
 from sparsefn.models.sites import split_site, with_activations
-from sparsefn.quantization import histogram, range_search, ranges
+from sparsefn.quantization import channel_scales, ranges
+from sparsefn.quantization.calibrating import CalibrationRuns, calibrated_ranges
+from sparsefn.quantization.range_search import Compare, Differentiate
 from sparsefn.quantization.scales import Scales, least_squares, min_max
 from sparsefn.quantization.timing import Timing, with_learned_scale
 from sparsefn.quantization.weights import require_finite
@@ -33,7 +36,8 @@ class ActivationQuantizer:
     """The hooks of one `sf.quantize_activations`, over its settings.
 
     A static site keeps the state that `ranges` describes, and a dynamic one keeps nothing. `outputs`
-    holds what calibration saw come out of each convolution, until an update makes it stale.
+    holds the range of each channel that comes out of a convolution. `channels` holds each channel's
+    share of its site's scale, for the layers that may be depthwise. Only calibration sets those.
     """
 
     selection: SiteSelection
@@ -51,6 +55,8 @@ class ActivationQuantizer:
         state = {**self.timing.first(step), "sites": sites}
         if outputs := self._convolutions(params, sites):
             state["outputs"] = outputs
+        if channels := self._depthwise(params, sites, outputs):
+            state["channels"] = channels
         if self.timing.learns:
             state["learned"] = {
                 _learned_key(site): tracked["range"].new_zeros(())
@@ -60,7 +66,7 @@ class ActivationQuantizer:
         return state
 
     def check(self, params: Leaves, state: State) -> str | None:
-        problem = self.timing.describe_keys(state, "sites", optional="outputs")
+        problem = self.timing.describe_keys(state, "sites", optional=["outputs", "channels"])
         if problem := problem or self.selection.problem(params, state["sites"]):
             return problem
         for site, format in self.selection.settings(params, state["sites"]).items():
@@ -75,25 +81,28 @@ class ActivationQuantizer:
         moves = ~state["fixed"]
         measures = not self.dynamic and (torch.compiler.is_compiling() or any_member(moves))
         probe = functools.partial(self._probe, self.timing.started(state), moves, measures)
-        return {
+        probes: dict[str, Probe] = {
             site: functools.partial(probe, rounding, state["sites"][site])
-            for site, rounding in self._roundings(params, state).items()
+            for site, rounding in self._roundings(params, state, state.get("channels", {})).items()
         }
+        return probes | _output_probes(params, state)
 
     def observe(self, state: State, seen: Leaves) -> State:
         sites = {
             site: ranges.observe(tracked, seen[site]) if site in seen else tracked
             for site, tracked in state["sites"].items()
         }
-        return {**state, "sites": sites}
+        outputs = {
+            name: ranges.followed(span, seen.get(f"{name}:output", span))
+            for name, span in state.get("outputs", {}).items()
+        }
+        return {**state, "sites": sites} | ({"outputs": outputs} if outputs else {})
 
     def update(self, updates: Leaves, state: State, params: Leaves) -> tuple[Leaves, State]:
         learning = self.timing.started(state) & self.timing.learns
         static = {site: tracked for site, tracked in state["sites"].items() if tracked}
         moved = ranges.update(static, self.scales, state["step"], state["fixed"], learning)
         after = {**self.timing.advanced(state), "sites": {**state["sites"], **moved}}
-        if "outputs" in state:
-            after["outputs"] = {n: torch.zeros_like(span) for n, span in state["outputs"].items()}
         return updates, after
 
     def oneshot(
@@ -101,39 +110,43 @@ class ActivationQuantizer:
         params: Leaves,
         state: State,
         observe: Callable[..., Leaves],
-        compare: range_search.Compare,
+        compare: Compare,
+        differentiate: Differentiate,
     ) -> State:
-        state = {**state, "fixed": torch.tensor(True), "sites": dict(state["sites"])}
-        static = [site for site, tracked in state["sites"].items() if tracked]
+        state = {**state, "fixed": torch.tensor(True)}
+        formats = self.selection.settings(params, state["sites"])
+        static = {site: formats[site] for site, tracked in state["sites"].items() if tracked}
         if not static:
             return state
-        formats = self.selection.settings(params, state["sites"])
-        probes = self._calibration_probes(params, state, static)
-        seen = observe(probes, _merged)
-        unseen = [site for site in static if site not in seen or _is_empty(seen[site])]
-        require_seen(unseen, params, "Calibrate on batches that reach them")
-
-        spans = {site: seen[site] for site in static}
-        limits: dict[str, float] = {}
-        if self.scales is None:
-            limits = {s: limit for s in static if (limit := histogram.stray_limit(seen[s]))}
-            if limits:  # they will be clipped, so later layers must not make room for their effects
-                probes |= {s: _zeroing_above(probes[s], limit) for s, limit in limits.items()}
-                seen |= observe(probes, _merged)
-            observed = {site: seen[site] for site in static}
-            limits |= range_search.outlier_limits(observed, formats, compare)
-            spans = range_search.best_ranges(observed, limits, formats, compare)
-        elif self.scales.span is not None:
-            spans = {s: ranges.of_histogram(seen[s], self.scales, formats[s]) for s in static}
-        for site, span in spans.items():
-            state["sites"][site] = ranges.calibrated(span.to(state["sites"][site]["range"].device))
+        runs = CalibrationRuns(observe, compare, differentiate)
+        axes = self.selection.token_axes(params, state["sites"])
+        channels = {name: len(factors) for name, factors in state.get("channels", {}).items()}
+        # Whoever rounds more than the inputs has a runtime that takes no floats.
+        may_float = self.selection.at == ("inputs",)
+        choices, outputs = calibrated_ranges(
+            runs,
+            params,
+            static,
+            axes,
+            self.scales,
+            channels,
+            _output_probes(params, state),
+            may_float,
+        )
+        state["sites"] = state["sites"] | {
+            site: ranges.calibrated(choice.span.to(state["sites"][site]["range"].device))
+            for site, choice in choices.items()
+        }
         if "outputs" in state:
-            # An output's extremes hold for no input that is clipped, or that is left in float.
             state["outputs"] = {
-                name: seen[f"{name}:output"]
-                if spans[name].any() and name not in limits
-                else torch.zeros_like(old)
+                name: outputs.get(f"{name}:output", torch.zeros_like(old)).to(old.device)
                 for name, old in state["outputs"].items()
+            }
+        if channels:
+            found = {name: x for name in channels if (x := choices[name].factors) is not None}
+            state["channels"] = {
+                name: found.get(name, torch.ones_like(old)).to(old.device)
+                for name, old in state["channels"].items()
             }
         return state
 
@@ -146,31 +159,19 @@ class ActivationQuantizer:
         if not partial:
             unseen = [s for s in sites if sites[s] and ranges.was_never_seen(sites[s])]
             require_seen(unseen, leaves, "Pass partial=True to ship them in float")
+        channels = {name: x for name, x in state.get("channels", {}).items() if (x != 1).any()}
         roundings = {
             site: rounding
-            for site, rounding in self._roundings(meta_leaves(leaves), state).items()
+            for site, rounding in self._roundings(meta_leaves(leaves), state, channels).items()
             if not sites[site] or sites[site]["range"].any()
         }
         for site, rounding in roundings.items():
             require_finite(site, *rounding.grid.values())
         shipped = with_activations(leaves, roundings)
         for name, span in state.get("outputs", {}).items():
-            if span.any() and span.isfinite().all():
-                shipped[name] = replace(shipped[name], output_range=span.clone())
+            if span.any():
+                shipped[name] = replace(shipped.get(name, leaves[name]), output_range=span.clone())
         return shipped
-
-    def _calibration_probes(
-        self, params: Leaves, state: State, static: list[str]
-    ) -> dict[str, Probe]:
-        probes: dict[str, Probe]
-        if self.scales is not None and self.scales.span is None:
-            probes = dict.fromkeys(static, lambda values: (values, ranges.extremes(values)))
-        else:
-            axes = self.selection.token_axes(params, state["sites"])
-            probes = {site: functools.partial(_histogram, axes[site]) for site in static}
-        for name in state.get("outputs", ()):
-            probes[f"{name}:output"] = functools.partial(_by_channel, params[name].ndim - 2)
-        return probes
 
     def _convolutions(self, params: Leaves, sites: State) -> Leaves:
         """Blank ranges for the convolutions that a runtime could keep in int8 from end to end."""
@@ -184,16 +185,28 @@ class ActivationQuantizer:
             and isinstance(self.selection.where, Weights)
         }
 
+    def _depthwise(self, params: Leaves, sites: State, convolutions: Leaves) -> Leaves:
+        """Factors of 1 for the convolutions whose outputs each read one channel."""
+        formats = self.selection.settings(params, sites)
+        return {
+            name: params[name].new_ones(len(params[name]), dtype=torch.float32)
+            for name, format in formats.items()
+            if name in convolutions and params[name].shape[1] == 1
+            if self.scales is None and channel_scales.suits(format)
+        }
+
     def _is_static(self, format: Format) -> bool:
         return not self.dynamic and format.group is None and bool(format.grid_keys)
 
-    def _roundings(self, params: Leaves, state: State) -> dict[str, Activation]:
+    def _roundings(self, params: Leaves, state: State, channels: Leaves) -> dict[str, Activation]:
         roundings = {}
         axes = self.selection.token_axes(params, state["sites"])
         for site, format in self.selection.settings(params, state["sites"]).items():
             if tracked := state["sites"][site]:
                 grid = format.cover(*tracked["range"].unbind())
                 grid = with_learned_scale(grid, format, state, _learned_key(site))
+                if site in channels:
+                    grid = channel_scales.scaled(grid, channels[site], params[site].ndim - 2)
                 roundings[site] = Activation(format=format, grid=grid)
             else:
                 whole = self.dynamic != "token" and format.group is None
@@ -209,6 +222,10 @@ class ActivationQuantizer:
         tracked: Leaves,
         values: Tensor,
     ) -> tuple[Tensor, Tensor | None]:
+        scale = rounding.grid.get("scale") if tracked else None
+        if scale is not None and scale.ndim and values.shape[-scale.ndim] != len(scale):
+            # Several outputs read each channel. The factors are then all 1.
+            rounding = replace(rounding, grid={**rounding.grid, "scale": scale.flatten()[0]})
         rounded = rounding(values)
         if not tracked or rounding.format is None:
             return torch.where(started, rounded, values) if self.timing.start else rounded, None
@@ -223,25 +240,17 @@ class ActivationQuantizer:
         return rounded, torch.where(moves, ranges.of_values(values, scales, rounding.format), ran)
 
 
-def _histogram(token_axes: tuple[int, ...], values: Tensor) -> tuple[Tensor, Tensor]:
-    return values, histogram.of(values, within_sample(token_axes, values.ndim) or (-1,))
+def _output_probes(params: Leaves, state: State) -> dict[str, Probe]:
+    def extremes(spatial: int, channels: int, values: Tensor) -> tuple[Tensor, Tensor | None]:
+        is_whole = values.numel() and values.shape[-1 - spatial] == channels
+        return values, ranges.by_channel(values, spatial) if is_whole and not is_sharded(
+            values
+        ) else None
 
-
-def _zeroing_above(probe: Probe, limit: float) -> Probe:
-    return lambda values: probe(values.masked_fill(values.abs() > limit, 0))
-
-
-def _by_channel(spatial: int, values: Tensor) -> tuple[Tensor, Tensor | None]:
-    return values, ranges.by_channel(values, spatial) if values.numel() else None
-
-
-def _merged(first: Tensor, second: Tensor) -> Tensor:
-    """Joins two of calibration's observations, which are ranges or histograms."""
-    return ranges.union(first, second) if len(first) == 2 else histogram.merged(first, second)
-
-
-def _is_empty(observed: Tensor) -> bool:
-    return bool(observed[0] > observed[1]) if len(observed) == 2 else histogram.is_empty(observed)
+    return {
+        f"{name}:output": functools.partial(extremes, params[name].ndim - 2, span.shape[1])
+        for name, span in state.get("outputs", {}).items()
+    }
 
 
 def _learned_key(site: str) -> str:

@@ -3,6 +3,7 @@
 It is one tensor: the lowest and the highest finite value, zero included, then the counts of values,
 and optionally the counts of the peaks of tokens (or pixels) and of images. A value's bin is the upper
 16 bits of its float32, which is under 1% wide. A peak is a largest magnitude, with four bins to an octave.
+Last may come the extremes of each channel.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from sparsefn.formats.float_bits import upper_bits
 
 _BINS = 2**16
 _PEAK_BINS, _PEAK_SHIFT = 2**10, 21
+_COUNTS_END = 2 + _BINS + 2 * _PEAK_BINS
 # (q, k): a token may be an outlier if its peak is over k times the quantile q of all peaks. The
 # second is for an outlier that has spread over a whole sample, as it does in a convolutional network.
 _FENCES = (0.99, 4), (0.75, 16)
@@ -46,9 +48,22 @@ def of(values: Tensor, axes: tuple[int, ...] = ()) -> Tensor:
     return found
 
 
+def with_channels(histogram: Tensor, extremes: Tensor) -> Tensor:
+    """`histogram`, which counts peaks, followed by the `[2, channels]` extremes."""
+    return torch.cat([histogram, -extremes[0], extremes[1]])
+
+
+def channel_extremes(histogram: Tensor) -> Tensor | None:
+    if len(histogram) <= _COUNTS_END:
+        return None
+    negated_low, high = histogram[_COUNTS_END:].float().chunk(2)
+    return torch.stack([-negated_low, high])
+
+
 def merged(first: Tensor, second: Tensor) -> Tensor:
     both = first + second
     both[0], both[1] = first[0].minimum(second[0]), first[1].maximum(second[1])
+    both[_COUNTS_END:] = first[_COUNTS_END:].maximum(second[_COUNTS_END:])
     return both
 
 
@@ -95,7 +110,7 @@ def _limits(peak_counts: Tensor, *fences: tuple[float, int]) -> list[float]:
 
 def _peak_counts(histogram: Tensor) -> tuple[Tensor, ...]:
     """Views of the counts for tokens and for images."""
-    return histogram[2 + _BINS :].chunk(2)
+    return histogram[2 + _BINS : _COUNTS_END].chunk(2)
 
 
 def _peak_bins(counts: Tensor) -> tuple[Tensor, Tensor]:

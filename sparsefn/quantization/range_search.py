@@ -6,22 +6,50 @@ massive activations (Sun et al., 2024). So candidates are tried on the model its
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Mapping
-from typing import TypeAlias
+import math
+import statistics
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
 from sparsefn.base.trees import Leaves
 from sparsefn.core.link import Probe
+from sparsefn.formats.activation import Activation
 from sparsefn.formats.format import Format
-from sparsefn.quantization import histogram, ranges
-from sparsefn.quantization.scales import least_squares, percentile
+from sparsefn.quantization import channel_scales, histogram, ranges, sensitivity
+from sparsefn.quantization.scales import Sample, least_error_span, least_squares, percentile
 
 Compare: TypeAlias = Callable[[list[dict[str, Probe]]], list[float]]
+Differentiate: TypeAlias = Callable[[dict[str, Callable[[Tensor, Tensor], Tensor]]], Leaves]
 
 _LEAST_SQUARES = least_squares()
-_CANDIDATES = (_LEAST_SQUARES, percentile(99.999), percentile(99.99))
+_PERCENTILES = (percentile(99.999), percentile(99.99))
+# An input stays in float if it alone changes the output by this much, and stands out from the others.
+_TOLERATED, _OF_MEDIAN, _OF_TOTAL = 0.03**2, 10, 0.05
+_MOST_IN_FLOAT = 1 / 8
+
+
+class Choice(NamedTuple):
+    """How one site is rounded. An empty `span` leaves it in float.
+
+    Attributes:
+        factors: for the input of a depthwise convolution, each channel's share of `span`.
+        spatial: the axes after its channels.
+    """
+
+    span: Tensor
+    factors: Tensor | None = None
+    spatial: int = 0
+
+    def rounding(self, format: Format) -> Activation:
+        grid = format.cover(*self.span.unbind())
+        if self.factors is not None:
+            grid = channel_scales.scaled(grid, self.factors, self.spatial)
+        return Activation(format=format, grid=grid)
 
 
 def outlier_limits(
@@ -40,7 +68,7 @@ def outlier_limits(
     if not options:
         return {}
     trials = [
-        {site: ranges.of_histogram(histograms[site], _LEAST_SQUARES, formats[site], limit)}
+        {site: Choice(ranges.of_histogram(histograms[site], _LEAST_SQUARES, formats[site], limit))}
         for site, limits in options.items()
         for limit in limits
     ]
@@ -54,24 +82,85 @@ def outlier_limits(
 
 
 def best_ranges(
-    histograms: Leaves, limits: Mapping[str, float], formats: Mapping[str, Format], compare: Compare
-) -> Leaves:
-    """The ranges of least squares or of a high percentile, whichever changes the output least."""
-    trials = [
+    samples: Mapping[str, Sample],
+    by_channel: Mapping[str, Choice],
+    formats: Mapping[str, Format],
+    may_float: Collection[str],
+    compare: Compare,
+    differentiate: Differentiate,
+) -> dict[str, Choice]:
+    """The ranges that change the model's output least, with a few sites of `may_float` left in float.
+
+    Args:
+        samples: the histogram of each site.
+        by_channel: the sites that have a scale for each channel, and need no search.
+    """
+
+    def searched(span: Callable[[str], tuple[Tensor, Tensor]]) -> dict[str, Choice]:
+        return {site: by_channel.get(site) or Choice(torch.cat(span(site))) for site in samples}
+
+    plain = searched(lambda site: least_error_span(samples[site], formats[site]))
+    seen = differentiate(
         {
-            site: ranges.of_histogram(counted, scales, formats[site], limits.get(site))
-            for site, counted in histograms.items()
+            site: functools.partial(sensitivity.observed, choice.rounding(formats[site]))
+            for site, choice in plain.items()
+            if choice.span.any()
         }
-        for scales in _CANDIDATES
-    ]
+    )
+    if seen:
+        weighted = {site: _weighted(sample, seen.get(site)) for site, sample in samples.items()}
+        trials = [plain, searched(lambda site: least_error_span(weighted[site], formats[site]))]
+    else:  # the model has no gradients
+        spans = [scales.span for scales in _PERCENTILES if scales.span]
+        trials = [plain, *(searched(lambda s, f=f: f(samples[s], formats[s])) for f in spans)]  # type: ignore[misc]
+    # Such sites would drown the differences between the candidates, so they go first.
+    changes = {s: sensitivity.squared_change(x) for s, x in seen.items() if s in may_float}
+    for site in changes.keys() - by_channel.keys():
+        before, after = (_error(weighted[site], t[site].rounding(formats[site])) for t in trials)
+        changes[site] *= after / before if before else 1.0
+    floats = {s: Choice(torch.zeros_like(plain[s].span)) for s in _too_sensitive(changes, samples)}
+    trials = [trial | floats for trial in trials]
     errors = compare([_probes(trial, formats) for trial in trials])
     return trials[errors.index(min(errors))]
 
 
-def _probes(spans: Leaves, formats: Mapping[str, Format]) -> dict[str, Probe]:
-    return {site: _rounding(formats[site], span) for site, span in spans.items() if span.any()}
+def _weighted(sample: Sample, observation: Tensor | None) -> Sample:
+    if observation is None or sample.counts is None:
+        return sample
+    return sample._replace(
+        counts=sample.counts * sensitivity.importance(observation, sample.values)
+    )
 
 
-def _rounding(format: Format, span: Tensor) -> Probe:
-    grid = format.cover(*span.unbind())
-    return lambda values: (format.round(values, grid), None)
+def _error(sample: Sample, rounding: Activation) -> float:
+    return float(((rounding(sample.values) - sample.values).square() * sample.counts).sum())  # type: ignore[operator]
+
+
+def _too_sensitive(changes: Mapping[str, float], samples: Mapping[str, Sample]) -> list[str]:
+    """The few sites that cannot take their format. Layers that read one activation go together."""
+    readers: dict[tuple[float, ...], list[str]] = {}
+    for site in changes:
+        values, _, low, high, counts = samples[site]
+        moment = 0.0 if counts is None else float(values.double() @ counts.double())
+        readers.setdefault((float(low), float(high), moment), []).append(site)
+    costs = [(sum(map(changes.__getitem__, sites)), sites) for sites in readers.values()]
+    costs.sort(reverse=True)
+    found: list[str] = []
+    for at, (cost, sites) in enumerate(costs[:-1][: math.ceil(_MOST_IN_FLOAT * len(costs))]):
+        others = [other for other, _ in costs[at + 1 :]]
+        if cost < max(_TOLERATED, _OF_MEDIAN * statistics.median(others), _OF_TOTAL * sum(others)):
+            break
+        found += sites
+    return found
+
+
+def _probes(choices: Mapping[str, Choice], formats: Mapping[str, Format]) -> dict[str, Probe]:
+    return {
+        site: _rounding(choice.rounding(formats[site]), formats[site])
+        for site, choice in choices.items()
+        if choice.span.any()
+    }
+
+
+def _rounding(rounding: Activation, format: Format) -> Probe:
+    return lambda values: (format.round(values, rounding.grid), None)

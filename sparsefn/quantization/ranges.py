@@ -57,10 +57,18 @@ def extremes(values: Tensor) -> Tensor:
 
 
 def by_channel(values: Tensor, spatial: int) -> Tensor:
-    """The extremes of each channel of a convolution's output, as two rows."""
-    rows = values.detach().flatten(-spatial)
-    rows = rows.reshape(-1, *rows.shape[-2:])
-    return torch.stack([rows.amin((0, 2)), rows.amax((0, 2))]).float()
+    """The extremes of each channel of a convolution's input or output, as two rows.
+
+    A channel that holds NaN or infinity has zeros.
+    """
+    others = [axis for axis in range(values.ndim) if axis != values.ndim - 1 - spatial]
+    values = values.detach()
+    return torch.stack([values.amin(others), values.amax(others)]).float().nan_to_num(0.0, 0.0, 0.0)
+
+
+def followed(tracked: Tensor, seen: Tensor) -> Tensor:
+    """A range widens at once to what was seen, and narrows slowly."""
+    return union(tracked.lerp(seen, _FORGETTING), seen)
 
 
 def of_values(values: Tensor, scales: Scales, format: Format) -> Tensor:
@@ -74,19 +82,23 @@ def of_values(values: Tensor, scales: Scales, format: Format) -> Tensor:
     return torch.where(span[0] < span[1], chosen, span)
 
 
-def of_histogram(
-    counted: Tensor, scales: Scales, format: Format, limit: float | None = None
-) -> Tensor:
-    """The range that `scales` chooses from a histogram, without any magnitude above `limit`."""
+def sample_of(counted: Tensor, limit: float | None = None) -> Sample:
+    """A histogram's bins, without any magnitude above `limit`."""
     values, counts = histogram.bins(counted)
     span = counted[:2].float()
     if limit is not None:
         kept = values.abs() <= limit
         values, counts = values[kept], counts[kept]
         span = torch.stack(values.aminmax())
-    if scales.span is None:
-        return span
-    return torch.cat(scales.span(Sample(values, (0,), span[:1], span[1:], counts), format))
+    return Sample(values, (0,), span[:1], span[1:], counts)
+
+
+def of_histogram(
+    counted: Tensor, scales: Scales, format: Format, limit: float | None = None
+) -> Tensor:
+    """The range that `scales` chooses from a histogram, without any magnitude above `limit`."""
+    sample = sample_of(counted, limit)
+    return torch.cat(scales.span(sample, format) if scales.span else (sample.low, sample.high))
 
 
 def initial(device: torch.device) -> Leaves:
@@ -157,7 +169,7 @@ def _next_state(
     if scales is not None and scales.rate is not None:
         moved = span.lerp(target, scales.rate)
     else:
-        moved = union(span.lerp(target, _FORGETTING), target)
+        moved = followed(span, target)
     moved = torch.where(restarts, pending, torch.where(learning, span, moved))
     moves = pending.any(0) & ~fixed
     return {

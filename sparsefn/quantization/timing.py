@@ -29,10 +29,10 @@ class Timing:
     def first(self, step: int | Tensor) -> State:
         return {"step": counter(step), "fixed": torch.tensor(False)}
 
-    def describe_keys(self, state: State, own: str, optional: str) -> str | None:
+    def describe_keys(self, state: State, own: str, optional: Collection[str]) -> str | None:
         """How the keys of `state` differ from these two, its quantizer's `own`, and any learned."""
         keys = ["step", "fixed", own, *(["learned"] if self.learns else [])]
-        return describe_mismatch({k: None for k in state if k != optional}, dict.fromkeys(keys))
+        return describe_mismatch({k: None for k in state if k not in optional}, dict.fromkeys(keys))
 
     def advanced(self, state: State) -> State:
         step = state["step"] + 1

@@ -75,7 +75,7 @@ class WeightQuantizer:
         return state
 
     def check(self, params: Leaves, state: State) -> str | None:
-        if problem := self.timing.describe_keys(state, "weights", optional="float"):
+        if problem := self.timing.describe_keys(state, "weights", optional=["float"]):
             return problem
         selection = self.selected(params, state)
         if problem := describe_mismatch(state["weights"], selection):

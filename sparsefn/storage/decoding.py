@@ -113,9 +113,14 @@ def _activation(parts: dict[str, Any], stored: Leaves) -> Activation:
         return Activation(
             mask, threshold, format, dynamic=tuple(map(operator.index, parts["dynamic"]))
         )
-    return Activation(
-        mask, threshold, format, _grid(parts["grid"], stored, format, (), torch.float32)
-    )
+    if "scale_shape" not in parts:
+        return Activation(
+            mask, threshold, format, _grid(parts["grid"], stored, format, (), torch.float32)
+        )
+    # A scale for each channel, which share any zero point.
+    grid = _grid(parts["grid"], stored, format, (-1,), torch.float32)
+    shapes = {"scale": _shape(parts["scale_shape"]), "zero_point": ()}
+    return Activation(mask, threshold, format, {k: x.view(shapes[k]) for k, x in grid.items()})
 
 
 def _grid(

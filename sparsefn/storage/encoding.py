@@ -96,6 +96,8 @@ class _Encoder:
             static = activation.dynamic is None
             needed = entries.FOR_STATIC_ACTIVATIONS if static else entries.FOR_DYNAMIC_ACTIVATIONS
             parts = self.quantization(activation.format, activation.grid, name, needed)
+        if "scale" in activation.grid and activation.grid["scale"].ndim:
+            parts["scale_shape"] = list(activation.grid["scale"].shape)
         if activation.dynamic is not None:
             parts["dynamic"] = list(activation.dynamic)
         if activation.threshold is not None:

@@ -23,7 +23,7 @@ from sparsefn.base.validation import describe_mismatch
 from sparsefn.formats.compressed import Compressed, recipe_of
 from sparsefn.storage.decoding import decode
 from sparsefn.storage.encoding import encode
-from sparsefn.storage.migration import from_version_1
+from sparsefn.storage.migration import added_leaves, from_version_1
 from sparsefn.storage.shards import INDEX
 
 VERSION = 3
@@ -198,6 +198,7 @@ def _checksum(header: dict[str, Any], stored: Leaves) -> str:
 
 def _shaped_like(like: Tree, tree: Tree, path: object) -> Tree:
     found = trees.named(tree)
+    found |= added_leaves(like, found)
 
     def refuse(problem: str) -> ValueError:
         return ValueError(

@@ -21,7 +21,7 @@ from sparsefn.base.trees import Leaves
 from sparsefn.models import huggingface, runner
 from sparsefn.models.batches import Call
 from sparsefn.models.isolation import run_in_eval_mode
-from sparsefn.models.outputs import main_output
+from sparsefn.models.outputs import main_output, random_gradient
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.layerwise import layer_statistics
 from sparsefn.quantization.fitting import fit_grid
@@ -69,7 +69,7 @@ def _fisher_diagonal(data: Calibration, names: list[str]) -> Leaves:
         args, kwargs = runner.copy_call(call, data.device)
         if (out := main_output(runner.call(model, leaves, {}, *args, **kwargs)[0])) is None:
             raise ValueError("the model gives no floating output by which to weigh its layers")
-        probe = _output_gradient(out.detach(), huggingface.can_generate(model), seed)
+        probe = random_gradient(out.detach(), huggingface.can_generate(model), seed)
         grads = torch.autograd.grad(out, list(leaves.values()), probe, allow_unused=True)
         for name, grad in zip(leaves, grads, strict=True):
             if grad is not None:
@@ -79,17 +79,6 @@ def _fisher_diagonal(data: Calibration, names: list[str]) -> Leaves:
     for seed, call in enumerate(progress(list(calls) * max(1, 8 // len(calls)), "Weighing layers")):
         run_in_eval_mode(model, functools.partial(accumulate, call, seed))
     return sums
-
-
-def _output_gradient(out: Tensor, is_language: bool, seed: int) -> Tensor:
-    """Random signs. For a language model, with the covariance of the loss's own gradient."""
-    draws = torch.empty(out.shape).bernoulli_(0.5, generator=torch.Generator().manual_seed(seed))
-    signs = draws.to(out).mul_(2).sub_(1)
-    if not is_language:
-        return signs
-    chances = out.softmax(-1)
-    signs *= chances.sqrt()
-    return signs - chances * signs.sum(-1, keepdim=True)
 
 
 def _unexplained_variance(data: Calibration, goals: dict[str, Goal]) -> Leaves:
