@@ -51,7 +51,7 @@ def trained(model, tx, x):
 @pytest.mark.parametrize("run", [without_data, solved, trained])
 def test_fused_layers_share_their_tensor_scale_and_ship_as_they_were_seen(run, options):
     model = Attention()
-    tx = sf.chain(sf.optim.adam(0.01), sf.quantize(sf.weights(model), NVFP4, **options))
+    tx = sf.chain(sf.adam(0.01), sf.quantize(sf.weights(model), NVFP4, **options))
     params, state = run(model, tx, torch.randn(256, 32))
     small, seen = sf.finalize(tx, params, state), tx.view(params, state)
     q, k, v, o = (float(small[f"{r}_proj.weight"].grid["tensor_scale"]) for r in "qkvo")
