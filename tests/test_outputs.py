@@ -17,7 +17,7 @@ from torch import nn
 
 import sparsefn as sf
 from sparsefn.base import outputs
-from sparsefn.export.onnx import file as onnx_file
+from sparsefn.export.onnx import tracing, writing
 from sparsefn.reporting.page import Report
 
 STORED = Path(__file__).with_name("storage")
@@ -156,7 +156,7 @@ def test_onnx_removes_only_the_weights_that_its_earlier_file_used(tmp_path, monk
         file.write_text("mine")
     model = nn.Linear(64, 64)
     with monkeypatch.context() as patch:
-        patch.setattr(onnx_file, "_LARGEST", 0)
+        patch.setattr(writing, "_LARGEST", 0)
         sf.export.onnx(model, sf.params(model), torch.ones(2, 64), path)
     assert len(list(tmp_path.iterdir())) == 4
     export_onnx(path)
@@ -167,7 +167,7 @@ def test_onnx_removes_only_the_weights_that_its_earlier_file_used(tmp_path, monk
 def test_a_bare_layer_from_the_first_release_is_told_from_torchs_own(tmp_path):
     path = Path(shutil.copy(STORED / "first-release/bare-linear.onnx", tmp_path))
     export_onnx(path)
-    with onnx_file._quiet():
+    with tracing.quiet():
         torch.onnx.export(MODEL[0], (torch.ones(2, 4),), path, verbose=False)
     with pytest.raises(ValueError, match="not an ONNX file that sparsefn wrote"):
         export_onnx(path)

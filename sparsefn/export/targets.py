@@ -11,7 +11,7 @@ from sparsefn.base.trees import Tree
 from sparsefn.base.validation import format_names
 from sparsefn.export.executorch import program
 from sparsefn.export.huggingface import folder
-from sparsefn.export.onnx import file
+from sparsefn.export.onnx.tables import onnx_support
 from sparsefn.export.torch import module
 from sparsefn.models import state as model_state
 
@@ -88,7 +88,7 @@ _KERNELS = {
 _SUPPORT_TABLES = {
     "module": module.module_support,
     "program": program.program_support,
-    "onnx": file.onnx_support,
+    "onnx": onnx_support,
     "huggingface": folder.folder_support,
 }
 

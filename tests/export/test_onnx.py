@@ -8,7 +8,7 @@ import transformers as hf
 from torch import nn
 
 import sparsefn as sf
-from sparsefn.export.onnx import file as onnx_file
+from sparsefn.export.onnx import writing
 from tests import architectures
 from tests.export.cases import (
     CHAINS,
@@ -121,19 +121,6 @@ def test_the_factors_of_addmm_are_kept(path):
     assert error(run(path, x), reference(model, small, x)) < 1e-3
 
 
-def test_training_makes_recorded_ranges_stale():
-    model, x = cnn()
-    tx = sf.chain(sf.sgd(0.1), quantizer(INT8, UINT8)(sf.weights(model)))
-    params, state = sf.oneshot(
-        tx, sf.params(model), model=model, batches=[x], solver=sf.solvers.nearest()
-    )
-    small = sf.finalize(tx, params, state)
-    out = torch.conv2d(x, small["stem.weight"].dense(), model.stem.bias, 2).detach()
-    assert error(small["stem.weight"].output_range[1], out.amax((0, 2, 3))) < 1e-6
-    state = tx.update(params, state, params, seen={})[1]
-    assert sf.finalize(tx, params, state)["stem.weight"].output_range is None
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "chain"), [("bert", "w8a8 unsigned inputs"), ("gpt2", "w4"), ("transformer", "w8a8")]
@@ -169,7 +156,7 @@ def test_decoding_with_a_cache(path):
 
 @pytest.mark.slow
 def test_a_large_model_keeps_its_weights_beside_it(path, tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_file, "_LARGEST", 0)
+    monkeypatch.setattr(writing, "_LARGEST", 0)
     model, x = mlp()
     for _ in range(2):
         sf.export.onnx(model, sf.params(model), x, path)
@@ -199,22 +186,3 @@ def test_the_largest_codes_do_not_saturate(layer, path):
     )
     sf.export.onnx(model, small, x, path)
     assert error(run(path, x), reference(model, small, x)) < 0.01
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("exact", [True, False])
-def test_either_kind_of_cpu_folds_the_guard_into_int8_kernels(exact, path):
-    model, x = cnn()
-    small = compressed(model, quantizer(INT8, UINT8)(sf.weights(model)), x)
-    sf.export.onnx(model, small, x, path)
-    file = onnx.load(path)
-    (weights,) = (t for t in file.graph.initializer if t.name == "saturation/weights")
-    (total,) = (t for t in file.graph.initializer if t.name == "saturation/sum")
-    weights.raw_data, total.raw_data = bytes(16), bytes([not exact, 0, 0, 0])
-    onnx.save(file, path)
-    session(path)
-    graph = onnx.load(f"{path}.optimized", "protobuf").graph
-    types = {t.name: t.data_type for t in graph.initializer}
-    kinds = [types[node.input[3]] for node in graph.node if node.op_type == "QLinearConv"]
-    assert kinds == [onnx.TensorProto.INT8 if exact else onnx.TensorProto.UINT8] * 5
-    assert "If" not in operators(f"{path}.optimized")

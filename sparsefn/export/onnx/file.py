@@ -1,15 +1,14 @@
-"""Writing a compressed model as an ONNX file."""
+"""Exporting a compressed model to ONNX: trace it, choose its kernels, run it, and only then name it."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
-import re
-import uuid
-import warnings
-from collections.abc import Iterator
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -19,21 +18,26 @@ from sparsefn.base.optional_imports import import_optional
 from sparsefn.base.outputs import PathLike
 from sparsefn.base.progress import spinner
 from sparsefn.base.table import Table
-from sparsefn.base.trees import Tree, map_tensors
-from sparsefn.export.huggingface.kv_cache import decoder_signature
-from sparsefn.export.layer_table import layer_table, require_support
-from sparsefn.export.onnx import saturation
-from sparsefn.export.onnx.plan import operator_for, plan_graph, to_cpu_float32, unsupported_reason
-from sparsefn.export.onnx.signature import Signature, forward_signature
-from sparsefn.export.onnx.traceable import TraceableModel
+from sparsefn.base.trees import Leaves, Tree, map_tensors
+from sparsefn.base.validation import format_names
+from sparsefn.export import ranges
+from sparsefn.export.huggingface.kv_cache import cached_signatures
+from sparsefn.export.integers import to_cpu_float32
+from sparsefn.export.layer_table import require_support
+from sparsefn.export.onnx import checking, choosing, runtimes, writing
+from sparsefn.export.onnx.axes import settle_axes
+from sparsefn.export.onnx.lowering import Traced, lower
+from sparsefn.export.onnx.plan import Choices, Kernel
+from sparsefn.export.onnx.signature import Axes, Signature, forward_signature, renamed
+from sparsefn.export.onnx.tables import UNUSED, kernel_table, onnx_support
+from sparsefn.export.onnx.tracing import trace
 from sparsefn.formats.compressed import dense, recipe_of
 from sparsefn.models import state as model_state
-from sparsefn.models.graph import trace_operations
+from sparsefn.models.batches import call_of, require_several
 from sparsefn.models.isolation import run_in_eval_mode
 
-_OPSET = 21
-_LARGEST = 2**31 - 2**26  # protobuf holds 2 GB
-_PRODUCER = "sparsefn"
+_LOWEST_OPSET = 18  # that of torch's exporter
+_KERNELS = ("fastest", "integer", "float")
 
 
 def onnx(
@@ -42,28 +46,51 @@ def onnx(
     example: Any,
     path: PathLike,
     *,
+    runtime: Literal["onnxruntime", "openvino", "tensorrt"] = "onnxruntime",
+    batches: Iterable[Any] | None = None,
+    kernels: Literal["fastest", "integer", "float"] = "fastest",
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    axes: Axes | None = None,
+    opset: int = 21,
     cache: bool = False,
     exact: bool = False,
     overwrite: bool = False,
-) -> None:
-    """Writes `model` as an ONNX file for ONNX Runtime, with the codes and scales of `small`.
+) -> Table:
+    """Writes `model` as an ONNX file with the codes and scales of `small`, and checks it.
 
-    The graph computes in float32. Weights of over 2 GB go in a second file beside `path`.
+    The file is loaded and run before it takes its name. Each output must satisfy
+    `|export - float| <= 1.25 |apply - float| + 0.002 |float|`, and layers that break this get a more
+    exact kernel. The graph computes in float32. Weights of over 2 GB go in a second file.
 
     Args:
         model: the module, which gives the computation.
         small: its compressed weights, from `sf.finalize`. If they were trained apart from `model`,
             they must come with their buffers.
-        example: one batch. The batch and sequence axes stay free wherever the model allows.
+        example: one batch, to trace and to time the model with.
         path: the file to write.
-        cache: for a causal language model, take and return the KV cache, to decode token by token.
-        exact: round just as `sf.apply` does, at a cost in speed. By default convolutions and their
-            residual adds give 8-bit results, and weight-only products round their inputs to 8 bits.
+        runtime: whose operators to write, and where to run the check. A file for "tensorrt" follows
+            that runtime's rules, and is checked in ONNX Runtime.
+        batches: a few batches of real data to run the check on, in place of `example`.
+        kernels: "fastest" times the file on this CPU, and takes float kernels on the same codes if
+            they are clearly faster. "integer" does not, and "float" always does.
+        input_names: names for the first inputs. By default they are those of `forward`'s arguments.
+        output_names: names for the first outputs.
+        axes: exactly which axes are free, as in `{"image": {0: "batch"}}`. By default the batch, the
+            sequence and an image's size are free wherever the model allows.
+        opset: the version of ONNX's operators, from 18 up.
+        cache: take and return the KV cache, to decode token by token. The encoder of an
+            encoder-decoder model goes in a second file, such as `model.encoder.onnx`.
+        exact: round wherever `sf.apply` does and nowhere else, at a cost in speed.
         overwrite: replace a file that this function did not write.
 
+    Returns:
+        A row for each compressed weight, with its `kernel`, the integer `operator` that the runtime
+        made of it, and the `reason` if it is not the fastest kernel.
+
     Raises:
-        ValueError: if ONNX cannot express a layer (`sf.export.support` lists them), or if `path`
-            holds something else.
+        ValueError: if ONNX cannot express a layer (`sf.export.support` lists them), if no choice of
+            kernels passes the check, or if `path` holds something else.
         OSError: if the file cannot be written.
 
     >>> import tempfile
@@ -71,139 +98,169 @@ def onnx(
     >>> tx = sf.quantize(sf.weights(model), sf.formats.integer(4, group=32))
     >>> small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     sf.export.onnx(model, small, torch.randn(2, 32), f"{folder}/model.onnx")
+    ...     table = sf.export.onnx(model, small, torch.randn(2, 32), f"{folder}/model.onnx")
+    >>> table["0.weight"]["operator"]
+    'MatMulNBits'
     """
-    import_optional("onnx.checker", "onnx")
-    import_optional("onnxscript", "onnx")
+    _require_options(runtime, kernels, opset)
     model, small = model_state.without_parametrizations(model, small)
     leaves = {n: to_cpu_float32(x) for n, x in model_state.by_own_name(model, small).items()}
     require_support("ONNX", onnx_support(model, leaves))
-    outputs.check_file(path, _EXPORT, overwrite=overwrite)
-    with spinner("Exporting to ONNX"):
-        model = model_state.copy_with(model, dense(leaves)).to("cpu", torch.float32).eval()
-        example = map_tensors(to_cpu_float32, example)
-        signature = (decoder_signature if cache else forward_signature)(model, example)
-        named = run_in_eval_mode(model, lambda: signature.call(model, *signature.inputs.values()))
-        plan = plan_graph(model, leaves, trace_operations(model, example), exact)
-        graph = TraceableModel(
-            model, plan, lambda *args: tuple(signature.call(*args).values()), exact
-        )
-        program = _trace(graph.eval(), signature, list(named))
-        saturation.add_saturation_guard(program.model.graph)
-        if recipe := recipe_of(leaves):
-            program.model.metadata_props["sparsefn.recipe"] = recipe
-        _write(program.model, path, overwrite)
+    outputs.check_file(path, writing.EXPORT, overwrite=overwrite)
+    model = _float_model(model, leaves)
+
+    def signatures_of(batch: Any) -> dict[str, Signature]:
+        batch = map_tensors(to_cpu_float32, batch)
+        found = cached_signatures(model, batch) if cache else {"": forward_signature(model, batch)}
+        return found | {"": found[""].with_inputs_named(input_names)}
+
+    signatures = signatures_of(example)
+    signatures[""] = signatures[""].with_axes(axes)
+    checks = (
+        [signatures_of(x) for x in _like(example, batches, model)] if batches is not None else []
+    )
+    paths = {part: _path_of(path, part) for part in signatures}
+    for own in paths.values():
+        outputs.check_file(own, writing.EXPORT, overwrite=overwrite)
+    tables = []
+    with spinner("Exporting to ONNX"), contextlib.ExitStack() as drafts:
+        for part, signature in signatures.items():
+            draft = drafts.enter_context(writing.replacing_model(paths[part], overwrite))
+            names = _output_names(model, signature, None if part else output_names)
+            traced = trace(model, leaves, signature, names, opset)
+            examples = [check[part].inputs for check in checks] or [signature.inputs]
+            checker = checking.Checker(model, traced, signature, examples, draft)
+            choices = Choices(runtime, exact, decoding=cache and not part)
+            try:
+                tables.append(_write(checker, choices, kernels))
+            except runtimes.RuntimeFailure as failure:
+                raise ValueError(
+                    f"{path} was not written, as {runtimes.RUNTIMES[runtime]} cannot run it: "
+                    f"{failure}. Try another opset= or runtime=, or use sf.export.module."
+                ) from failure
+    return functools.reduce(_joined, tables)
 
 
-def onnx_support(model: nn.Module, leaves: dict[str, Any]) -> Table:
-    """The operator of each compressed layer, or why it is refused."""
-    return layer_table(
-        model, leaves, lambda name, leaf: (operator_for(leaf), unsupported_reason(leaf))
+def _write(checker: checking.Checker, choices: Choices, kernels: str) -> Table:
+    """Leaves the chosen variant in the checker's draft."""
+    model, traced, draft = checker.model, checker.traced, checker.draft
+    leaves = traced.leaves
+    if recipe := recipe_of(leaves):
+        traced.model.metadata_props["sparsefn.recipe"] = recipe
+    choices = dataclasses.replace(
+        choices,
+        ranges=ranges.recorded_ranges(model, leaves),
+        precise=choosing.reading_raw_inputs(traced),
+    )
+    layers = [n for n, found in lower(traced, choices).kernels.items() if found != {Kernel.FLOAT}]
+    in_float = choosing.in_float(choices, layers, 'kernels="float" was asked for')
+    choices = in_float if kernels == "float" else choices
+    if not checking.fits_in_memory(leaves):
+        settle_axes(traced.model, checker.signature._replace(others=()), lambda _: True)
+        draft.save((lowered := lower(traced, choices)).model)
+        checking.require_valid(draft)
+        checking.require_same_tensors(draft, lowered.model)
+        table = kernel_table(model, leaves, lowered, choices, None)
+        table.summary["checked"] = "tensor by tensor, as it is too large to run here"
+        return table
+    fixed = settle_axes(
+        traced.model, checker.signature, functools.partial(checker.agrees, in_float)
+    )
+    checker.examples = _fitting(checker.examples, traced)
+    choices = _chosen(checker, choices, layers, kernels == "fastest")
+    checker.last = None
+    draft.save((lowered := lower(traced, choices)).model)
+    checking.require_valid(draft)
+    session = runtimes.load(choices.runtime, draft.path, inspect=True)
+    found = checker.outputs(session)
+    fix = "Even float kernels do not, so torch.onnx has traced it wrongly. Use sf.export.module"
+    checker.reference.require(found, "the ONNX file", fix)
+    table = kernel_table(model, leaves, lowered, choices, session.integer_operators)
+    table.summary["share_of_allowed_error"] = checker.reference.excess(found)
+    if fixed:
+        table.summary["fixed_axes"] = fixed
+    return table
+
+
+def _chosen(checker: checking.Checker, choices: Choices, layers: list[str], timed: bool) -> Choices:
+    model, leaves, signature = checker.model, checker.traced.leaves, checker.signature
+    run = checker.run_on(checker.examples)
+    widened = functools.partial(ranges.widened_ranges, dict(choices.ranges), model, leaves, run)
+    choices = choosing.repaired(choices, layers, checker.passes, widened)
+    if not (timed and layers) or choices.runtime == "tensorrt":
+        return choices
+    samples = max((len(x) for x in signature.inputs.values() if x.ndim > 1), default=1)
+    return choosing.fastest(
+        choices, layers, signature.inputs, samples, checker.load, checker.passes
     )
 
 
-def _trace(graph: TraceableModel, signature: Signature, output_names: list[str]) -> Any:
-    free = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in signature.axes.values())
-    with torch.no_grad(), _quiet():
-        program: Any = torch.onnx.export(
-            graph,
-            tuple(leaf.clone() for leaf in signature.inputs.values()),
-            input_names=list(signature.inputs),
-            output_names=output_names,
-            dynamic_shapes=(free,),
-            opset_version=_OPSET,
-            verbose=False,
+def _require_options(runtime: str, kernels: str, opset: int) -> None:
+    highest = import_optional("onnx.defs", "onnx").onnx_opset_version()
+    import_optional("onnxscript", "onnx")
+    runtimes.require_runtime(runtime)
+    if kernels not in _KERNELS:
+        raise ValueError(f"kernels must be one of {format_names(_KERNELS)}, not {kernels!r}")
+    if type(opset) is not int or not _LOWEST_OPSET <= opset <= highest:
+        raise ValueError(f"opset must be from {_LOWEST_OPSET} to {highest}, not {opset!r}")
+
+
+def _float_model(model: nn.Module, leaves: dict[str, Any]) -> nn.Module:
+    """A copy in float32 on the CPU. A module that has no weights of its own gets those of `leaves`."""
+    own = {name: x.detach() for name, x in (*model.named_parameters(), *model.named_buffers())}
+    own |= dense({name: leaves[name] for name, x in own.items() if x.is_meta and name in leaves})
+    return model_state.copy_with(model, own).to("cpu", torch.float32).eval()
+
+
+def _like(example: Any, batches: Iterable[Any], model: nn.Module) -> list[Any]:
+    """The batches without their labels, or any other keyword that the example lacks."""
+    found: list[Any] = []
+    for batch in require_several(batches):
+        args, kwargs = call_of(model, batch)
+        found.append(args or {key: kwargs[key] for key in example if key in kwargs})
+    if not found:
+        raise ValueError("batches is empty. Pass some, or leave it out to check on the example.")
+    return found
+
+
+def _fitting(examples: Sequence[Leaves], traced: Traced) -> list[Leaves]:
+    """The examples that have the sizes which the graph fixes. A loader's last batch may not."""
+    shapes = {value.name: value.shape for value in traced.model.graph.inputs}
+
+    def fits(inputs: Leaves) -> bool:
+        return list(inputs) == list(shapes) and all(
+            own == size or not isinstance(size, int | None)
+            for name, x in inputs.items()
+            for own, size in itertools.zip_longest(x.shape, shapes[name])
         )
-    _name_axes(program.model, signature)
-    for node in program.model.graph:
-        node.metadata_props.clear()  # stack traces, with this machine's paths
-    return program
+
+    if found := [inputs for inputs in examples if fits(inputs)]:
+        return found
+    takes = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+    raise ValueError(f"none of the batches fits the graph, which takes {takes}. Pass some that do.")
 
 
-def _name_axes(model: Any, signature: Signature) -> None:
-    """Gives the free axes names such as "batch", in place of the tracer's "s21"."""
-    ir, graph = import_optional("onnx_ir", "onnx"), model.graph
-    names: dict[Any, str | int] = {}
-    for node in graph:  # the tracer cannot know that these operators fix a width
-        if (
-            node.op_type in ("MatMul", "Gemm", "MatMulNBits")
-            and not node.attributes.get_int("transB")
-            and all(x.shape for x in node.inputs[:2])
-        ):
-            width = node.attributes.get_int("K") or node.inputs[1].shape[-2:][0]
-            if isinstance(width, int):
-                names[node.inputs[0].shape[-1]] = width
-    for value, axes in zip(graph.inputs, signature.axes.values(), strict=True):
-        for axis, label in axes.items():
-            if not isinstance(size := value.shape[axis], int) and size not in names:
-                taken = sum(str(name).startswith(label) for name in names.values())
-                names[size] = f"{label}_{taken}" if taken and label != "batch" else label
-    for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
-        if value.shape is not None:
-            value.shape = ir.Shape([n if isinstance(n, int) else names.get(n) for n in value.shape])
+def _output_names(model: nn.Module, signature: Signature, given: Sequence[str] | None) -> list[str]:
+    inputs = [x.clone() for x in signature.inputs.values()]
+    with torch.no_grad():
+        own = list(run_in_eval_mode(model, lambda: signature.call(model, *inputs)))
+    names = renamed(own, given, "output_names")
+    if shared := [name for name in names if name in signature.inputs]:
+        raise ValueError(f"{format_names(shared)} cannot name both an input and an output.")
+    return names
 
 
-def _write(model: Any, path: PathLike, overwrite: bool) -> None:
-    """Saves the model. Past protobuf's limit the weights go in a file of their own.
-
-    Its name is new each time, so the earlier model stays whole until the one rename that replaces it.
-    """
-    model.producer_name, model.producer_version = _PRODUCER, None
-    size = sum(value.const_value.nbytes for value in model.graph.initializers.values())
-    target = Path(path).resolve()
-    weights = f"{target.name}.{uuid.uuid4().hex[:8]}.weights" if size > _LARGEST else None
-    with outputs.replacing_file(path, _EXPORT, overwrite=overwrite) as draft:
-        stale = _weight_files(target)
-        import_optional("onnx_ir", "onnx").save(model, draft, "protobuf", weights)
-        import_optional("onnx.checker", "onnx").check_model(draft)
-        if weights is not None:
-            outputs.move_into_place(draft.with_name(weights), target.with_name(weights))
-    for file in stale:
-        file.unlink(missing_ok=True)
+def _path_of(path: PathLike, part: str) -> Path:
+    own = Path(path)
+    return own.with_name(f"{own.stem}.{part}{own.suffix}") if part else own
 
 
-def _weight_files(path: Path) -> list[Path]:
-    """The files that an earlier export at `path` keeps its weights in."""
-    pattern = re.escape(path.name) + r"\.[0-9a-f]{8}\.weights"
-    files = [file for file in path.parent.glob("*.weights") if re.fullmatch(pattern, file.name)]
-    if not files or not path.exists() or not _is_export(path):
-        return []
-    graph = path.read_bytes()
-    return [file for file in files if file.name.encode() in graph]
-
-
-def _is_export(path: Path) -> bool:
-    # The producer's name is protobuf's field 2, after the two bytes of the IR version.
-    producer = outputs.head(path)[2:]
-    if producer.startswith(b"\x12\x08" + _PRODUCER.encode()):
-        return True
-    if not producer.startswith(b"\x12\x07pytorch"):
-        return False
-    # The first release left torch as the producer, but named tensors such as "fc/weight:codes".
-    model = import_optional("onnx", "onnx").ModelProto()
-    try:
-        model.ParseFromString(path.read_bytes())
-    except import_optional("google.protobuf.message", "onnx").DecodeError:
-        return False
-    own_name = re.compile(r"\w[\w/]*/(weight|bias)|\w[\w/]*:(codes|tiles|step)")
-    if any(own_name.fullmatch(tensor.name) for tensor in model.graph.initializer):
-        return True
-    # A bare layer has no such names. Its weight was traced as a buffer, and its input as `*inputs`.
-    traced = "".join(entry.value for entry in model.graph.metadata_props)
-    return "\nb_weight: BUFFER " in traced and "\ninputs_0: USER_INPUT\n" in traced
-
-
-_EXPORT = outputs.FileKind("an ONNX file that sparsefn wrote", _is_export, (".onnx",))
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Silences the exporter's remarks on its own internals and on optional packages."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
+def _joined(first: Table, second: Table) -> Table:
+    """The table of two graphs. A layer that only one of them runs has its row from that one."""
+    rows = {
+        name: second[name] if row.get("reason") == UNUSED else row for name, row in first.items()
+    }
+    summary = second.summary | first.summary
+    if (key := "share_of_allowed_error") in summary:
+        summary[key] = max(first.summary[key], second.summary[key])
+    return Table(rows, first.title, summary)

@@ -1,276 +1,279 @@
-"""What each layer and activation becomes in ONNX, decided from one run of the model."""
+"""Which kernel each layer takes, and which results are kept in 8 bits between kernels."""
 
 from __future__ import annotations
 
-import collections
-import dataclasses
-import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from sparsefn import formats
-from sparsefn.export.integers import IntegerWeight, integer_weight, is_static_integer
-from sparsefn.export.substitution import OUTPUTS_FIRST
+from sparsefn.export.integers import IntegerWeight
+from sparsefn.export.onnx import graphs, limits
+from sparsefn.export.onnx.graphs import Graph, Node, Value, operator_of, readers
+from sparsefn.export.onnx.layers import LAYER, RECURRENCE, ROUND, Layer, marker_name
+from sparsefn.export.onnx.quantizers import Quantizer, is_dynamic_int8
 from sparsefn.formats.activation import Activation
-from sparsefn.formats.compressed import Compressed, dense
-from sparsefn.models.batch_norm import fold_module, following_norm
-from sparsefn.models.graph import Operation, fused_chains
-from sparsefn.models.layer_call import factor_positions
-from sparsefn.models.sites import activation_hooks, split_site
 
 NBITS_BLOCKS = (16, 32, 64, 128, 256)
-_BYTE = formats.integer(8, symmetric=False)
-Calls = dict[str | None, list[Operation]]
-"""For each site, the operation of each time that it ran."""
+MEANS = ("ReduceMean", "GlobalAveragePool")
+_PRODUCTS = (LAYER, RECURRENCE, "Conv", "ConvTranspose", "Gemm", "MatMul")
+_PASS_CODES = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze")
+"""Operators that give the same whether their input or their result is rounded."""
 
 
-class IntegerLayer(NamedTuple):
-    """A layer on an integer operator: "QDQ" or "MatMulNBits". A `bias` replaces the model's."""
+class Kernel(enum.Enum):
+    """How a layer is written in the file."""
 
-    kind: str
-    weight: IntegerWeight
-    bias: Tensor | None = None
-    input_scale: Tensor | float = 1.0
-
-
-class ActivationSite(NamedTuple):
-    """What is done to an activation, and whether it always comes straight from a ReLU."""
-
-    activation: Activation
-    after_relu: bool = False
+    QDQ = enum.auto()  # the float operator on dequantized codes, which the runtime fuses
+    POINTWISE = enum.auto()  # a 1x1 convolution as an int8 product, which gives floats
+    CONV_INTEGER = enum.auto()  # any other convolution that must give floats
+    DYNAMIC = enum.auto()
+    NBITS = enum.auto()
+    FLOAT = enum.auto()
 
 
-class GraphPlan(NamedTuple):
-    """All leaves, the layers with an operator, the activations by site, and the folded BatchNorms."""
+@dataclass(frozen=True)
+class Choices:
+    """What tells one variant of an export from another. Layers go by the names of their weights.
 
-    leaves: dict[str, Tensor | Compressed]
-    layers: dict[str, IntegerLayer]
-    sites: dict[str, ActivationSite]
-    folded: list[str]
-
-
-def operator_for(leaf: Compressed) -> str:
-    """Returns "QDQ", "MatMulNBits" or "float". With "float" the file holds codes that are decoded on load."""
-    weight = integer_weight(leaf)
-    if weight is None or leaf.layout.lookup or (leaf.layout.transposed and len(leaf.shape) > 2):
-        return "float"
-    if weight.group is None and is_static_integer(leaf.activations.get("input")):
-        return "QDQ"
-    return "MatMulNBits" if len(leaf.shape) == 2 and weight.best_block(NBITS_BLOCKS) else "float"
-
-
-def unsupported_reason(leaf: Compressed) -> str | None:
-    for place, activation in leaf.activations.items():
-        format = activation.format
-        if format is None:
-            continue
-        fixed_point = activation.dynamic is not None and not format.has_free_scale
-        if not format.integer_bits or format.group or fixed_point:
-            return (
-                f"its {place} is {format.name}, which ONNX Runtime cannot round to. "
-                "Use activations=sf.formats.integer(8, symmetric=False)"
-            )
-    return None
-
-
-@torch.no_grad()
-def plan_graph(
-    model: nn.Module, leaves: dict[str, Any], operations: list[Operation], exact: bool
-) -> GraphPlan:
-    """Plans the graph from the `operations` of one run. `model` must hold the decoded `leaves`."""
-    hooks = activation_hooks(leaves)
-    plan = GraphPlan(leaves, {}, {}, [])
-    calls: Calls = collections.defaultdict(list)
-    for operation in operations:
-        calls[operation.site].append(operation)
-    spans: dict[str, Tensor] = {}
-    for site, chain in fused_chains(operations).items():
-        name = chain[0].weight
-        if chain[0].kind != "output" or not isinstance(leaf := leaves[name], Compressed):
-            continue
-        weight, kind = integer_weight(leaf), operator_for(leaf)
-        if (
-            weight is None
-            or kind == "float"
-            or not all(_uses_whole_weight(op, leaf) for op in calls[site])
-        ):
-            continue
-        plan.layers[name] = IntegerLayer(kind, weight)
-        is_linear = chain[0].name == "linear" and len(calls[site]) == 1
-        bias = _bias_operands(chain[0]) if is_linear else []
-        if kind == "QDQ" and bias and isinstance(bias[0], str) and not exact:
-            step = leaf.activations["input"].grid["scale"]
-            plan.layers[name] = IntegerLayer(kind, weight, dense(leaves[bias[0]]), step)
-        if weight.codes.ndim > 2 and len(calls[site]) == 1:
-            span = _fold_batch_norm(plan, model, chain, hooks)
-            if span is not None and not exact:
-                spans[chain[-1].site or ""] = span
-    hooks |= dict(_extra_quantizers(spans, calls, hooks))
-    for site, activation in _without_repeats(hooks, calls, leaves).items():
-        producers = _producers(site, calls, leaves)
-        plan.sites[site] = ActivationSite(
-            activation, bool(producers) and all(map(_is_relu, producers))
-        )
-    return plan
-
-
-def _uses_whole_weight(call: Operation, leaf: Compressed) -> bool:
-    """Whether the layer multiplies by the whole leaf, the way round that its layout says."""
-    fits = call.name == "addmm" if leaf.layout.transposed else call.name in OUTPUTS_FIRST
-    return fits and _factors(call)[1] == call.weight
-
-
-def _factors(call: Operation) -> list[Operation | str | None]:
-    """What gave a layer its input and its weight."""
-    return [call.operands[at] for at in factor_positions(call.name)]
-
-
-def _bias_operands(call: Operation) -> list[Operation | str | None]:
-    return [x for at, x in enumerate(call.operands) if at not in factor_positions(call.name)]
-
-
-def _fold_batch_norm(
-    plan: GraphPlan, model: nn.Module, chain: list[Operation], hooks: dict[str, Activation]
-) -> Tensor | None:
-    """Moves a convolution's BatchNorm into its scales. Returns the range of the chain's result."""
-    name = chain[0].weight
-    leaf: Any = plan.leaves[name]
-    weight, span = plan.layers[name].weight, leaf.output_range
-    given = _bias_operands(chain[0])
-    if given and not isinstance(given[0], str):
-        return None
-    bias = dense(plan.leaves[str(given[0])]) if given else torch.zeros(len(weight.codes))
-    if len(chain) > 1 and chain[1].kind == "batch_norm":
-        if (path := following_norm(model, chain)) is None or chain[0].site in hooks:
-            return None
-        norm = fold_module(model.get_submodule(path))
-        weight, bias = weight._replace(scale=weight.scale * norm.scale[:, None]), norm.apply(bias)
-        span = None if span is None else norm.apply(span)
-        plan.folded.append(chain[1].site or "")
-    step = leaf.activations["input"].grid["scale"]
-    plan.layers[name] = IntegerLayer("QDQ", _fit_bias_in_int32(bias / step, weight), bias, step)
-    if span is None:
-        return None
-    low = span.new_zeros(()) if chain[-1].kind == "relu" else span.amin()
-    return torch.stack([low, span.amax()])
-
-
-def _fit_bias_in_int32(bias: Tensor, weight: IntegerWeight) -> IntegerWeight:
-    """Raises the scales of outputs whose bias, in units of that scale, would overflow int32.
-
-    Their weights are negligible beside the bias, as under a BatchNorm whose gain is zero.
+    Attributes:
+        exact: round wherever `sf.apply` does, and nowhere else.
+        decoding: the graph runs on few rows at a time.
+        ranges: the least and the greatest value of each output of each convolution.
+        precise: integer layers that must add no rounding of their own, and why.
+        in_float: layers that take a float kernel, and why.
     """
-    least = (bias.abs()[:, None] / 2**29).clamp(min=1e-20)
-    if (centred := weight.centred()) is None or (weight.scale.abs() >= least).all():
-        return weight
-    scale = torch.where(weight.scale.abs() < least, least, weight.scale)
-    codes = centred * (weight.scale / scale).view(-1, *[1] * (centred.ndim - 1))
-    return weight._replace(codes=codes.round().to(torch.int8), scale=scale, zero=None)
+
+    runtime: str
+    exact: bool = False
+    decoding: bool = False
+    ranges: Mapping[str, Tensor] = field(default_factory=dict)
+    precise: Mapping[str, str] = field(default_factory=dict)
+    in_float: Mapping[str, str] = field(default_factory=dict)
+
+    def is_precise(self, name: str) -> bool:
+        return self.exact or name in self.precise
 
 
-def _extra_quantizers(
-    spans: dict[str, Tensor], calls: Calls, hooks: dict[str, Activation]
-) -> Iterator[tuple[str, Activation]]:
-    """Adds quantizers where the chain left floats, so that convolutions and adds can give int8."""
-    spans = dict(spans)
-    for site, (add, *again) in calls.items():
-        sides = [
-            spans.get(x.site or "") if isinstance(x, Operation) else None for x in add.operands
-        ]
+class Plan(NamedTuple):
+    """Each layer's kernel, the layers' input quantizers, the results in 8 bits, and why some are float."""
+
+    kernels: dict[Node, Kernel]
+    inputs: dict[Node, Quantizer]
+    stored: dict[Value, Quantizer]
+    reasons: dict[str, str]
+
+
+def kernel_for(
+    weight: IntegerWeight, rounding: Activation | None, choices: Choices
+) -> tuple[Kernel, str]:
+    """The kernel that a layer's formats allow, and if it is the float one, why."""
+    is_ort, is_matrix = choices.runtime == "onnxruntime", weight.codes.ndim == 2
+    by_output = weight.group is None
+    if by_output and Quantizer.of(rounding):
+        if weight.centred() is not None or (is_ort and is_matrix):
+            return Kernel.QDQ, ""
+        return Kernel.FLOAT, "the int8 kernel needs symmetric weights"
+    if not is_matrix or not is_ort:
+        needs = "static 8-bit inputs" if by_output else "one scale for each output"
+        return Kernel.FLOAT, f"the int8 kernel needs {needs}"
+    # On few rows, the operators that find a scale for each row cost more than the product.
+    is_slow = choices.decoding and rounding is not None and rounding.dynamic
+    if by_output and is_dynamic_int8(rounding) and not is_slow:
+        return Kernel.DYNAMIC, ""
+    if weight.best_block(NBITS_BLOCKS):
+        return Kernel.NBITS, ""
+    return Kernel.FLOAT, "its groups are no multiple of 16"
+
+
+def plan_graph(
+    graph: Graph, layers: Mapping[str, Layer], sites: Mapping[str, Activation], choices: Choices
+) -> Plan:
+    """Plans a graph of markers. `layers` go by node name, and `sites` are the quantized activations."""
+    return _Planner(graph, layers, sites, choices).plan
+
+
+class _Planner:
+    def __init__(
+        self,
+        graph: Graph,
+        layers: Mapping[str, Layer],
+        sites: Mapping[str, Activation],
+        choices: Choices,
+    ) -> None:
+        self.layers, self.choices, self.plan = layers, choices, Plan({}, {}, {}, {})
+        nodes = list(graphs.all_nodes(graph))
+        for node in nodes:
+            if operator_of(node) == LAYER:
+                self._choose_by_format(node)
+        # A graph of float kernels gains nothing from 8-bit adds or attention.
+        any_int8 = bool(self.plan.inputs) or not choices.in_float
+        for node in nodes:
+            if operator_of(node) == ROUND and any_int8:
+                self._note_input(node, sites[marker_name(node)])
+        if choices.runtime != "onnxruntime":
+            return  # the others' int8 convolutions can give floats
+        self.outputs = _leading_to(graph.outputs, nodes, _PRODUCTS)
+        unrounded = [n.inputs[0] for n in nodes if self._reads_floats(n)]
+        self.exposed = self.outputs | _leading_to(unrounded, nodes, (*_PRODUCTS, *MEANS))
+        for node in nodes:
+            if operator_of(node) == "Add" and not choices.exact:
+                self._store_sum(node)
+        for node in reversed(nodes):  # so that each knows what its readers have become
+            if self._is_int8_convolution(node) and _after_clips(node) not in self.plan.stored:
+                self._place_result(node)
+
+    def _choose_by_format(self, node: Node) -> None:
+        layer, choices = self.layers[node.name], self.choices
+        kernel, reason = kernel_for(layer.weight, layer.rounding, choices)
+        if kernel != Kernel.FLOAT and layer.name in choices.in_float:
+            kernel, reason = Kernel.FLOAT, choices.in_float[layer.name]
+        self.plan.kernels[node] = kernel
+        if kernel == Kernel.FLOAT:
+            self.plan.reasons[layer.name] = reason
+        elif kernel == Kernel.QDQ:
+            self._note_input(node, layer.rounding)
+
+    def _note_input(self, node: Node, activation: Activation | None) -> None:
+        if (quantizer := Quantizer.of(activation)) is None:
+            return
+        source = node.inputs[0].producer()
+        while operator_of(source) in (*_PASS_CODES, ROUND):
+            source = source.inputs[0].producer()
+        clipped = limits.clip_limits(source) if self.choices.runtime != "tensorrt" else None
+        self.plan.inputs[node] = quantizer.within(*clipped) if clipped else quantizer
+
+    def _reads_floats(self, node: Node) -> bool:
+        """Whether it is a layer whose input was left in float, perhaps as too sensitive to round."""
+        if operator_of(node) == LAYER:
+            return Quantizer.of(self.layers[node.name].rounding) is None
+        is_layer = operator_of(node) in ("Conv", "ConvTranspose")
+        return is_layer and operator_of(node.inputs[0].producer()) != ROUND
+
+    def _is_int8_convolution(self, node: Node) -> bool:
+        is_qdq = self.plan.kernels.get(node) == Kernel.QDQ
+        return is_qdq and self.layers[node.name].geometry is not None
+
+    def _read_as(self, value: Value) -> set[Quantizer | None]:
+        """How each reader rounds `value` before it uses it. None is for one that does not."""
+        found: set[Quantizer | None] = set()
+        for node in readers(value):
+            if node is not None and operator_of(node) in _PASS_CODES and len(node.outputs) == 1:
+                stored = self.plan.stored.get(node.outputs[0])
+                further = {stored} if stored else self._read_as(node.outputs[0])
+                found |= {None if x is None or x.factors else x for x in further}
+            else:
+                found.add(self.plan.inputs.get(node))
+        return found
+
+    def _read_limits(self, value: Value) -> limits.Limits:
+        spans = [None if x is None else x.span for x in self._read_as(value)]
+        known = [span for span in spans if span is not None]
+        if not known or len(known) < len(spans):
+            return limits.UNLIMITED
+        return min(float(x[0].min()) for x in known), max(float(x[1].max()) for x in known)
+
+    def _span(self, node: Node) -> Tensor | None:
+        """The range of each output of a convolution that may round them, as two rows."""
+        layer = self.layers[node.name]
+        span = self.choices.ranges.get(layer.name)
+        if span is None or self.choices.is_precise(layer.name) or node.outputs[0] in self.exposed:
+            return None
+        return span if layer.norm is None else layer.norm.apply(span).sort(0).values
+
+    def _shared_grid(self, value: Value) -> Quantizer | None:
+        """The one scale and zero point of all the layers that round `value`, if they have one."""
+        grid, *others = self._read_as(value) - {None} or {None}
+        return None if grid is None or others or grid.factors or grid.top < 127 else grid
+
+    def _store_sum(self, add: Node) -> None:
+        """Keeps a residual add in 8 bits, on the grid of the layer that reads it."""
+        result, stored = _after_clips(add), self.plan.stored
+        grid = self._shared_grid(result)
         if (
-            site
-            and add.kind == "add"
-            and not again
-            and (known := [x for x in sides if x is not None])
+            grid is None
+            or result in self.exposed
+            or not _absorbs_clips(grid, add.outputs[0], result)
         ):
-            result = add.fused()[-1]
-            if reader := _consumer_quantizer(result, hooks):
-                spans[result.site or ""] = _range_of(reader)
-            elif len(known) == 2:  # no sum of the two is clipped
-                spans[result.site or ""] = (known[0] + known[1]).clamp(
-                    min=0 if _is_relu(result) else -math.inf
-                )
-    for site, span in spans.items():
-        result = calls[site][0]
-        reader = _consumer_quantizer(result, hooks)
-        if site not in hooks and (reader is None or len(result.users) > 1):
-            is_sum = result.kind == "add" or any(
-                getattr(x, "kind", "") == "add" for x in result.operands
-            )
-            yield (
-                site,
-                reader if reader and is_sum else Activation(format=_BYTE, grid=_BYTE.cover(*span)),
-            )
+            return
+        grids, spans = {}, []
+        for term in add.inputs:
+            is_pooled = operator_of(term.producer()) == "MaxPool"
+            if known := stored.get(term) or (self._shared_grid(term) if is_pooled else None):
+                grids[term], span = known, known.span
+            else:
+                is_branch = graphs.only_reader(term) and self._widens(term.producer())
+                span = self._span(term.producer()) if is_branch else None
+            if span is None:
+                return
+            spans.append(span)
+        for term, own, other in zip(add.inputs, spans, spans[::-1], strict=True):
+            # Past these limits the sum is clipped, whatever the other term is.
+            low, high = grid.span[0] - other[1].max(), grid.span[1] - other[0].min()
+            stored[term] = grids.get(term) or Quantizer.covering(own.clamp(low, high))
+        stored[result] = grid
+
+    def _widens(self, node: Node) -> bool:
+        """Whether it is an int8 convolution with a result that is costly to hold in floats."""
+        if not self._is_int8_convolution(node):
+            return False
+        layer = self.layers[node.name]
+        return not layer.is_pointwise or layer.weight.codes.shape[0] >= layer.weight.codes.shape[1]
+
+    def _place_result(self, node: Node) -> None:
+        """ONNX Runtime's int8 convolution gives only 8 bits. This finds their grid, or another kernel."""
+        layer, result = self.layers[node.name], _after_clips(node)
+        grid, *others = self._read_as(result) or {None}
+        if grid is not None and not others and _absorbs_clips(grid, node.outputs[0], result):
+            self.plan.stored[result] = grid
+        elif layer.is_pointwise:
+            self.plan.kernels[node] = Kernel.POINTWISE
+        elif (span := self._span(node)) is not None:
+            useful = limits.useful_limits(node.outputs[0], self._read_limits)
+            grid = Quantizer.covering_channels(span, useful)
+            absorbs = _absorbs_clips(grid, node.outputs[0], result)
+            self.plan.stored[result if absorbs else node.outputs[0]] = grid
+        elif layer.groups == 1:
+            self.plan.kernels[node] = Kernel.CONV_INTEGER
+        else:
+            self.plan.kernels[node] = Kernel.FLOAT
+            self.plan.reasons[layer.name] = self._why_unrounded(node)
+            del self.plan.inputs[node]
+
+    def _why_unrounded(self, node: Node) -> str:
+        name = self.layers[node.name].name
+        if node.outputs[0] in self.outputs:
+            return "the int8 kernel would round the model's output"
+        if node.outputs[0] in self.exposed:
+            return "the int8 kernel would round the input of a float layer"
+        if self.choices.is_precise(name):
+            return self.choices.precise.get(name, "the int8 kernel would round its result")
+        return "the range of its result was not recorded"
 
 
-def _range_of(activation: Activation) -> Tensor:
-    assert activation.format is not None
-    return activation.format.decode(
-        torch.tensor(activation.format.limits), activation.grid, torch.float32
-    )
+def _after_clips(node: Node) -> Value:
+    """A node's result after any ReLU or clip that alone reads it."""
+    result = node.outputs[0]
+    while limits.clip_limits(reader := graphs.only_reader(result)) and reader is not None:
+        result = reader.outputs[0]
+    return result
 
 
-def _consumer_quantizer(result: Operation, hooks: dict[str, Activation]) -> Activation | None:
-    """The 8-bit input quantizer of the layers that read `result`, if they all have the same."""
-    found = [hooks.get(user.weight) for user in result.users if user and user.kind == "output"]
-    first = found[0] if found else None
-    if first is None or first.format is None or first.format.bits != 8:
-        return None
-    return first if all(_same_quantizer(first, other) for other in found) else None
+def _absorbs_clips(grid: Quantizer, start: Value, end: Value) -> bool:
+    """Whether rounding `start` gives the same as rounding `end`, which is `start` after clips."""
+    while end is not start:
+        if not grid.clips_to(*(limits.clip_limits(end.producer()) or limits.UNLIMITED)):
+            return False
+        end = end.producer().inputs[0]
+    return True
 
 
-def _same_quantizer(first: Activation, second: Activation | None) -> bool:
-    """Whether both only round, to the same static integers."""
-    return (
-        second is not None
-        and is_static_integer(first)
-        and is_static_integer(second)
-        and first.mask is first.threshold is second.mask is second.threshold is None
-        and first.format == second.format
-        and all(torch.equal(part, second.grid[key]) for key, part in first.grid.items())
-    )
-
-
-def _without_repeats(
-    hooks: dict[str, Activation], calls: Calls, leaves: Any
-) -> dict[str, Activation]:
-    """`hooks` without those that would round again what is already on their grid."""
-    return {
-        site: activation
-        for site, activation in hooks.items()
-        if not (
-            (producers := _producers(site, calls, leaves))
-            and all(
-                m and m.site != site and _same_quantizer(activation, hooks.get(m.site or ""))
-                for m in producers
-            )
-        )
-    }
-
-
-def _producers(site: str, calls: Calls, leaves: Any) -> list[Operation | None]:
-    """The operation that gave the activation at `site`, for each time that it ran."""
-    if split_site(site, leaves)[1] == "input":
-        found = [_factors(call)[0] for call in calls.get(f"{site}:output", ())]
-    elif site.endswith((".left", ".right")):
-        found = [c.operands[site.endswith("right")] for c in calls.get(site.rpartition(".")[0], ())]
-    else:
-        found = [*calls.get(site, [])]
-    return [producer if isinstance(producer, Operation) else None for producer in found]
-
-
-def _is_relu(producer: Operation | None) -> bool:
-    return producer is not None and producer.name in ("relu", "relu_", "relu6")
-
-
-def to_cpu_float32(leaf: Tensor | Compressed) -> Tensor | Compressed:
-    """Moves and casts a leaf. ONNX Runtime has few CPU kernels for other floats."""
-    if isinstance(leaf, Tensor):
-        return leaf.detach().to("cpu", torch.float32 if leaf.is_floating_point() else leaf.dtype)
-    moved = leaf.moved("cpu")
-    values = moved.values if moved.format else moved.values.float()
-    grid = {key: part.float() for key, part in moved.grid.items()}
-    return dataclasses.replace(moved, values=values, dtype=torch.float32, grid=grid)
+def _leading_to(ends: list[Value], nodes: list[Node], stops: tuple[str, ...]) -> set[Value]:
+    """The values that reach one of `ends` without passing one of the operators in `stops`."""
+    found = set(ends)
+    for node in reversed(nodes):
+        if operator_of(node) not in (*stops, "Shape") and found.intersection(node.outputs):
+            found.update(node.inputs)
+    return found

@@ -1,66 +1,37 @@
 """Making int8 products right on every CPU.
 
-On x86 without VNNI, ONNX Runtime adds pairs of uint8 by int8 products in 16 bits, and they saturate.
-With uint8 weights it is exact everywhere, but convolutions lose their fastest kernel. So the file holds
-a product of constants that shows which CPU it is on, and an `If` on it that the runtime folds as it loads.
+Without VNNI, x86 adds each two neighbouring products of uint8 inputs and int8 weights in 16 bits, and
+the sum saturates. It cannot if no two neighbouring codes add up to more than 128. So the outputs that
+have such a pair are narrowed: their codes are rounded again to a coarser step, which costs about half
+a bit. uint8 weights are exact everywhere, but their kernels are a third slower.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+import torch
+from torch import Tensor
 
-from sparsefn.base.optional_imports import import_optional
-from sparsefn.export.integers import can_saturate
+from sparsefn.export.onnx.graphs import Builder, Value
 
-
-def add_saturation_guard(graph: Any) -> None:
-    """Adds the `If` that decodes each int8 weight from uint8 on a CPU that would saturate."""
-    ir = import_optional("onnx_ir", "onnx")
-    decoders = [node for node in graph if _needs_guard(node)]
-    if not decoders:
-        return
-    top, signed, unsigned = (ir.tape.Tape() for _ in range(3))
-
-    def constant(name: str, array: Any) -> Any:
-        graph.register_initializer(
-            value := ir.val(f"saturation/{name}", const_value=ir.tensor(array))
-        )
-        return value
-
-    def raised(codes: Any) -> Any:
-        return unsigned.op(
-            "BitwiseXor", [unsigned.op("Cast", [codes], {"to": ir.DataType.UINT8}), sign]
-        )
-
-    sign = constant("sign", np.array(128, np.uint8))
-    largest = (
-        constant("inputs", np.full((4, 4), 255, np.uint8)),
-        constant("weights", np.full((4, 4), 127, np.int8)),
-    )
-    total = top.op("ReduceMin", [top.op("MatMulInteger", largest)], {"keepdims": 0})
-    exact = top.op("Equal", [total, constant("sum", np.array(4 * 255 * 127, np.int32))])
-    branches = {}
-    for key, tape in (("then_branch", signed), ("else_branch", unsigned)):
-        outputs = []
-        for node in decoders:
-            codes, scale, zero = node.inputs
-            if tape is unsigned:
-                codes, zero = raised(codes), raised(zero)
-            outputs.append(tape.op(node.op_type, [codes, scale, zero], dict(node.attributes)))
-            outputs[-1].type, outputs[-1].shape = node.outputs[0].type, node.outputs[0].shape
-        branches[key] = ir.Graph([], outputs, nodes=tape.nodes, name=key)
-    choice = ir.node("If", [exact], branches, num_outputs=len(decoders))
-    graph.insert_before(graph[0], [*top.nodes, choice])
-    for node, output in zip(decoders, choice.outputs, strict=True):
-        node.outputs[0].replace_all_uses_with(output)
-    graph.remove(decoders, safe=True)
-    for at, node in enumerate([*top.nodes, *signed.nodes, *unsigned.nodes]):  # unique across graphs
-        node.name = node.outputs[0].name = f"saturation/{at}"
+_LARGEST_SUM = 2**15 - 1
 
 
-def _needs_guard(node: Any) -> bool:
-    if node.op_type != "DequantizeLinear" or (stored := node.inputs[0].const_value) is None:
-        return False
-    return stored.numpy().dtype == np.int8 and can_saturate(stored.numpy())
+def narrowing(codes: Tensor, top: int) -> Tensor | None:
+    """What to multiply each output's codes by, for inputs of up to `top`. None if all are safe."""
+    rows = codes.movedim(1, -1).flatten(1).short()  # kernels have the channels last
+    pairs = rows[:, :-1] + rows[:, 1:]
+    if codes.shape[1] % 2 == 0:  # else kernels differ in where they pad
+        pairs = pairs[:, ::2]
+    limit = _LARGEST_SUM // max(top, 1)
+    if not pairs.numel() or (largest := pairs.abs().amax(1)).max() <= limit:
+        return None
+    return torch.where(largest > limit, (limit - 1) / largest, 1.0)  # rounding may add 1
+
+
+def saturation_probe(op: Builder) -> Value:
+    """Whether the CPU that loads the file saturates. ONNX Runtime folds this to a constant."""
+    inputs = op.constant(np.full((4, 4), 255, np.uint8), "saturation/inputs")
+    weights = op.constant(np.full((4, 4), 127, np.int8), "saturation/weights")
+    total = op("ReduceMin", op("MatMulInteger", inputs, weights), keepdims=0)
+    return op("Less", total, op.constant(np.int32(4 * 255 * 127), "saturation/sum"))
