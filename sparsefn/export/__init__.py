@@ -2,9 +2,10 @@
 
 from sparsefn.export.executorch.program import program
 from sparsefn.export.huggingface.folder import huggingface
+from sparsefn.export.huggingface.schemes import scheme
 from sparsefn.export.kernel_table import kernels
 from sparsefn.export.onnx.file import onnx
 from sparsefn.export.targets import support
 from sparsefn.export.torch.module import module
 
-__all__ = ["huggingface", "kernels", "module", "onnx", "program", "support"]
+__all__ = ["huggingface", "kernels", "module", "onnx", "program", "scheme", "support"]

@@ -10,7 +10,7 @@ from sparsefn.base.table import Table
 from sparsefn.base.trees import Tree
 from sparsefn.base.validation import format_names
 from sparsefn.export.executorch import program
-from sparsefn.export.huggingface import folder
+from sparsefn.export.huggingface import plan
 from sparsefn.export.onnx.tables import onnx_support
 from sparsefn.export.torch import module
 from sparsefn.models import state as model_state
@@ -67,21 +67,22 @@ _KERNELS = {
     },
     "huggingface": {
         "pack-quantized": (
-            "Linear, Embedding",
+            "Linear, Embedding, Conv1D, experts",
             "integers of up to 8 bits; groups divide the inputs",
-            "floats, or integers of up to 8 bits",
+            "floats, or for a Linear integers of up to 8 bits",
             "",
         ),
         "naive-quantized": (
-            "Linear",
+            "Linear, Embedding",
             "integers in bytes, where a model loads no packed ones",
             "floats, or integers of up to 8 bits",
             "",
         ),
         "int-quantized": ("Linear", "8-bit integers", "8-bit integers", ""),
-        "float-quantized": ("Linear", "FP8 e4m3", "floats, or FP8 e4m3", ""),
-        "nvfp4-pack-quantized": ("Linear", "NVFP4", "floats", ""),
-        "mxfp4-pack-quantized": ("Linear", "MXFP4", "floats", ""),
+        "float-quantized": ("Linear, Conv1D, experts", "FP8 e4m3", "floats, or FP8 e4m3", ""),
+        "nvfp4-pack-quantized": ("Linear, experts", "NVFP4", "floats, or NVFP4", ""),
+        "mxfp4-pack-quantized": ("Linear, experts", "MXFP4", "floats, or MXFP4", ""),
+        "mxfp4": ("gpt-oss's experts", "MXFP4, with all other layers in float", "floats", ""),
         "dense": ("any", "floats, pruned or not", "floats", ""),
     },
 }
@@ -89,7 +90,7 @@ _SUPPORT_TABLES = {
     "module": module.module_support,
     "program": program.program_support,
     "onnx": onnx_support,
-    "huggingface": folder.folder_support,
+    "huggingface": plan.folder_support,
 }
 
 

@@ -47,11 +47,6 @@ def is_causal_language_model(model: nn.Module) -> bool:
     return can_generate(model) and not is_encoder_decoder(model)
 
 
-def body_prefix(model: nn.Module) -> str:
-    """The start of the names in the model's body, which some checkpoints leave out."""
-    return f"{getattr(model, 'base_model_prefix', '')}."
-
-
 def without_cache(model: nn.Module, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """`kwargs` with the KV cache turned off, unless they ask for it."""
     if config_value(model, "use_cache") and "use_cache" in _arguments(model):
@@ -99,10 +94,15 @@ def is_conv1d(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D"
 
 
+def is_experts(module: nn.Module) -> bool:
+    """Whether this module holds a mixture's experts as stacks of matrices."""
+    return type(module).__name__.endswith("Experts") and not isinstance(module, nn.ModuleList)
+
+
 def experts_layout(module: nn.Module, leaf: Tensor) -> Layout | None:
     """The layout of `leaf` if it is a whole mixture of experts, stacked in one tensor."""
     kind = type(module).__name__
-    if not kind.endswith("Experts") or leaf.ndim != 3:
+    if not is_experts(module) or leaf.ndim != 3:
         return None
     transposed = getattr(module, "is_transposed", kind == "Llama4TextExperts")  # [expert, in, out]
     return Layout(transposed, stack=len(leaf), stack_axis=True)

@@ -6,14 +6,17 @@ import functools
 import inspect
 import typing
 from collections import ChainMap, abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType, SimpleNamespace, UnionType
 from typing import Any
+
+from torch import nn
 
 from sparsefn import formats
 from sparsefn.base import schedules, selectors
 from sparsefn.base.selectors import Weights
 from sparsefn.core.transform import Transform
+from sparsefn.export.huggingface import schemes
 from sparsefn.formats.format import Format
 from sparsefn.models.weights import weights
 from sparsefn.optim import averaging, clipping, edits, gates, routing, rules
@@ -43,6 +46,22 @@ def _public(module: ModuleType) -> Functions:
     return _named(*filter(inspect.isfunction, (getattr(module, name) for name in module.__all__)))
 
 
+def scheme(
+    model: nn.Module,
+    name: str = "W4A16",
+    ignore: str | Sequence[str] = (),
+    embeddings: bool = False,
+    group: int | None = None,
+) -> Transform:
+    """The quantizers of `sf.export.scheme`, which takes the same arguments."""
+    return schemes.scheme(model, name, ignore=ignore, embeddings=embeddings, group=group).tx
+
+
+def language_weights(model: nn.Module, ignore: str | Sequence[str] = ()) -> Weights:
+    """The linear layers and experts of a language model, without its towers, routers and head."""
+    return schemes.language_weights(model, ignore)[0]
+
+
 PRUNERS = _named(
     prune, methods.rigl, methods.sparse_evolution, methods.acdc, methods.straight_through
 )
@@ -50,13 +69,13 @@ BUILT_IN: Vocabulary = {
     "link": PRUNERS
     | _named(
         *(fixed.keep_zeros, lasso.group_lasso, depth.skip_layers, distill, averaging.average),
-        *(quantize, quantize_activations, fold_batch_norm, lora),
+        *(quantize, quantize_activations, fold_batch_norm, lora, scheme),
         *(activation_penalty, prune_activations, threshold_activations),
         *(edits.freeze, edits.assign, edits.rewind, routing.during),
         *(clipping.clip_by_global_norm, clipping.clip_by_unit_norm, clipping.normalize_gradients),
         *(gates.accumulate, gates.skip_nonfinite, gates.scale_loss),
     ),
-    "selector": _named(weights, layers, channels),
+    "selector": _named(weights, layers, language_weights, channels),
     "optimizer": _public(rules),
     "schedule": _public(schedules),
     "score": _public(scores),

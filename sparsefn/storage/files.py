@@ -10,21 +10,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from sparsefn.base import trees
 from sparsefn.base.donated import require_not_donated
 from sparsefn.base.outputs import FileKind, PathLike, check_file, head, replacing_file
+from sparsefn.base.progress import progress
 from sparsefn.base.sharding import shard_like
 from sparsefn.base.trees import Leaves, Tree
 from sparsefn.base.validation import describe_mismatch
 from sparsefn.formats.compressed import Compressed, recipe_of
+from sparsefn.storage.compressed_tensors import CONFIG, read_folder
 from sparsefn.storage.decoding import decode
 from sparsefn.storage.encoding import encode
 from sparsefn.storage.migration import added_leaves, from_version_1
-from sparsefn.storage.shards import INDEX
+from sparsefn.storage.shards import INDEX, open_safetensors
 
 VERSION = 3
 SAVED_TREE = FileKind(
@@ -74,8 +76,12 @@ def save(path: PathLike, tree: Tree, *, overwrite: bool = False) -> None:
 def load(path: PathLike, *, like: Tree = None) -> Tree:
     """Reads what `sf.save` wrote, in any version of the format, and checks its checksum.
 
+    It also reads a folder of transformers, in float or in the compressed-tensors format, whichever tool
+    wrote it. That gives a dict under the model's own parameter names, with the codes and scales of
+    each quantized weight in an `sf.Compressed` leaf.
+
     Args:
-        path: a file from `sf.save`, or a folder from `sf.oneshot_checkpoint`.
+        path: a file from `sf.save`, a folder from `sf.oneshot_checkpoint`, or a model's folder.
         like: a tree built as the saved one was. Its names, shapes and dtypes must match the file's.
             The result takes its containers (named tuples, dataclasses), devices and sharding.
 
@@ -100,13 +106,13 @@ def is_ours(path: Path) -> bool:
     if path.is_dir():
         return (path / INDEX).exists()
     path.open("rb").close()
-    with _as_damage(path), safe_open(path, "pt") as file:
+    with _as_damage(path), open_safetensors(path) as file:
         return "sparsefn" in (file.metadata() or {})
 
 
 def recipe_in(path: Path) -> str:
     """The text of the recipe that made a file, with none of its tensors read."""
-    with _as_damage(path), safe_open(path, "pt") as file:
+    with _as_damage(path), open_safetensors(path) as file:
         header = json.loads((file.metadata() or {}).get("sparsefn", "{}"))
         recipe = header.get("recipe")
         if _recipe_checksum(header) != header.get("recipe_crc32"):
@@ -118,21 +124,24 @@ def recipe_in(path: Path) -> str:
 
 def _read_folder(folder: Path) -> Tree:
     if not (folder / INDEX).exists():
+        if (folder / CONFIG).is_file():
+            leaves = read_folder(folder)
+            return {name: leaves[name] for name in progress(leaves, "Reading")}
         raise IsADirectoryError(
-            f"{folder} is a folder with no {INDEX}. Name a file in it, or if sf.oneshot_checkpoint "
-            "was interrupted, call that again."
+            f"{folder} is a folder with no {INDEX} and no {CONFIG}. Name a file in it, or if "
+            "sf.oneshot_checkpoint was interrupted, call that again."
         )
-    index, leaves = _read(folder / INDEX), {}
+    index, found = _read(folder / INDEX), {}
     with _as_damage(folder):
         for shard in dict.fromkeys(Path(name).name for name in index["shards"]):
-            leaves.update(_read(folder / shard))
-        return {name: leaves[name] for name in index["order"]}
+            found.update(_read(folder / shard))
+        return {name: found[name] for name in index["order"]}
 
 
 def _read(path: PathLike) -> Tree:
     Path(path).open("rb").close()  # a missing file gets Python's own error
     try:
-        with safe_open(path, "pt") as file:
+        with open_safetensors(path) as file:
             text = (file.metadata() or {}).get("sparsefn")
             if text is None:
                 raise ValueError(

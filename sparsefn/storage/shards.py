@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -15,18 +17,26 @@ RECIPE = "sparsefn.yaml"
 """In a folder of weights, the recipe that made them."""
 
 
+def open_safetensors(path: str | PathLike[str]) -> Any:
+    """Opens a file without mapping it, as a mapping counts whole against a limit on memory."""
+    return safe_open(path, "pt", backend="pread")
+
+
 class Checkpoint(Mapping[str, Tensor]):
     """The tensors of a safetensors file, or of a folder of them. Each is read when asked for."""
 
     def __init__(self, path: Path) -> None:
         self.files = _files(path)
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}  # as safetensors names them, such as "BF16"
         self._file_of: dict[str, Path] = {}
+        self._open: tuple[Path, Any] | None = None
         for file in self.files:
             try:
-                with safe_open(file, "pt") as opened:
+                with open_safetensors(file) as opened:
                     keys = opened.keys()
                     shapes = {key: tuple(opened.get_slice(key).get_shape()) for key in keys}
+                    self.dtypes |= {key: opened.get_slice(key).get_dtype() for key in keys}
             except SafetensorError as error:
                 raise ValueError(
                     f"{file} is truncated, damaged or not a safetensors file ({error}). Copy it again."
@@ -40,8 +50,10 @@ class Checkpoint(Mapping[str, Tensor]):
             self._file_of |= dict.fromkeys(shapes, file)
 
     def __getitem__(self, name: str) -> Tensor:
-        with safe_open(self._file_of[name], "pt") as opened:
-            leaf: Tensor = opened.get_tensor(name).clone()  # so that the file is unmapped again
+        # A shard of a mixture lists thousands of tensors, so its header is read once for a run of them.
+        if self._open is None or self._open[0] != self._file_of[name]:
+            self._open = self._file_of[name], open_safetensors(self._file_of[name])
+        leaf: Tensor = self._open[1].get_tensor(name)
         return leaf
 
     def __contains__(self, name: object) -> bool:

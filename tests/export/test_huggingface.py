@@ -146,7 +146,7 @@ def test_a_failure_leaves_the_earlier_folder(tmp_path):
         ("llama", quantizer(sf.formats.nf4()), r"no nf4.*integer\(4, group=64\)"),
         ("llama", quantizer(integer(4, group=12)), "do not divide its 16 inputs.*group=8"),
         ("llama", quantizer(INT8, FP8), r"activations=sf.formats.integer\(8\)"),
-        ("gpt2", quantizer(INT8), "a Conv1D cannot be quantized.*exclude="),
+        ("gpt2", quantizer(UINT8), "a Conv1D is read only as symmetric integers"),
     ],
 )
 def test_what_it_cannot_express_is_refused_first(name, make, message, tmp_path):

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import copy
+import itertools
 import json
-import tempfile
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
 from sparsefn.base import outputs
+from sparsefn.base.optional_imports import import_optional
 from sparsefn.base.outputs import PathLike
 from sparsefn.base.table import Table
-from sparsefn.base.trees import Leaves, Tree
-from sparsefn.base.validation import describe_mismatch
-from sparsefn.export.huggingface import tensors as layer_tensors
-from sparsefn.export.layer_table import layer_of, layer_table, require_support
-from sparsefn.formats.compressed import Compressed, dense, recipe_of
+from sparsefn.base.trees import Tree
+from sparsefn.export.huggingface import check as checks
+from sparsefn.export.huggingface import ranges
+from sparsefn.export.huggingface.plan import FolderPlan, Leaf, plan_folder
+from sparsefn.export.huggingface.shards import published_tensors, write_shards
+from sparsefn.formats.compressed import Compressed, recipe_of
 from sparsefn.models import state as model_state
-from sparsefn.models.huggingface import has_adapters, is_pretrained_model
+from sparsefn.models.batches import calls_of
+from sparsefn.models.runner import Runner
 from sparsefn.storage.shards import RECIPE
 
 # What `from_pretrained` reads. One of these from another model would be mixed into ours.
@@ -52,6 +55,13 @@ _TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
+PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "*_preprocessor_config.json",
+)
+_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt")
+_FIRST_RELEASE_KEYS = {"quant_method", "quantization_status", "format", "config_groups", "ignore"}
 
 
 def huggingface(
@@ -60,29 +70,43 @@ def huggingface(
     folder: PathLike,
     *,
     tokenizer: Any = None,
+    kv_cache: Literal["fp8"] | None = None,
+    batches: Iterable[Any] | None = None,
+    check: Literal["run", "tensors"] | None = None,
     max_shard_size: int | str = "5GB",
     overwrite: bool = False,
-) -> None:
-    """Writes a folder that `from_pretrained` loads, with compressed-tensors and without sparsefn.
+) -> Table:
+    """Writes a compressed-tensors folder, which transformers and vLLM load without sparsefn.
 
-    Quantized weights are packed. Pruned weights are stored as zeros, so pruning alone saves no
-    space. The files of an earlier export in the folder are replaced or removed, and all other files
+    Before the folder takes its name, transformers loads it, and its output is compared with that of
+    `sf.apply`. Quantized weights are packed. Pruned weights are stored as zeros, so pruning alone saves
+    no space. The files of an earlier export in the folder are replaced or removed, and all other files
     are left alone. A `generation_config.json` of your own stays in place of the model's. Under
     `torch.distributed` only rank 0 writes, as with `save_pretrained`.
 
     Args:
-        model: a transformers model, which gives the architecture and the config.
-        small: its compressed weights, from `sf.finalize`. If they were trained apart from `model`,
-            they must come with their buffers.
+        model: a transformers model, which gives the architecture and the config. If it was loaded
+            from a folder that has a processor, those files are copied.
+        small: its compressed weights, from `sf.finalize` or `sf.load`. If they were trained apart from
+            `model`, they must come with their buffers.
         folder: where to write. It is created if it does not exist.
         tokenizer: a tokenizer or a processor to save beside the model.
+        kv_cache: "fp8" has the loaders keep keys and values in 8-bit floats.
+        batches: a few inputs, as in `sf.oneshot`. The check runs on them, and they give the ranges of
+            NVFP4 inputs and of the KV cache. By default they are random tokens.
+        check: "run" loads and runs the folder. "tensors" only reads each tensor back, and is the
+            default where a second copy of the model would not fit in memory.
         max_shard_size: the most bytes in one weight file, as `save_pretrained` takes it.
         overwrite: replace a model that sparsefn did not write, or the one that `model` was loaded
             from.
 
+    Returns:
+        A row for each compressed weight, with its `kernel`, the loaders that it `loads_in`, and any
+        `note`. The summary has `loads_in` for the whole folder, and how it was `checked`.
+
     Raises:
-        ValueError: if compressed-tensors cannot express a layer (`sf.export.support` lists them),
-            or if the export would replace something of the user's.
+        ValueError: if compressed-tensors cannot express a layer (`sf.export.support` lists them), if
+            the folder fails its check, or if the export would replace something of the user's.
         OSError: if the folder cannot be written.
 
     >>> import tempfile, transformers
@@ -91,55 +115,113 @@ def huggingface(
     ...     num_attention_heads=2,
     ... )
     >>> model = transformers.LlamaForCausalLM(config)
-    >>> tx = sf.quantize(sf.weights(model), sf.formats.integer(4, group=32))
+    >>> tx = sf.export.scheme(model, "W4A16").tx
     >>> small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     sf.export.huggingface(model, small, folder)
-    ...     transformers.AutoConfig.from_pretrained(folder).quantization_config["format"]
-    'pack-quantized'
+    ...     sf.export.huggingface(model, small, folder).summary["loads_in"]
+    'transformers and vLLM'
     """
     model, small = model_state.without_parametrizations(model, small, keep_weight_norm=True)
-    leaves = model_state.by_own_name(model, small)
-    table = folder_support(model, leaves)
-    require_support("compressed-tensors", table)
-    _require_config_fits(model)
-    inputs = [getattr(model.config, "name_or_path", "")]
-    recipe = recipe_of(leaves)
-    is_rank_zero = not dist.is_initialized() or dist.get_rank() == 0
-    if is_rank_zero:
-        check_destination(folder, tokenizer, recipe, overwrite=overwrite, inputs=inputs)
-    kinds = table.column("kernel")
-    tensors: Leaves = {}
-    schemes: dict[str, list[str]] = collections.defaultdict(list)
-    for name, leaf in leaves.items():
-        if (kind := kinds.get(name, "dense")) != "dense":
-            layer, stored = (
-                name.rpartition(".")[0],
-                layer_tensors.stored_tensors(leaf.moved("cpu"), kind),
-            )
-            tensors |= {f"{layer}.{key}": part for key, part in stored.items()}
-            schemes[json.dumps(layer_tensors.quantization_scheme(leaf, kind))].append(layer)
-        else:
-            tensors[name] = dense(leaf).cpu() if isinstance(leaf, Compressed) else leaf.cpu()
-    writer: Any = copy.copy(model)  # saving writes to the config
-    writer.config = copy.deepcopy(model.config)
-    if schemes:
-        writer.config.quantization_config = _quantization_config(model, schemes)
+    return write_folder(
+        model,
+        model_state.by_own_name(model, small),
+        folder,
+        tokenizer=tokenizer,
+        kv_cache=kv_cache,
+        batches=batches,
+        check=check,
+        max_shard_size=max_shard_size,
+        overwrite=overwrite,
+    )
 
-    def write(draft: Path) -> None:
-        writer.save_pretrained(draft, state_dict=tensors, max_shard_size=max_shard_size)
-        if any("fp4" in json.loads(scheme)["format"] for scheme in schemes):
-            writer.config.dtype = "bfloat16"  # the only dtype that the loader decodes FP4 to
-            writer.config.save_pretrained(draft)
+
+def write_folder(
+    model: Any,
+    leaves: Mapping[str, Leaf],
+    folder: PathLike,
+    *,
+    tokenizer: Any = None,
+    kv_cache: str | None = None,
+    batches: Iterable[Any] | None = None,
+    check: str | None = None,
+    max_shard_size: int | str = "5GB",
+    overwrite: bool = False,
+    source: PathLike | None = None,
+    runner: Runner | None = None,
+) -> Table:
+    """`huggingface` for leaves by the model's own names, which may be read only when asked for.
+
+    Args:
+        source: the folder or hub name whose processor is copied. By default it is the model's own.
+        runner: runs the compressed model, if ranges are needed. By default all leaves are decoded.
+    """
+    if check not in (None, "run", "tensors"):
+        raise ValueError(f"check must be 'run', 'tensors' or None, not {check!r}")
+    outline = {name: _outline(leaves[name]) for name in leaves}
+    plan, recipe = plan_folder(model, outline, kv_cache), recipe_of(outline)
+    if dist.is_initialized() and dist.get_rank() != 0:
+        return plan.table
+    source = source or model.config.name_or_path
+    copied = _processor_files(source, with_tokenizer=tokenizer is None)
+    check_destination(folder, tokenizer, recipe, overwrite=overwrite, inputs=[source])
+    calls = checks.made_up_calls(model) if batches is None else calls_of(model, batches)
+    scales = {}
+    if ranges.needs_ranges(plan):
+        scales = ranges.range_tensors(plan, runner or Runner.of(model, dict(leaves)), calls)
+    runs = check == "run" or (check is None and checks.can_run(model, plan))
+    kind = _folder_kind(Path(folder), tokenizer, recipe, copied)
+    with outputs.updating_folder(folder, kind, overwrite=overwrite, inputs=[source]) as draft:
+        write_shards(
+            itertools.chain(published_tensors(plan, leaves), scales.items()), draft, max_shard_size
+        )
+        _write_config(plan, model, draft)
+        for name, file in copied.items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, draft / name)
         _write_tokenizer_and_recipe(draft, tokenizer, recipe)
+        if runs:
+            checks.check_by_running(plan, draft, model, leaves, calls)
+        else:
+            checks.check_tensors(plan, draft, leaves)
+    how = "loaded and run" if runs and calls else "loaded" if runs else "tensor by tensor"
+    return Table(plan.table, plan.table.title, {**plan.table.summary, "checked": how})
 
-    if is_rank_zero:
-        output = _folder_kind(Path(folder), tokenizer, recipe)
-        with outputs.updating_folder(folder, output, overwrite=overwrite, inputs=inputs) as draft:
-            write(draft)
-    else:  # `save_pretrained` writes no weights here, but rank 0 may wait for this rank in it
-        with tempfile.TemporaryDirectory() as discarded:
-            write(Path(discarded))
+
+def _outline(leaf: Leaf) -> Leaf:
+    """The leaf without its values. A tensor scale stays, as the plan compares those."""
+    if not isinstance(leaf, Compressed):
+        return leaf.to("meta")
+    blank = leaf.moved("meta")
+    blank.grid.update({key: part for key, part in leaf.grid.items() if key == "tensor_scale"})
+    return blank
+
+
+def _write_config(plan: FolderPlan, model: Any, draft: Path) -> None:
+    config = copy.deepcopy(plan.model.config)
+    if plan.quantization_config:
+        config.quantization_config = plan.quantization_config
+    if model._auto_class is not None:  # a class of the user's own, whose code goes with it
+        modules = import_optional("transformers.dynamic_module_utils", "transformers")
+        modules.custom_object_save(model, draft, config=config)
+    config.save_pretrained(draft)
+    if model.can_generate():
+        model.generation_config.save_pretrained(draft)
+
+
+def _processor_files(source: PathLike, with_tokenizer: bool) -> dict[str, Path]:
+    """By name, the files of the processor that a folder, or the hub's cache of a model, has."""
+    home = Path(source)
+    if source and not home.is_dir():
+        hub = import_optional("huggingface_hub", "transformers")
+        with contextlib.suppress(ValueError):  # it is no name of the hub's
+            cached = hub.try_to_load_from_cache(str(source), "config.json")
+            home = Path(cached).parent if isinstance(cached, str) else home
+    if not source or not any(any(home.glob(pattern)) for pattern in PROCESSOR_FILES):
+        return {}
+    templates = [pattern for pattern in _TOKENIZER_FILES if "chat_template" in pattern]
+    others = (*_TOKENIZER_FILES, *_VOCABULARY_FILES) if with_tokenizer else templates
+    files = (file for pattern in (*PROCESSOR_FILES, *others) for file in home.glob(pattern))
+    return {file.relative_to(home).as_posix(): file for file in files}
 
 
 def check_destination(
@@ -171,7 +253,9 @@ def _write_tokenizer_and_recipe(draft: Path, tokenizer: Any, recipe: str | None)
         tokenizer.save_pretrained(draft)
 
 
-def _folder_kind(folder: Path, tokenizer: Any, recipe: str | None) -> outputs.FolderKind:
+def _folder_kind(
+    folder: Path, tokenizer: Any, recipe: str | None, copied: Iterable[str] = ()
+) -> outputs.FolderKind:
     unlisted = _is_export_without_manifest(folder)
 
     def recognises(file: Path) -> bool:
@@ -179,8 +263,11 @@ def _folder_kind(folder: Path, tokenizer: Any, recipe: str | None) -> outputs.Fo
             return recipe is not None
         return unlisted and _came_with_weights(file, folder, recipe)
 
-    patterns = (*_MODEL_FILES, _GENERATION, *(() if tokenizer is None else _TOKENIZER_FILES))
-    return outputs.FolderKind(patterns, _ENTRY_POINTS, recognises, _MODEL_FILES, [_GENERATION])
+    # Files of the user's own stay in place of those that only come along with the model.
+    replaced = () if tokenizer is None else _TOKENIZER_FILES
+    defaults = [_GENERATION, *(name for name in copied if name not in replaced)]
+    patterns = (*_MODEL_FILES, *defaults, *replaced)
+    return outputs.FolderKind(patterns, _ENTRY_POINTS, recognises, _MODEL_FILES, defaults)
 
 
 def _came_with_weights(file: Path, folder: Path, recipe: str | None) -> bool:
@@ -206,85 +293,10 @@ def _is_export_without_manifest(folder: Path) -> bool:
     """The first release wrote no manifest. Other tools put more keys in their config."""
     try:
         found = json.loads((folder / "config.json").read_bytes())["quantization_config"]
-        ours = _quantization_config(nn.Module(), {})
         return (
-            set(found) == set(ours)
-            and found["quant_method"] == ours["quant_method"]
+            set(found) == _FIRST_RELEASE_KEYS
+            and found["quant_method"] == "compressed-tensors"
             and not (folder / outputs.MANIFEST).exists()
         )
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return False
-
-
-def folder_support(model: nn.Module, leaves: dict[str, Any]) -> Table:
-    """The storage format of each compressed layer, or why it is refused."""
-    if has_adapters(model):
-        raise ValueError(
-            f"this {type(model).__name__} has PEFT adapters, which a compressed-tensors folder "
-            "cannot hold. Merge them with merge_and_unload() before you compress."
-        )
-    if not is_pretrained_model(model):
-        raise TypeError(f"{type(model).__name__} is no model of transformers. Use sf.save.")
-    uses = collections.Counter(leaf for _, leaf in model.named_parameters(remove_duplicate=False))
-    quantized = [n for n, leaf in leaves.items() if isinstance(leaf, Compressed) and leaf.format]
-    linear = [name for name in quantized if not isinstance(layer_of(model, name), nn.Embedding)]
-    # A packed layer has no `weight`. Pack as many as the model can be loaded without.
-    packed = set(next((n for n in (quantized, linear) if _loads_without_weights(model, n)), ()))
-
-    def choose(name: str, leaf: Compressed) -> tuple[str, str | None]:
-        kind, layer = layer_tensors.storage_format(leaf, name in packed), layer_of(model, name)
-        fix = f"Leave it in float: sf.weights(model, exclude={name!r})"
-        if kind != "dense" and not isinstance(layer, nn.Linear | nn.Embedding):
-            return kind, f"a {type(layer).__name__} cannot be quantized. {fix}, or export to ONNX"
-        if kind != "dense" and uses[model.get_parameter(name)] > 1:
-            return kind, f"a tied weight cannot be quantized. {fix}"
-        if "fp4" in kind and name not in packed:
-            return kind, f"{type(model).__name__} cannot load it packed. Use integers or FP8"
-        return kind, layer_tensors.unsupported_reason(leaf)
-
-    return layer_table(model, leaves, choose)
-
-
-def _quantization_config(model: nn.Module, schemes: dict[str, list[str]]) -> dict[str, Any]:
-    linear = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
-    groups = [{**json.loads(scheme), "targets": layers} for scheme, layers in schemes.items()]
-    quantized = {layer for layers in schemes.values() for layer in layers}
-    if len(groups) == 1 and quantized <= set(linear):
-        groups[0]["targets"] = ["Linear"]  # which also finds the layers that a runtime has merged
-    kinds = {group["format"] for group in groups}
-    return {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",
-        "config_groups": {f"group_{at}": group for at, group in enumerate(groups)},
-        "ignore": [name for name in linear if name not in quantized],
-    }
-
-
-def _model_from_config(model: Any) -> Any:
-    """The model that the config alone builds, on the meta device."""
-    with torch.device("meta"):
-        return type(model)(copy.deepcopy(model.config))
-
-
-def _loads_without_weights(model: nn.Module, names: list[str]) -> bool:
-    """Whether the initialisation that loading runs works without the weights `names`. T5's fails."""
-    blank = _model_from_config(model)
-    for name, layer in blank.named_modules():
-        if f"{name}.weight" in names:
-            del layer.weight
-    try:
-        blank.initialize_weights()
-    except AttributeError:
-        return False
-    return True
-
-
-def _require_config_fits(model: nn.Module) -> None:
-    if problem := describe_mismatch(model.state_dict(), _model_from_config(model).state_dict()):
-        raise ValueError(
-            f"its config does not describe this model: it {problem}. If sf.shrink made it, prune "
-            "every layer alike, and only what the config has a size for, such as "
-            "sf.channels(model, example, include='*mlp*'). If you added a parametrization, such as "
-            "weight norm, remove it before you compress."
-        )

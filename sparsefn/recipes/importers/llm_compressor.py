@@ -49,7 +49,8 @@ def links(modifiers: list[Modifier]) -> Iterator[Any]:
             if modifier.has("kv_cache_scheme"):
                 raise modifier.error(
                     "kv_cache_scheme",
-                    "cannot be followed: sparsefn does not quantize the KV cache.",
+                    "is no part of a recipe here. Remove it, and quantize the KV cache at export with "
+                    "kv_cache='fp8', or with --kv-cache fp8.",
                 )
             has_scheme = schemes.is_compressed_tensors(modifier)
             if has_scheme or "Quantization" in kind or (kind == "GPTQ" and not quantizes):

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, Literal
 
+from sparsefn.export.huggingface.schemes import SCHEMES
+from sparsefn.formats.format import Format
 from sparsefn.recipes.documents import call, line_of, with_items
 from sparsefn.recipes.importers.settings import Integer, Modifier, Positive, after, layers
 
@@ -22,33 +24,6 @@ _TENSORS = ("weights", "input_activations", "output_activations")
 _PARTS = "weights input_activations output_activations target_hardware targets format"
 _ARGUMENTS = """num_bits type symmetric strategy group_size block_structure dynamic actorder observer
     observer_kwargs kwargs scale_dtype zp_dtype"""
-_INT8 = {"num_bits": 8, "strategy": "channel"}
-_INT4 = {"num_bits": 4, "strategy": "group", "group_size": 128}
-_FP8, _BY_TOKEN = {"num_bits": 8, "type": "float"}, {"strategy": "token", "dynamic": True}
-_FP4 = {"num_bits": 4, "type": "float", "strategy": "group"}
-_PRESETS = {
-    **{
-        f"W{bits}A{inputs}": (
-            {**_INT4, "num_bits": bits},
-            {"num_bits": inputs, **_BY_TOKEN} if inputs < 16 else None,
-        )
-        for inputs in (4, 8, 16)
-        for bits in range(2, min(inputs, 8) + 1)
-    },
-    "W4AFP8": (_INT4, {**_FP8, **_BY_TOKEN}),
-    "W4A16_ASYM": ({**_INT4, "symmetric": False}, None),
-    **dict.fromkeys(["W8A8", "INT8"], (_INT8, {**_INT8, **_BY_TOKEN})),
-    "FP8": (_FP8, _FP8),
-    "FP8_DYNAMIC": ({**_FP8, "strategy": "channel"}, {**_FP8, **_BY_TOKEN}),
-    "FP8_BLOCK": (
-        {**_FP8, "strategy": "block", "block_structure": [128, 128]},
-        {**_FP8, "strategy": "group", "group_size": 128, "dynamic": True},
-    ),
-    "NVFP4A16": ({**_FP4, "group_size": 16}, None),
-    "NVFP4": ({**_FP4, "group_size": 16}, {**_FP4, "group_size": 16}),
-    "MXFP4A16": ({**_FP4, "group_size": 32}, None),
-    "MXFP4": ({**_FP4, "group_size": 32}, {**_FP4, "group_size": 32}),
-}
 
 
 def is_compressed_tensors(modifier: Modifier) -> bool:
@@ -82,8 +57,13 @@ def compressed_tensors(modifier: Modifier, start: Any) -> list[Any]:
         line = line_of(groups, name) or modifier.line_of(key)
         if isinstance(group, list):
             preset = Modifier(modifier.name, {"scheme": str(name).upper()}, "scheme", line)
-            weights, inputs = preset.among("scheme", _PRESETS)
-            group = {"weights": weights, "input_activations": inputs, "targets": group}
+            weights, inputs, dynamic = preset.among("scheme", SCHEMES)
+            by_token = {"strategy": "token", "dynamic": True} if dynamic else {}
+            group = {
+                "weights": _written(weights, "channel"),
+                "input_activations": inputs and _written(inputs, "tensor") | by_token,
+                "targets": group,
+            }
         parts = Modifier(f"the group {name}", group, _PARTS, line)
         schemes[name] = {tensor: _arguments(parts, tensor) for tensor in _TENSORS}
         for target in parts.names("targets", targets):
@@ -101,6 +81,17 @@ def compressed_tensors(modifier: Modifier, start: Any) -> list[Any]:
     if not links:
         raise modifier.error(key, "quantizes nothing. Give it weights or input_activations.")
     return links
+
+
+def _written(format: Format, strategy: str) -> dict[str, Any]:
+    """A format as compressed-tensors' arguments. `strategy` is for one with no groups or blocks."""
+    kind = "int" if format.integer_bits else "float"
+    found = {"num_bits": format.bits, "type": kind, "symmetric": format.symmetric}
+    if format.outputs not in (1, None):
+        return {**found, "strategy": "block", "block_structure": [format.outputs, format.group]}
+    if format.group:
+        return {**found, "strategy": "group", "group_size": format.group}
+    return {**found, "strategy": strategy if format.outputs else "tensor"}
 
 
 def _arguments(scheme: Modifier, tensor: str) -> Modifier | None:
