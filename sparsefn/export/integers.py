@@ -80,6 +80,15 @@ def static_range(activation: Activation) -> tuple[Tensor, Tensor]:
     return low, high
 
 
+def trained_limits(leaf: Compressed) -> tuple[float, float] | None:
+    """The clipping of its inputs that a trained layer relies on, even where it skips the rounding."""
+    inputs = leaf.activations.get("input")
+    if not leaf.trained or inputs is None or inputs.format is None or inputs.dynamic is not None:
+        return None
+    low, high = static_range(inputs)
+    return float(low.min()), float(high.max())
+
+
 def is_static_integer(activation: Activation | None) -> bool:
     return activation is not None and is_integer(activation.format) and activation.dynamic is None
 

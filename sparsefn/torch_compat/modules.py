@@ -37,10 +37,10 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def without_compiler_marks(attributes: dict[str, Any]) -> dict[str, Any]:
-    """`vars(module)` without what `torch.compile`, Lightning's wrapper of it and `Module.compile` add."""
-    marks = ("_is_torch_compile", "_compiled_call_impl", "_compile_kwargs")
-    return {key: value for key, value in attributes.items() if key not in marks}
+def affects_forward(key: str) -> bool:
+    """Whether the entry `key` of `vars(module)` is other than a table of tensors or of idle hooks."""
+    is_idle = key.startswith(("_backward", "_state_dict", "_load_state_dict", "_forward_hooks_"))
+    return not is_idle and key not in TENSOR_TABLES
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

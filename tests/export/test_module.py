@@ -10,8 +10,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import sparsefn as sf
-from sparsefn.base.matmul import has_bfloat16, has_int8, has_narrow_int8
-from sparsefn.export.torch import kernel_choice, weight_only
+from sparsefn.base.matmul import has_bfloat16, has_narrow_int8
+from sparsefn.export.torch import kernel_choice, quantized_kernels, weight_only
 from sparsefn.export.torch.activation_quantizer import ActivationQuantizer
 from sparsefn.torch_compat import kernels
 from tests import architectures
@@ -34,7 +34,6 @@ from tests.export.cases import (
 from tests.support import assert_same
 
 needs_int8 = pytest.mark.skipif(not has_narrow_int8(), reason="needs AVX2")
-VNNI = has_int8(torch.device("cpu"))
 
 
 # For each kernel, the operators of which it must call one. A probe is no proof that it ran.
@@ -77,8 +76,8 @@ def assert_runs(kernel, fast, x):
 def chain_and_kernel(name):
     """Skips a chain whose linear kernel this CPU cannot run."""
     make, kernel, _ = CHAINS[name]
-    if kernel == "int8" and not VNNI:
-        pytest.skip("the int8 linear kernel needs AVX-512 VNNI or AMX")
+    if kernel == "int8" and not has_narrow_int8():
+        pytest.skip("the int8 linear kernel needs AVX2")
     return make, kernel
 
 
@@ -98,8 +97,8 @@ def test_each_chain_gets_its_kernel_and_its_result(name, rows):
 
 
 @pytest.mark.parametrize("name", [name for name in CHAINS if CHAINS[name][1] == "int8"])
-def test_a_cpu_that_would_saturate_gets_a_weight_only_kernel(name, monkeypatch):
-    monkeypatch.setattr(kernel_choice, "has_int8", lambda device: False)
+def test_a_cpu_without_int8_products_gets_a_weight_only_kernel(name, monkeypatch):
+    monkeypatch.setattr(kernel_choice, "has_narrow_int8", lambda: False)
     model, x = mlp()
     small = compressed(model, CHAINS[name][0](sf.weights(model)), x)
     fast, exact = sf.export.module(model, small), sf.export.module(model, small, exact=True)
@@ -114,7 +113,8 @@ def test_a_cpu_that_would_saturate_gets_a_weight_only_kernel(name, monkeypatch):
 def test_the_int8_linear_kernel_is_exact_on_weights_that_cannot_saturate(
     rows, operator, monkeypatch
 ):
-    monkeypatch.setattr(kernel_choice, "has_int8", lambda device: True)
+    monkeypatch.setattr(quantized_kernels, "has_int8", lambda device: True)
+    monkeypatch.setattr(quantized_kernels, "saturates", lambda: False)
     model, x = nn.Linear(96, 24), torch.randn(rows, 96)
     small = compressed(model, quantizer(integer(7), UINT8)("weight"), x)
     fast = sf.export.module(model, small)
@@ -161,7 +161,6 @@ def test_a_torch_without_a_kernel_takes_the_next_and_says_so(
 @needs_int8
 def test_a_torch_without_onednn_keeps_rounding_inputs(remove_operator):
     remove_operator.setattr(torch.ops, "onednn", None)
-    remove_operator.setattr(kernel_choice, "has_int8", lambda device: True)
     model, x = cnn()
     small = compressed(model, quantizer(integer(7), integer(4))(sf.weights(model)), x)
     fast = sf.export.module(model, small, exact=True)
@@ -194,8 +193,7 @@ def test_convolutions(name):
 
 
 def exported_in_int8(model, x):
-    """With weights that every CPU's kernel takes, in grouped convolutions too."""
-    small = compressed(model, quantizer(INT8 if VNNI else integer(7), UINT8)(sf.weights(model)), x)
+    small = compressed(model, quantizer(INT8, UINT8)(sf.weights(model)), x)
     return sf.export.module(model, small), small
 
 
@@ -359,7 +357,7 @@ def test_it_compiles_whole(case):
     model, x = mlp() if case == "mixed" else cnn()
     weights = sf.weights(model)
     tx = {
-        "convolutions": quantizer(INT8 if VNNI else integer(7), UINT8)(weights),
+        "convolutions": quantizer(INT8, UINT8)(weights),
         "mixed": sf.chain(sf.prune("0.weight", 0.9), sf.quantize(weights, integer(4))),
         "tapped": whole_graph(integer(6))(weights),
     }[case]
@@ -425,24 +423,26 @@ class Conditional(Block):
 
 
 @needs_int8
-@pytest.mark.parametrize("kind", [Helped, Typed, Written, Conditional])
-def test_code_that_a_trace_would_misread_is_left_as_it_is(kind):
+@pytest.mark.parametrize(
+    ("kind", "is_fused"), [(Helped, True), (Typed, True), (Written, False), (Conditional, False)]
+)
+def test_a_block_keeps_its_meaning_whatever_its_first_input_was(kind, is_fused):
     model, x = kind().eval(), torch.randn(2, 8, 5, 5)
     fast, small = exported_in_int8(model, x)
-    assert_runs("int8", fast, torch.zeros_like(x))  # on zeros, a wrong trace gives the right result
+    assert_runs("int8", fast, torch.zeros_like(x))  # on zeros, a wrong graph gives the right result
     assert error(fast(x), reference(model, small, x)) < 1e-3
-    assert not sf.export.kernels(fast).column("fused")
+    assert bool(sf.export.kernels(fast).column("fused")) == is_fused
 
 
 @needs_int8
 @pytest.mark.parametrize("kind", [Block, Helped])
-def test_a_compiled_block_is_fused_only_if_its_trace_is_true(kind):
+def test_the_compiler_gets_one_graph_with_the_int8_kernels(kind):
     model, x, graphs = kind().eval(), torch.randn(2, 8, 5, 5), []
     fast, small = exported_in_int8(model, x)
+    fast(x)
     compiled = torch.compile(fast, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     assert error(compiled(x), reference(model, small, x)) < 5e-3
-    assert "batch_norm(" not in graphs[0].code
-    assert bool(sf.export.kernels(fast).column("fused")) == (kind is Block)
+    assert graphs[0].code.count("sparsefn.int8_convolution(") == 2
     torch.compiler.reset()
 
 
@@ -496,7 +496,7 @@ def test_convolutions_of_any_geometry(data):
     model = getattr(nn, f"Conv{axes}d")(
         inputs * groups, outputs * groups, kernel, stride, padding, dilation, groups
     )
-    format = INT8 if VNNI or groups == 1 else integer(7)
+    format = data.draw(st.sampled_from([INT8, integer(7)]))
     small = compressed(
         model, quantizer(format, UINT8, scales=sf.scales.min_max())(sf.weights(model)), x
     )
@@ -514,7 +514,7 @@ def test_tied_layers_both_round_their_outputs():
         sf.quantize_activations(where, integer(4), at=("inputs", "outputs")),
     )
     small = compressed(model, tx, x)
-    fast = sf.export.module(model, small, exact=not VNNI)  # else in bfloat16, which moves codes
+    fast = sf.export.module(model, small)
     assert error(fast(x), reference(model, small, x)) < 1e-3
 
 

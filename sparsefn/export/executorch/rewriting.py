@@ -27,7 +27,7 @@ from sparsefn.export.executorch.quantizers import (
     readers_quantizer,
     result_quantizer,
 )
-from sparsefn.export.integers import IntegerWeight, fit_bias_in_int32, static_range
+from sparsefn.export.integers import IntegerWeight, fit_bias_in_int32, trained_limits
 from sparsefn.torch_compat.quantized_operators import quantized_decomposed
 
 aten = torch.ops.aten
@@ -101,7 +101,9 @@ class Rewriter:
             if result is not None and self._static_layer(node, layer, result):
                 return kernel
             kernel = kinds.DYNAMIC_INT8 if len(layer.leaf.shape) == 2 else kinds.FLOAT
-        values = self._clipped(node, layer)
+        values: Any = node.args[0]
+        if limits := trained_limits(layer.leaf):
+            values = self._call(aten.clamp.default, values, *limits)
         if kernel == kinds.FLOAT:
             weight = self._store(f"{layer.name}:floats", layer.floats())
         elif kernel == kinds.DYNAMIC_INT8:
@@ -164,13 +166,6 @@ class Rewriter:
             codes = self._quantize(scaled, quantizer)
             self.codes.setdefault(values, (codes, quantizer))
         return self._dequantize(codes, quantizer)
-
-    def _clipped(self, node: fx.Node, layer: Layer) -> Any:
-        """The layer's input. Training has come to rely on the clipping of a static grid."""
-        if not (layer.leaf.trained and node.name in self.inputs):
-            return node.args[0]
-        low, high = static_range(layer.leaf.activations["input"])
-        return self._call(aten.clamp.default, node.args[0], float(low.min()), float(high.max()))
 
     def _round_by_token(self, values: fx.Node) -> fx.Node:
         chosen = self._call(

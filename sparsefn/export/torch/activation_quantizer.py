@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from sparsefn.base.chunking import CHUNK
 from sparsefn.export.integers import byte_offset
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.format import Grid
+from sparsefn.torch_compat import kernels
 from sparsefn.torch_compat.modules import buffer_table
 
 _ROUNDING_BIAS = 1.5 * 2**23
 """Adding this rounds a float32 to a whole number, which is then in its lowest byte."""
+_MANY = 2**13
 
 
 class ActivationQuantizer(nn.Module):
@@ -41,7 +44,6 @@ class ActivationQuantizer(nn.Module):
             self.format is not None
             and self.format.bits == 8
             and self.mask is self.threshold is None
-            and all(part.numel() == 1 for part in self.activation.grid.values())
         )
 
     def forward(self, values: Tensor) -> Tensor:
@@ -54,13 +56,21 @@ class ActivationQuantizer(nn.Module):
         if not values.is_floating_point():
             raise TypeError(f"this layer takes floats, as the model did, and not {values.dtype}")
         values = activation.sparsified(values)
-        grid = activation.grid_for(values)
+        is_simple = values.is_cpu and values.dtype == torch.float32
+        is_simple = is_simple and not torch.compiler.is_compiling()
+        grid = (is_simple and self._quick_grid(values)) or activation.grid_for(values)
         step, zero = self.byte_grid(grid)
         low, high = (limit + byte_offset(format) for limit in format.limits)
-        simple = values.is_cpu and values.dtype == torch.float32 and self.dynamic is None
-        if simple and not torch.compiler.is_compiling():
-            return _encode_bytes(values, step, int(zero), low, high), step, zero
+        if is_simple and zero.numel() == 1:
+            return encode_bytes(values, step, int(zero), low, high), step, zero
         return (format.encode(values, grid) + byte_offset(format)).short().byte(), step, zero
+
+    def _quick_grid(self, values: Tensor) -> Grid | None:
+        """The dynamic grid of a whole tensor in one pass, if all its values are finite."""
+        if self.dynamic != () or self.format is None:
+            return None
+        low, high = values.aminmax()
+        return self.format.cover(low, high) if math.isfinite(high - low) else None
 
     def byte_grid(self, grid: Grid | None = None) -> tuple[Tensor, Tensor]:
         assert self.format is not None
@@ -71,8 +81,15 @@ class ActivationQuantizer(nn.Module):
         return grid["scale"], zero.int()
 
 
-def _encode_bytes(values: Tensor, step: Tensor, zero: int, low: float, high: float) -> Tensor:
-    """`Format.encode` to uint8, in four passes and not seven, over chunks that stay in the cache."""
+def encode_bytes(
+    values: Tensor, step: Tensor, zero: int, low: float = 0, high: float = 255
+) -> Tensor:
+    """`Format.encode` to uint8, in one pass or else in four, over chunks that stay in the cache."""
+    # That one pass multiplies by the inverse step, so one value in 100,000 takes the next code.
+    if values.numel() >= _MANY and high - low == 255 and kernels.has_byte_rounding(values.device):
+        if step.numel() > 1:
+            return kernels.round_to_bytes(values / step, 1.0, zero)
+        return kernels.round_to_bytes(values, float(step), zero)
     codes = torch.empty_like(values, dtype=torch.uint8)
     odd = zero % 2  # it is added last, so that ties still round to even
     origin = _ROUNDING_BIAS + zero - odd

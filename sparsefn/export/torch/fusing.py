@@ -1,198 +1,202 @@
-"""Running an int8 convolution, its BatchNorm and ReLU, and the next layer's rounding as one kernel.
-
-Only the `forward` of the blocks that hold them is replaced, so each layer still works on its own.
-"""
+"""Rewriting a recorded graph, so that each convolution runs fused, in int8 or in float."""
 
 from __future__ import annotations
 
-import contextvars
-import copy
-import inspect
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
-from sparsefn.export.torch.block_tracing import Snapshot, run_and_compare, trace_block
-from sparsefn.export.torch.int8_convolution import Int8Convolution
+from sparsefn.export.torch import fused_convolution as fused
+from sparsefn.export.torch.costs import int8_is_faster
+from sparsefn.export.torch.fused_convolution import IDENTITY, Checked, Convolution, Function
+from sparsefn.export.torch.int8_convolution import Int8Convolution, PackedConvolution
 from sparsefn.export.torch.kernel_layer import KernelLayer
-from sparsefn.models.batch_norm import fold_module, is_plain_batch_norm
-from sparsefn.torch_compat.tracing import constant_when_traced
+from sparsefn.models.batch_norm import fold_statistics
+from sparsefn.torch_compat.kernels import Geometry
 
-_checking = contextvars.ContextVar("checking an enclosing block", default=False)
+Rows = dict[Any, dict[str, str]]
+"""Columns of the kernel table, by the name of a layer's weight or else by the weight itself."""
 
-
-def fuse_blocks(model: nn.Module) -> list[FusedForward]:
-    """Gives each block with something to fuse a `FusedForward`. Call `freeze` on each afterwards.
-
-    Inner blocks get one too, which serves if the block around them cannot run fused.
-    """
-    blocks = [m for m in model.modules() if any(map(_is_convolution, list(m.modules())[1:]))]
-    traced = [FusedForward(block, graph) for block in blocks if (graph := trace_block(block))]
-    fused = [forward for forward in traced if forward.fusions]
-    for forward in fused:
-        vars(forward.block)["forward"] = forward
-    return fused
-
-
-class FusedForward:
-    """A block's `forward`, which runs a fused graph only while that is known to be right.
-
-    The first call with each dtype and rank runs the block's own code, and compares the trace with
-    it. The block's own code also runs once the block has been edited.
-
-    Attributes:
-        fusions: for each convolution's weight, what runs in its kernel.
-        trace_agrees: for each dtype and rank of input so far, the result of the comparison.
-    """
-
-    def __init__(self, block: nn.Module, graph: fx.Graph) -> None:
-        self.block, self.snapshot = block, Snapshot([])
-        self.traced = fx.GraphModule(block, copy.deepcopy(graph))
-        self.fused = fx.GraphModule(block, graph)
-        self.fusions = _fuse_graph(self.fused)
-        self.trace_agrees: dict[tuple[torch.dtype, int], bool] = {}
-
-    def freeze(self) -> None:
-        """Notes the block as it is now. Any later change to it ends the fusion."""
-        self.snapshot = Snapshot(self.block.modules())
-
-    def is_active(self) -> bool:
-        return all(self.trace_agrees.values()) and self.snapshot.is_current()
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(type(self.block).forward.__get__(self.block))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or type(values := args[0]) is not Tensor:
-            return self._own_forward(*args, **kwargs)
-        if torch.compiler.is_dynamo_compiling():
-            can_fuse = self._check_while_compiling(values)
-        else:
-            can_fuse = not _checking.get() and self.is_active()
-            if can_fuse and (values.dtype, values.ndim) not in self.trace_agrees:
-                return self._run_and_check(values)
-        return self.fused.forward(values) if can_fuse else self._own_forward(values)
-
-    def _run_and_check(self, values: Tensor) -> Any:
-        token = _checking.set(True)
-        try:
-            out, agrees = run_and_compare(self._own_forward, self.traced.forward, values)
-        finally:
-            _checking.reset(token)
-        self.trace_agrees[values.dtype, values.ndim] = agrees
-        return out
-
-    @constant_when_traced
-    def _check_while_compiling(self, values: Tensor) -> bool:
-        """The compiler runs this once, on real values, and keeps the answer."""
-        if self.is_active() and (values.dtype, values.ndim) not in self.trace_agrees:
-            try:
-                self._run_and_check(values.clone())
-            except RuntimeError:  # such as a `view` that needs the exported model's mode
-                return False
-        return self.is_active()
-
-    def _own_forward(self, *args: Any, **kwargs: Any) -> Any:
-        return type(self.block).forward(self.block, *args, **kwargs)
+_MUCH_WORK = 2**22  # products for each sample
+_FUNCTIONS = {
+    "relu": Function("ReLU", ("relu", [], ""), Tensor.relu_),
+    "hardswish": Function("hardswish", ("hardswish", [], ""), lambda x: F.hardswish(x, True)),
+    "hardsigmoid": Function(
+        "hardsigmoid", ("hardsigmoid", [], ""), lambda x: F.hardsigmoid(x, True)
+    ),
+    "silu": Function("SiLU", ("swish", [], ""), lambda x: F.silu(x, True)),
+    "sigmoid": Function("sigmoid", ("sigmoid", [], ""), Tensor.sigmoid_),
+}
 
 
-class _FusedConvolution(nn.Module):
-    """If a convolution `following` takes the result, it is passed on as that layer's uint8 codes."""
-
-    def __init__(
-        self, layer: KernelLayer, norm: Any, relu: bool, following: Any, takes_codes: bool
-    ) -> None:
-        super().__init__()
-        self.layer, self.norm, self.relu, self.takes_codes = layer, norm, relu, takes_codes
-        self.out_quantizer = None if following is None else following.kernel.rounding
-
-    def forward(self, values: Tensor) -> Tensor:
-        layer: Any = self.layer
-        bias, gain = layer.bias, None
-        if (norm := self.norm) is not None:
-            folded = fold_module(norm)
-            bias, gain = folded.apply(bias), folded.scale
-        out: Tensor = layer.kernel.forward(
-            values.detach(), bias, gain, self.relu, self.out_quantizer, self.takes_codes
-        )
-        return out
-
-
-def _fuse_graph(graph: fx.GraphModule) -> dict[str, list[str]]:
-    """Rewrites `graph` in place. Returns what each convolution has absorbed, if anything."""
-    for node in list(graph.graph.nodes):
-        if type(_module_of(graph, node)) is nn.Identity and len(node.args) == 1:
-            node.replace_all_uses_with(node.args[0])
-            graph.graph.erase_node(node)
-    fusions = {}
-    for node in list(graph.graph.nodes):
-        layer: Any = _module_of(graph, node)
-        if _is_convolution(layer) and len(node.args) == 1:
-            fusions[layer.name] = _absorb_successors(graph, node, layer)
-    _make_relus_in_place(graph)
-    graph.recompile()
-    return {name: absorbed for name, absorbed in fusions.items() if absorbed}
+def fuse(graph: fx.Graph, packed: dict[Any, Any], may_be_small: bool) -> Rows:
+    """Rewrites `graph` in place. `packed` keeps weights between the graphs of one block."""
+    rows: Rows = {}
+    convolutions: dict[fx.Node, Convolution] = {}
+    for node in list(graph.nodes):
+        if (found := _convolution(node)) is not None:
+            key, conv = found
+            convolutions[node], absorbed = _absorb_successors(node, conv)
+            node.meta["row"] = rows[key] = {"fused": ", ".join(absorbed)}
+    work = sum(x.pixels * x.weight.numel() // x.shape[0] for x in convolutions.values())
+    may_float = not may_be_small or work >= _MUCH_WORK
+    in_int8: dict[fx.Node, Any] = {}
+    for node, conv in convolutions.items():
+        producer = convolutions[node.args[0]] if node.args[0] in in_int8 else None  # type: ignore[index]
+        if conv.kernel is not None and not (may_float and _prefers_float(conv, producer)):
+            in_int8[node] = conv.kernel
+    for node, conv in convolutions.items():
+        is_int8 = node in in_int8
+        steps = _int8_steps(node, conv, in_int8) if is_int8 else _float_steps(node, conv, packed)
+        node.target = Checked(*steps, node.meta["row"])
+    for node in list(graph.nodes):
+        _add_in_place(node, convolutions)
+    return rows
 
 
-def _absorb_successors(graph: fx.GraphModule, node: fx.Node, layer: KernelLayer) -> list[str]:
-    def absorb(fits: Callable[[fx.Node], Any]) -> fx.Node | None:
-        if (user := _only_user(node)) is None or not fits(user):
+def _convolution(node: fx.Node) -> tuple[Any, Convolution] | None:
+    """Decodes a convolution of constant weights. Its node then takes only the input."""
+    values: Any
+    if node.target is KernelLayer.product:
+        layer, values, bias = _arguments(node, "layer values bias")
+        if not isinstance(kernel := layer.kernel, Int8Convolution):
             return None
-        user.replace_all_uses_with(node)
-        graph.graph.erase_node(user)
-        return user
+        key, weight, scale, geometry = layer.name, kernel.codes, kernel.scale, kernel.geometry
+    elif node.target is F.conv2d and node.meta["dtype"] == torch.float32:
+        names = "input weight bias stride padding dilation groups"
+        values, weight, bias, *sizes, groups = _arguments(node, names, None, None, None, 1, 0, 1, 1)
+        if not isinstance(weight, Tensor) or isinstance(sizes[1], str):
+            return None
+        pairs = [([x] if isinstance(x, int) else [*x]) * 2 for x in sizes]
+        key, kernel, scale = weight, None, torch.ones(len(weight))
+        geometry = Geometry(pairs[0][:2], pairs[1][:2], pairs[2][:2], groups)
+    else:
+        return None
+    if not isinstance(values, fx.Node) or isinstance(bias, fx.Node):
+        return None
+    if len(shape := values.meta["shape"]) != weight.ndim:
+        return None
+    node.args, node.kwargs = (values,), {}
+    bias = torch.zeros(len(weight)) if bias is None else bias.float()
+    result = node.meta["shape"], node.meta["dtype"]
+    return key, Convolution(kernel, weight, scale.float(), bias, geometry, IDENTITY, shape, *result)
 
-    norm = _module_of(graph, absorb(lambda user: is_plain_batch_norm(_module_of(graph, user))))
-    relu = absorb(lambda user: _is_relu(graph, user)) is not None
-    after = _only_user(node)
-    following: Any = _module_of(graph, after)
-    if (
-        after
-        and after.args
-        and _is_convolution(following)
-        and following.kernel.rounding.only_rounds_to_byte
-    ):
-        after.meta["takes_codes"] = True
+
+def _absorb_successors(node: fx.Node, conv: Convolution) -> tuple[Convolution, list[str]]:
+    absorbed = []
+    if (user := _only_user(node)) is not None and user.target is F.batch_norm:
+        names = "input running_mean running_var weight bias training momentum eps"
+        _, mean, variance, gain, shift, training, _, eps = _arguments(user, names)
+        if user.all_input_nodes == [node] and not training:
+            norm = fold_statistics(mean, variance, eps, gain, shift)
+            conv = conv._replace(scale=conv.scale * norm.scale, bias=norm.apply(conv.bias))
+            absorbed.append("BatchNorm")
+            _merge(user, node)
+    if (user := _only_user(node)) is not None and (function := _function(user)):
+        conv = conv._replace(function=function)
+        absorbed.append(function.name)
+        _merge(user, node)
+    return conv, absorbed
+
+
+def _function(node: fx.Node) -> Function | None:
+    name = node.meta.get("name", "").removesuffix("_")
+    if len(node.all_input_nodes) != 1 or "out" in node.kwargs:
+        return None
+    if name in ("relu6", "hardtanh"):
+        _, *limits = _arguments(node, "input min_val max_val", None, -1.0, 1.0)
+        low, high = (0.0, 6.0) if name == "relu6" else map(float, limits)
+        name = "ReLU6" if (low, high) == (0, 6) else name
+        return Function(name, ("hardtanh", [low, high], ""), lambda x: x.clamp_(low, high))
+    if name == "leaky_relu":
+        slope = float(_arguments(node, "input negative_slope", None, 0.01)[1])
+        return Function("leaky ReLU", (name, [slope], ""), lambda x: F.leaky_relu_(x, slope))
+    if name == "gelu":
+        kind = _arguments(node, "input approximate", None, "none")[1]
+        return Function("GELU", (name, [], kind), lambda x: F.gelu(x, approximate=kind))
+    return _FUNCTIONS.get(name)
+
+
+def _prefers_float(conv: Convolution, producer: Convolution | None) -> bool:
+    """`producer` is the int8 convolution that gives this one its input, if one does."""
+    kernel: Any = conv.kernel
+    if kernel.is_required or not kernel.rounding.only_rounds_to_byte or conv.dtype != torch.float32:
+        return False
+    remainder = PackedConvolution.of(conv.weight, conv.geometry).remainder
+    if conv.weight.shape[1] == 1 and conv.geometry.groups > 1:
+        # A depthwise layer waits for memory. It gains only if its input is in bytes already.
+        return bool(remainder) or producer is None or not fused.gives_codes(producer, kernel)
+    inputs = conv.shape.numel() // conv.pixels
+    return not int8_is_faster(conv.pixels, conv.weight.numel(), inputs, len(conv.weight), remainder)
+
+
+def _int8_steps(node: fx.Node, conv: Convolution, in_int8: dict[fx.Node, Any]) -> tuple[Any, Any]:
+    source: Any = node.args[0]
+    if not source.meta.get("gives_codes"):
+        rounding = in_int8[node].rounding
+        _prepend(node, lambda values: rounding.as_bytes(values)[0])
+    user = _only_user(node)
+    following = in_int8.get(user) if user else None
+    if following is not None and following.rounding.only_rounds_to_byte:
+        node.meta["gives_codes"], row = True, node.meta["row"]
+        row["fused"] = f"{row['fused']}, rounding".removeprefix(", ")
     else:
         following = None
-    node.target = f"fused_{node.name}"
-    fused = _FusedConvolution(layer, norm, relu, following, "takes_codes" in node.meta)
-    graph.add_module(node.target, fused)
-    absorbed = {"BatchNorm": norm, "ReLU": relu, "rounding": following}
-    return [name for name, part in absorbed.items() if part]
+    return fused.in_int8(conv, following)
 
 
-def _make_relus_in_place(graph: fx.GraphModule) -> None:
-    """A ReLU may overwrite a residual sum that was added into a convolution's own result."""
-    for node in graph.graph.nodes:
-        after, target = _only_user(node), node.args[0] if node.target is operator.iadd else None
-        owned = (
-            isinstance(target, fx.Node)
-            and isinstance(_module_of(graph, target), _FusedConvolution)
-            and len(target.users) == 1
-        )
-        if owned and after and _is_relu(graph, after):
-            after.op, after.target, after.args, after.kwargs = "call_method", "relu_", (node,), {}
+def _float_steps(node: fx.Node, conv: Convolution, packed: dict[Any, Any]) -> tuple[Any, Any]:
+    def shared(layout: str, make: Callable[[], Tensor]) -> Tensor:
+        key = layout, id(conv.weight), conv.scale.numpy().tobytes(), repr(conv.geometry)
+        if key not in packed:
+            packed[key] = make()
+        return packed[key]  # type: ignore[no-any-return]
+
+    node.meta["row"]["kernel"] = "float"
+    if conv.kernel is not None:
+        node.meta["row"]["reason"] = "int8 is slower at this size"
+        if (limits := conv.kernel.limits) is not None:
+            _prepend(node, functools.partial(torch.clamp, min=limits[0], max=limits[1]))
+    return fused.in_float(conv, shared)
+
+
+def _add_in_place(node: fx.Node, convolutions: dict[fx.Node, Convolution]) -> None:
+    """A residual sum and its ReLU may overwrite a convolution's result that nothing else reads."""
+    is_add = node.meta.get("name") in ("add", "__add__") and not node.kwargs
+    sides = node.all_input_nodes
+    if not is_add or len(sides) != 2 or len(node.args) != 2:
+        return
+    if own := [side for side in sides if side in convolutions and len(side.users) == 1]:
+        node.target, node.args = _add_into, (own[0], sides[sides[0] is own[0]])
+        if (user := _only_user(node)) is not None and user.meta.get("name") == "relu":
+            user.target, user.args, user.kwargs = Tensor.relu_, (node,), {}
+
+
+def _add_into(target: Tensor, other: Tensor) -> Tensor:
+    fits = target.shape == other.shape and target.dtype == other.dtype
+    return (operator.iadd if fits else operator.add)(target, other)  # type: ignore[no-any-return]
+
+
+def _arguments(node: fx.Node, names: str, *defaults: Any) -> list[Any]:
+    keys = names.split()
+    given = dict(zip(keys, defaults, strict=False)) | dict(zip(keys, node.args, strict=False))
+    return [node.kwargs.get(key, given.get(key)) for key in keys]
+
+
+def _prepend(node: fx.Node, step: Callable[[Tensor], Tensor]) -> None:
+    with node.graph.inserting_before(node):
+        node.args = (node.graph.create_node("call_function", step, node.args, name="step"),)
+
+
+def _merge(user: fx.Node, node: fx.Node) -> None:
+    user.replace_all_uses_with(node)
+    node.graph.erase_node(user)
 
 
 def _only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
-
-
-def _module_of(graph: fx.GraphModule, node: fx.Node | None) -> nn.Module | None:
-    return graph.get_submodule(str(node.target)) if node and node.op == "call_module" else None
-
-
-def _is_convolution(module: nn.Module | None) -> bool:
-    return isinstance(module, KernelLayer) and isinstance(module.kernel, Int8Convolution)
-
-
-def _is_relu(graph: fx.GraphModule, node: fx.Node) -> bool:
-    if (module := _module_of(graph, node)) is not None:
-        return type(module) is nn.ReLU
-    return node.target in (F.relu, torch.relu, torch.relu_, "relu", "relu_")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,14 +12,17 @@ from torch import Tensor, nn
 
 from sparsefn.export.integers import IntegerWeight
 from sparsefn.export.torch.activation_quantizer import ActivationQuantizer
+from sparsefn.export.torch.saturation import split_codes
 from sparsefn.torch_compat import kernels
+from sparsefn.torch_compat.kernels import NO_POST_OP, ByteGrid, Geometry, PostOp
 
 
 class Int8Convolution(nn.Module):
     """A convolution of static 8-bit inputs. Images come out with their channels last in memory.
 
     Attributes:
-        halved: each code is the sum of two, on two copies of the inputs, so that no product saturates.
+        limits: what the inputs must be clipped to if they are not rounded.
+        is_required: a plan may not run this layer in float.
     """
 
     codes: Tensor
@@ -25,74 +30,101 @@ class Int8Convolution(nn.Module):
     like: Tensor
 
     def __init__(
-        self, weight: IntegerWeight, rounding: ActivationQuantizer, layer: Any, halved: bool
+        self,
+        weight: IntegerWeight,
+        rounding: ActivationQuantizer,
+        layer: Any,
+        limits: tuple[float, float] | None,
+        is_required: bool,
     ) -> None:
         super().__init__()
-        self.rounding, self.halved = rounding, halved
+        self.rounding, self.limits, self.is_required = rounding, limits, is_required
         self.register_buffer("like", torch.empty(0, dtype=layer.weight.dtype), persistent=False)
-        self.geometry = [*layer.stride], [*layer.padding], [*layer.dilation], layer.groups
-        codes: Any = weight.centred()
-        parts = [codes // 2, codes - codes // 2] if halved else [codes]
-        self.register_buffer("codes", torch.cat(parts, 1))
+        self.geometry = Geometry([*layer.stride], [*layer.padding], [*layer.dilation], layer.groups)
+        self.register_buffer("codes", weight.centred().clone())  # type: ignore[union-attr]
         self.register_buffer("scale", weight.scale[:, 0].clone())
 
-    def forward(
-        self,
-        values: Tensor,
-        bias: Tensor | None,
-        gain: Tensor | None = None,
-        relu: bool = False,
-        out_quantizer: ActivationQuantizer | None = None,
-        takes_codes: bool = False,
-    ) -> Tensor:
-        """Returns `gain * convolution(values) + bias`, after a ReLU if `relu`.
-
-        With `out_quantizer` the result is its uint8 codes. With `takes_codes`, `values` are ours.
-        """
+    def forward(self, values: Tensor, bias: Tensor | None) -> Tensor:
         if values.ndim < self.codes.ndim:
-            return self.forward(values[None], bias, gain, relu, out_quantizer, takes_codes)[0]
-        rounding = self.rounding
-        inputs = (values, *rounding.byte_grid()) if takes_codes else rounding.as_bytes(values)
-        if self.halved:
-            inputs = torch.cat([inputs[0]] * 2, 1), *inputs[1:]
-        weights = self.codes, self.scale if gain is None else self.scale * gain, bias
-        result = (None, None) if out_quantizer is None else out_quantizer.byte_grid()
+            return self.forward(values[None], bias)[0]
         run = torch.ops.sparsefn.int8_convolution if torch.compiler.is_compiling() else _convolve
-        out: Tensor = run(*inputs, *weights, *result, relu, *self.geometry)
-        return out.to(self.like.dtype) if out_quantizer is None else out
+        inputs = self.rounding.as_bytes(values)
+        out: Tensor = run(*inputs, self.codes, self.scale, bias, *self.geometry)
+        return out.to(self.like.dtype)
+
+
+class PackedConvolution:
+    """A convolution's codes, made ready for this CPU. It takes inputs with any zero point.
+
+    oneDNN would work out a zero point's share anew in each call. Here it is part of the bias, and
+    the borders are padded with it.
+    """
+
+    def __init__(self, codes: Tensor, geometry: Geometry) -> None:
+        self.safe, self.remainder = split_codes(codes, geometry.groups)
+        self.safe = self.safe.detach()  # not the key of the cache that holds this
+        self.geometry, self.sums = geometry, codes.flatten(1).sum(1, dtype=torch.int32)
+        self.unpadded = geometry._replace(padding=[0] * len(geometry.padding))
+        self.sides = [side for pad in reversed(geometry.padding) for side in (pad, pad)]
+        self.packed: dict[bool, kernels.Packed] = {}
+
+    @staticmethod
+    def of(codes: Tensor, geometry: Geometry) -> PackedConvolution:
+        return kernels.derived(codes, functools.partial(PackedConvolution, codes, geometry))
+
+    def affine(
+        self, step: Tensor, zero: int, scale: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The scale and the bias of the sums. A depthwise layer's `step` may be one for each channel."""
+        scale = scale.float() * step.flatten().repeat_interleave(len(scale) // step.numel())
+        shift = -zero * self.sums * scale
+        return scale, shift if bias is None else shift + bias
+
+    def __call__(
+        self,
+        inputs: Tensor,
+        zero: int,
+        scale: Tensor,
+        bias: Tensor,
+        post_op: PostOp = NO_POST_OP,
+        out_grid: ByteGrid | None = None,
+    ) -> Tensor:
+        """`post_op` and `out_grid` are only for codes that have no remainder."""
+        # oneDNN gets some borders of a depthwise layer wrong.
+        pads = any(self.sides) and bool(zero or self.remainder or self.safe.shape[1] == 1)
+        inputs = F.pad(inputs, self.sides, value=zero) if pads else inputs
+        geometry = self.unpadded if pads else self.geometry
+        if pads not in self.packed:
+            self.packed[pads] = kernels.pack_convolution(self.safe, geometry, inputs.shape)
+        packed = self.packed[pads]
+        out = kernels.onednn_convolution(inputs, packed, scale, bias, geometry, post_op, out_grid)
+        if self.remainder is None:
+            return out
+        out = out.movedim(1, -1).contiguous().movedim(-1, 1)
+        return self.remainder.add_convolution(out, inputs, scale, geometry)
+
+
+def output_shape(
+    inputs: Sequence[int], weight: Sequence[int], geometry: Geometry
+) -> tuple[int, ...]:
+    axes = zip(inputs[2:], weight[2:], *geometry[:3], strict=True)
+    sides = ((n + 2 * pad - gap * (k - 1) - 1) // stride + 1 for n, k, stride, pad, gap in axes)
+    return inputs[0], weight[0], *sides
 
 
 def _convolve(inputs: Tensor, *rest: Any) -> Tensor:
-    step, zero, codes, scale, bias, out_step, out_zero, relu, *geometry = rest
-    if step.numel() > 1:  # a depthwise layer's, one for each channel
-        scale = scale * step.flatten().repeat_interleave(len(codes) // step.numel())
-        step = 1.0
-    grid, padding = (float(step), int(zero)), geometry[1]
-    if codes.shape[1] == 1 and any(padding):  # oneDNN gets some borders of these wrong
-        sides = [side for pad in reversed(padding) for side in (pad, pad)]
-        inputs, geometry[1] = F.pad(inputs, sides, value=grid[1]), [0] * len(padding)
-    out_grid = None if out_step is None else (float(out_step), int(out_zero))
-    bias = None if bias is None else bias.float()
-    out = kernels.onednn_convolution(
-        inputs, grid, codes, scale.float(), bias, geometry, relu, out_grid
-    )
+    if not len(inputs):
+        return _empty_output(inputs, *rest)
+    step, zero, codes, scale, bias, *geometry = rest
+    packed = PackedConvolution.of(codes, Geometry(*geometry))
+    out = packed(inputs, int(zero), *packed.affine(step, int(zero), scale, bias))
     return out.contiguous(memory_format=_memory_format(out.ndim))
 
 
-def _output_shape(inputs: Tensor, codes: Tensor, *geometry: Any) -> tuple[int, ...]:
-    axes = zip(inputs.shape[2:], codes.shape[2:], *geometry[:3], strict=True)
-    sides = ((n + 2 * pad - gap * (k - 1) - 1) // stride + 1 for n, k, stride, pad, gap in axes)
-    return inputs.shape[0], codes.shape[0], *sides
-
-
-def _fake_output(inputs: Tensor, *rest: Any) -> Tensor:
-    _, _, codes, _, _, step, _, _, *geometry = rest
-    dtype = torch.float32 if step is None else torch.uint8
-    return torch.empty(
-        _output_shape(inputs, codes, *geometry),
-        dtype=dtype,
-        memory_format=_memory_format(inputs.ndim),
-    )
+def _empty_output(inputs: Tensor, *rest: Any) -> Tensor:
+    _, _, codes, _, _, *geometry = rest
+    shape = output_shape(inputs.shape, codes.shape, Geometry(*geometry))
+    return torch.empty(shape, dtype=torch.float32, memory_format=_memory_format(inputs.ndim))
 
 
 def _memory_format(axes: int) -> torch.memory_format:
@@ -102,8 +134,7 @@ def _memory_format(axes: int) -> torch.memory_format:
 torch.library.define(
     "sparsefn::int8_convolution",
     "(Tensor inputs, Tensor step, Tensor zero, Tensor codes, Tensor scale, Tensor? bias, "
-    "Tensor? out_step, Tensor? out_zero, bool relu, "
     "int[] stride, int[] padding, int[] dilation, int groups) -> Tensor",
 )
 torch.library.impl("sparsefn::int8_convolution", "default", _convolve)
-torch.library.register_fake("sparsefn::int8_convolution", _fake_output)
+torch.library.register_fake("sparsefn::int8_convolution", _empty_output)

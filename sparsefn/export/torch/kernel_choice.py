@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,18 +10,28 @@ import torch
 from torch import Tensor, nn
 
 from sparsefn.base.matmul import LARGE, has_bfloat16, has_int8, has_narrow_int8
-from sparsefn.export.integers import can_saturate, integer_weight, is_integer, is_static_integer
+from sparsefn.export.integers import (
+    IntegerWeight,
+    integer_weight,
+    is_integer,
+    is_static_integer,
+    only_rounds_finely,
+    trained_limits,
+)
 from sparsefn.export.torch import quantized_kernels as quantized
 from sparsefn.export.torch import sparse_kernels as sparse
 from sparsefn.export.torch import weight_only
 from sparsefn.export.torch.activation_quantizer import ActivationQuantizer
+from sparsefn.export.torch.costs import int8_is_faster
 from sparsefn.export.torch.int8_convolution import Int8Convolution
+from sparsefn.export.torch.saturation import split_codes
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models.huggingface import is_conv1d
 from sparsefn.torch_compat import kernels
 
 # The density below which a sparse product beats each other kernel, at 1 row and at 256.
 _BEATS_INT8, _BEATS_WEIGHT_ONLY, _BEATS_FLOAT = 0.04, 0.1, 0.25
+_USUAL_ROWS = 128
 
 
 class Kernel(NamedTuple):
@@ -35,16 +46,32 @@ class Kernel(NamedTuple):
     build: Callable[[], nn.Module] | None
     is_available: bool = True
 
+    def built_once(self) -> Kernel:
+        """The same kernel for several copies of a model, which then share its module."""
+        return self if self.build is None else self._replace(build=functools.cache(self.build))
+
 
 DENSE = Kernel("dense", None)
 
 
-def candidates(layer: nn.Module, leaf: Compressed) -> list[Kernel]:
+class Liberty(NamedTuple):
+    """How far a layer's kernel may depart from the arithmetic of `sf.apply`.
+
+    Attributes:
+        rough: products may be rounded to bfloat16, and a plan may run a convolution in float.
+        unrounded: 8-bit inputs need no rounding, if the layer then runs faster in float.
+    """
+
+    rough: bool
+    unrounded: bool
+
+
+def candidates(layer: nn.Module, leaf: Compressed, liberty: Liberty) -> list[Kernel]:
     """The kernels that fit `layer` with the weight `leaf`. `DENSE` is always among them."""
     if type(layer) in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
-        return [*_convolution_kernels(layer, leaf), DENSE]
+        return [*_convolution_kernels(layer, leaf, liberty), DENSE]
     if type(layer) is nn.Linear or is_conv1d(layer):
-        return list(_linear_kernels(leaf, transposed=is_conv1d(layer)))
+        return list(_linear_kernels(leaf, is_conv1d(layer), liberty))
     is_plain_table = type(layer) is nn.Embedding and layer.max_norm is None
     if is_plain_table and leaf.format and not leaf.needs_mask:
         return [Kernel("lookup", lambda: quantized.Lookup(leaf)), DENSE]
@@ -57,7 +84,7 @@ def fits_bfloat16(matrix: Tensor) -> bool:
     return suits and matrix.numel() >= LARGE and torch.equal(matrix.bfloat16().float(), matrix)
 
 
-def _convolution_kernels(layer: Any, leaf: Compressed) -> Iterator[Kernel]:
+def _convolution_kernels(layer: Any, leaf: Compressed, liberty: Liberty) -> Iterator[Kernel]:
     weight, inputs = integer_weight(leaf), leaf.activations.get("input")
     if (
         weight is not None
@@ -74,18 +101,17 @@ def _convolution_kernels(layer: Any, leaf: Compressed) -> Iterator[Kernel]:
             for p, d, k in zip(layer.padding, layer.dilation, layer.kernel_size, strict=True)
         )
     ):
-        halved = not has_int8(codes.device) and can_saturate(codes)
-        if layer.groups == 1 or not halved:
-            yield Kernel(
-                "int8",
-                lambda: Int8Convolution(weight, ActivationQuantizer(inputs), layer, halved),
-                kernels.has_int8_convolution(codes.device),
-            )
+        options = layer, trained_limits(leaf), not liberty.rough
+        yield Kernel(
+            "int8",
+            lambda: Int8Convolution(weight, ActivationQuantizer(inputs), *options),
+            kernels.has_int8_convolution(codes.device),
+        )
 
 
-def _linear_kernels(leaf: Compressed, transposed: bool) -> Iterator[Kernel]:
+def _linear_kernels(leaf: Compressed, transposed: bool, liberty: Liberty) -> Iterator[Kernel]:
     # A glob takes every matrix to have its outputs first, so its scales may lie the wrong way.
-    integer = list(_integer_kernels(leaf)) if leaf.layout.transposed == transposed else []
+    integer = list(_integer_kernels(leaf, liberty)) if leaf.layout.transposed == transposed else []
     matrix = leaf.dense().T if transposed else leaf.dense()
     skip_zeros = list(_sparse_kernels(matrix.contiguous()))
     limit = _BEATS_FLOAT
@@ -102,7 +128,7 @@ def _linear_kernels(leaf: Compressed, transposed: bool) -> Iterator[Kernel]:
     yield from skip_zeros  # slower than dense, so only on request
 
 
-def _integer_kernels(leaf: Compressed) -> Iterator[Kernel]:
+def _integer_kernels(leaf: Compressed, liberty: Liberty) -> Iterator[Kernel]:
     weight, inputs, device = integer_weight(leaf), leaf.activations.get("input"), leaf.values.device
     if weight is None or leaf.dtype == torch.float64:
         return
@@ -112,23 +138,39 @@ def _integer_kernels(leaf: Compressed) -> Iterator[Kernel]:
         and inputs.format is not None
         and is_integer(inputs.format)
         and inputs.format.group is None
-        and has_int8(device)
+        and (has_narrow_int8() if device.type == "cpu" else has_int8(device))
         and weight.codes.shape[1] < 2**15  # so that no sum overflows
         and (device.type == "cpu" or not any(size % 8 for size in weight.codes.shape))
     ):
+        if liberty.unrounded and only_rounds_finely(inputs) and _float_is_faster(weight):
+            yield Kernel(
+                "float", lambda: quantized.FloatLinear(_matrix(leaf), trained_limits(leaf))
+            )
         yield Kernel(
             "int8",
-            lambda: quantized.Int8Linear(weight, ActivationQuantizer(inputs)),
+            lambda: quantized.Int8Linear(weight, ActivationQuantizer(inputs), liberty.rough),
             kernels.has_int8_linear(device),
         )
     if device.type != "cpu":
         return
     if weight.bits <= 4 and (block := weight.best_block(weight_only.INT4_BLOCKS)):
-        available = kernels.has_int4_weight_linear(device)
+        available = weight_only.has_int4_kernel()
         yield Kernel("int4 weights", lambda: weight_only.Int4Weights(weight, block), available)
     if weight.group is None:
         available = kernels.has_int8_weight_linear(device)
         yield Kernel("int8 weights", lambda: weight_only.Int8Weights(weight), available)
+
+
+def _float_is_faster(weight: IntegerWeight) -> bool:
+    centred, (outputs, inputs) = weight.centred(), weight.codes.shape
+    if not (weight.codes.is_cpu and kernels.has_int8_linear(weight.codes.device)):
+        return False
+    _, remainder = split_codes(weight.codes if centred is None else centred)
+    return not int8_is_faster(_USUAL_ROWS, inputs * outputs, inputs, outputs, remainder)
+
+
+def _matrix(leaf: Compressed) -> Tensor:
+    return leaf.dense().T if leaf.layout.transposed else leaf.dense()
 
 
 def _sparse_kernels(matrix: Tensor) -> Iterator[Kernel]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
 from sparsefn.export.torch.activation_quantizer import ActivationQuantizer
+from sparsefn.export.torch.recording import active_recorder
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models.layer_call import LayerCall
@@ -55,6 +56,9 @@ class KernelLayer(nn.Module):
         return self.product(call.input, self.bias)
 
     def product(self, values: Tensor, bias: Tensor | None) -> Tensor:
+        recorder = None if torch.compiler.is_compiling() else active_recorder.get()
+        if recorder is not None and not recorder.is_busy:
+            return recorder.record(KernelLayer.product, self, values, bias)  # type: ignore[no-any-return]
         values = values.detach() if values.requires_grad else values
         kernel = child_table(self)["kernel"]
         out: Tensor = kernel.forward(

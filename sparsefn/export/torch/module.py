@@ -3,37 +3,41 @@
 from __future__ import annotations
 
 import collections
-import inspect
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from sparsefn.base.progress import spinner
 from sparsefn.base.selectors import Selector, partition
 from sparsefn.base.table import Table
-from sparsefn.base.trees import Tree, map_tensors
+from sparsefn.base.trees import Leaves, Tree
 from sparsefn.base.validation import format_names
-from sparsefn.export.integers import is_integer
+from sparsefn.export.example import outputs_on
+from sparsefn.export.integers import is_integer, only_rounds_finely, trained_limits
 from sparsefn.export.layer_table import layer_row
-from sparsefn.export.substitution import SubstituteProducts
-from sparsefn.export.torch.activation_quantizer import ActivationQuantizer
-from sparsefn.export.torch.fusing import FusedForward, fuse_blocks
+from sparsefn.export.torch.exported_forward import ExportedForward
 from sparsefn.export.torch.int8_convolution import Int8Convolution
-from sparsefn.export.torch.kernel_choice import DENSE, Kernel, candidates, fits_bfloat16
+from sparsefn.export.torch.kernel_choice import DENSE, Kernel, Liberty, candidates, fits_bfloat16
 from sparsefn.export.torch.kernel_layer import KernelLayer
+from sparsefn.export.torch.planned_forward import PlannedForward
+from sparsefn.export.verify import Reference, blamed
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed, dense, meta_leaves
 from sparsefn.models import state as model_state
+from sparsefn.models.batches import Call, call_of
 from sparsefn.models.huggingface import is_pretrained_model
 from sparsefn.models.peft import dora_layers
 from sparsefn.models.sites import activation_hooks, split_site
-from sparsefn.models.tap import Tap
 from sparsefn.torch_compat.modules import has_forward_hooks, replace_modules
 
 M = TypeVar("M", bound=nn.Module)
 _BFLOAT16_KERNELS = ("int4 weights", "int8 weights", "bfloat16 weights")
+_CONVOLUTIONS = (Int8Convolution, nn.Conv2d)
+_SMALL = 2**17  # compressed weights
+_TOO_ROUGH = "its faster kernel would add too much error"
 
 
 class _Choice(NamedTuple):
@@ -41,6 +45,7 @@ class _Choice(NamedTuple):
 
     Attributes:
         unavailable: the faster kernels that fit the layer, but that this torch lacks.
+        is_rounded: whether a dense layer's inputs are rounded even if that is to 8 bits or more.
     """
 
     name: str
@@ -49,37 +54,47 @@ class _Choice(NamedTuple):
     leaf: Compressed
     kernel: Kernel
     unavailable: list[str]
+    is_rounded: bool
 
 
 class _Exported(NamedTuple):
     """What `kernels` reads from an exported module."""
 
     table: Table
-    fused: list[FusedForward]
+    planned: list[PlannedForward]
 
 
 @torch.inference_mode(False)  # so that a change to the codes can be noticed
 def module(
-    model: M, small: Tree, *, kernels: Mapping[Selector, str] | None = None, exact: bool = False
+    model: M,
+    small: Tree,
+    example: Any = None,
+    *,
+    kernels: Mapping[Selector, str] | None = None,
+    exact: bool = False,
 ) -> M:
     """Makes a copy of `model` for inference, with each compressed layer on the fastest kernel.
 
     The copy masks, thresholds and rounds activations as `small` says. It suits this machine's CPU,
-    so ship the `sf.save` file and export where the model will run.
+    so ship the `sf.save` file and export where the model will run. Its first call fuses the
+    convolutions, and checks each kernel that rounds in a way of its own.
 
     Args:
         model: the module, which gives the computation. It is not changed.
         small: its compressed weights, from `sf.finalize`. If they were trained apart from `model`,
             they must come with their buffers.
+        example: one batch of real data. The copy is then run on it and compared with `sf.apply`, and
+            layers whose kernels add too much error become dense.
         kernels: for each selector, the name of a kernel to use in place of the fastest.
         exact: round just as `sf.apply` does, at a cost in speed. By default weight-only kernels work
-            in bfloat16, and 8-bit outputs, adds and attention are left in float.
+            in bfloat16, and 8-bit rounding is left out wherever no int8 kernel gains by it.
 
     Returns:
         A module in eval mode that needs no gradients. `sf.export.kernels` lists its kernels.
 
     Raises:
-        ValueError: if `small` does not fit `model`, or a kernel in `kernels` does not fit its layer.
+        ValueError: if `small` does not fit `model`, if a kernel in `kernels` does not fit its layer,
+            or if the copy does not compute on `example` what `sf.apply` does.
 
     >>> model = torch.nn.Linear(64, 16)
     >>> tx = sf.quantize(sf.weights(model), sf.formats.integer(4, group=32))
@@ -90,6 +105,35 @@ def module(
     model, small = model_state.without_parametrizations(model, small)
     leaves = model_state.by_own_name(model, small)
     choices = list(_choose_kernels(model, leaves, kernels or {}, exact))
+    if example is None:
+        return _assemble(model, leaves, choices, exact)  # type: ignore[no-any-return]
+    with spinner("Checking the exported module"), torch.no_grad():
+        return _verified(model, leaves, choices, exact, call_of(model, example))  # type: ignore[no-any-return]
+
+
+def module_kernels(fast: nn.Module) -> Table | None:
+    """What each layer ran as in the latest call, if `fast` came from `module`."""
+    if not isinstance(found := getattr(fast, "_exported", None), _Exported):
+        return None
+    rows = {name: dict(row) for name, row in found.table.items()}
+    names = {weight: name for name, weight in fast.named_parameters()}
+    plans = [forward.latest for forward in found.planned if forward.latest is not None]
+    latest = {names.get(key, key): row for plan in plans[::-1] for key, row in plan.rows.items()}
+    for name, row in latest.items():  # an outer block's plan comes before an inner one's
+        rows.get(name, {}).update({column: text for column, text in row.items() if text})
+    for layer in fast.modules():
+        precision = isinstance(layer, KernelLayer) and getattr(layer.kernel, "precision", None)
+        if precision and not precision.is_enough:
+            rows[layer.name].update(kernel="float", reason=_TOO_ROUGH)  # type: ignore[index]
+    return Table(rows, "Kernels")
+
+
+def module_support(model: nn.Module, leaves: dict[str, Any]) -> Table:
+    """The kernels that `module` would choose."""
+    return _kernel_table(list(_choose_kernels(model, leaves, {}, False)))
+
+
+def _assemble(model: nn.Module, leaves: dict[str, Any], choices: list[_Choice], exact: bool) -> Any:
     fast, layers = _copy_with_kernels(model, leaves, choices)
     hooks = {
         site: activation
@@ -101,30 +145,63 @@ def module(
     fast.eval().requires_grad_(False)
     if is_pretrained_model(fast):
         fast.save_pretrained = _refuse_saving
-    fused = [] if hooks or exact else fuse_blocks(fast)
-    channels_last = any(isinstance(layer.kernel, Int8Convolution) for layer in layers)
-    if hooks or channels_last:
-        fast.forward = _ExportedForward(fast, hooks, channels_last)
-    fast._exported = _Exported(_kernel_table(choices), fused)
-    for forward in fused:
-        forward.freeze()
-    return fast  # type: ignore[no-any-return]
+    has_int8 = any(isinstance(layer.kernel, Int8Convolution) for layer in layers)
+    has_float = any(len(x.leaf.shape) == 4 and "input" in x.leaf.activations for x in choices)
+    plans = (has_int8 or has_float) and not (hooks or exact)
+    if hooks or has_int8 or plans:
+        fast.forward = ExportedForward(fast, hooks, has_int8 or plans)
+    planned = _plan_blocks(fast, _is_small(leaves)) if plans else []
+    fast._exported = _Exported(_kernel_table(choices), planned)
+    return fast
 
 
-def module_kernels(fast: nn.Module) -> Table | None:
-    """What each layer runs as at present, if `fast` came from `module`."""
-    if not isinstance(found := getattr(fast, "_exported", None), _Exported):
-        return None
-    rows = {name: dict(row) for name, row in found.table.items()}
-    for forward in filter(FusedForward.is_active, found.fused):  # outer blocks come first
-        for name, absorbed in forward.fusions.items():
-            rows[name].setdefault("fused", ", ".join(absorbed))
-    return Table(rows, "Kernels")
+def _plan_blocks(fast: nn.Module, is_small: bool) -> list[PlannedForward]:
+    """Gives a `PlannedForward` to each module that has a convolution, outermost first."""
+    planned = []
+    for block in fast.modules():
+        is_kernel = isinstance(block, Int8Convolution)
+        if not is_kernel and any(isinstance(x, _CONVOLUTIONS) for x in block.modules()):
+            own = vars(block).get("forward") or functools.partial(type(block).forward, block)
+            planned.append(PlannedForward(block, own, is_small))
+            vars(block)["forward"] = planned[-1]
+    return planned
 
 
-def module_support(model: nn.Module, leaves: dict[str, Any]) -> Table:
-    """The kernels that `module` would choose."""
-    return _kernel_table(list(_choose_kernels(model, leaves, {}, False)))
+def _verified(
+    model: nn.Module, leaves: dict[str, Any], choices: list[_Choice], exact: bool, call: Call
+) -> Any:
+    """The copy in which the fewest layers must be dense for it to keep the bound on `call`."""
+    run = outputs_on(call)
+    reference = Reference.of(model, leaves, run)
+    choices = [x._replace(kernel=x.kernel.built_once()) for x in choices]
+
+    def assemble(dense: Collection[str], as_applied: bool = False) -> Any:
+        changed = [
+            x._replace(kernel=DENSE, is_rounded=as_applied) if x.name in dense else x
+            for x in choices
+        ]
+        fast = _assemble(model, leaves, changed, exact or as_applied)
+        for name in dense:
+            fast._exported.table[name]["reason"] = _TOO_ROUGH
+        return fast
+
+    def outputs(fast: nn.Module) -> Leaves:
+        run(fast)  # blocks inside one that cannot be recorded are fused in the second call
+        return run(fast)
+
+    if reference.excess(outputs(fast := assemble(()))) <= 1:
+        return fast
+    suspects = list(dict.fromkeys(x.name for x in choices if x.kernel.build))
+    dense = blamed(suspects, lambda some: reference.excess(outputs(assemble(some))) <= 1)
+    fast = assemble(suspects, as_applied=True) if dense is None else assemble(dense)
+    fix = "Check that the model gives the same result each time, and that a copy of it does too"
+    reference.require(outputs(fast), "the exported module", fix)
+    return fast
+
+
+def _is_small(leaves: dict[str, Any]) -> bool:
+    """Whether the model's time goes to Python, so that it may as well round as `sf.apply` does."""
+    return sum(x.shape.numel() for x in leaves.values() if isinstance(x, Compressed)) < _SMALL
 
 
 def _choose_kernels(
@@ -132,9 +209,11 @@ def _choose_kernels(
 ) -> Iterator[_Choice]:
     parts = partition(forced, meta_leaves(leaves), whole=False)
     wanted = {name: kernel for part, kernel in parts for name in part}
-    has_weight_only = any(
-        isinstance(x, Compressed) and x.format and not x.activations for x in leaves.values()
-    )
+    quantized = [x for x in leaves.values() if isinstance(x, Compressed) and x.format]
+    has_weight_only = any(not x.activations for x in quantized)
+    # Among layers with 8-bit inputs, one that has none was left in float as it is sensitive.
+    has_int8_inputs = 2 * sum("input" in x.activations for x in quantized) > len(quantized)
+    is_small = _is_small(leaves)
     names = {leaf: name for name, leaf in model.named_parameters()}
     read_by_model = dora_layers(model)
     for path, layer in model.named_modules():
@@ -149,13 +228,21 @@ def _choose_kernels(
             replaceable = key == "weight" and not (
                 has_forward_hooks(layer) or layer in read_by_model
             )
-            fitting = candidates(layer, leaf) if replaceable else [DENSE]
+            is_free = not exact and name not in wanted
+            liberty = Liberty(is_free, is_free and not is_small)
+            fitting = candidates(layer, leaf, liberty) if replaceable else [DENSE]
+            inputs = leaf.activations.get("input")
+            is_wide = bool(inputs and only_rounds_finely(inputs) and not is_integer(inputs.format))
             if name in wanted:
                 fitting = [_forced_kernel(name, leaf, fitting, wanted[name])]
-            elif exact:
+            elif exact or is_wide or (has_int8_inputs and leaf.format and inputs is None):
                 fitting = [kernel for kernel in fitting if kernel.name not in _BFLOAT16_KERNELS]
             at = [kernel.is_available for kernel in fitting].index(True)
-            yield _Choice(name, path, layer, leaf, fitting[at], [k.name for k in fitting[:at]])
+            # Rounding within a recurrence would turn its one kernel into a loop in Python.
+            skips = liberty.unrounded or isinstance(layer, nn.RNNBase) or is_wide
+            is_rounded = not (is_free and skips) or trained_limits(leaf) is not None
+            unavailable = [kernel.name for kernel in fitting[:at]]
+            yield _Choice(name, path, layer, leaf, fitting[at], unavailable, is_rounded)
 
 
 def _forced_kernel(name: str, leaf: Compressed, fitting: list[Kernel], wanted: str) -> Kernel:
@@ -191,7 +278,7 @@ def _copy_with_kernels(
 
 def _kernel_table(choices: list[_Choice]) -> Table:
     rows: dict[str, dict[str, Any]] = {}
-    for name, path, layer, leaf, kernel, unavailable in choices:
+    for name, path, layer, leaf, kernel, unavailable, _ in choices:
         note = {"unavailable": ", ".join(unavailable)} if unavailable else {}
         row = layer_row(layer, leaf, kernel=kernel.name, **note)
         rows[f"{path}.weight" if name in rows else name] = row
@@ -207,64 +294,9 @@ def _refuse_saving(*args: Any, **kwargs: Any) -> None:
 def _needs_tap(
     site: str, activation: Activation, leaves: dict[str, Any], choices: list[_Choice], exact: bool
 ) -> bool:
-    """Kernels handle their own inputs. Elsewhere, plain 8-bit rounding is skipped unless `exact`."""
+    """Kernels handle their own inputs. Elsewhere, rounding to 8 bits or more may be skipped."""
     name, place = split_site(site, leaves)
-    if place == "input":
-        return any(choice.name == name and choice.kernel.build is None for choice in choices)
-    format, only_rounds = activation.format, activation.mask is activation.threshold is None
-    return exact or not (only_rounds and format and is_integer(format) and format.bits == 8)
-
-
-class _ExportedForward:
-    """A model's `forward`, under the modes that its kernels and activations need."""
-
-    def __init__(
-        self, model: nn.Module, hooks: Mapping[str, Activation], channels_last: bool
-    ) -> None:
-        self.model, self.channels_last = model, channels_last
-        self.instance_forward = vars(model).get("forward")
-        self.hooks = {site: ActivationQuantizer(activation) for site, activation in hooks.items()}
-
-    @property
-    def __signature__(self) -> inspect.Signature:  # transformers reads it
-        return inspect.signature(type(self.model).forward.__get__(self.model))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.channels_last:
-            return self._with_hooks(*args, **kwargs)
-        with _ViewChannelsLast():
-            out = self._with_hooks(*args, **kwargs)
-        return map_tensors(Tensor.contiguous, out)
-
-    def _with_hooks(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.hooks:
-            return self._forward(*args, **kwargs)
-        layers = [m for m in self.model.modules() if isinstance(m, KernelLayer) and m.tapped]
-        markers = {layer.name: layer.marker for layer in layers}
-        tap = Tap({**markers, **dict(self.model.named_parameters())}, self.hooks)
-        tap.names.update({layer.marker: layer.name for layer in layers})  # tied ones share a name
-        with SubstituteProducts({layer.marker: layer.substitute for layer in layers}):
-            return tap.run(self._forward, *args, **kwargs)
-
-    def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.instance_forward is not None:
-            return self.instance_forward(*args, **kwargs)
-        return type(self.model).forward(self.model, *args, **kwargs)
-
-
-class _ViewChannelsLast(TorchFunctionMode):
-    """Lets a model `view` an image whose channels are now last."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            func in (Tensor.view, Tensor.view_as)
-            and args[0].ndim > 3
-            and not args[0].is_contiguous()
-        ):
-            if torch.compiler.is_compiling():
-                return func(args[0].contiguous(), *args[1:], **(kwargs or {}))
-            try:
-                return func(*args, **(kwargs or {}))
-            except RuntimeError:
-                args[0].set_(args[0].contiguous())  # so that writes to the view still reach it
-        return func(*args, **(kwargs or {}))
+    if place != "input":
+        return exact or not only_rounds_finely(activation)
+    dense = [choice for choice in choices if choice.name == name and choice.kernel.build is None]
+    return any(choice.is_rounded or not only_rounds_finely(activation) for choice in dense)

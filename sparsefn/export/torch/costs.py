@@ -1,0 +1,29 @@
+"""Whether a layer runs faster in int8 than in float, from a count of its work.
+
+A count gives the same kernels each time on one kind of CPU, which a timing would not. The figures are
+nanoseconds on one core with AVX2. Only their ratios matter.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from sparsefn.export.torch.saturation import Remainder, saturates
+
+_PRODUCT = 0.022  # one multiplication and addition of floats
+_ROUNDING, _TRANSPOSING, _GATHERING, _SPARSE_PRODUCT = 0.2, 0.8, 1.5, 0.1  # for each value
+_CALL, _REMAINDER_CALLS = 50_000, 60_000  # beyond those of the float kernel
+
+
+def int8_is_faster(
+    rows: int, products: int, inputs: int, outputs: int, remainder: Remainder | None
+) -> bool:
+    """`rows` counts tokens or output pixels. The other counts are for one row."""
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    saved = products * _PRODUCT / (2 if is_wide else 1) * (0.5 if saturates() else 0.72)
+    saved -= inputs * _ROUNDING
+    if remainder is None:
+        return rows * saved > _CALL
+    saved -= (inputs + outputs) * _TRANSPOSING + len(remainder.values) * _SPARSE_PRODUCT
+    saved -= len(remainder.taps[0]) * _GATHERING if remainder.taps else 0
+    return rows * saved > _CALL + _REMAINDER_CALLS
