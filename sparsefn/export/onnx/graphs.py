@@ -63,7 +63,7 @@ def all_values(graph: Graph) -> list[Value]:
 
 
 def remove_unused(model: Model) -> None:
-    onnx_ir().passes.common.RemoveUnusedNodesPass()(model)
+    import_optional("onnx_ir.passes.common", "onnx").RemoveUnusedNodesPass()(model)
 
 
 class Builder:

@@ -19,6 +19,7 @@ from sparsefn.export.onnx.plan import NBITS_BLOCKS, Choices, Kernel
 from sparsefn.export.onnx.quantizers import Quantizer
 from sparsefn.formats.activation import Activation
 
+_FEW_INPUTS = 8
 _NBITS_BLOCK = 32  # `MatMulNBits` rounds its inputs by block too, so a long one would lose accuracy
 
 
@@ -73,14 +74,16 @@ class KernelWriter:
         self.op.cursor = cursor
         return probe
 
-    def int8(self, layer: Layer, weight: IntegerWeight, top: int = 255) -> weights.Int8Weight:
-        """The operands of an int8 kernel that cannot saturate on inputs of up to `top`."""
+    def int8(self, layer: Layer, weight: IntegerWeight, grid: Quantizer | None = None) -> weights.Int8Weight:
+        """The operands of an int8 kernel whose inputs are on `grid`, or on a dynamic one."""
         runtime, narrowing = self.choices.runtime, None
         if runtime != "onnxruntime":
             weight = weights.with_positive_scales(weight)
         if runtime != "tensorrt" and not layer.is_depthwise:  # whose kernels multiply in 16 bits
-            narrowing = saturation.narrowing(weight.codes, top)
-        is_precise = runtime == "onnxruntime" and self.choices.is_precise(layer.name)
+            narrowing = saturation.narrowing(weight.codes, *((grid.zero, grid.top) if grid else (255, 255)))
+        # All colours of a white pixel have the top code, and a solver does the most for such a layer.
+        is_first = weight.codes.shape[1] < _FEW_INPUTS
+        is_precise = runtime == "onnxruntime" and (is_first or self.choices.is_precise(layer.name))
         if weight.zero is not None or (narrowing is not None and is_precise):
             return weights.int8_weight(self.op, layer.key, weight, unsigned=True)
         saturates = None if narrowing is None else self.saturates
@@ -152,7 +155,7 @@ class KernelWriter:
         if is_ort:
             steps = torch.zeros(len(weight.codes)) if bias is None else bias / grid.scale
             weight = fit_bias_in_int32(steps, weight)
-        stored = self.int8(layer, weight, grid.top)
+        stored = self.int8(layer, weight, grid)
         axis = int(layer.geometry is None)
         decoded = op("DequantizeLinear", stored.codes, stored.scale, stored.zero, axis=axis)
         if is_ort and bias is not None and (layer.geometry is not None or layer.rank == 2):
@@ -175,7 +178,7 @@ class KernelWriter:
     def _pointwise(self, layer: Layer, x: Value, grid: Quantizer) -> Value:
         assert layer.geometry is not None
         op, weight, rank = self.op, self._reading(layer, grid), layer.rank
-        stored = self.int8(layer, weight._replace(codes=weight.codes.flatten(1)), grid.top)
+        stored = self.int8(layer, weight._replace(codes=weight.codes.flatten(1)), grid)
         # The runtime's int8 convolutions have channels last too, so it cancels these transposes.
         codes = op("Transpose", self._codes(x, grid, rank), perm=[0, *range(2, rank), 1])
         if max(strides := layer.geometry.get("strides", [1])) > 1:
