@@ -28,6 +28,7 @@ SECTIONS = {
     "carry-over": ("carry_over.run", "data", "only"),
     "streaming": ("streaming.run",),
     "inference": ("inference.run", "data", "only"),
+    "int8-speed": ("int8_speed.run", "data", "only"),
     "parity": ("parity.run", "data", "only"),
     "analysis": ("analysis.run",),
     "tuning": ("tuning.run", "data", "only"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -22,8 +22,9 @@ INACCURATE = "the faster kernel was too far from sf.apply"
 SLOWER = "the integer kernel was slower on this CPU"
 _RAW_INPUT = "it reads the model's input, whose features may differ in size"
 _TINY = 0.5e-3  # seconds for each sample. Below this a timing says little about another machine
-_CLEARLY = 0.93  # of the time, for a variant with fewer integer kernels to be chosen
-_ROUNDS, _SECONDS = (2, 15), 2.0
+_CLOSE = 1.25  # of the time. If float kernels take less, some mixture may be the fastest
+_CLEARLY = 0.95  # of the time, for a variant with fewer integer kernels to be chosen
+_ROUNDS, _SECONDS = (3, 25), 1.0
 _clock = (
     time.perf_counter if sys.platform == "win32" else time.process_time
 )  # which ticks slowly there
@@ -86,22 +87,28 @@ def fastest(
     passes: Callable[[Choices], bool],
 ) -> Choices:
     """`choices`, or a variant with float kernels that is clearly faster on `inputs`."""
-    best = load(choices)
-    if _timings([best], inputs)[0] < _TINY * samples:
+    first = load(choices)
+    if _timings([first], inputs)[0] < _TINY * samples:
         return choices
-    for rival in _rivals(choices, layers):
-        session = load(rival)
-        ours, theirs = _timings([best, session], inputs)
-        if theirs < _CLEARLY * ours and passes(rival):
-            choices, best = rival, session
+
+    def share_of_time(rival: Choices) -> float:
+        ours, theirs = _timings([first, load(rival)], inputs)
+        return theirs / ours
+
+    rivals = [in_float(choices, layers, SLOWER)]
+    shares = [share_of_time(rivals[0])]
+    if (
+        shares[0] < _CLOSE
+    ):  # int8 gains least in the first layers, whose activations are the largest
+        counts = sorted({len(layers) * quarter // 4 for quarter in (1, 2, 3)} - {0})
+        rivals += [in_float(choices, layers[:count], SLOWER) for count in counts]
+    if 0 < len(precise := [name for name in layers if name in choices.precise]) < len(layers):
+        rivals.append(in_float(choices, precise, SLOWER))
+    shares += map(share_of_time, rivals[1:])
+    for share, rival in sorted(zip(shares, rivals, strict=True), key=lambda pair: pair[0]):
+        if share < _CLEARLY and passes(rival):
+            return rival
     return choices
-
-
-def _rivals(choices: Choices, layers: Sequence[str]) -> Iterator[Choices]:
-    precise = [name for name in layers if name in choices.precise]
-    if 0 < len(precise) < len(layers):
-        yield in_float(choices, precise, SLOWER)
-    yield in_float(choices, layers, SLOWER)
 
 
 def _timings(sessions: Sequence[Session], inputs: Leaves) -> list[float]:

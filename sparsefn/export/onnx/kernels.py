@@ -74,13 +74,17 @@ class KernelWriter:
         self.op.cursor = cursor
         return probe
 
-    def int8(self, layer: Layer, weight: IntegerWeight, grid: Quantizer | None = None) -> weights.Int8Weight:
+    def int8(
+        self, layer: Layer, weight: IntegerWeight, grid: Quantizer | None = None
+    ) -> weights.Int8Weight:
         """The operands of an int8 kernel whose inputs are on `grid`, or on a dynamic one."""
         runtime, narrowing = self.choices.runtime, None
         if runtime != "onnxruntime":
             weight = weights.with_positive_scales(weight)
         if runtime != "tensorrt" and not layer.is_depthwise:  # whose kernels multiply in 16 bits
-            narrowing = saturation.narrowing(weight.codes, *((grid.zero, grid.top) if grid else (255, 255)))
+            narrowing = saturation.narrowing(
+                weight.codes, *((grid.zero, grid.top) if grid else (255, 255))
+            )
         # All colours of a white pixel have the top code, and a solver does the most for such a layer.
         is_first = weight.codes.shape[1] < _FEW_INPUTS
         is_precise = runtime == "onnxruntime" and (is_first or self.choices.is_precise(layer.name))

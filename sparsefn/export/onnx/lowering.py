@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from sparsefn.export.integers import integer_weight
 from sparsefn.export.onnx import graphs, recurrent, weights
-from sparsefn.export.onnx.graphs import MARKERS, Builder, Model, Node, Value, operator_of
+from sparsefn.export.onnx.equivalents import faster_equivalent
+from sparsefn.export.onnx.graphs import MARKERS, Builder, Model, Value, operator_of
 from sparsefn.export.onnx.kernels import KernelWriter
 from sparsefn.export.onnx.layers import (
     LAYER,
@@ -54,6 +54,7 @@ def lower(traced: Traced, choices: Choices) -> Lowered:
     for node in graphs.all_nodes(model.graph):
         op.cursor, kind, own = node, operator_of(node), node.outputs[0]
         last, grid = stored.get(own, (own, None))
+        result = None
         if kind == LAYER:
             layer = _divided(traced.layers[node.name], grid)
             kernels.setdefault(layer.name, set()).add(plan.kernels[node])
@@ -72,9 +73,9 @@ def lower(traced: Traced, choices: Choices) -> Lowered:
             continue
         elif grid is not None:
             result = op(kind, *node.inputs, **graphs.attributes_of(node))
-        elif _is_mean_among_int8(node, choices):
-            result = _mean_by_product(op, node)
-        else:
+        elif choices.runtime == "onnxruntime":
+            result = faster_equivalent(op, node, plan, choices.exact)
+        if result is None:
             continue
         result.shape, result.type = own.shape, own.type
         if grid is not None:
@@ -104,35 +105,3 @@ def _decoded(op: Builder, name: str, leaf: Any) -> Value:
     weight = integer_weight(leaf)
     assert weight is not None
     return weights.decoded(op, tensor_key(name), weight, transposed=leaf.layout.transposed)
-
-
-def _is_mean_among_int8(node: Node, choices: Choices) -> bool:
-    """Whether it averages each channel of an image that ONNX Runtime holds with its channels last."""
-    if operator_of(node) != "ReduceMean" or choices.runtime != "onnxruntime":
-        return False
-    shape, axes = node.inputs[0].shape, graphs.constant_of([*node.inputs, None][1])
-    if axes is None or len(shape or ()) != 4 or sorted(axes % 4) != [2, 3]:
-        return False
-    return (
-        isinstance(shape[1], int) and node.inputs[0].dtype.name == "FLOAT" and _follows_int8(node)
-    )
-
-
-def _follows_int8(node: Node, depth: int = 6) -> bool:
-    if operator_of(node).endswith(("DequantizeLinear", "MatMulIntegerToFloat")):
-        return True
-    if node is None or not depth or operator_of(node) in ("Conv", "ConvInteger"):
-        return False
-    return bool(node.inputs) and _follows_int8(node.inputs[0].producer(), depth - 1)
-
-
-def _mean_by_product(op: Builder, node: Node) -> Value:
-    """With channels last, the runtime's own mean takes several times as long as this product."""
-    image, channels = node.inputs[0], node.inputs[0].shape[1]
-    rows = op("Reshape", op("Transpose", image, perm=[0, 2, 3, 1]), np.array([0, -1, channels]))
-    count = op("Shape", rows, start=1, end=2)
-    shares = op("Expand", op("Reciprocal", op.cast(count, "FLOAT")), count)
-    means = op("MatMul", op("Unsqueeze", shares, np.array([0])), rows)
-    if not node.attributes.get_int("keepdims", 1):
-        return op("Reshape", means, np.array([-1, channels]))
-    return op("Transpose", op("Unsqueeze", means, np.array([1])), perm=[0, 3, 1, 2])
