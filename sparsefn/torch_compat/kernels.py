@@ -41,7 +41,7 @@ class Packed(NamedTuple):
     zeros: Tensor
 
 
-_POINTWISE = Geometry([1, 1], [0, 0], [1, 1], 1)
+POINTWISE = Geometry([1, 1], [0, 0], [1, 1], 1)
 
 
 def int8_matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -131,15 +131,10 @@ def derived(source: Tensor, make: Callable[[], T]) -> T:
 
     A module can neither copy nor save a tensor in oneDNN's layout, so it is kept here.
     """
-    version, known = version_of(source), _derived.get(source)
+    version, known = 0 if source.is_inference() else source._version, _derived.get(source)
     if known is None or known[0] != version:
         known = _derived[source] = version, make()
     return known[1]  # type: ignore[no-any-return]
-
-
-def version_of(tensor: Tensor) -> int:
-    """A number that each write to the tensor changes, unless it was made in inference mode."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _zero_points(codes: Tensor) -> Tensor:
@@ -186,15 +181,15 @@ def has_exact_int8(device: torch.device) -> Tensor:
 
 def _pointwise(value: int, code: int) -> Tensor:
     inputs, codes = value * _ones(torch.uint8), code * _ones(torch.int8)
-    packed = pack_convolution(codes[..., None, None], _POINTWISE, (_SIZE, _SIZE, 1, 1))
-    return onednn_convolution(inputs[..., None, None], packed, torch.ones(_SIZE), None, _POINTWISE)
+    packed = pack_convolution(codes[..., None, None], POINTWISE, (_SIZE, _SIZE, 1, 1))
+    return onednn_convolution(inputs[..., None, None], packed, torch.ones(_SIZE), None, POINTWISE)
 
 
 @_probe
 def has_float_convolution(device: torch.device) -> Tensor:
     ones = _ones(torch.float32)[..., None, None]
-    packed = pack_float_convolution(ones, _POINTWISE, ones.shape)
-    return float_convolution(ones, packed, None, _POINTWISE, NO_POST_OP)
+    packed = pack_float_convolution(ones, POINTWISE, ones.shape)
+    return float_convolution(ones, packed, None, POINTWISE, NO_POST_OP)
 
 
 @_probe

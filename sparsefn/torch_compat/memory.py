@@ -20,6 +20,11 @@ def base_address(leaf: Tensor) -> int:
     return (leaf if leaf._base is None else leaf._base).data_ptr()
 
 
+def versions(tensors: list[Tensor]) -> list[int]:
+    """Numbers that each write changes. A tensor that was made in inference mode has none."""
+    return [tensor._version for tensor in tensors]
+
+
 def is_unused(storage: torch.UntypedStorage) -> bool:
     """Whether no tensor has this storage."""
     return bool(torch._C._storage_Use_Count(storage._cdata) == 1)

@@ -38,9 +38,9 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 
 def affects_forward(key: str) -> bool:
-    """Whether the entry `key` of `vars(module)` is other than a table of tensors or of idle hooks."""
-    is_idle = key.startswith(("_backward", "_state_dict", "_load_state_dict", "_forward_hooks_"))
-    return not is_idle and key not in TENSOR_TABLES
+    """False for the entries of `vars(module)` that serve only saving or the backward pass."""
+    idle = ("_backward", "_state_dict", "_load_state_dict", "_non_persistent", "_forward_hooks_")
+    return not key.startswith(idle)
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

@@ -113,8 +113,7 @@ def test_a_cpu_without_int8_products_gets_a_weight_only_kernel(name, monkeypatch
 def test_the_int8_linear_kernel_is_exact_on_weights_that_cannot_saturate(
     rows, operator, monkeypatch
 ):
-    monkeypatch.setattr(quantized_kernels, "has_int8", lambda device: True)
-    monkeypatch.setattr(quantized_kernels, "saturates", lambda: False)
+    monkeypatch.setattr(quantized_kernels, "_has_matmul", lambda device: True)
     model, x = nn.Linear(96, 24), torch.randn(rows, 96)
     small = compressed(model, quantizer(integer(7), UINT8)("weight"), x)
     fast = sf.export.module(model, small)
@@ -187,7 +186,7 @@ def test_convolutions(name):
     fast, is_int8 = sf.export.module(model, small), name not in ("w8", "by token")
     assert sf.export.kernels(fast)["stem.weight"]["kernel"] == ("int8" if is_int8 else "dense")
     assert error(fast(x), reference(model, small, x)) < 5e-3
-    assert ("qconv_pointwise" in calls(fast, x)) == is_int8
+    assert ("qconv_pointwise" in calls(fast.stem, x)) == is_int8
     assert error(fast(x), reference(model, small, x)) < 5e-3
     assert error(copy.deepcopy(fast)(x[:1]), reference(model, small, x[:1])) < 5e-3
 
@@ -206,7 +205,8 @@ def test_batch_norm_runs_inside_the_convolution(copied):
     fast, small = exported_in_int8(model, x)
     fast = copied(fast)
     names = calls(fast, x)
-    assert (names.count("qconv_pointwise"), names.count("batch_norm")) == (5, 0)
+    in_head = calls(fast.head, torch.ones(6, 200)).count("qconv_pointwise")
+    assert (names.count("qconv_pointwise") - in_head, names.count("batch_norm")) == (5, 0)
     assert sf.export.kernels(fast)["blocks.0.first.weight"]["fused"] == "BatchNorm, ReLU, rounding"
     assert error(fast(x), reference(model, small, x)) < 5e-3
 

@@ -282,3 +282,12 @@ def test_it_needs_neither_executorch_nor_torchao():
         sf.export.program(model, small, torch.ones(2, 8))
     """
     subprocess.run([sys.executable, "-W", "error", "-c", code], check=True)
+
+
+def test_code_that_branches_on_its_data_is_refused_with_the_fix():
+    class Branching(nn.Linear):
+        def forward(self, x):
+            return super().forward(x if x.sum() > 0 else -x)
+
+    with pytest.raises(ValueError, match=r"cannot trace this Branching.*export the part before"):
+        exported(Branching(8, 8), torch.randn(4, 8))

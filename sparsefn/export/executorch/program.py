@@ -53,8 +53,8 @@ def program(
         The program. `sf.export.kernels` lists what each layer runs as.
 
     Raises:
-        ValueError: if `small` does not fit `model`, or the program does not compute what
-            `sf.apply` does.
+        ValueError: if `small` does not fit `model`, if `torch.export` cannot trace the model, or if
+            the program does not compute what `sf.apply` does.
 
     >>> model, x = torch.nn.Linear(32, 4), torch.randn(8, 32)
     >>> int4, int8 = sf.formats.integer(4, group=32), sf.formats.integer(8)
@@ -125,7 +125,15 @@ def _trace(
     with warnings.catch_warnings():
         # torch's own recurrent layers keep a list of their weights.
         warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")
-        traced = torch.export.export(decoded, *call, dynamic_shapes=dynamic_shapes)
+        try:
+            traced = torch.export.export(decoded, *call, dynamic_shapes=dynamic_shapes)
+        except Exception as error:  # the model ran just now, so the tracing is at fault
+            raise ValueError(
+                f"torch.export cannot trace this {type(model).__name__}: "
+                f"{str(error).strip().partition(chr(10))[0]}. If its code branches on its data, as a "
+                "detector's post-processing does, export the part before that. If it fixes an axis "
+                "that dynamic_shapes leaves free, take that axis out."
+            ) from error
     return traced.module(check_guards=False)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sparsefn.base.chunking import CHUNK
 from sparsefn.export.integers import byte_offset
-from sparsefn.formats.activation import Activation
+from sparsefn.formats.activation import Activation, within_sample
 from sparsefn.formats.format import Grid
 from sparsefn.torch_compat import kernels
 from sparsefn.torch_compat.modules import buffer_table
@@ -63,14 +63,21 @@ class ActivationQuantizer(nn.Module):
         low, high = (limit + byte_offset(format) for limit in format.limits)
         if is_simple and zero.numel() == 1:
             return encode_bytes(values, step, int(zero), low, high), step, zero
+        if is_simple and _takes_one_pass(values, low, high):  # a grid for each token
+            return (
+                kernels.round_to_bytes(torch.addcdiv(zero.float(), values, step), 1.0, 0),
+                step,
+                zero,
+            )
         return (format.encode(values, grid) + byte_offset(format)).short().byte(), step, zero
 
     def _quick_grid(self, values: Tensor) -> Grid | None:
-        """The dynamic grid of a whole tensor in one pass, if all its values are finite."""
-        if self.dynamic != () or self.format is None:
+        """A dynamic grid with no copy of the values, if all of them are finite."""
+        if self.dynamic is None or self.format is None:
             return None
-        low, high = values.aminmax()
-        return self.format.cover(low, high) if math.isfinite(high - low) else None
+        axes = within_sample(self.dynamic, values.ndim) or tuple(range(values.ndim))
+        low, high = self.format.span(values, axes)
+        return self.format.cover(low, high) if math.isfinite((high - low).sum()) else None
 
     def byte_grid(self, grid: Grid | None = None) -> tuple[Tensor, Tensor]:
         assert self.format is not None
@@ -85,8 +92,7 @@ def encode_bytes(
     values: Tensor, step: Tensor, zero: int, low: float = 0, high: float = 255
 ) -> Tensor:
     """`Format.encode` to uint8, in one pass or else in four, over chunks that stay in the cache."""
-    # That one pass multiplies by the inverse step, so one value in 100,000 takes the next code.
-    if values.numel() >= _MANY and high - low == 255 and kernels.has_byte_rounding(values.device):
+    if _takes_one_pass(values, low, high):
         if step.numel() > 1:
             return kernels.round_to_bytes(values / step, 1.0, zero)
         return kernels.round_to_bytes(values, float(step), zero)
@@ -105,3 +111,9 @@ def encode_bytes(
         )
         target.copy_(whole.view(torch.int32))
     return codes.add_(1) if odd else codes
+
+
+def _takes_one_pass(values: Tensor, low: float, high: float) -> bool:
+    """That kernel multiplies by the inverse step, so about one value in 100,000 takes the next code."""
+    fits = values.numel() >= _MANY and high - low == 255
+    return fits and kernels.has_byte_rounding(values.device)

@@ -11,8 +11,8 @@ import torch
 from sparsefn.export.torch.saturation import Remainder, saturates
 
 _PRODUCT = 0.022  # one multiplication and addition of floats
-_ROUNDING, _TRANSPOSING, _GATHERING, _SPARSE_PRODUCT = 0.2, 0.8, 1.5, 0.1  # for each value
-_CALL, _REMAINDER_CALLS = 50_000, 60_000  # beyond those of the float kernel
+_ROUNDING, _TRANSPOSING, _GATHERING, _SPARSE_PRODUCT = 0.2, 0.75, 1.5, 0.06  # for each value
+_CALL, _REMAINDER_CALLS = 60_000, 120_000  # beyond those of the float kernel
 
 
 def int8_is_faster(
@@ -20,7 +20,7 @@ def int8_is_faster(
 ) -> bool:
     """`rows` counts tokens or output pixels. The other counts are for one row."""
     is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    saved = products * _PRODUCT / (2 if is_wide else 1) * (0.5 if saturates() else 0.72)
+    saved = products * _PRODUCT / (2 if is_wide else 1) * (0.52 if saturates() else 0.72)
     saved -= inputs * _ROUNDING
     if remainder is None:
         return rows * saved > _CALL

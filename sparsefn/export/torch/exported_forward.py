@@ -34,6 +34,10 @@ class ExportedForward:
     def __signature__(self) -> inspect.Signature:  # transformers reads it
         return inspect.signature(type(self.model).forward.__get__(self.model))
 
+    @property
+    def __code__(self) -> Any:  # torch.export reads it
+        return type(self.model).forward.__code__
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.channels_last:
             return self._with_hooks(*args, **kwargs)

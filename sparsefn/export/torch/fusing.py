@@ -125,7 +125,8 @@ def _function(node: fx.Node) -> Function | None:
 def _prefers_float(conv: Convolution, producer: Convolution | None) -> bool:
     """`producer` is the int8 convolution that gives this one its input, if one does."""
     kernel: Any = conv.kernel
-    if kernel.is_required or not kernel.rounding.only_rounds_to_byte or conv.dtype != torch.float32:
+    is_free = kernel.may_skip_rounding and kernel.rounding.only_rounds_to_byte
+    if not is_free or conv.dtype != torch.float32:
         return False
     remainder = PackedConvolution.of(conv.weight, conv.geometry).remainder
     if conv.weight.shape[1] == 1 and conv.geometry.groups > 1:

@@ -22,7 +22,7 @@ class Int8Convolution(nn.Module):
 
     Attributes:
         limits: what the inputs must be clipped to if they are not rounded.
-        is_required: a plan may not run this layer in float.
+        may_skip_rounding: a plan may run this layer in float.
     """
 
     codes: Tensor
@@ -35,10 +35,10 @@ class Int8Convolution(nn.Module):
         rounding: ActivationQuantizer,
         layer: Any,
         limits: tuple[float, float] | None,
-        is_required: bool,
+        may_skip_rounding: bool,
     ) -> None:
         super().__init__()
-        self.rounding, self.limits, self.is_required = rounding, limits, is_required
+        self.rounding, self.limits, self.may_skip_rounding = rounding, limits, may_skip_rounding
         self.register_buffer("like", torch.empty(0, dtype=layer.weight.dtype), persistent=False)
         self.geometry = Geometry([*layer.stride], [*layer.padding], [*layer.dilation], layer.groups)
         self.register_buffer("codes", weight.centred().clone())  # type: ignore[union-attr]

@@ -31,7 +31,7 @@ from sparsefn.torch_compat import kernels
 
 # The density below which a sparse product beats each other kernel, at 1 row and at 256.
 _BEATS_INT8, _BEATS_WEIGHT_ONLY, _BEATS_FLOAT = 0.04, 0.1, 0.25
-_USUAL_ROWS = 128
+_USUAL_ROWS = 64
 
 
 class Kernel(NamedTuple):
@@ -54,24 +54,15 @@ class Kernel(NamedTuple):
 DENSE = Kernel("dense", None)
 
 
-class Liberty(NamedTuple):
-    """How far a layer's kernel may depart from the arithmetic of `sf.apply`.
+def candidates(layer: nn.Module, leaf: Compressed, may_skip_rounding: bool) -> list[Kernel]:
+    """The kernels that fit `layer` with the weight `leaf`. `DENSE` is always among them.
 
-    Attributes:
-        rough: products may be rounded to bfloat16, and a plan may run a convolution in float.
-        unrounded: 8-bit inputs need no rounding, if the layer then runs faster in float.
+    With `may_skip_rounding`, a layer with 8-bit inputs runs in float if that is faster.
     """
-
-    rough: bool
-    unrounded: bool
-
-
-def candidates(layer: nn.Module, leaf: Compressed, liberty: Liberty) -> list[Kernel]:
-    """The kernels that fit `layer` with the weight `leaf`. `DENSE` is always among them."""
     if type(layer) in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
-        return [*_convolution_kernels(layer, leaf, liberty), DENSE]
+        return [*_convolution_kernels(layer, leaf, may_skip_rounding), DENSE]
     if type(layer) is nn.Linear or is_conv1d(layer):
-        return list(_linear_kernels(leaf, is_conv1d(layer), liberty))
+        return list(_linear_kernels(leaf, is_conv1d(layer), may_skip_rounding))
     is_plain_table = type(layer) is nn.Embedding and layer.max_norm is None
     if is_plain_table and leaf.format and not leaf.needs_mask:
         return [Kernel("lookup", lambda: quantized.Lookup(leaf)), DENSE]
@@ -84,7 +75,7 @@ def fits_bfloat16(matrix: Tensor) -> bool:
     return suits and matrix.numel() >= LARGE and torch.equal(matrix.bfloat16().float(), matrix)
 
 
-def _convolution_kernels(layer: Any, leaf: Compressed, liberty: Liberty) -> Iterator[Kernel]:
+def _convolution_kernels(layer: Any, leaf: Compressed, may_skip_rounding: bool) -> Iterator[Kernel]:
     weight, inputs = integer_weight(leaf), leaf.activations.get("input")
     if (
         weight is not None
@@ -101,7 +92,7 @@ def _convolution_kernels(layer: Any, leaf: Compressed, liberty: Liberty) -> Iter
             for p, d, k in zip(layer.padding, layer.dilation, layer.kernel_size, strict=True)
         )
     ):
-        options = layer, trained_limits(leaf), not liberty.rough
+        options = layer, trained_limits(leaf), may_skip_rounding
         yield Kernel(
             "int8",
             lambda: Int8Convolution(weight, ActivationQuantizer(inputs), *options),
@@ -109,9 +100,15 @@ def _convolution_kernels(layer: Any, leaf: Compressed, liberty: Liberty) -> Iter
         )
 
 
-def _linear_kernels(leaf: Compressed, transposed: bool, liberty: Liberty) -> Iterator[Kernel]:
+def _linear_kernels(
+    leaf: Compressed, transposed: bool, may_skip_rounding: bool
+) -> Iterator[Kernel]:
     # A glob takes every matrix to have its outputs first, so its scales may lie the wrong way.
-    integer = list(_integer_kernels(leaf, liberty)) if leaf.layout.transposed == transposed else []
+    integer = (
+        list(_integer_kernels(leaf, may_skip_rounding))
+        if leaf.layout.transposed == transposed
+        else []
+    )
     matrix = leaf.dense().T if transposed else leaf.dense()
     skip_zeros = list(_sparse_kernels(matrix.contiguous()))
     limit = _BEATS_FLOAT
@@ -128,7 +125,7 @@ def _linear_kernels(leaf: Compressed, transposed: bool, liberty: Liberty) -> Ite
     yield from skip_zeros  # slower than dense, so only on request
 
 
-def _integer_kernels(leaf: Compressed, liberty: Liberty) -> Iterator[Kernel]:
+def _integer_kernels(leaf: Compressed, may_skip_rounding: bool) -> Iterator[Kernel]:
     weight, inputs, device = integer_weight(leaf), leaf.activations.get("input"), leaf.values.device
     if weight is None or leaf.dtype == torch.float64:
         return
@@ -142,13 +139,13 @@ def _integer_kernels(leaf: Compressed, liberty: Liberty) -> Iterator[Kernel]:
         and weight.codes.shape[1] < 2**15  # so that no sum overflows
         and (device.type == "cpu" or not any(size % 8 for size in weight.codes.shape))
     ):
-        if liberty.unrounded and only_rounds_finely(inputs) and _float_is_faster(weight):
+        if may_skip_rounding and only_rounds_finely(inputs) and _float_is_faster(weight):
             yield Kernel(
                 "float", lambda: quantized.FloatLinear(_matrix(leaf), trained_limits(leaf))
             )
         yield Kernel(
             "int8",
-            lambda: quantized.Int8Linear(weight, ActivationQuantizer(inputs), liberty.rough),
+            lambda: quantized.Int8Linear(weight, ActivationQuantizer(inputs)),
             kernels.has_int8_linear(device),
         )
     if device.type != "cpu":

@@ -20,7 +20,7 @@ from sparsefn.export.integers import is_integer, only_rounds_finely, trained_lim
 from sparsefn.export.layer_table import layer_row
 from sparsefn.export.torch.exported_forward import ExportedForward
 from sparsefn.export.torch.int8_convolution import Int8Convolution
-from sparsefn.export.torch.kernel_choice import DENSE, Kernel, Liberty, candidates, fits_bfloat16
+from sparsefn.export.torch.kernel_choice import DENSE, Kernel, candidates, fits_bfloat16
 from sparsefn.export.torch.kernel_layer import KernelLayer
 from sparsefn.export.torch.planned_forward import PlannedForward
 from sparsefn.export.verify import Reference, blamed
@@ -210,9 +210,9 @@ def _choose_kernels(
     parts = partition(forced, meta_leaves(leaves), whole=False)
     wanted = {name: kernel for part, kernel in parts for name in part}
     quantized = [x for x in leaves.values() if isinstance(x, Compressed) and x.format]
-    has_weight_only = any(not x.activations for x in quantized)
     # Among layers with 8-bit inputs, one that has none was left in float as it is sensitive.
     has_int8_inputs = 2 * sum("input" in x.activations for x in quantized) > len(quantized)
+    has_weight_only = not has_int8_inputs and any(not x.activations for x in quantized)
     is_small = _is_small(leaves)
     names = {leaf: name for name, leaf in model.named_parameters()}
     read_by_model = dora_layers(model)
@@ -229,8 +229,9 @@ def _choose_kernels(
                 has_forward_hooks(layer) or layer in read_by_model
             )
             is_free = not exact and name not in wanted
-            liberty = Liberty(is_free, is_free and not is_small)
-            fitting = candidates(layer, leaf, liberty) if replaceable else [DENSE]
+            # A small convolution may yet have large images, which only its plan will see.
+            may_skip = is_free and (not is_small or len(leaf.shape) > 2)
+            fitting = candidates(layer, leaf, may_skip) if replaceable else [DENSE]
             inputs = leaf.activations.get("input")
             is_wide = bool(inputs and only_rounds_finely(inputs) and not is_integer(inputs.format))
             if name in wanted:
@@ -239,7 +240,7 @@ def _choose_kernels(
                 fitting = [kernel for kernel in fitting if kernel.name not in _BFLOAT16_KERNELS]
             at = [kernel.is_available for kernel in fitting].index(True)
             # Rounding within a recurrence would turn its one kernel into a loop in Python.
-            skips = liberty.unrounded or isinstance(layer, nn.RNNBase) or is_wide
+            skips = not is_small or isinstance(layer, nn.RNNBase) or is_wide
             is_rounded = not (is_free and skips) or trained_limits(leaf) is not None
             unavailable = [kernel.name for kernel in fitting[:at]]
             yield _Choice(name, path, layer, leaf, fitting[at], unavailable, is_rounded)

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from sparsefn.base.trees import map_named, map_tensors, named
 from sparsefn.export.torch.fusing import Rows, fuse
 from sparsefn.export.torch.recording import Recorder, Replay, ShapeChangedError, active_recorder
-from sparsefn.torch_compat.kernels import version_of
-from sparsefn.torch_compat.modules import TENSOR_TABLES, affects_forward, has_forward_hooks
+from sparsefn.export.torch.snapshot import Snapshot
+from sparsefn.torch_compat.modules import has_forward_hooks
 from sparsefn.torch_compat.tracing import is_traced
 
 _MOST_PLANS = 12
@@ -36,35 +36,6 @@ class Plan(NamedTuple):
         with torch.no_grad():
             results = iter(self.replay(inputs))
         return map_tensors(lambda _: next(results), self.output)
-
-
-class Snapshot:
-    """The attributes, hooks, children and tensors of a block, to tell later whether any has changed."""
-
-    def __init__(self, block: nn.Module) -> None:
-        self.live = [vars(module) for module in block.modules()]
-        self.attributes = [
-            {
-                key: x.copy() if isinstance(x, dict | list | set) and affects_forward(key) else x
-                for key, x in attributes.items()
-            }
-            for attributes in self.live
-        ]
-        self.tables = [own[key] for own in self.live for key in TENSOR_TABLES if own[key]]
-        self.stamps = self._stamps()
-
-    def tensors(self) -> list[Tensor]:
-        return [x for own in self.tables + self.live for x in own.values() if isinstance(x, Tensor)]
-
-    def is_current(self) -> bool:
-        try:
-            return self.live == self.attributes and self._stamps() == self.stamps
-        except (RuntimeError, ValueError):  # an array was replaced, and has no truth value
-            return False
-
-    def _stamps(self) -> list[tuple[int, int]]:
-        held = (x for table in self.tables for x in table.values() if x is not None)
-        return [(x.data_ptr(), version_of(x)) for x in held]
 
 
 class PlannedForward:
@@ -90,6 +61,10 @@ class PlannedForward:
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(type(self.block).forward.__get__(self.block))
+
+    @property
+    def __code__(self) -> Any:  # torch.export reads it
+        return type(self.block).forward.__code__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -122,7 +97,7 @@ class PlannedForward:
         if any(has_forward_hooks(x) for x in self.block.modules() if x is not self.block):
             self.plans[loose] = None
             return call()
-        recorder = Recorder(inputs, snapshot.tensors())
+        recorder = Recorder(inputs, snapshot.constants)
         out = recorder.run(call)
         leaves = list(named(out).values())
         recorder.finish([x for x in leaves if isinstance(x, Tensor)])

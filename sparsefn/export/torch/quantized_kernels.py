@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sparsefn.base.matmul import LARGE, has_int8
+from sparsefn.base.matmul import has_int8
 from sparsefn.export.integers import IntegerWeight, grid_by_output
 from sparsefn.export.torch.activation_quantizer import ActivationQuantizer
 from sparsefn.export.torch.saturation import Remainder, saturates, split_codes
@@ -17,14 +18,13 @@ from sparsefn.torch_compat import kernels
 from sparsefn.torch_compat.modules import buffer_table
 
 _FEW_ROWS = 8  # below this, starting oneDNN's kernel takes longer than running it
-_SINGLE_ROWS = 4  # without VNNI, below this it is faster to decode the weights in the product
 
 
 class Int8Linear(nn.Module):
     """Integer inputs times integer weights, summed exactly.
 
     Attributes:
-        rough: single rows may be multiplied in bfloat16, where that is faster.
+        has_matmul: whether torch's own int8 product is fast and exact here.
     """
 
     codes: Tensor
@@ -32,56 +32,41 @@ class Int8Linear(nn.Module):
     sums: Tensor
     zero: Tensor | None
 
-    def __init__(self, weight: IntegerWeight, rounding: ActivationQuantizer, rough: bool) -> None:
+    def __init__(self, weight: IntegerWeight, rounding: ActivationQuantizer) -> None:
         super().__init__()
-        centred, device = weight.centred(), weight.codes.device
-        self.rounding = rounding
+        centred = weight.centred()
+        self.rounding, self.has_matmul = rounding, _has_matmul(weight.codes.device)
         self.register_buffer("codes", (weight.codes if centred is None else centred).clone())
         self.register_buffer("scale", weight.scale[:, 0].clone())
         self.register_buffer("sums", self.codes.sum(1, dtype=torch.int32))
         unfit = centred is None and weight.zero is not None
         self.register_buffer("zero", weight.zero[:, 0].int() if unfit else None)  # type: ignore[index]
-        self.has_matmul = has_int8(device) and (device.type != "cpu" or not saturates())
-        fits = not unfit and self.codes.shape[1] % 32 == 0 and self.codes.numel() >= LARGE
-        self.rough = rough and fits and kernels.has_int8_weight_linear(device)
 
     def forward(self, values: Tensor, bias: Tensor | None) -> Tensor:
-        shape = (*values.shape[:-1], len(self.codes))
-        if not torch.compiler.is_compiling() and not values.numel():
+        shape, is_compiling = (*values.shape[:-1], len(self.codes)), torch.compiler.is_compiling()
+        if not is_compiling and not values.numel():
             return values.new_empty(shape)
         codes, step, zero = self.rounding.as_bytes(values)
-        rows, weights = codes.reshape(-1, codes.shape[-1]).contiguous(), self.codes
-        is_eager = rows.is_cpu and not torch.compiler.is_compiling()
-        if is_eager and self.rough and not self.has_matmul and len(rows) < _SINGLE_ROWS:
-            centred = (codes - zero.float()).view(rows.shape).bfloat16()  # which holds them exactly
-            ones = centred.new_ones(len(weights))
-            sums = kernels.int8_weight_linear(centred, weights, ones).view(shape)
-        elif (
-            is_eager
-            and step.numel() == 1
-            and self.zero is None
-            and (len(rows) >= _FEW_ROWS or not self.has_matmul)
-        ):
-            scale = self.scale * float(step)
-            shift = self.sums * scale * -int(zero)
-            out = _multiply(rows, weights, scale.float(), shift if bias is None else shift + bias)
-            return out.view(shape).to(values.dtype)
+        rows = codes.reshape(-1, codes.shape[-1]).contiguous()
+        # The compiler fuses the arithmetic around torch's product with its neighbours.
+        if self.has_matmul and (is_compiling or not rows.is_cpu or len(rows) < _FEW_ROWS):
+            sums = _integer_product((rows ^ 128).view(torch.int8), self.codes).view(shape)
+            out = sums.add_((128 - zero) * self.sums).float().mul_(self.scale)
         else:
-            sums = self._uncentred_sums(rows).view(shape)
-            sums = sums.add_((128 * self.has_matmul - zero) * self.sums)
-            if self.zero is not None:
-                inputs = codes.sum(-1, keepdim=True, dtype=torch.int32) - zero * rows.shape[1]
-                sums -= inputs * self.zero
-        out = sums.float().mul_(self.scale).mul_(step)
-        return (out if bias is None else out.add_(bias)).to(values.dtype)
-
-    def _uncentred_sums(self, rows: Tensor) -> Tensor:
-        """The products with `rows - 128` if torch has a fast int8 product here, and else with `rows`."""
-        if self.has_matmul:
-            return _integer_product((rows ^ 128).view(torch.int8), self.codes)
-        run = torch.ops.sparsefn.int8_linear if torch.compiler.is_compiling() else _multiply
-        sums: Tensor = run(rows, self.codes, torch.ones(len(self.codes)), None)
-        return sums
+            run = torch.ops.sparsefn.int8_linear if is_compiling else _multiply
+            scale = self.scale.float()
+            if step.numel() == 1 and self.zero is None:
+                scale = scale * step.view(())
+                shift = self.sums * (-zero.view(()) if is_compiling else -int(zero))
+                shift = shift * scale if bias is None else torch.addcmul(bias, shift, scale)
+                out = run(rows, self.codes, scale, shift)
+                return out.view(shape).to(values.dtype)
+            out = run(rows, self.codes, scale, None).view(shape)
+            out.addcmul_(zero.float(), self.sums * scale, value=-1)
+        if self.zero is not None:
+            inputs = codes.sum(-1, keepdim=True, dtype=torch.int32) - zero * rows.shape[1]
+            out.addcmul_(inputs.float(), self.zero * self.scale, value=-1)
+        return (out.mul_(step) if bias is None else torch.addcmul(bias, out, step)).to(values.dtype)
 
 
 class FloatLinear(nn.Module):
@@ -132,13 +117,27 @@ def _integer_product(rows: Tensor, codes: Tensor) -> Tensor:
     return kernels.int8_matmul(padded, codes.T)[: len(rows)]
 
 
-def _multiply(rows: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-    def pack() -> tuple[kernels.Packed, Remainder | None]:
-        safe, remainder = split_codes(codes)
-        return kernels.pack_linear(safe), remainder
+@functools.cache
+def _has_matmul(device: torch.device) -> bool:
+    return has_int8(device) and (device.type != "cpu" or not saturates())
 
-    packed, remainder = kernels.derived(codes, pack)
-    out = kernels.onednn_linear(rows, packed, scale, None if bias is None else bias.float())
+
+def _multiply(rows: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    """`rows @ codes.T * scale + bias`, for uint8 `rows`."""
+    if _has_matmul(rows.device):
+        packed = kernels.derived(codes, lambda: kernels.pack_linear(codes))
+        return kernels.onednn_linear(rows, packed, scale, bias)
+
+    def pack() -> tuple[kernels.Packed, Remainder | None]:
+        safe, remainder = split_codes(codes[..., None, None])
+        return kernels.pack_convolution(safe, kernels.POINTWISE, image.shape), remainder
+
+    # Without AVX-512 VNNI, only oneDNN's convolutions keep their weights packed between calls.
+    (count, inputs), outputs = rows.shape, codes.shape[0]
+    image = rows.as_strided((1, inputs, count, 1), (count * inputs, 1, inputs, inputs))
+    pointwise, remainder = kernels.derived(codes, pack)
+    out = kernels.onednn_convolution(image, pointwise, scale, bias, kernels.POINTWISE)
+    out = out.permute(0, 2, 3, 1).reshape(count, outputs)
     return out if remainder is None else remainder.add_linear(out, rows, scale)
 
 

@@ -6,15 +6,14 @@ one pair in a hundred do. So the excess of the others is taken out, and multipli
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from sparsefn.torch_compat import kernels
 
-_WHOLE_VECTORS = 16  # with a multiple of so many channels, a convolution pairs 0 with 1, 2 with 3
+_WHOLE_VECTORS = 16  # with a multiple of so many channels, oneDNN pairs 0 with 1, 2 with 3
 _TILE = 2**18  # of the outputs that are transposed together, so that they stay in the cache
 
 
@@ -34,8 +33,10 @@ class Remainder(NamedTuple):
     def add_linear(self, out: Tensor, rows: Tensor, scale: Tensor) -> Tensor:
         """Adds `rows @ remainder.T * scale` to `out`."""
         step = max(64, _TILE // max(out.shape[1], rows.shape[1]))
-        tiles = zip(rows.split(step), out.split(step), strict=True)
-        for tile, target in tiles if len(rows) > step else [(rows, out)]:
+        tiles: Any = [(rows, out)]
+        if rows.shape[0] > step:
+            tiles = zip(rows.split(step), out.split(step), strict=True)
+        for tile, target in tiles:
             target.addcmul_(self._product(_transposed(tile.float())), scale)
         return out
 
@@ -45,7 +46,8 @@ class Remainder(NamedTuple):
         """Adds the convolution of padded `inputs` to `out`, which has its channels last."""
         rows, axes = out.movedim(1, -1).view(len(out), -1, len(scale)), range(2, out.ndim)
         if not self.taps:
-            inputs = inputs[:, :, *(slice(None, None, step) for step in geometry.stride)]
+            if max(geometry.stride) > 1:
+                inputs = inputs[:, :, *(slice(None, None, step) for step in geometry.stride)]
             self.add_linear(rows.flatten(0, 1), inputs.movedim(1, -1).flatten(0, -2), scale)
             return out
         for image, target in zip(inputs, rows, strict=True):
@@ -58,10 +60,8 @@ class Remainder(NamedTuple):
 
     def _product(self, table: Tensor) -> Tensor:
         """`(remainder @ table).T`: each output is a weighted bag of the table's rows."""
-        bags = F.embedding_bag(
-            self.columns, table, self.starts, mode="sum", per_sample_weights=self.values
-        )
-        return _transposed(bags)
+        bags = torch.embedding_bag(table, self.columns, self.starts, per_sample_weights=self.values)
+        return _transposed(bags[0])
 
 
 def saturates() -> bool:
@@ -75,8 +75,8 @@ def split_codes(codes: Tensor, groups: int = 1) -> tuple[Tensor, Remainder | Non
     # Kernels run along the channels, and then along the window.
     whole = codes.movedim(1, -1).flatten(1)
     safe, has_window = whole.short(), whole.shape[1] > codes.shape[1]
-    is_aligned = has_window and groups == 1 and codes.shape[1] % _WHOLE_VECTORS == 0
-    for start in (0,) if is_aligned else (0, 1):  # a matrix may be cut at any input
+    is_aligned = groups == 1 and codes.shape[1] % _WHOLE_VECTORS == 0
+    for start in (0,) if is_aligned else (0, 1):  # other kernels may start a pair anywhere
         left, right = safe[:, start:-1:2], safe[:, start + 1 :: 2]
         total = left + right
         excess = total - total.clamp(-128, 128)
@@ -103,5 +103,6 @@ def _transposed(matrix: Tensor) -> Tensor:
     rows, columns = matrix.shape
     if min(rows, columns) == 1:
         return matrix.reshape(columns, rows)
-    pixel = matrix.reshape(1, 1, 1, -1).permute(0, 3, 1, 2)
+    size = rows * columns
+    pixel = matrix.contiguous().as_strided((1, size, 1, 1), (size, 1, size, size))
     return torch.native_channel_shuffle(pixel, rows).view(columns, rows)

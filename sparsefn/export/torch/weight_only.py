@@ -24,9 +24,9 @@ from sparsefn.torch_compat import kernels
 from sparsefn.torch_compat.modules import buffer_table
 
 INT4_BLOCKS = (32, 64, 128, 256)
-_MANY_FOR_INT4, _MANY_FOR_INT8 = 128, 48  # rows
 _CHUNK, _BAND = 2**20, 64
 _BFLOAT16 = has_bfloat16(torch.device("cpu"))
+_MANY_FOR_INT4, _MANY_FOR_INT8 = (128, 48) if _BFLOAT16 else (56, 16)  # rows
 # torch orders nibbles to suit the CPU, so another kind of CPU must not take them from a state dict.
 _NIBBLES = f"nibbles_for_{torch.backends.cpu.get_cpu_capability().lower().replace(' ', '_')}"
 
