@@ -32,9 +32,9 @@ from sparsefn.oneshot.problems import (
 )
 from sparsefn.oneshot.solve_layers import solved_alone, solved_layers
 from sparsefn.oneshot.streamable import (
+    blank_leaves,
     plan_from_shapes,
     require_streaming_solver,
-    rounded_activations,
 )
 from sparsefn.solving.problem import Solution
 from sparsefn.solving.solvers import Rescaling, Solver, nearest, refit
@@ -92,7 +92,8 @@ def oneshot_checkpoint(
     _require_ours(folder)
     calls = [] if batches is None else calls_of(model, batches)
     data = Calibration(model, calls, read, torch.device(device))
-    activations = rounded_activations(tx.links, params, data)
+    blanks = blank_leaves(tx.links, params, data)
+    activations = {name: leaf.activations for name, leaf in blanks.items() if leaf.activations}
     if named and solver.solve:
         require_work(solver, replace(plan, goals=layers), bool(activations))
     config = getattr(model, "config", None)
@@ -102,7 +103,9 @@ def oneshot_checkpoint(
     def shipped(name: str, solved: Solution | None) -> Tensor | Compressed:
         weight, mask, grid = solved or (read(name), None, None)
         require_finite_leaves({name: weight}, may_be_infinite=() if name in params else [name])
-        leaf = Compressed(weight, weight.dtype, mask, activations=activations.get(name, {}))
+        if name not in blanks:
+            return weight
+        leaf = replace(blanks[name], values=weight, mask=mask)
         if grid is not None and (format := goals[name].format):
             return leaf.encoded(format, goals[name].layout, grid)
         return leaf if solved or leaf.activations else weight

@@ -7,13 +7,14 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 from sparsefn.base.trees import Leaves, State
 from sparsefn.core.link import Link, Links
 from sparsefn.core.phases import init_links
-from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models.graph import Operation, record_operations
+from sparsefn.models.state import persistent_tensors
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.observer import Observer, model_runs
 from sparsefn.oneshot.problems import (
@@ -26,8 +27,7 @@ from sparsefn.oneshot.problems import (
 from sparsefn.pruning.target import MaskTarget
 from sparsefn.solving.solvers import Rescaling, Solver
 
-Activations = dict[str, dict[str, Activation]]
-"""By leaf, and then by place."""
+_NEITHER = "is no pruner by magnitude and no quantizer"
 
 
 class NotStreamable(ValueError):
@@ -57,29 +57,56 @@ def plan_from_shapes(links: Links, params: Leaves) -> Plan:
                 _refuse(f"{key} prunes {name!r} again")
         pruned.update(masks)
         if _acts_without_targets(key, link, params):
-            if link.masks or link.view or not link.probes:
-                _refuse(f"{key} is no pruner by magnitude and no quantizer")
+            if link.masks or link.view or link.context:
+                _refuse(f"{key} {_NEITHER}")
         elif link.masks and not masks:
             _refuse(f"{key} chooses its own masks")
     # No link has the values to choose a mask from, so all masks are the solver's.
     return make_plan(links, params, None, chooses_masks=True, layers={})
 
 
-def rounded_activations(links: Links, params: Leaves, data: Calibration) -> Activations:
-    """How the chain rounds each layer's activations. Static scales are those of the dense model."""
+def blank_leaves(links: Links, params: Leaves, data: Calibration) -> dict[str, Compressed]:
+    """What each leaf ships besides its weight: how its activations are rounded, and the recipe.
+
+    Static scales are calibrated on the dense model.
+    """
     # Links keep their state on the device of the leaves, so these stand in with no memory of their own.
     blanks = {name: torch.zeros((), dtype=x.dtype).expand(x.shape) for name, x in params.items()}
     leaves = {name: Compressed(leaf, leaf.dtype) for name, leaf in blanks.items()}
     earlier: dict[str, Link] = {}
-    state: State = {}
+    states: State = {}
     for key, link in links.items():
-        if _acts_without_targets(key, link, params):
-            state[key] = _calibrated(key, link, blanks, data, earlier, state)
-            if link.finalize is None:
-                _refuse(f"{key} has no finalize hook")
-            leaves |= link.finalize(leaves, state[key], False)
+        if not _acts_without_targets(key, link, params):
+            continue
+        if link.finalize is None:
+            _refuse(f"{key} has no finalize hook")
+        if link.probes:
+            states[key] = _calibrated(key, link, blanks, data, earlier, states)
+            leaves |= link.finalize(leaves, states[key], False)
             earlier[key] = link
-    return {name: leaf.activations for name, leaf in leaves.items() if leaf.activations}
+            continue
+        changed = link.finalize(leaves, init_links({key: link}, blanks, 0, 0, {})[key], False)
+        if not changed or not all(x.recipe and x.values is blanks[n] for n, x in changed.items()):
+            _refuse(f"{key} {_NEITHER}")
+        leaves |= changed
+    return leaves
+
+
+def planned_leaves(links: Links, data: Calibration) -> dict[str, Tensor | Compressed]:
+    """The leaves that a streamed run will give, with their formats and no values."""
+    own = [*data.model.named_parameters(), *data.model.named_buffers()]
+    stored = persistent_tensors(data.model)
+    shapes = {name: leaf.detach().to("meta") for name, leaf in own if name in stored}
+    params = {name: shapes[name] for name, _ in data.model.named_parameters()}
+    goals, leaves = plan_from_shapes(links, params).goals, dict[str, Tensor | Compressed](shapes)
+    for name, blank in blank_leaves(links, params, data).items():
+        leaf = replace(blank, values=params[name])
+        if goal := goals.get(name):
+            mask = torch.empty_like(params[name], dtype=torch.bool) if goal.pattern else None
+            leaves[name] = replace(leaf, mask=mask, format=goal.format, layout=goal.layout)
+        elif leaf.activations:
+            leaves[name] = leaf
+    return leaves
 
 
 def _acts_without_targets(key: str, link: Link, params: Leaves) -> bool:
@@ -107,7 +134,7 @@ def _calibrated(
 
     state = init_links({key: link}, blanks, 0, 0, {}, survey)[key]
     if not rounds_activations(link, state):
-        _refuse(f"{key} is no pruner by magnitude and no quantizer")
+        _refuse(f"{key} {_NEITHER}")
     extras: dict[str, Any] = {"masks": {}, "solved": {}, **model_runs(observer)}
     return link.call("oneshot", blanks, state, **extras) if link.oneshot else state
 
