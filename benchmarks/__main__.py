@@ -18,6 +18,8 @@ SECTIONS = {
     "selection": ("selection.run",),
     "memory": ("footprint.memory",),
     "cold": ("footprint.cold",),
+    "oneshot-memory": ("footprint.oneshot", "data", "only"),
+    "depth": ("footprint.depth",),
     "sweep": ("sweep.run",),
     "refresh": ("refresh.run", "only"),
     "formats": ("formats.run",),

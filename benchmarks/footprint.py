@@ -1,10 +1,13 @@
 """Peak memory and the cold first step, each measured in a process of its own. Linux only."""
 
 import gc
+import importlib.util
+import itertools
 import multiprocessing
 import os
 import re
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -86,3 +89,59 @@ def cold():
             caches = {"TORCHINDUCTOR_CACHE_DIR": empty, "TMPDIR": empty}
             rows.append((workload, alone(first_step, workload, **caches)))
     show("the first step, with empty compiler caches", ("workload", "seconds"), rows)
+
+
+def oneshot_memory(data, target, method, layers):
+    """With the protocol of `language`, in a process that has done nothing else."""
+    import transformers
+
+    from benchmarks import language
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        rows = pool.submit(_calibration_rows, data).result()  # tokenizing leaves holes in the heap
+    depth = {} if layers is None else {"num_hidden_layers": layers}
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        language.SMOLLM2, dtype=torch.float32, **depth
+    )
+    batches, goal = list(map(torch.tensor, rows)), language.TARGETS[target]
+
+    def work():
+        if method == "llmcompressor":
+            language.llmcompressor(model, batches, *goal)
+        else:
+            tx, params = language.chain(model, *goal), dict(model.named_parameters())
+            sf.oneshot(tx, params, model=model, batches=batches, solver=language.SOLVERS[method])
+
+    loaded, began = megabytes("VmRSS"), time.process_time()
+    return loaded, loaded + extra_peak(work), time.process_time() - began
+
+
+def _calibration_rows(data):
+    from benchmarks import language
+
+    return [window.tolist() for window in language.windows(data, "valid")]
+
+
+def oneshot(data, only=None):
+    """`only` holds pairs such as "4 bits/default"."""
+    pairs = ["4 bits/default", "4 bits/fast", "2:4/default"]
+    pairs += ["4 bits/llmcompressor"] if importlib.util.find_spec("llmcompressor") else []
+    rows = [
+        (*pair.split("/"), *alone(oneshot_memory, data, *pair.split("/"), None))
+        for pair in only or pairs
+    ]
+    columns = ("target", "method", "with the model loaded, MB", "peak, MB", "seconds of CPU")
+    show("memory of one-shot compression", columns, rows)
+
+
+def depth():
+    def solve(layers):
+        blocks = ((torch.nn.Linear(16, 16), torch.nn.Tanh()) for _ in range(layers))
+        model, began = torch.nn.Sequential(*itertools.chain(*blocks)), time.process_time()
+        tx = sf.quantize(sf.weights(model), sf.formats.integer(4))
+        sf.oneshot(tx, sf.params(model), model=model, batches=[torch.randn(32, 16)])
+        return layers, (took := time.process_time() - began), 1000 * took / layers
+
+    solve(8)
+    columns = ("layers", "seconds of CPU", "ms for each layer")
+    show("one-shot time by depth", columns, [solve(layers) for layers in (250, 1000, 2000)])

@@ -58,11 +58,12 @@ def llmcompressor(model, batches, pattern, bits):
     """Its best settings: GPTQ with its least-squares observer, and SparseGPT."""
     from datasets import Dataset
     from llmcompressor import oneshot
-    from llmcompressor.modifiers.pruning import SparseGPTModifier
     from llmcompressor.modifiers.quantization import GPTQModifier
 
     recipe = []
     if pattern:
+        from llmcompressor.modifiers.pruning import SparseGPTModifier  # 0.14 is the last with it
+
         structure = "2:4" if pattern == "2:4" else "0:0"
         recipe.append(
             SparseGPTModifier(sparsity=0.5, mask_structure=structure, ignore=["re:.*lm_head"])

@@ -11,6 +11,8 @@ The module itself runs, not a copy, so its hooks and any `forward` set on an ins
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FunctionType, MethodType
@@ -24,6 +26,8 @@ from sparsefn.torch_compat.modules import TENSOR_TABLES, buffer_table, cached_we
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+_TRAINING = operator.itemgetter("training")
 
 
 def run_swapped(
@@ -86,11 +90,19 @@ def _never_compiled(fn: Callable[P, T]) -> Callable[P, T]:
 
 
 class _Members(NamedTuple):
-    """A model's modules by path, the ids of those that a turn claims, and those with buffers."""
+    """A model's modules, by path.
+
+    Attributes:
+        claimed: the ids of those that a turn has sole use of.
+        flags: the attributes of each module that keeps `training` among them.
+        scripted: the other modules.
+    """
 
     modules: dict[str, nn.Module]
     claimed: set[int]
     with_buffers: list[nn.Module]
+    flags: list[dict[str, Any]]
+    scripted: list[nn.Module]
 
     @staticmethod
     @_never_compiled
@@ -99,7 +111,9 @@ class _Members(NamedTuple):
         # A layer with no tensors, such as an activation, may be shared by unrelated models.
         owners = list(filter(_has_tensors, modules.values()))
         with_buffers = [module for module in owners if len(buffer_table(module))]
-        return _Members(modules, {id(model), *map(id, owners)}, with_buffers)
+        flags = [vars(module) for module in modules.values() if "training" in vars(module)]
+        scripted = [module for module in modules.values() if "training" not in vars(module)]
+        return _Members(modules, {id(model), *map(id, owners)}, with_buffers, flags, scripted)
 
 
 _queue: dict[_Turn, None] = {}  # the turns that are running or waiting, oldest first
@@ -254,15 +268,15 @@ def _can_stand_in(module: nn.Module, table: Any) -> bool:
 @_never_compiled
 def _set_modes(members: _Members, training: bool, turn: _Turn) -> None:
     # Not `model.eval()`: a module may override it to do what resetting the flag would not undo.
-    to_eval = [module for module in members.modules.values() if module.training]
-    to_train = []
     if training:
-        to_eval = [module for module in to_eval if hasattr(module, "running_mean")]
-        idle = (module for module in members.modules.values() if not module.training)
-        to_train = [module for module in idle if not hasattr(module, "running_mean")]
-    for modules, mode in ((to_eval, False), (to_train, True)):
-        turn.undo.append(functools.partial(_set_training, modules, not mode))
-        _set_training(modules, mode)
+        for module in members.modules.values():
+            _set_mode(module, not hasattr(module, "running_mean"), turn)
+    else:  # a one-shot run comes here at each layer, so each module must cost very little
+        flags = list(itertools.compress(members.flags, map(_TRAINING, members.flags)))
+        turn.undo.append(functools.partial(_set_flags, flags, True))
+        _set_flags(flags, False)
+        for module in members.scripted:
+            _set_mode(module, False, turn)
     # A layer may assign a new buffer.
     held = [
         (table, *entry)
@@ -272,12 +286,15 @@ def _set_modes(members: _Members, training: bool, turn: _Turn) -> None:
     turn.undo.append(functools.partial(_put_back, held))
 
 
-def _set_training(modules: list[nn.Module], mode: bool) -> None:
-    for module in modules:
-        if "training" in (attributes := module.__dict__):
-            attributes["training"] = mode  # a module's own `__setattr__` is slow
-        else:
-            module.training = mode
+def _set_mode(module: nn.Module, mode: bool, turn: _Turn) -> None:
+    if module.training != mode:
+        turn.undo.append(functools.partial(setattr, module, "training", module.training))
+        module.training = mode
+
+
+def _set_flags(flags: list[dict[str, Any]], mode: bool) -> None:
+    for attributes in flags:
+        attributes["training"] = mode
 
 
 def _put_back(held: list[tuple[Any, str, Tensor]]) -> None:
