@@ -16,10 +16,14 @@ import torch
 from greenlet import greenlet
 from torch import Tensor
 
+from sparsefn.base.memory import release_free_memory
 from sparsefn.models.batches import Call
+from sparsefn.models.idle_activations import IdleActivations
 from sparsefn.models.isolation import in_eval_mode
 from sparsefn.models.layer_call import LayerCall
 from sparsefn.models.runner import Runner
+
+_BYTES_BETWEEN_RELEASES = 2**26  # of layers' inputs
 
 
 class Stop(NamedTuple):
@@ -45,10 +49,12 @@ class _Stream:
         watched: Collection[str],
         residuals: Mapping[str, str],
         finish: Callable[[Any], None],
+        idle: IdleActivations,
     ) -> None:
         self.waiting: LayerCall | None = None
         self.residuals, self.wanted = residuals, set(residuals.values())
         self.kept: dict[str | None, Tensor] = {}
+        self.idle = idle
 
         def body() -> None:
             finish(runner.forward(call, self._trace if residuals else None, watched, self._pause))
@@ -64,15 +70,21 @@ class _Stream:
             self.coroutine.throw()
         self.waiting = None
 
+    @property
+    def input_bytes(self) -> int:
+        return self.waiting.input.nbytes if self.waiting and self.waiting.input.is_cpu else 0
+
     def waiting_at(self, name: str) -> LayerCall | None:
         return self.waiting if self.waiting and self.waiting.name == name else None
 
     def _trace(self, operation: str, label: str | None, operands: list[Tensor], out: Any) -> None:
+        self.idle.note(operation, label, operands, out)
         if label in self.wanted:
             self.kept[label] = out
 
     def _pause(self, layer: LayerCall) -> None:
         self.waiting = layer._replace(residual=self.kept.pop(self.residuals.get(layer.name), None))
+        self.idle.move(layer.input)
         # torch keeps these settings by thread, and the model may have changed them.
         device = layer.input.device.type
         casting, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
@@ -100,7 +112,14 @@ def run_in_lockstep(
     model = runners[0].model
     streams = [
         [
-            _Stream(runner, call, watched, residuals, functools.partial(finish, at, version))
+            _Stream(
+                runner,
+                call,
+                watched,
+                residuals,
+                functools.partial(finish, at, version),
+                IdleActivations(len(runners) * len(calls)),
+            )
             for at, call in enumerate(calls)
         ]
         for version, runner in enumerate(runners)
@@ -112,8 +131,14 @@ def run_in_lockstep(
     rank = {name: at for at, (name, _) in enumerate(model.named_parameters())}
 
     def advance() -> None:
+        passed = releases = 0
         for stream in moving:
+            passed += stream.input_bytes
             stream.advance()
+            passed += stream.input_bytes
+            if passed // _BYTES_BETWEEN_RELEASES > releases or (releases and stream is moving[-1]):
+                release_free_memory()
+                releases = passed // _BYTES_BETWEEN_RELEASES
 
     def stop() -> None:
         for stream in everyone:

@@ -17,7 +17,6 @@ from sparsefn.base.trees import Leaves, State
 from sparsefn.base.validation import format_names
 from sparsefn.core.link import Link, Links
 from sparsefn.core.phases import chain_masks, compute_view
-from sparsefn.formats.format import Grid
 from sparsefn.models.weight_norm import match_norms
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.observer import Observer, model_runs
@@ -143,12 +142,15 @@ def _require_targets_met(
     if is_traced() or any(map(is_sharded, params.values())):
         return
     masks = link.masks(state) if link.masks else {}
+    stored = {id(leaf) for leaf in trees.tensors(state).values()}
     for name, target in targets_of(key, link, params, state).items():
         if isinstance(target, MaskTarget):
             lack = _describe_mask_miss(name, target, masks.get(name), chosen.get(name))
         elif not (link.view or link.finalize):
             lack = "it has no view that rounds it"
-        elif name in chosen and not _uses_grid(link, name, params, state, chosen[name]):
+        elif name in chosen and stored.issuperset(map(id, chosen[name].values())):
+            lack = None
+        elif name in chosen and not _uses_grid(link, name, params, state):
             lack = "its view is not on the solver's grid"
         else:
             lack = None
@@ -180,9 +182,8 @@ def _describe_mask_miss(
     return None
 
 
-def _uses_grid(link: Link, name: str, params: Leaves, state: State, grid: Grid) -> bool:
-    stored = {id(leaf) for leaf in trees.tensors(state).values()}
-    if link.view is None or all(id(part) in stored for part in grid.values()):
+def _uses_grid(link: Link, name: str, params: Leaves, state: State) -> bool:
+    if link.view is None:
         return True
     # The solved weight is on the grid, so a view on that grid leaves it as it is.
     weight = params[name]

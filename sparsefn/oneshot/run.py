@@ -24,7 +24,7 @@ from sparsefn.core.transform import Transform
 from sparsefn.models.batches import Call
 from sparsefn.models.huggingface import can_generate
 from sparsefn.models.isolation import run_swapped
-from sparsefn.models.weight_norm import fold_norms, match_norms, unfold_norms
+from sparsefn.models.weight_norm import fold_norms, match_norms, norm_names, unfold_norms
 from sparsefn.models.weights import embedding_names, product_names, weights
 from sparsefn.oneshot.bias_correction import corrected_layers
 from sparsefn.oneshot.calibration import Calibration, ordered_by_content
@@ -40,9 +40,10 @@ from sparsefn.oneshot.problems import (
 )
 from sparsefn.oneshot.reparametrize import changes_output, rescale_inputs
 from sparsefn.oneshot.self_generation import generated
+from sparsefn.oneshot.solutions import Solutions
 from sparsefn.oneshot.solve_layers import solved_layers
 from sparsefn.oneshot.structure import running_times
-from sparsefn.solving.problem import Goal, Solution
+from sparsefn.solving.problem import Goal
 from sparsefn.solving.solvers import Rescaling, Solver, refit
 
 _HELD_OUT = 4  # one call in so many
@@ -156,6 +157,7 @@ def _calibrate(
     waiting = {*plan.mask_owners.values(), *plan.grid_owners.values()}
     waiting.update(*plan.followers.values())
     masked = {k: plain_state[k] for k, link in links.items() if link.masks and k not in waiting}
+    del plain_state
     # The solved model will follow the dense one, so it can be solved for that one's activation ranges.
     calibrated = {
         k: link for k, link in links.items() if solver.follows_dense and _on_activations(link)
@@ -174,18 +176,20 @@ def _calibrate(
         return apply_oneshot(links, params, state, data, corrected, plan, finished)
     calls, held_out = _hold_out(data.calls) if only_bytes else (data.calls, ())
     more = generated(data, solver.generates, seed) if solver.generates else []
-    solved: dict[str, Solution] = {}
+    solved = Solutions(plan.goals)
+    norms = norm_names(params)
 
     def load(name: str) -> Tensor:
-        return solved[name].weight if name in solved else unsolved.get(name, data.dense(name))
+        return solved.weight(name) if name in solved else unsolved.get(name, data.dense(name))
 
     solving = dataclasses.replace(data, calls=[*calls, *more])
     runner = data.runner(load, probe_hooks(in_force, params, params, state)[0])
     layers = solved_layers(solver, plan.goals, solving, runner, factors, partly=bool(held_out))
     for name, solution in layers:
-        solved[name] = solution  # where `load` finds it for the next layer
-        unsolved |= match_norms({**unsolved, name: solution.weight}, unsolved)
-    result = apply_oneshot(links, params, state, data, solved, plan, finished)
+        solved.add(name, solution)  # where `load` finds it for the next layer
+        if (norm := norms.get(name)) is not None:
+            unsolved[norm] = match_norms({name: solution.weight, norm: unsolved[norm]}, {})[norm]
+    result = apply_oneshot(links, params, state, data, solved.decoded(), plan, finished)
     if not held_out:
         return result
     nearest = apply_oneshot(links, params, state, data, finished=finished)

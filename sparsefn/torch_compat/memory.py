@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+CAN_SWAP_STORAGES = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
 
 def storage_id(value: Any) -> int | None:
     """A number that tensors share just if they share a storage. None for anything without one."""
@@ -23,6 +25,15 @@ def base_address(leaf: Tensor) -> int:
 def versions(tensors: list[Tensor]) -> list[int]:
     """Numbers that each write changes. A tensor that was made in inference mode has none."""
     return [tensor._version for tensor in tensors]
+
+
+def is_view(leaf: Tensor) -> bool:
+    return leaf._base is not None
+
+
+def swap_storages(first: Any, second: Any) -> None:
+    """Gives each storage the other's memory, under all the tensors that have it."""
+    first._swap_data_ptr_(second)
 
 
 def is_unused(storage: torch.UntypedStorage) -> bool:
