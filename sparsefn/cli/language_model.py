@@ -1,153 +1,146 @@
-"""From a Hugging Face model and a file of text to a compressed folder."""
+"""Opening a language model by its Hugging Face name or its folder, with or without its weights."""
 
 from __future__ import annotations
 
 import json
 import math
-import re
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from safetensors import SafetensorError
-from torch import Tensor
 
-from sparsefn import analysis, export, recipes
 from sparsefn.base.optional_imports import import_optional
-from sparsefn.base.progress import progress
-from sparsefn.base.table import Table
 from sparsefn.base.trees import Tree
-from sparsefn.core.finalize import finalize
-from sparsefn.export.huggingface.folder import check_destination
-from sparsefn.export.layer_table import require_support
-from sparsefn.formats.compressed import recipe_of
-from sparsefn.models.huggingface import config_value
-from sparsefn.models.runner import Runner
-from sparsefn.models.weights import weights
-from sparsefn.oneshot.run import oneshot
-from sparsefn.recipes.documents import call
-from sparsefn.solving.solvers import nearest
+from sparsefn.base.validation import format_names
+from sparsefn.models.checkpoint_names import converted
+from sparsefn.models.huggingface import is_causal_language_model
+from sparsefn.models.pretrained import blank_model, model_class
+from sparsefn.models.runner import Load
+from sparsefn.oneshot.from_checkpoint import checkpoint_loader
+from sparsefn.storage.shards import Checkpoint
 
-_MOST_CHARACTERS = 2**24  # more than any calibration reads
-_MOST_TESTS = 32
+# A repository may hold the same weights again in other formats, and in folders of their own.
+_NEEDED_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "model*.safetensors"]
+_OTHER_FOLDERS = ["original/*", "onnx/*", "metal/*", "coreml/*", "runs/*", "checkpoint-*/*"]
 
 
-def load_model(
-    name: str, device: str, *, causal: bool = True, tokenizes: bool = True
-) -> tuple[Any, Any]:
-    """Loads a float model in eval mode, and its tokenizer if `tokenizes`."""
-    hf = import_optional("transformers", "transformers")
-    if not sys.stderr.isatty():
-        hf.logging.disable_progress_bar()
-    if not Path(name).is_dir() and (Path(name).exists() or name.startswith((".", "/"))):
+@dataclass(frozen=True)
+class Source:
+    """A float language model whose weights are still in their files.
+
+    Attributes:
+        name: as the user gave it.
+        empty: the model with no weights.
+        read: gives each of its leaves from the files.
+    """
+
+    name: str
+    folder: Path
+    tokenizer: Any
+    empty: Any
+    read: Load
+
+    @property
+    def size(self) -> int:
+        """The bytes of its parameters."""
+        return sum(leaf.nbytes for leaf in self.empty.parameters())
+
+    def load(self, device: torch.device, dtype: torch.dtype | None = None) -> Any:
+        """The model with its weights, as transformers loads it."""
+        return load_model(self.folder, self.empty.config, dtype).to(device)
+
+
+def open_model(name: str) -> Source:
+    """Finds the model's files and checks them against its config. It reads no weight."""
+    folder = model_folder(name)
+    config, checkpoint = float_config(name, folder), Checkpoint(folder)
+    if config.dtype is None:  # as `from_pretrained` does, it takes that of the files
+        config.dtype = _stored_dtype(checkpoint)
+    empty = blank_model(config).eval()
+    if not is_causal_language_model(empty):
+        raise ValueError(
+            f"{name} is a {type(empty).__name__}, and no causal language model. Use sf.oneshot."
+        )
+    _untie_if_stored_apart(empty, checkpoint)
+    read, _ = checkpoint_loader(empty, checkpoint)
+    return Source(name, folder, load_tokenizer(name, folder), empty, read)
+
+
+def model_folder(name: str) -> Path:
+    """The folder `name`, or the one that the model of that name is downloaded to."""
+    if Path(name).is_dir():
+        if not Path(name, "config.json").is_file():
+            raise ValueError(f"{name} has no config.json. Name the folder of a Hugging Face model.")
+        return Path(name)
+    if Path(name).exists() or name.startswith((".", "/")):
         raise ValueError(f"{name} is no folder. Name the model's folder, or its Hugging Face name.")
-    config = hf.AutoConfig.from_pretrained(name)
+    _transformers()
+    hub = import_optional("huggingface_hub", "transformers")
+    options = {"allow_patterns": _NEEDED_FILES, "ignore_patterns": _OTHER_FOLDERS}
+    try:
+        return Path(hub.snapshot_download(name, **options))
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"{name} is no folder, and could not be downloaded from Hugging Face: {error}"
+        ) from error
+
+
+def load_config(folder: Path) -> Any:
+    return _transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def float_config(name: str, folder: Path) -> Any:
+    config = load_config(folder)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{name} is quantized already. Start from the float model.")
-    kind = (
-        hf.AutoModelForCausalLM
-        if causal
-        else getattr(hf, (config.architectures or [""])[0], hf.AutoModel)
-    )
+    return config
+
+
+def load_tokenizer(name: str, folder: Path) -> Any:
+    """With the chat template of the model's processor, if it has none of its own."""
+    hf, missing = _transformers(), f"{name} has no tokenizer. Save one there with save_pretrained."
     try:
-        model, found = kind.from_pretrained(name, output_loading_info=True, use_safetensors=True)
+        tokenizer = hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if not _encodes(tokenizer) and (folder / "tokenizer.json").is_file():
+            # For some models transformers builds the family's own kind, whatever the file holds.
+            tokenizer = hf.PreTrainedTokenizerFast.from_pretrained(folder)
+    except (ValueError, OSError, TypeError) as error:
+        raise ValueError(f"{missing} ({error})") from error
+    if not _encodes(tokenizer):  # some load with no files, and are empty
+        raise ValueError(missing)
+    if not tokenizer.chat_template and (file := folder / "chat_template.json").is_file():
+        tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
+    return tokenizer
+
+
+def sample_text(tokenizer: Any) -> str:
+    """A few tokens from the middle of the vocabulary."""
+    middle = len(tokenizer) // 2
+    return str(tokenizer.decode(list(range(middle, min(middle + 4, len(tokenizer))))))
+
+
+def load_model(folder: Path, config: Any, dtype: torch.dtype | None = None) -> Any:
+    """The model in a folder, float or quantized, in eval mode."""
+    options = {"dtype": dtype or "auto", "use_safetensors": True, "output_loading_info": True}
+    try:
+        model, found = model_class(config).from_pretrained(folder, **options)
     except SafetensorError as error:
-        raise ValueError(f"the weights of {name} are damaged ({error}). Copy them again.") from None
-    if causal and found["missing_keys"]:
-        raise ValueError(f"{name} is no causal language model. Use sf.oneshot.")
-    try:
-        model.to(device)
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"--device {device} cannot be used: {error}") from None
-    return model.eval(), hf.AutoTokenizer.from_pretrained(name) if tokenizes else None
-
-
-def token_windows(
-    model: Any, tokenizer: Any, path: Path, samples: int, length: int
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Windows to calibrate on, and others to test on, spread over the text."""
-    length = min(length, config_value(model, "max_position_embeddings") or length)
-    tokens = tokenizer(read_text(path), return_tensors="pt", verbose=False).input_ids.to(
-        model.device
-    )
-    whole = list(tokens[:, : tokens.shape[1] // length * length].split(length, 1))
-    if tokens.shape[1] < 2 * length:
         raise ValueError(
-            f"{path} has {tokens.shape[1]} tokens, too few. Pass more text, or a lower --length."
-        )
-    tests = min(_MOST_TESTS, samples, len(whole) // 2)
-    count = min(len(whole), samples + tests)
-    spread = [whole[at * len(whole) // count] for at in range(count)]
-    test_indices = {at * count // tests for at in range(tests)}
-    calibration = [window for at, window in enumerate(spread) if at not in test_indices]
-    return calibration, [spread[at] for at in sorted(test_indices)]
+            f"the weights in {folder} are damaged ({error}). Copy them again."
+        ) from None
+    if found["missing_keys"]:
+        missing = format_names(sorted(found["missing_keys"]))
+        raise ValueError(f"the weights in {folder} lack {missing}. Copy them again.")
+    return model.eval()
 
 
-def pruning_links(sparsity: str | None) -> list[Any]:
-    """The links of a recipe for `--sparsity`."""
-    if sparsity is None:
-        return []
-    if found := re.fullmatch(r"([1-9]\d?):([1-9]\d?)", sparsity):
-        n, m = map(int, found.groups())
-        if n < m:
-            return [call("prune", sparsity=1 - n / m, pattern=call("n_of_m", n=n, m=m))]
-    elif re.fullmatch(r"0?\.\d+|0", sparsity):
-        return [call("prune", sparsity=float(sparsity))]
-    elif re.fullmatch(r"\d\d?(\.\d+)?%", sparsity):
-        return [call("prune", sparsity=float(sparsity[:-1]) / 100)]
-    raise ValueError("--sparsity must be below 1 and like 0.5, 50% or 2:4")
-
-
-def recipe_for(model: Any, links: list[Any], bits: int | None, group: int | None) -> recipes.Recipe:
-    """The recipe of `links`, followed by the quantizer that `--bits` and `--group` ask for."""
-    if bits is not None:
-        widths = [
-            layout.features(model.get_parameter(n).shape)[1] for n, layout in weights(model).items()
-        ]
-        if group is None and bits < 8:
-            group = next((size for size in (128, 64, 32) if math.gcd(*widths) % size == 0), None)
-        links = [*links, call("quantize", format=call("integer", bits=bits, group=group or None))]
-    return recipes.load({"solver": "refit", "chain": links})
-
-
-def compress(
-    model: Any,
-    tokenizer: Any,
-    recipe: recipes.Recipe,
-    calibration: list[Tensor],
-    tests: list[Tensor],
-    out: Path,
-    *,
-    overwrite: bool,
-    inputs: list[Path],
-) -> Table:
-    """Compresses the model, exports it to `out`, and returns perplexity and size before and after."""
-    tx = recipe.build(model, 1, optimizer=False, teacher=False, example=calibration[0])
-    params = dict(model.named_parameters())
-
-    def compressed(batches: list[Tensor], solver: Any) -> Tree:
-        return finalize(tx, *oneshot(tx, params, model=model, batches=batches, solver=solver))
-
-    # A rehearsal finds what the folder cannot hold before the long work, and not after it.
-    rehearsal = compressed([calibration[0][:, :16]], nearest())
-    require_support("compressed-tensors", export.support("huggingface", model, rehearsal))
-    check_destination(out, tokenizer, recipe_of(rehearsal), overwrite=overwrite, inputs=inputs)
-    del rehearsal
-    before = _perplexity(Runner.of(model), tests)
-    small = compressed(calibration, recipe.solver)
-    export.huggingface(model, small, out, tokenizer=tokenizer, overwrite=overwrite)
-    rows = {
-        "before": {"perplexity": before, **_sizes(analysis.layers(model))},
-        "after": {
-            "perplexity": _perplexity(Runner.of(model, small), tests),
-            **_sizes(analysis.checkpoint(out)),
-        },
-    }
-    return Table(
-        rows, f"Wrote {out}", {"calibration_windows": len(calibration), "test_windows": len(tests)}
-    )
+def usable_length(model: Any, length: int) -> int:
+    """`length`, or the most tokens that the model takes if those are fewer."""
+    most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return min(length, most) if most and most > 1 else length
 
 
 def exported_weights(model: Any, folder: Path) -> Tree:
@@ -161,38 +154,34 @@ def exported_weights(model: Any, folder: Path) -> Tree:
     }
 
 
-def _sizes(table: Table) -> dict[str, Any]:
-    return {key: table.summary[key] for key in ("bytes", "bits", "sparsity")}
+def _encodes(tokenizer: Any) -> bool:
+    tokens = tokenizer(sample_text(tokenizer), add_special_tokens=False).input_ids
+    return not set(tokens) <= set(tokenizer.all_special_ids)
 
 
-def _perplexity(runner: Runner, tests: list[Tensor]) -> float:
-    losses = [
-        F.cross_entropy(runner.run(((ids,), {})).logits[0, :-1].float(), ids[0, 1:])
-        for ids in progress(tests, "Taking perplexity")
-    ]
-    return float(torch.stack(losses).mean().exp())
+def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    matrices = [key for key, shape in checkpoint.shapes.items() if len(shape) > 1]
+    matrices.sort(key=lambda key: math.prod(checkpoint.shapes[key]))
+    found = (checkpoint[key].dtype for key in matrices)
+    return next((dtype for dtype in found if dtype.is_floating_point), torch.float32)
 
 
-def read_text(path: Path) -> str:
-    """The start of a text file, or the "text" of each line of a JSON Lines file."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_MOST_CHARACTERS)
-            is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-            text += file.readline() if is_json else ""  # the rest of the last line
-        is_text = text.count("\0") <= len(text) / 10  # UTF-16 may decode, with many NULs
-    except UnicodeDecodeError:
-        is_text = False
-    if not is_text:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as that.")
-    if not is_json:
-        return text
-    texts = []
-    for number, line in enumerate(text.split("\n"), 1):
-        try:
-            texts += [json.loads(line)["text"] + "\n\n"] if line.strip() else []
-        except (ValueError, LookupError, TypeError, RecursionError):
-            raise ValueError(
-                f'{path}, line {number}: each line must be one JSON object with a "text"'
-            ) from None
-    return "".join(texts)
+def _untie_if_stored_apart(model: Any, checkpoint: Checkpoint) -> None:
+    """transformers ties no head whose values in the files differ from the embedding's."""
+    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    if head is None or head.weight is not table.weight:
+        return
+    names = [n for n, leaf in model.named_parameters(remove_duplicate=False) if leaf is head.weight]
+    stored = converted(model, checkpoint.shapes, checkpoint.__getitem__)
+    both = [stored[name] for name in names if name in stored]
+    if len(both) == 2 and not torch.equal(both[0].read(), both[1].read()):
+        head.weight = torch.nn.Parameter(head.weight.detach())
+        model.config.tie_word_embeddings = False
+        model.config.get_text_config().tie_word_embeddings = False
+
+
+def _transformers() -> Any:
+    hf = import_optional("transformers", "transformers")
+    if not sys.stderr.isatty():
+        hf.logging.disable_progress_bar()
+    return hf

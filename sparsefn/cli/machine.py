@@ -1,25 +1,12 @@
-"""What the machine gives this process: a device to work on, and memory."""
+"""Choosing the device to work on, and whether a model fits there."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from pathlib import Path
-
 import torch
 
-from sparsefn.base.optional_imports import import_optional
+from sparsefn.base.memory import free_bytes
 
-# For each version of cgroups: its controller's name, its limit, its use, and what can be reclaimed.
-_CGROUPS = (
-    ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
-    (
-        "memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_active_file", "total_inactive_file"),
-    ),
-)
+_SHARE = 0.75  # of the free memory
 
 
 def chosen_device(name: str) -> torch.device:
@@ -35,36 +22,6 @@ def chosen_device(name: str) -> torch.device:
         raise ValueError(f"--device {name} cannot be used: {error}") from None
 
 
-def free_bytes(device: torch.device) -> int:
-    """How much more this process can allocate there, under its cgroup's limit and its own."""
-    if device.type == "cuda":
-        return int(torch.cuda.mem_get_info(device)[0])
-    psutil = import_optional("psutil", "transformers")
-    process, room = psutil.Process(), [psutil.virtual_memory().available, *cgroup_room(Path("/"))]
-    if hasattr(process, "rlimit"):
-        used = process.memory_info()
-        for kind, taken in ((psutil.RLIMIT_DATA, used.data), (psutil.RLIMIT_AS, used.vms)):
-            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
-                room.append(limit - taken)
-    return max(0, int(min(room)))
-
-
-def cgroup_room(root: Path) -> Iterator[int]:
-    """What is left under each limit on the process's cgroup and on those above it."""
-    try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    paths = {
-        name: path
-        for _, names, path in (x.split(":", 2) for x in lines)
-        for name in names.split(",")
-    }
-    for controller, limit, use, cached in _CGROUPS:
-        own = Path(paths.get(controller, "/").lstrip("/"))
-        for group in (own, *own.parents):  # in a container, only the top one is there
-            folder = root / "sys/fs/cgroup" / controller / group
-            with contextlib.suppress(OSError, ValueError):  # no such group, or a limit of "max"
-                room = int((folder / limit).read_text()) - int((folder / use).read_text())
-                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield room + sum(int(counts.get(key, 0)) for key in cached)
+def fits(size: int, device: torch.device) -> bool:
+    """Whether so many bytes of weights leave room for activations, on the CPU and on `device`."""
+    return all(size <= _SHARE * free_bytes(one) for one in {device, torch.device("cpu")})

@@ -1,6 +1,8 @@
 """The commands and their options. Results go to standard output, and progress to standard error."""
 
+import enum
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +12,18 @@ import typer
 from sparsefn import analysis, recipes
 from sparsefn.base import outputs
 from sparsefn.base.table import Table
-from sparsefn.cli import language_model, timelines
+from sparsefn.cli import (
+    compression,
+    evaluation,
+    flags,
+    language_model,
+    machine,
+    summary,
+    timelines,
+    windows,
+)
+from sparsefn.cli.documents import read_documents
+from sparsefn.cli.records import Document
 from sparsefn.export.huggingface.folder import check_destination
 from sparsefn.recipes.documents import parse
 from sparsefn.reporting.page import REPORT
@@ -23,6 +36,11 @@ app = typer.Typer(
 )
 recipe_app = typer.Typer(help="Check, convert and plot recipes.", no_args_is_help=True)
 app.add_typer(recipe_app, name="recipe")
+
+
+class KvCache(enum.Enum):
+    FP8 = "fp8"
+
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Overwrite = Annotated[
@@ -38,46 +56,109 @@ Overrides = Annotated[
 ]
 Samples = Annotated[int, typer.Option(min=1, help="Windows of text to calibrate on.")]
 Length = Annotated[int, typer.Option(min=2, help="Tokens in each window.")]
-_DATA = "UTF-8 text, or .jsonl with a 'text' in each line."
+Column = Annotated[str | None, typer.Option(help="The column of --data that holds the text.")]
+Device = Annotated[
+    str, typer.Option(help="Where the model runs. By default a GPU, if there is one.")
+]
+Stream = Annotated[
+    bool | None,
+    typer.Option(
+        "--stream/--no-stream",
+        help="Keep one block of weights in memory at a time. By default, if the model is too large.",
+        show_default=False,
+    ),
+]
+_SCHEMES = "Such as W4A16 (the default), W8A8, FP8_DYNAMIC, FP8_BLOCK, NVFP4 or MXFP4."
+_DATA = "Text, JSON, JSON Lines, CSV, Parquet or a saved data set."
+Texts = Annotated[
+    list[Path] | None,
+    typer.Option("--data", help=f"{_DATA} It may be repeated. With none, the model writes text."),
+]
 
 
 @app.command()
 def compress(
     model: Model,
-    data: Annotated[Path, typer.Option(help=_DATA)],
-    out: Annotated[Path, typer.Option(help="The folder to write, for transformers to load.")],
-    recipe: Annotated[Path | None, typer.Option(help="In place of --sparsity and --bits.")] = None,
-    sparsity: Annotated[str | None, typer.Option(help="Such as 0.5, 50% or 2:4.")] = None,
-    bits: Annotated[int | None, typer.Option(min=2, max=8, help="Of each weight.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder to write, for vLLM or transformers.")],
+    scheme: Annotated[str | None, typer.Option(help=_SCHEMES)] = None,
+    bits: Annotated[
+        int | None, typer.Option(min=2, max=8, help="Of each weight, in place of --scheme.")
+    ] = None,
     group: Annotated[
         int | None,
         typer.Option(min=0, help="Inputs for each scale. 0 is all. By default 128, 64 or 32."),
     ] = None,
+    sparsity: Annotated[str | None, typer.Option(help="Such as 0.5, 50% or 2:4.")] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(help="Layers to leave alone: a name, a glob or 're:...'. It may be repeated."),
+    ] = None,
+    embeddings: Annotated[
+        bool, typer.Option("--embeddings", help="Quantize the embedding and the head too.")
+    ] = False,
+    kv_cache: Annotated[
+        KvCache | None,
+        typer.Option(case_sensitive=False, help="Store scales for a KV cache in this format."),
+    ] = None,
+    solver: Annotated[str | None, typer.Option(help=f"One of {', '.join(flags.SOLVERS)}.")] = None,
+    recipe: Annotated[
+        Path | None, typer.Option(help="In place of --scheme, --bits and --sparsity.")
+    ] = None,
     overrides: Overrides = None,
+    data: Texts = None,
+    column: Column = None,
     samples: Samples = 32,
     length: Length = 512,
-    device: Annotated[str, typer.Option(help="Where the model runs.")] = "cpu",
+    device: Device = "auto",
+    stream: Stream = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Compress a causal language model in one shot, and give its perplexity before and after."""
-    if (recipe is None) == (sparsity is None and bits is None):
-        raise ValueError("pass either --recipe, or --sparsity, --bits or both")
+    """Compress a language model in one shot to a folder that serves, and measure what was lost."""
+    asked = flags.Flags(scheme, bits, group, sparsity, tuple(ignore or ()), embeddings, solver)
     if overrides and recipe is None:
         raise ValueError("--set changes a recipe. Pass --recipe, or leave it out.")
-    if group is not None and bits is None:
-        raise ValueError("--group goes with --bits. Pass that, or leave it out.")
-    inputs = [path for path in (Path(model), data, recipe) if path is not None]
+    plan = asked.recipe() if recipe is None else asked.beside(_recipe(recipe, overrides))
+    inputs = [Path(model), *(data or ()), *filter(None, [recipe])]
     check_destination(out, recipe="", overwrite=overwrite, inputs=inputs)
-    plan = None if recipe is None else _recipe(recipe, overrides)
-    pruning = language_model.pruning_links(sparsity)
-    loaded, tokenizer = language_model.load_model(model, device)
-    calibration, tests = language_model.token_windows(loaded, tokenizer, data, samples, length)
-    plan = plan or language_model.recipe_for(loaded, pruning, bits, group)
-    table = language_model.compress(
-        loaded, tokenizer, plan, calibration, tests, out, overwrite=overwrite, inputs=inputs
+    documents = [one for texts in _documents(data, column).values() for one in texts]
+    job = compression.Job(
+        source=language_model.open_model(model),
+        recipe=plan,
+        solver=asked.chosen_solver(plan),
+        reasons=asked.reasons,
+        kv_cache=kv_cache and kv_cache.value,
+        documents=documents,
+        samples=samples,
+        length=length,
+        device=machine.chosen_device(device),
+        stream=stream,
+        out=out,
+        overwrite=overwrite,
+        inputs=inputs,
     )
-    _show(table, as_json)
+    table = compression.compress(job)
+    typer.echo(table.to_json() if as_json else summary.described(table))
+
+
+@app.command()
+def evaluate(
+    model: Model,
+    small: Annotated[
+        str, typer.Argument(help="Its compressed form: a folder, a Hugging Face name or a file.")
+    ],
+    data: Texts = None,
+    column: Column = None,
+    samples: Annotated[int, typer.Option(min=1, help="The most windows of each text.")] = 32,
+    length: Length = 512,
+    device: Device = "auto",
+    stream: Stream = None,
+    as_json: Json = False,
+) -> None:
+    """Perplexity, KL to the dense model and top-token agreement, on each text."""
+    texts, where = _documents(data, column), machine.chosen_device(device)
+    source = language_model.open_model(model)
+    _show(evaluation.evaluate(source, small, texts, samples, length, where, stream), as_json)
 
 
 @app.command()
@@ -104,16 +185,16 @@ def report(
 ) -> None:
     """Write one page that compares a compressed model with the float one."""
     outputs.check_file(out, REPORT, overwrite=overwrite, inputs=filter(None, [small, data]))
-    loaded, tokenizer = language_model.load_model(
-        model, "cpu", causal=False, tokenizes=data is not None
-    )
+    folder = language_model.model_folder(model)
+    loaded = language_model.load_model(folder, language_model.float_config(model, folder))
     stored = analysis.checkpoint(small) if (small / "config.json").exists() else None
     tree = load(small) if stored is None else language_model.exported_weights(loaded, small)
-    batches = (
-        None
-        if data is None
-        else language_model.token_windows(loaded, tokenizer, data, samples, length)[0]
-    )
+    batches = None
+    if data is not None:
+        tokenizer = language_model.load_tokenizer(model, folder)
+        length = language_model.usable_length(loaded, length)
+        found = windows.windows_of(tokenizer, read_documents(data), length, 2 * samples)
+        batches = windows.split_windows(found, samples, length, str(data))[0]
     page = make_report(loaded, tree, batches=batches, stored=stored, title=model)
     page.save(out, overwrite=overwrite)
     _show(Table({}, f"Wrote {out}", page.tables["layers"].summary), as_json)
@@ -169,6 +250,8 @@ def schema() -> None:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    # Arrow's own allocator reserves a gigabyte, which would count against a limit on memory.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     try:
         return int(app(arguments, prog_name="sparsefn", standalone_mode=False) or 0)
     except (KeyboardInterrupt, typer.Abort):
@@ -181,6 +264,12 @@ def main(arguments: list[str] | None = None) -> int:
             message = message.replace("overwrite=True", "--overwrite")
             print(f"sparsefn: {message}", file=sys.stderr)
         return 2 if usage else 1
+
+
+def _documents(paths: list[Path] | None, column: str | None) -> dict[str, list[Document]]:
+    if column is not None and not paths:
+        raise ValueError("--column goes with --data. Pass that, or leave it out.")
+    return {str(path): read_documents(path, column) for path in paths or ()}
 
 
 def _recipe(path: Path, overrides: list[str] | None) -> recipes.Recipe:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from sparsefn.cli.language_model import sample_text
 from sparsefn.cli.records import Chat, Document, size_of
 from sparsefn.models.runner import Runner
 from sparsefn.oneshot.self_generation import Script, Turn, end_tokens, written
@@ -137,7 +138,8 @@ def _tokens(tokenizer: Any, document: Document) -> list[int]:
 
 def _start_tokens(tokenizer: Any) -> list[int]:
     """What the tokenizer puts before every text: BOS, or nothing."""
-    marked, bare = tokenizer("a").input_ids, tokenizer("a", add_special_tokens=False).input_ids
+    text = sample_text(tokenizer)
+    marked, bare = tokenizer(text).input_ids, tokenizer(text, add_special_tokens=False).input_ids
     return list(marked[: marked.index(bare[0])]) if bare and bare[0] in marked else []
 
 

@@ -30,7 +30,7 @@ from sparsefn.oneshot.problems import (
     require_work,
     solvable,
 )
-from sparsefn.oneshot.solve_layers import solved_alone, solved_layers
+from sparsefn.oneshot.solve_layers import solved_alone, solved_layers, with_shared_scales
 from sparsefn.oneshot.streamable import (
     blank_leaves,
     plan_from_shapes,
@@ -115,9 +115,10 @@ def oneshot_checkpoint(
         return leaf
 
     others = [name for name in stored if name not in layers and name not in shards]
+    alone = with_shared_scales({n: goal for n, goal in goals.items() if n not in layers}, read, 1.0)
     for name in progress(others, "Rounding" if goals and not layers else "Copying"):
         shards.add(
-            name, shipped(name, solved_alone(read(name), goals[name]) if name in goals else None)
+            name, shipped(name, solved_alone(read(name), alone[name]) if name in goals else None)
         )
     if layers:
         hooks = {

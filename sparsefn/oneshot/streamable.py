@@ -21,6 +21,7 @@ from sparsefn.oneshot.problems import (
     Plan,
     make_plan,
     require_solver,
+    require_work,
     rounds_activations,
     targets_of,
 )
@@ -76,32 +77,42 @@ def blank_leaves(links: Links, params: Leaves, data: Calibration) -> dict[str, C
     earlier: dict[str, Link] = {}
     states: State = {}
     for key, link in links.items():
-        if not _acts_without_targets(key, link, params):
-            continue
-        if link.finalize is None:
-            _refuse(f"{key} has no finalize hook")
-        if link.probes:
+        acts = _acts_without_targets(key, link, params)
+        if acts and link.probes:
+            if link.finalize is None:
+                _refuse(f"{key} has no finalize hook")
             states[key] = _calibrated(key, link, blanks, data, earlier, states)
             leaves |= link.finalize(leaves, states[key], False)
             earlier[key] = link
-            continue
-        changed = link.finalize(leaves, init_links({key: link}, blanks, 0, 0, {})[key], False)
-        if not changed or not all(x.recipe and x.values is blanks[n] for n, x in changed.items()):
+        elif link.finalize and not (link.problem or link.probes or link.view or link.masks):
+            changed = link.finalize(leaves, init_links({key: link}, blanks, 0, 0, {})[key], False)
+            if changed and all(x.recipe and x.values is blanks[n] for n, x in changed.items()):
+                leaves |= changed
+            elif acts:
+                _refuse(f"{key} {_NEITHER}")
+        elif acts:
             _refuse(f"{key} {_NEITHER}")
-        leaves |= changed
     return leaves
 
 
-def planned_leaves(links: Links, data: Calibration) -> dict[str, Tensor | Compressed]:
-    """The leaves that a streamed run will give, with their formats and no values."""
+def planned_leaves(
+    links: Links, data: Calibration, solver: Solver | Rescaling | None
+) -> dict[str, Tensor | Compressed]:
+    """The leaves that a streamed run will give, with their formats and no values.
+
+    Raises if the chain gives `solver` nothing to do.
+    """
     own = [*data.model.named_parameters(), *data.model.named_buffers()]
     stored = persistent_tensors(data.model)
     shapes = {name: leaf.detach().to("meta") for name, leaf in own if name in stored}
     params = {name: shapes[name] for name, _ in data.model.named_parameters()}
-    goals, leaves = plan_from_shapes(links, params).goals, dict[str, Tensor | Compressed](shapes)
-    for name, blank in blank_leaves(links, params, data).items():
+    plan, blanks = plan_from_shapes(links, params), blank_leaves(links, params, data)
+    if solver is not None and solver.needs:
+        require_work(solver, plan, any(blank.activations for blank in blanks.values()))
+    leaves = dict[str, Tensor | Compressed](shapes)
+    for name, blank in blanks.items():
         leaf = replace(blank, values=params[name])
-        if goal := goals.get(name):
+        if goal := plan.goals.get(name):
             mask = torch.empty_like(params[name], dtype=torch.bool) if goal.pattern else None
             leaves[name] = replace(leaf, mask=mask, format=goal.format, layout=goal.layout)
         elif leaf.activations:

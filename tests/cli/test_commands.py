@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 
 import sparsefn as sf
-from sparsefn.cli import language_model
+from sparsefn.cli import compression
 from sparsefn.cli.main import main
 from tests.export.test_huggingface import llama
 from tests.recipes.test_importers import GRADUAL, tagged
@@ -81,7 +81,17 @@ def test_recipes(run, tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (f"{COMPRESS} small", "--recipe"),
+        (f"{COMPRESS} small --recipe recipe.yaml --bits 4", "either --recipe or --bits"),
+        (f"{COMPRESS} small --scheme W8A8 --bits 4", "either --scheme or --bits"),
+        (f"{COMPRESS} small --scheme W4", "no scheme 'W4'"),
+        (f"{COMPRESS} small --solver best", "--solver must be one of"),
+        (f"{COMPRESS} small --solver wanda", "nothing to do"),
+        (f"{COMPRESS} small --solver awq --stream", "whole model in memory"),
+        (f"{COMPRESS} small --ignore up_prj", "up_prj"),
+        (f"{COMPRESS} small --kv-cache int3", "--kv-cache"),
+        (f"{COMPRESS} small --device abacus", "cannot be used"),
+        (f"{COMPRESS} small --data nothing.txt", "nothing.txt does not exist"),
+        ("evaluate model text.txt", "damaged"),
         (f"{COMPRESS} model --bits 4", "model exists and is one of the inputs"),
         (f"{COMPRESS} small --sparsity 50", "like 0.5"),
         (f"{COMPRESS} small --bits 4 --group 24", "do not divide"),
@@ -125,9 +135,7 @@ def test_options_that_would_do_nothing_and_damaged_models_are_refused(run, tmp_p
 def test_compress_refuses_the_users_files_before_it_solves(mine, run, tmp_path, monkeypatch):
     (tmp_path / "other").mkdir()
     (tmp_path / "other" / mine).write_text("mine")
-    monkeypatch.setattr(
-        language_model, "_perplexity", lambda *_: pytest.fail("the long work began")
-    )
+    monkeypatch.setattr(compression, "oneshot", lambda *_: pytest.fail("the long work began"))
     code, _, err = run(f"{COMPRESS} other --bits 4")
     assert (code, mine in err, "--overwrite" in err) == (1, True, True)
     assert [file.read_text() for file in (tmp_path / "other").iterdir()] == ["mine"]
@@ -152,25 +160,6 @@ def test_a_plot_replaces_a_plot_but_not_the_users_picture(suffix, start, run, tm
     assert run(f"{line} --overwrite")[0] == 0
     assert run(f"{line} --set final_sparsity=0.5")[0] == 0
     assert picture.read_bytes().startswith(start)
-
-
-@pytest.mark.parametrize("name", ["data.jsonl", "data.ndjson", "DATA.JSON"])
-def test_json_lines_give_their_text(name, tmp_path):
-    lines = '\ufeff{"text": "a\u2028b"}\r\n\r\n{"id": 1, "text": "é"}'
-    (tmp_path / name).write_bytes(lines.encode())
-    assert language_model.read_text(tmp_path / name) == "a\u2028b\n\né\n\n"
-
-
-def test_a_stray_nul_does_not_make_text_binary(tmp_path):
-    (tmp_path / "text.txt").write_text("scraped\0 from a page")
-    assert language_model.read_text(tmp_path / "text.txt") == "scraped\0 from a page"
-
-
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32-be"])
-def test_text_in_another_encoding_is_refused(encoding, tmp_path):
-    (tmp_path / "text.txt").write_text("plain words", encoding)
-    with pytest.raises(ValueError, match="not UTF-8"):
-        language_model.read_text(tmp_path / "text.txt")
 
 
 def test_convert_replaces_the_users_file_or_its_source_only_on_request(run, tmp_path):

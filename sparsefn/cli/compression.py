@@ -1,0 +1,227 @@
+"""`sparsefn compress`: from a model's files to a folder that serves, in memory or streamed."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsefn import analysis, export, recipes
+from sparsefn.base import trees
+from sparsefn.base.memory import free_bytes
+from sparsefn.base.progress import logging_every_stage, print_line, spinner
+from sparsefn.base.table import Table
+from sparsefn.cli import evaluation, language_model, machine, summary, windows
+from sparsefn.cli.language_model import Source
+from sparsefn.cli.records import Document
+from sparsefn.core.finalize import finalize
+from sparsefn.core.transform import Transform
+from sparsefn.export.huggingface.folder import check_destination, write_folder
+from sparsefn.export.huggingface.plan import plan_folder
+from sparsefn.formats.compressed import Compressed
+from sparsefn.models.state import by_own_name
+from sparsefn.oneshot.block_files import BlockFiles
+from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.from_checkpoint import oneshot_checkpoint
+from sparsefn.oneshot.run import oneshot
+from sparsefn.oneshot.streamable import NotStreamable, planned_leaves, require_streaming_solver
+from sparsefn.solving.solvers import Rescaling, Solver, nearest
+from sparsefn.storage.files import load, save
+from sparsefn.storage.shards import Checkpoint
+
+PROGRESS = ".sparsefn-progress"
+"""In the output folder, the work that an interrupted run goes on from."""
+
+_COPIES = (
+    4  # of the model's size: the dense one, the solved one, its codes, and the folder reloaded
+)
+_LARGEST_SHARD, _SHARDS_IN_MEMORY = 5 * 10**9, 8
+_PROBE = 16  # tokens
+_SEED = 0
+
+Leaves = Mapping[str, Tensor | Compressed]
+Windows = tuple[list[Tensor], list[Tensor]]
+"""Those to calibrate on, and those to test on."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the command was asked to do.
+
+    Attributes:
+        solver: None is the default one.
+        reasons: says of a model why each weight that is left alone is so.
+        documents: with none, the model writes its own.
+        stream: None decides by the memory that is free.
+        inputs: the files and folders that the output may not replace.
+    """
+
+    source: Source
+    recipe: recipes.Recipe
+    solver: Solver | Rescaling | None
+    reasons: Callable[[Any], Mapping[str, str]]
+    kv_cache: str | None
+    documents: Sequence[Document]
+    samples: int
+    length: int
+    device: torch.device
+    stream: bool | None
+    out: Path
+    overwrite: bool
+    inputs: Sequence[Path]
+
+
+def compress(job: Job) -> Table:
+    """Writes the folder, and returns its quality and size beside the dense model's.
+
+    All that can be refused is refused before the long work.
+    """
+    source, length = job.source, language_model.usable_length(job.source.empty, job.length)
+    text = _given_text(job, length)
+    work = job.out / PROGRESS / _job_key(job, text)
+    probe = text[0][0][:, :_PROBE] if text else _probe_tokens(source, length)
+    inputs = [*job.inputs, source.folder]
+    check_destination(
+        job.out, source.tokenizer, job.recipe.to_yaml(), overwrite=job.overwrite, inputs=inputs
+    )
+    model, tx, planned = _rehearsed(job, probe, resumes=work.exists())
+    plan_folder(model, planned, job.kv_cache)
+    streams, notes = model is source.empty, summary.weight_notes(model, planned, job.reasons)
+    del planned
+
+    with logging_every_stage():
+        how = "one block at a time" if streams else "in memory"
+        print_line(f"Compressing {source.name} on {job.device}, {how}")
+        calibration, tests = text or _own_text(job, model, length, work if streams else None)
+        if streams:
+            written = _streamed(job, tx, calibration, work / "blocks")
+        else:
+            written = _in_memory(job, model, tx, calibration)
+        compare = evaluation.folder_comparison(source, model, job.out, job.device)
+        tally = compare(tests, "Testing the folder")
+        del compare, model
+        sizes = [analysis.checkpoint(folder).summary for folder in (source.folder, job.out)]
+    shutil.rmtree(job.out / PROGRESS, ignore_errors=True)
+    facts = {
+        "calibration_windows": len(calibration),
+        "test_windows": len(tests),
+        "text": "--data" if text else evaluation.OWN_TEXT,
+        "streamed": streams,
+    }
+    return summary.summary_table(job.out, tally, sizes, facts, notes, written)
+
+
+def _rehearsed(job: Job, probe: Tensor, resumes: bool) -> tuple[Any, Transform, Leaves]:
+    """The model, its chain, and leaves like those that it will give. A streamed model has no weights."""
+    source, stream = job.source, job.stream
+    if stream is None:
+        stream = resumes or not machine.fits(_COPIES * source.size, job.device)
+
+    def built(model: Any) -> Transform:
+        return job.recipe.build(
+            model, 1, optimizer=False, teacher=False, example=probe.to(job.device)
+        )
+
+    def planned(model: Any, tx: Transform) -> Leaves:
+        load = evaluation.dense_runner(source, model, job.device).load
+        data = Calibration(model, [((probe,), {})], load, job.device)
+        return planned_leaves(tx.links, data, job.solver)
+
+    if stream:
+        try:
+            if job.solver is not None:
+                require_streaming_solver(job.solver)
+            return source.empty, (tx := built(source.empty)), planned(source.empty, tx)
+        except NotStreamable as refusal:
+            if job.stream:
+                fix = str(refusal).replace("use sf.oneshot in memory", "leave --stream out")
+                raise ValueError(fix) from None
+            with logging_every_stage():
+                print_line(f"The model may not fit in memory, but {str(refusal).split('. ')[0]}")
+    tx = built(model := source.load(job.device))
+    with contextlib.suppress(NotStreamable):
+        return model, tx, planned(model, tx)
+    return model, tx, by_own_name(model, _solved(model, tx, [probe], nearest()))
+
+
+def _in_memory(job: Job, model: Any, tx: Transform, calibration: list[Tensor]) -> Table:
+    small = _solved(model, tx, calibration, job.solver)
+    with spinner(f"Writing {job.out}"):
+        return export.huggingface(
+            model,
+            small,
+            job.out,
+            tokenizer=job.source.tokenizer,
+            kv_cache=job.kv_cache,
+            batches=calibration,
+            overwrite=job.overwrite,
+        )
+
+
+def _solved(model: Any, tx: Transform, batches: list[Tensor], solver: Any) -> trees.Tree:
+    params = dict(model.named_parameters())
+    return finalize(tx, *oneshot(tx, params, model=model, batches=batches, solver=solver))
+
+
+def _streamed(job: Job, tx: Transform, calibration: list[Tensor], blocks: Path) -> Table:
+    source, device = job.source, job.device
+    options: dict[str, Any] = {"batches": calibration, "solver": job.solver, "device": device}
+    oneshot_checkpoint(tx, source.empty, source.folder, blocks, **options)
+    leaves, free = BlockFiles(blocks), free_bytes(torch.device("cpu"))
+    with spinner(f"Writing {job.out}"):
+        return write_folder(
+            source.empty,
+            leaves,
+            job.out,
+            tokenizer=source.tokenizer,
+            source=source.folder,
+            max_shard_size=max(1, min(_LARGEST_SHARD, free // _SHARDS_IN_MEMORY)),
+            kv_cache=job.kv_cache,
+            batches=calibration,
+            runner=evaluation.runner_on(source.empty, leaves, device),
+            overwrite=job.overwrite,
+        )
+
+
+def _given_text(job: Job, length: int) -> Windows | None:
+    if not job.documents:
+        return None
+    found = windows.windows_of(job.source.tokenizer, job.documents, length, 2 * job.samples)
+    return windows.split_windows(found, job.samples, length, "--data")
+
+
+def _own_text(job: Job, model: Any, length: int, work: Path | None) -> Windows:
+    """What the model writes. It is kept in `work`, as a resumed run needs the very same tokens."""
+    if work is not None and (work / "text.safetensors").is_file():
+        calibration, tests = load(work / "text.safetensors")
+        return calibration, tests
+    few = evaluation.own_test_windows(job.samples)
+    only_ranges = isinstance(job.solver, Solver) and job.solver.solve is None
+    runner = evaluation.dense_runner(job.source, model, job.device)
+    counts = [few if only_ranges else job.samples, few]
+    calibration, tests = windows.own_windows(runner, job.source.tokenizer, counts, length, _SEED)
+    if work is not None:
+        save(work / "text.safetensors", [calibration, tests])
+    return calibration, tests
+
+
+def _probe_tokens(source: Source, length: int) -> Tensor:
+    texts = [language_model.sample_text(source.tokenizer)] * _PROBE
+    return windows.windows_of(source.tokenizer, texts, length, 1)[0][:, :_PROBE]
+
+
+def _job_key(job: Job, text: Windows | None) -> str:
+    """It differs between jobs that cannot go on from one another's work."""
+    files = [*Checkpoint(job.source.folder).files, job.source.folder / "config.json"]
+    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    tokens = text and [window.tolist() for window in text[0]]
+    solver = job.solver and job.solver.name
+    parts = [stamps, job.recipe.to_yaml(), solver, job.samples, job.length, tokens]
+    return f"{zlib.crc32(repr(parts).encode()):08x}"

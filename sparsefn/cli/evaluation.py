@@ -1,0 +1,164 @@
+"""`sparsefn evaluate`: a compressed folder or file against the dense model, in memory or streamed."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsefn.base import trees
+from sparsefn.base.progress import logging_every_stage, spinner
+from sparsefn.base.table import Table
+from sparsefn.base.validation import describe_mismatch
+from sparsefn.cli import language_model, machine, quality, windows
+from sparsefn.cli.language_model import Source
+from sparsefn.cli.quality import Predictor, Tally
+from sparsefn.cli.records import Document
+from sparsefn.formats.compressed import Compressed
+from sparsefn.models.isolation import own_tensors
+from sparsefn.models.pretrained import blank_model
+from sparsefn.models.runner import Load, Runner
+from sparsefn.models.sites import activation_hooks
+from sparsefn.oneshot.from_checkpoint import checkpoint_loader
+from sparsefn.storage.compressed_tensors import read_folder
+from sparsefn.storage.files import load
+from sparsefn.storage.shards import INDEX, Checkpoint
+
+Compare = Callable[[Sequence[Tensor], str], Tally]
+"""Takes windows of tokens, and a title for its progress."""
+
+OWN_TEXT = "the model's own text"
+_COPIES = 3  # of the model's size: the dense one, and the other both packed and decoded
+_OWN_SHARE = 4  # writing a window takes several times as long as testing on it
+_SEED = 1  # `compress` calibrates on the text of another
+
+
+def evaluate(
+    source: Source,
+    small: str,
+    texts: Mapping[str, Sequence[Document]],
+    samples: int,
+    length: int,
+    device: torch.device,
+    stream: bool | None,
+) -> Table:
+    """A row of figures for each text. With none, the dense model writes one."""
+    length = language_model.usable_length(source.empty, length)
+    tests = {}
+    for name, documents in texts.items():
+        tests[name] = windows.spread(
+            windows.windows_of(source.tokenizer, documents, length, samples), samples
+        )
+        if not tests[name]:
+            raise ValueError(f"{name} has fewer than two tokens. Pass more text.")
+    if stream is None:
+        stream = not machine.fits(_COPIES * source.size, device)
+    if Path(small).is_file() or Path(small, INDEX).is_file():
+        dense, compare = _tree_comparison(source, Path(small), device, stream)
+    else:
+        folder = language_model.model_folder(small)
+        model = source.empty if stream else source.load(device)
+        dense = dense_runner(source, model, device)
+        compare = folder_comparison(source, model, folder, device)
+    with logging_every_stage():
+        if not tests:
+            counts = [own_test_windows(samples)]
+            (tests[OWN_TEXT],) = windows.own_windows(dense, source.tokenizer, counts, length, _SEED)
+        rows = {name: compare(found, f"Testing on {name}").row() for name, found in tests.items()}
+    return Table(rows, f"{small} against {source.name}")
+
+
+def own_test_windows(samples: int) -> int:
+    """The number of windows that the model writes to be tested on."""
+    return -(-samples // _OWN_SHARE)
+
+
+def dense_runner(source: Source, model: Any, device: torch.device) -> Runner:
+    """`model` on its own weights, or if it has none, on those in the source's files."""
+    if model is source.empty:
+        return _streaming_runner(model, source.read, {}, device)
+    return Runner.of(model, None, device)
+
+
+def folder_comparison(source: Source, model: Any, folder: Path, device: torch.device) -> Compare:
+    """Loads `folder` as transformers does. If `model` has no weights, both are streamed."""
+    config = language_model.load_config(folder)
+    if model is not source.empty:
+        with spinner(f"Loading {folder}"):
+            small = language_model.load_model(folder, config).to(device)
+        return functools.partial(quality.compare_loaded, Predictor.of(model), Predictor.of(small))
+    empty = blank_model(config).eval()
+    if getattr(config, "quantization_config", None):
+        runner = runner_on(empty, read_folder(folder, empty), device)
+    else:
+        runner = _streaming_runner(
+            empty, checkpoint_loader(empty, Checkpoint(folder))[0], {}, device
+        )
+    return functools.partial(quality.compare_streamed, dense_runner(source, model, device), runner)
+
+
+def runner_on(
+    model: Any,
+    leaves: Mapping[str, Tensor | Compressed],
+    device: torch.device,
+    others: Load | None = None,
+) -> Runner:
+    """`model` on `leaves`, each decoded as it is used. By default `others` are its own buffers."""
+    own = own_tensors(model)
+    given = {own[name]: name for name in leaves if name in own}
+    hooks = {
+        site: hook
+        for name in given.values()
+        for site, hook in activation_hooks({name: _without_weight(leaves[name], device)}).items()
+    }
+
+    def read(name: str) -> Tensor:
+        if own[name] not in given:
+            return own[name].clone() if others is None else others(name)
+        leaf = leaves[given[own[name]]]
+        values = leaf.moved(device).dense() if isinstance(leaf, Compressed) else leaf
+        return values.to(own[name].dtype)
+
+    return _streaming_runner(model, read, hooks, device)
+
+
+def _tree_comparison(
+    source: Source, file: Path, device: torch.device, stream: bool
+) -> tuple[Runner, Compare]:
+    """The dense model, and its comparison with the leaves that `sf.save` wrote."""
+    leaves, own = trees.named(load(file)), own_tensors(source.empty)
+    if problem := describe_mismatch(leaves, {name: own[name] for name in leaves if name in own}):
+        raise ValueError(
+            f"{file} is not made from {source.name}: it {problem}. Name a file that holds what "
+            "sf.finalize returned for this model."
+        )
+    if stream:
+        dense = dense_runner(source, source.empty, device)
+        small = runner_on(source.empty, leaves, device, source.read)
+        return dense, functools.partial(quality.compare_streamed, dense, small)
+    # The file may be made from the model in another dtype than it is published in.
+    largest = max(leaves.values(), key=lambda leaf: leaf.shape.numel())
+    model = source.load(device, largest.dtype)
+    dense = dense_runner(source, model, device)
+    small = runner_on(model, leaves, device, dense.load)
+    small = dataclasses.replace(small, load=functools.cache(small.load))
+    pair = Predictor.of(model), Predictor.of(model, small)
+    return dense, functools.partial(quality.compare_loaded, *pair)
+
+
+def _without_weight(leaf: Tensor | Compressed, device: torch.device) -> Compressed | None:
+    """What a leaf does to its activations, on `device`."""
+    if not isinstance(leaf, Compressed):
+        return None
+    return Compressed(torch.empty(0), leaf.dtype, activations=leaf.activations).moved(device)
+
+
+def _streaming_runner(
+    model: Any, read: Load, hooks: Mapping[str, Any], device: torch.device
+) -> Runner:
+    return Runner(model, lambda name: read(name).to(device), hooks, device)

@@ -1,0 +1,117 @@
+"""The recipe that the flags of `sparsefn compress` stand for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from sparsefn import recipes
+from sparsefn.export.huggingface.schemes import language_weights, scheme
+from sparsefn.recipes.documents import call
+from sparsefn.solving.solvers import Rescaling, Solver, refit
+
+SOLVERS: dict[str, Any] = {
+    **dict.fromkeys(["default", "refit"], "refit"),
+    **{effort: call("refit", effort=effort) for effort in ("fast", "thorough")},
+    **{name: name for name in ("nearest", "gptq", "sparsegpt", "wanda", "awq", "smoothquant")},
+}
+"""Each name that `--solver` takes, and that solver in a recipe."""
+_DEFAULT_SCHEME = "W4A16"
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Those that say how to compress, each under its own name."""
+
+    scheme: str | None
+    bits: int | None
+    group: int | None
+    sparsity: str | None
+    ignore: tuple[str, ...]
+    embeddings: bool
+    solver: str | None
+
+    def recipe(self) -> recipes.Recipe:
+        """It prunes, quantizes or does both. With no flag for either, it quantizes to 4 bits."""
+        if self.scheme is not None and self.bits is not None:
+            raise ValueError("pass either --scheme or --bits, which stands for a scheme like W4A16")
+        ignore = {"ignore": names} if (names := self._ignored()) else {}
+        links = []
+        if self.sparsity is not None:
+            where = call("language_weights", **ignore) if ignore else "language_weights"
+            links.append(call("prune", where=where, **_pruning(self.sparsity)))
+        if settings := self._scheme():
+            links.append(call("scheme", **settings, **ignore))
+        elif self.group is not None or self.embeddings:
+            flag = "--embeddings" if self.embeddings else "--group"
+            raise ValueError(f"{flag} goes with --bits or --scheme. Pass one, or leave it out.")
+        return recipes.load({"solver": self._solver_node(), "chain": links})
+
+    def beside(self, recipe: recipes.Recipe) -> recipes.Recipe:
+        """`recipe`. Raises if a flag asks for what only the recipe may say."""
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.name != "solver" and value not in (None, ()) and value is not False:
+                raise ValueError(f"pass either --recipe or --{field.name}, not both")
+        return recipe
+
+    def chosen_solver(self, recipe: recipes.Recipe) -> Solver | Rescaling | None:
+        """The one that `--solver` names, or else the recipe's. None is the default one."""
+        if self.solver is not None:
+            recipe = recipes.load({"solver": self._solver_node(), "chain": []})
+        # Unlike the default, a solver that is named refuses each layer that it cannot solve.
+        is_default = recipe.solver is None or recipe.solver.name == refit().name
+        return None if is_default else recipe.solver
+
+    def reasons(self, model: Any) -> Mapping[str, str]:
+        """Why some of the model's weights stay in float, or take another format.
+
+        Raises if `--group` suits none of them.
+        """
+        if not (settings := self._scheme()):
+            return language_weights(model, self._ignored())[1]
+        chosen = scheme(model, **settings, ignore=self._ignored())
+        shapes = ((layout, model.get_parameter(n).shape) for n, layout in chosen.where.items())
+        widths = sorted({layout.features(shape)[1] for layout, shape in shapes})
+        if self.group and all(width % self.group for width in widths):
+            raise ValueError(
+                f"groups of {self.group} do not divide the inputs of any layer "
+                f"({', '.join(map(str, widths))}). Choose another --group, or leave it out."
+            )
+        return chosen.notes
+
+    def _scheme(self) -> dict[str, Any]:
+        """The settings of `sf.export.scheme`, or none if the flags only prune."""
+        if self.scheme is None and self.bits is None and self.sparsity is not None:
+            return {}
+        name = f"W{self.bits}A16" if self.bits else self.scheme or _DEFAULT_SCHEME
+        group = 0 if self.group is None and self.bits == 8 else self.group
+        settings = {"name": name, "group": group, "embeddings": self.embeddings or None}
+        return {key: value for key, value in settings.items() if value is not None}
+
+    def _solver_node(self) -> Any:
+        if (name := (self.solver or "default").lower()) not in SOLVERS:
+            raise ValueError(f"--solver must be one of {', '.join(SOLVERS)}, not {self.solver!r}")
+        return SOLVERS[name]
+
+    def _ignored(self) -> list[str]:
+        """Commas separate names, but may be part of a regular expression."""
+        lists = ([x] if x.startswith("re:") and "{" in x else x.split(",") for x in self.ignore)
+        given = [name.strip() for names in lists for name in names if name.strip()]
+        # A layer's own name, such as down_proj, stands for that layer in every block.
+        return [*given, *(f"*.{name}" for name in given if re.fullmatch(r"[a-z_][\w.]*", name))]
+
+
+def _pruning(sparsity: str) -> dict[str, Any]:
+    """The settings of `prune` for `--sparsity`."""
+    if found := re.fullmatch(r"([1-9]\d?):([1-9]\d?)", sparsity):
+        n, m = map(int, found.groups())
+        if n < m:
+            return {"sparsity": 1 - n / m, "pattern": call("n_of_m", n=n, m=m)}
+    elif re.fullmatch(r"0?\.\d+|0", sparsity):
+        return {"sparsity": float(sparsity)}
+    elif re.fullmatch(r"\d\d?(\.\d+)?%", sparsity):
+        return {"sparsity": float(sparsity[:-1]) / 100}
+    raise ValueError("--sparsity must be below 1 and like 0.5, 50% or 2:4")
