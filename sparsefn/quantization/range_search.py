@@ -19,13 +19,16 @@ from torch import Tensor
 from sparsefn.base.trees import Leaves
 from sparsefn.core.link import Probe
 from sparsefn.formats.activation import Activation
-from sparsefn.formats.format import Format
+from sparsefn.formats.format import Format, Span
 from sparsefn.quantization import channel_scales, histogram, ranges, sensitivity
 from sparsefn.quantization.scales import Sample, least_error_span, least_squares, percentile
 
 Compare: TypeAlias = Callable[[list[dict[str, Probe]]], list[float]]
 Differentiate: TypeAlias = Callable[[dict[str, Callable[[Tensor, Tensor], Tensor]]], Leaves]
 
+Search: TypeAlias = Callable[[Sample, Format], Span]
+
+_CLEARLY = 1.5  # closer errors on so few samples may be chance
 _LEAST_SQUARES = least_squares()
 _PERCENTILES = (percentile(99.999), percentile(99.99))
 # An input stays in float if it alone changes the output by this much, and stands out from the others.
@@ -96,32 +99,35 @@ def best_ranges(
         by_channel: the sites that have a scale for each channel, and need no search.
     """
 
-    def searched(span: Callable[[str], tuple[Tensor, Tensor]]) -> dict[str, Choice]:
-        return {site: by_channel.get(site) or Choice(torch.cat(span(site))) for site in samples}
-
-    plain = searched(lambda site: least_error_span(samples[site], formats[site]))
-    seen = differentiate(
-        {
-            site: functools.partial(sensitivity.observed, choice.rounding(formats[site]))
-            for site, choice in plain.items()
-            if choice.span.any()
+    def searched(span: Search, found: Mapping[str, Sample] = samples) -> dict[str, Choice]:
+        return {
+            site: by_channel.get(site) or Choice(torch.cat(span(sample, formats[site])))
+            for site, sample in found.items()
         }
+
+    plain = searched(least_error_span)
+    roundings = {site: x.rounding(formats[site]) for site, x in plain.items() if x.span.any()}
+    seen = differentiate(
+        {s: functools.partial(sensitivity.observed, x) for s, x in roundings.items()}
     )
-    if seen:
-        weighted = {site: _weighted(sample, seen.get(site)) for site, sample in samples.items()}
-        trials = [plain, searched(lambda site: least_error_span(weighted[site], formats[site]))]
-    else:  # the model has no gradients
-        spans = [scales.span for scales in _PERCENTILES if scales.span]
-        trials = [plain, *(searched(lambda s, f=f: f(samples[s], formats[s])) for f in spans)]  # type: ignore[misc]
-    # Such sites would drown the differences between the candidates, so they go first.
-    changes = {s: sensitivity.squared_change(x) for s, x in seen.items() if s in may_float}
+    if not seen:  # the model has no gradients
+        trials = [plain, *(searched(scales.span) for scales in _PERCENTILES if scales.span)]
+        errors = compare([_probes(trial, formats) for trial in trials])
+        return trials[errors.index(min(errors))]
+
+    weighted = {site: _weighted(sample, seen.get(site)) for site, sample in samples.items()}
+    best = searched(least_error_span, weighted)
+    changes = {site: sensitivity.squared_change(x) for site, x in seen.items() if site in may_float}
     for site in changes.keys() - by_channel.keys():
-        before, after = (_error(weighted[site], t[site].rounding(formats[site])) for t in trials)
-        changes[site] *= after / before if before else 1.0
+        before = _error(weighted[site], roundings[site])
+        changes[site] *= _error(weighted[site], best[site].rounding(formats[site])) / (
+            before or 1.0
+        )
     floats = {s: Choice(torch.zeros_like(plain[s].span)) for s in _too_sensitive(changes, samples)}
-    trials = [trial | floats for trial in trials]
-    errors = compare([_probes(trial, formats) for trial in trials])
-    return trials[errors.index(min(errors))]
+    plain, best = plain | floats, best | floats
+    # Gradients can miss the harm of clipping a value far, so the model has the last word.
+    errors = compare([_probes(plain, formats), _probes(best, formats)])
+    return plain if _CLEARLY * errors[0] < errors[1] else best
 
 
 def _weighted(sample: Sample, observation: Tensor | None) -> Sample:
