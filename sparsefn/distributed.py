@@ -22,7 +22,7 @@ from sparsefn.base.trees import Leaves, Tree
 from sparsefn.base.validation import describe_mismatch
 from sparsefn.core.phases import Seen, merge_across_ranks
 from sparsefn.core.transform import Transform
-from sparsefn.storage.migration import added_leaves
+from sparsefn.storage.templates import as_calibrated
 
 __all__ = ["all_reduce", "load", "save"]
 
@@ -134,13 +134,11 @@ def load(folder: PathLike, *, like: Tree) -> Tree:
     """
     latest = _latest(Path(folder))
     home, stored = Path(folder, latest["folder"]), latest["tensors"]
-    added = added_leaves(like, stored)
-    leaves = {
-        key: leaf.detach().clone() for key, leaf in _tensors(like).items() if key not in added
-    }
-    problem = describe_mismatch(
-        {**stored, **added, **latest["values"]}, dict.fromkeys(trees.named(like))
+    like = as_calibrated(
+        like, {n: json.loads(kind.partition(" ")[2]) for n, kind in stored.items()}
     )
+    leaves = {key: leaf.detach().clone() for key, leaf in _tensors(like).items()}
+    problem = describe_mismatch({**stored, **latest["values"]}, dict.fromkeys(trees.named(like)))
     for key, kind in _outline(leaves).items():
         if not problem and stored.get(key) != kind:
             problem = f"has {key!r} as {stored.get(key, 'a value')}, not {kind}"
@@ -156,7 +154,7 @@ def load(folder: PathLike, *, like: Tree) -> Tree:
     reader = hf_storage.HuggingFaceStorageReader(str(home))
     with warnings.catch_warnings(action="ignore"):
         state_dict_loader.load(_nonempty(leaves), storage_reader=reader)
-    return trees.replace(like, {**leaves, **added, **latest["values"]})
+    return trees.replace(like, {**leaves, **latest["values"]})
 
 
 def _write_shards(home: Path, leaves: Leaves) -> None:

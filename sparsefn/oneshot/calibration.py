@@ -19,6 +19,7 @@ from sparsefn.models.batches import Call, calls_of
 from sparsefn.models.graph import Operation, record_operations
 from sparsefn.models.runner import Load, Runner, leaf_loader
 from sparsefn.models.tap import Hook
+from sparsefn.oneshot.structure import running_times
 
 T = TypeVar("T")
 _LEAST_SAMPLES = 8  # in a sample, where there are so many
@@ -55,6 +56,15 @@ class Calibration:
     def operations(self) -> list[Operation]:
         """Those of the largest call, which runs any loop the most times."""
         return record_operations(self.runner(), max(self.calls, key=_size))
+
+    @functools.cached_property
+    def training_only(self) -> set[str]:
+        """The layers that run only in training mode, such as an auxiliary head."""
+        try:
+            operations = record_operations(self.runner(), self.sample(0)[0], training=True)
+        except Exception:  # a model may raise anything there, as a detector does without targets
+            return set()
+        return running_times(operations).keys() - running_times(self.operations).keys()
 
     def sample(self, share: float, most_values: float = math.inf) -> list[Call]:
         """About `share` of the samples, in calls that are chosen by content and not by order.

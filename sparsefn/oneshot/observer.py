@@ -48,6 +48,9 @@ class Observer:
             data.share(data.calls if share == 1 else data.sample(share)), "Calibrating"
         ):
             runner.run(call)
+        if unseen := {site: probe for site, probe in probes.items() if site not in seen}:
+            for call in data.sample(0) if data.training_only & unseen.keys() else ():
+                self._probed(unseen, seen, merge).run(call, training=True)
         return self._of_all_ranks(seen, merge)
 
     def compare(self, choices: Sequence[Mapping[str, Probe]]) -> list[float]:

@@ -228,7 +228,8 @@ def _plan(
             "first. Leave solver= out, to compress them with no data, or leave them out with "
             f"sf.weights(model, exclude={reworked[0]!r})."
         )
-    goals = {name: goal for name, goal in goals.items() if name not in reworked}
+    unused = data.training_only if goals.keys() - running_times(data.operations).keys() else ()
+    goals = {name: goal for name, goal in goals.items() if name not in {*reworked, *unused}}
     rounds_others = plan.viewed_earlier or not plan.grid_owners.keys() <= goals.keys()
     if rounds_others or any(link.view and not link.problem for link in on_weights.values()):
         pruned = compute_view(on_weights, pruned, state)

@@ -23,7 +23,7 @@ from sparsefn.models.site_selection import SiteSelection, Survey, require_seen
 from sparsefn.models.sites import split_site, with_activations
 from sparsefn.quantization import channel_scales, ranges
 from sparsefn.quantization.calibrating import CalibrationRuns, calibrated_ranges
-from sparsefn.quantization.range_search import Compare, Differentiate
+from sparsefn.quantization.range_search import Compare, Differentiate, Site
 from sparsefn.quantization.scales import Scales, least_squares, min_max
 from sparsefn.quantization.timing import Timing, with_learned_scale
 from sparsefn.quantization.weights import require_finite
@@ -36,8 +36,8 @@ class ActivationQuantizer:
     """The hooks of one `sf.quantize_activations`, over its settings.
 
     A static site keeps the state that `ranges` describes, and a dynamic one keeps nothing. `outputs`
-    holds the range of each channel that comes out of a convolution. `channels` holds each channel's
-    share of its site's scale, for the layers that may be depthwise. Only calibration sets those.
+    holds the range of each channel that comes out of a convolution. Calibration may add `channels`,
+    each channel's share of a site's scale, and `by_token`, the sites that it has made dynamic.
     """
 
     selection: SiteSelection
@@ -55,8 +55,6 @@ class ActivationQuantizer:
         state = {**self.timing.first(step), "sites": sites}
         if outputs := self._convolutions(params, sites):
             state["outputs"] = outputs
-        if channels := self._depthwise(params, sites, outputs):
-            state["channels"] = channels
         if self.timing.learns:
             state["learned"] = {
                 _learned_key(site): tracked["range"].new_zeros(())
@@ -66,7 +64,9 @@ class ActivationQuantizer:
         return state
 
     def check(self, params: Leaves, state: State) -> str | None:
-        problem = self.timing.describe_keys(state, "sites", optional=["outputs", "channels"])
+        problem = self.timing.describe_keys(
+            state, "sites", optional=["outputs", "channels", "by_token"]
+        )
         if problem := problem or self.selection.problem(params, state["sites"]):
             return problem
         for site, format in self.selection.settings(params, state["sites"]).items():
@@ -83,7 +83,7 @@ class ActivationQuantizer:
         probe = functools.partial(self._probe, self.timing.started(state), moves, measures)
         probes: dict[str, Probe] = {
             site: functools.partial(probe, rounding, state["sites"][site])
-            for site, rounding in self._roundings(params, state, state.get("channels", {})).items()
+            for site, rounding in self._roundings(params, state).items()
         }
         return probes | _output_probes(params, state)
 
@@ -114,39 +114,33 @@ class ActivationQuantizer:
         differentiate: Differentiate,
     ) -> State:
         state = {**state, "fixed": torch.tensor(True)}
-        formats = self.selection.settings(params, state["sites"])
-        static = {site: formats[site] for site, tracked in state["sites"].items() if tracked}
+        axes = self.selection.token_axes(params, state["sites"])
+        static = {
+            site: self._site(site, format, axes[site], params, state)
+            for site, format in self.selection.settings(params, state["sites"]).items()
+            if state["sites"][site]
+        }
         if not static:
             return state
         runs = CalibrationRuns(observe, compare, differentiate)
-        axes = self.selection.token_axes(params, state["sites"])
-        channels = {name: len(factors) for name, factors in state.get("channels", {}).items()}
-        # Whoever rounds more than the inputs has a runtime that takes no floats.
-        may_float = self.selection.at == ("inputs",)
         choices, outputs = calibrated_ranges(
-            runs,
-            params,
-            static,
-            axes,
-            self.scales,
-            channels,
-            _output_probes(params, state),
-            may_float,
+            runs, params, static, self.scales, _output_probes(params, state)
         )
-        state["sites"] = state["sites"] | {
-            site: ranges.calibrated(choice.span.to(state["sites"][site]["range"].device))
-            for site, choice in choices.items()
-        }
+        state["sites"] = dict(state["sites"])
+        for site, choice in choices.items():
+            device = state["sites"][site]["range"].device
+            state["sites"][site] = ranges.calibrated(choice.span.to(device))
+            if choice.factors is not None:
+                state["channels"] = {**state.get("channels", {}), site: choice.factors.to(device)}
+            if choice.by_token:
+                state["by_token"] = {
+                    **state.get("by_token", {}),
+                    site: torch.tensor(True, device=device),
+                }
         if "outputs" in state:
             state["outputs"] = {
                 name: outputs.get(f"{name}:output", torch.zeros_like(old)).to(old.device)
                 for name, old in state["outputs"].items()
-            }
-        if channels:
-            found = {name: x for name in channels if (x := choices[name].factors) is not None}
-            state["channels"] = {
-                name: found.get(name, torch.ones_like(old)).to(old.device)
-                for name, old in state["channels"].items()
             }
         return state
 
@@ -159,10 +153,9 @@ class ActivationQuantizer:
         if not partial:
             unseen = [s for s in sites if sites[s] and ranges.was_never_seen(sites[s])]
             require_seen(unseen, leaves, "Pass partial=True to ship them in float")
-        channels = {name: x for name, x in state.get("channels", {}).items() if (x != 1).any()}
         roundings = {
             site: rounding
-            for site, rounding in self._roundings(meta_leaves(leaves), state, channels).items()
+            for site, rounding in self._roundings(meta_leaves(leaves), state).items()
             if not sites[site] or sites[site]["range"].any()
         }
         for site, rounding in roundings.items():
@@ -185,28 +178,30 @@ class ActivationQuantizer:
             and isinstance(self.selection.where, Weights)
         }
 
-    def _depthwise(self, params: Leaves, sites: State, convolutions: Leaves) -> Leaves:
-        """Factors of 1 for the convolutions whose outputs each read one channel."""
-        formats = self.selection.settings(params, sites)
-        return {
-            name: params[name].new_ones(len(params[name]), dtype=torch.float32)
-            for name, format in formats.items()
-            if name in convolutions and params[name].shape[1] == 1
-            if self.scales is None and channel_scales.suits(format)
-        }
+    def _site(
+        self, site: str, format: Format, axes: tuple[int, ...], params: Leaves, state: State
+    ) -> Site:
+        # Whoever rounds more than the inputs has a runtime that takes nothing else.
+        is_flexible = self.selection.at == ("inputs",) and (format.integer_bits or 0) >= 8
+        # The layer is depthwise if its input turns out to have as many channels.
+        reads_one = site in state.get("outputs", ()) and params[site].shape[1] == 1
+        by_channel = is_flexible and reads_one and format.has_free_scale
+        return Site(format, axes, is_flexible, len(params[site]) if by_channel else None)
 
     def _is_static(self, format: Format) -> bool:
         return not self.dynamic and format.group is None and bool(format.grid_keys)
 
-    def _roundings(self, params: Leaves, state: State, channels: Leaves) -> dict[str, Activation]:
+    def _roundings(self, params: Leaves, state: State) -> dict[str, Activation]:
         roundings = {}
         axes = self.selection.token_axes(params, state["sites"])
         for site, format in self.selection.settings(params, state["sites"]).items():
-            if tracked := state["sites"][site]:
+            if site in state.get("by_token", ()):
+                roundings[site] = Activation(format=format, dynamic=axes[site])
+            elif tracked := state["sites"][site]:
                 grid = format.cover(*tracked["range"].unbind())
                 grid = with_learned_scale(grid, format, state, _learned_key(site))
-                if site in channels:
-                    grid = channel_scales.scaled(grid, channels[site], params[site].ndim - 2)
+                if (factors := state.get("channels", {}).get(site)) is not None:
+                    grid = channel_scales.scaled(grid, factors, len(axes[site]) - 1)
                 roundings[site] = Activation(format=format, grid=grid)
             else:
                 whole = self.dynamic != "token" and format.group is None
@@ -222,10 +217,6 @@ class ActivationQuantizer:
         tracked: Leaves,
         values: Tensor,
     ) -> tuple[Tensor, Tensor | None]:
-        scale = rounding.grid.get("scale") if tracked else None
-        if scale is not None and scale.ndim and values.shape[-scale.ndim] != len(scale):
-            # Several outputs read each channel. The factors are then all 1.
-            rounding = replace(rounding, grid={**rounding.grid, "scale": scale.flatten()[0]})
         rounded = rounding(values)
         if not tracked or rounding.format is None:
             return torch.where(started, rounded, values) if self.timing.start else rounded, None
@@ -242,10 +233,9 @@ class ActivationQuantizer:
 
 def _output_probes(params: Leaves, state: State) -> dict[str, Probe]:
     def extremes(spatial: int, channels: int, values: Tensor) -> tuple[Tensor, Tensor | None]:
-        is_whole = values.numel() and values.shape[-1 - spatial] == channels
-        return values, ranges.by_channel(values, spatial) if is_whole and not is_sharded(
-            values
-        ) else None
+        if not values.numel() or values.shape[-1 - spatial] != channels or is_sharded(values):
+            return values, None
+        return values, ranges.by_channel(values, spatial)
 
     return {
         f"{name}:output": functools.partial(extremes, params[name].ndim - 2, span.shape[1])

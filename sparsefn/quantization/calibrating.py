@@ -11,10 +11,9 @@ from torch import Tensor
 from sparsefn.base.trees import Leaves
 from sparsefn.core.link import Probe
 from sparsefn.formats.activation import within_sample
-from sparsefn.formats.format import Format
 from sparsefn.models.site_selection import require_seen
 from sparsefn.quantization import channel_scales, histogram, range_search, ranges
-from sparsefn.quantization.range_search import Choice, Compare, Differentiate
+from sparsefn.quantization.range_search import Choice, Compare, Differentiate, Site
 from sparsefn.quantization.scales import Sample, Scales
 
 _LEAST_PER_CHANNEL = 256  # with fewer values, a channel's extremes say too little of new data
@@ -31,30 +30,22 @@ class CalibrationRuns(NamedTuple):
 def calibrated_ranges(
     runs: CalibrationRuns,
     params: Leaves,
-    formats: Mapping[str, Format],
-    axes: Mapping[str, tuple[int, ...]],
+    sites: Mapping[str, Site],
     scales: Scales | None,
-    channels: Mapping[str, int],
     output_probes: Mapping[str, Probe],
-    may_float: bool,
 ) -> tuple[dict[str, Choice], Leaves]:
-    """Chooses how to round each site of `formats`.
-
-    Args:
-        axes: those of each site's features and pixels.
-        channels: for a site that takes a scale for each channel if it has so many, their number.
-        output_probes: they observe ranges that are not rounded to, in the same pass.
-        may_float: a few sites of integers of 8 bits or more may be left in float.
+    """Chooses how to round each site.
 
     Returns:
-        The choices, and those of the ranges of `output_probes` that hold for them.
+        The choices, and what `output_probes` saw in the same pass, where it holds for them.
     """
     probes: dict[str, Probe] = {
-        site: _extremes
-        if scales and scales.span is None
-        else functools.partial(_histogram, axes[site], channels.get(site))
-        for site in formats
+        name: _extremes
+        if scales and not scales.span
+        else functools.partial(_histogram, site, not scales)
+        for name, site in sites.items()
     }
+    formats = {name: site.format for name, site in sites.items()}
     seen = runs.observe({**probes, **output_probes}, _merged)
     unseen = [site for site in formats if site not in seen or _is_empty(seen[site])]
     require_seen(unseen, params, "Calibrate on batches that reach them")
@@ -70,19 +61,14 @@ def calibrated_ranges(
         probes |= {site: _zeroing_above(probes[site], limit) for site, limit in limits.items()}
         seen |= runs.observe({**probes, **output_probes}, _merged)
     histograms = {site: seen[site] for site in formats}
-    limits |= range_search.outlier_limits(histograms, formats, runs.compare)
+    limits |= range_search.outlier_limits(histograms, sites, runs.compare)
     samples = {site: ranges.sample_of(x, limits.get(site)) for site, x in histograms.items()}
     by_channel = {
-        site: Choice(*channel_scales.fit(extremes, formats[site]), len(axes[site]) - 1)
-        for site in channels
-        if (extremes := _channel_extremes(histograms[site], samples[site])) is not None
+        name: Choice(*channel_scales.fit(extremes, site.format))
+        for name, site in sites.items()
+        if (extremes := _channel_extremes(histograms[name], samples[name])) is not None
     }
-    floatable = {
-        site for site, format in formats.items() if may_float and (format.integer_bits or 0) >= 8
-    }
-    choices = range_search.best_ranges(
-        samples, by_channel, formats, floatable, runs.compare, runs.differentiate
-    )
+    choices = range_search.best_ranges(sites, samples, by_channel, runs.compare, runs.differentiate)
     # An output's extremes hold for no input that is clipped, or that had only zeros.
     for site, sample in samples.items():
         if site in limits or not sample.values.any():
@@ -103,15 +89,13 @@ def _extremes(values: Tensor) -> tuple[Tensor, Tensor]:
     return values, ranges.extremes(values)
 
 
-def _histogram(
-    axes: tuple[int, ...], channels: int | None, values: Tensor
-) -> tuple[Tensor, Tensor | None]:
-    counted = histogram.of(values, within_sample(axes, values.ndim) or (-1,))
-    if channels is None or values.shape[axes[0]] != channels:
+def _histogram(site: Site, samples: bool, values: Tensor) -> tuple[Tensor, Tensor | None]:
+    counted = histogram.of(values, within_sample(site.axes, values.ndim) or (-1,), samples=samples)
+    if site.channels is None or values.shape[site.axes[0]] != site.channels:
         return values, counted
     if not values.numel():
         return values, None
-    return values, histogram.with_channels(counted, ranges.by_channel(values, len(axes) - 1))
+    return values, histogram.with_channels(counted, ranges.by_channel(values, len(site.axes) - 1))
 
 
 def _zeroing_above(probe: Probe, limit: float) -> Probe:

@@ -15,11 +15,6 @@ _HEADROOM = 1.25  # one channel's extremes are a far smaller sample than the ten
 _OF_TYPICAL, _OF_WIDEST = 1 / 4, 1 / 256  # the least scale, for a channel that hardly fired
 
 
-def suits(format: Format) -> bool:
-    """Whether the format has levels enough to cover each channel's extremes, on any scale."""
-    return (format.integer_bits or 0) >= 8 and format.has_free_scale
-
-
 def fit(extremes: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     """From `[2, channels]` extremes, the range of the widest channel and each channel's share of it."""
     low, high = extremes[0].clamp(max=0), extremes[1].clamp(min=0)

@@ -17,30 +17,38 @@ from sparsefn.formats.float_bits import upper_bits
 _BINS = 2**16
 _PEAK_BINS, _PEAK_SHIFT = 2**10, 21
 _COUNTS_END = 2 + _BINS + 2 * _PEAK_BINS
+_LARGE, _EVERY = 2**18, 7  # of so many values, the rows of pixels that are counted
 # (q, k): a token may be an outlier if its peak is over k times the quantile q of all peaks. The
 # second is for an outlier that has spread over a whole sample, as it does in a convolutional network.
 _FENCES = (0.99, 4), (0.75, 16)
 STRAY_FENCE = 0.999, 8  # beyond it, a value is a stray unless most images hold one
 
 
-def of(values: Tensor, axes: tuple[int, ...] = ()) -> Tensor:
-    """The histogram of `values`. Given the `axes` of the features and any pixels, it counts peaks."""
+def of(values: Tensor, axes: tuple[int, ...] = (), *, samples: bool = False) -> Tensor:
+    """The histogram of `values`. Given the `axes` of the features and any pixels, it counts peaks.
+
+    With `samples`, large images are counted at only some pixels. Their extremes and peaks are exact.
+    """
     values = values.detach()
     size = 2 + _BINS + (2 * _PEAK_BINS if axes else 0)
     found = torch.zeros(size, dtype=torch.float64, device=values.device)
     if values.numel() == 0:
         return found
-    flat = values.permute(values.dim_order()).flatten()
-    span = torch.stack(flat.aminmax())
+    lows, highs = (values.amin(axes[0]), values.amax(axes[0])) if axes else (values, values)
+    span = torch.stack([lows.amin(), highs.amax()])
     if not span.isfinite().all():
-        span = torch.stack(flat.nan_to_num(0.0, 0.0, 0.0).aminmax())
+        span = torch.stack(values.nan_to_num(0.0, 0.0, 0.0).aminmax())
     found[0], found[1] = span[0].clamp(max=0), span[1].clamp(min=0)
+    counted = values
+    if samples and len(axes) > 1 and values.numel() > _LARGE and values.shape[-2] >= _EVERY:
+        counted = values[..., _EVERY // 2 :: _EVERY, :]
+    flat = counted.permute(values.dim_order()).flatten()
     for piece in flat.split(CHUNK if flat.is_cpu else len(flat)):
         counts = upper_bits(piece).bincount()
-        found[2 : 2 + len(counts)] += counts
+        found[2 : 2 + len(counts)] += counts * (values.numel() / len(flat))
     if axes:
         tokens, images = _peak_counts(found)
-        peaks = values.amax(axes[0]).maximum(-values.amin(axes[0])).abs().float()
+        peaks = highs.maximum(-lows).abs().float()
         index = peaks.view(torch.int32) >> _PEAK_SHIFT
         tokens += index.flatten().bincount(minlength=_PEAK_BINS)
         if len(axes) > 1:  # only in a convolution is the first axis sure to be the batch

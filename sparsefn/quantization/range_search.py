@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
-import statistics
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -22,6 +20,7 @@ from sparsefn.formats.activation import Activation
 from sparsefn.formats.format import Format, Span
 from sparsefn.quantization import channel_scales, histogram, ranges, sensitivity
 from sparsefn.quantization.scales import Sample, least_error_span, least_squares, percentile
+from sparsefn.quantization.sensitive_sites import Harm, beyond_one_scale
 
 Compare: TypeAlias = Callable[[list[dict[str, Probe]]], list[float]]
 Differentiate: TypeAlias = Callable[[dict[str, Callable[[Tensor, Tensor], Tensor]]], Leaves]
@@ -31,9 +30,21 @@ Search: TypeAlias = Callable[[Sample, Format], Span]
 _CLEARLY = 1.5  # closer errors on so few samples may be chance
 _LEAST_SQUARES = least_squares()
 _PERCENTILES = (percentile(99.999), percentile(99.99))
-# An input stays in float if it alone changes the output by this much, and stands out from the others.
-_TOLERATED, _OF_MEDIAN, _OF_TOTAL = 0.03**2, 10, 0.05
-_MOST_IN_FLOAT = 1 / 8
+
+
+class Site(NamedTuple):
+    """What calibration is told of one static activation.
+
+    Attributes:
+        axes: those of its features and pixels, from the end.
+        is_flexible: it may be left in float, or take a scale for each token, if it must.
+        channels: if it has so many channels, each takes a scale of its own.
+    """
+
+    format: Format
+    axes: tuple[int, ...]
+    is_flexible: bool = False
+    channels: int | None = None
 
 
 class Choice(NamedTuple):
@@ -41,22 +52,24 @@ class Choice(NamedTuple):
 
     Attributes:
         factors: for the input of a depthwise convolution, each channel's share of `span`.
-        spatial: the axes after its channels.
+        by_token: each token gets a scale as the model runs.
     """
 
     span: Tensor
     factors: Tensor | None = None
-    spatial: int = 0
+    by_token: bool = False
 
-    def rounding(self, format: Format) -> Activation:
-        grid = format.cover(*self.span.unbind())
+    def rounding(self, site: Site) -> Activation:
+        if self.by_token:
+            return Activation(format=site.format, dynamic=site.axes)
+        grid = site.format.cover(*self.span.unbind())
         if self.factors is not None:
-            grid = channel_scales.scaled(grid, self.factors, self.spatial)
-        return Activation(format=format, grid=grid)
+            grid = channel_scales.scaled(grid, self.factors, len(site.axes) - 1)
+        return Activation(format=site.format, grid=grid)
 
 
 def outlier_limits(
-    histograms: Leaves, formats: Mapping[str, Format], compare: Compare
+    histograms: Leaves, sites: Mapping[str, Site], compare: Compare
 ) -> dict[str, float]:
     """For each site that is better off without its outliers, the magnitude above which they lie.
 
@@ -71,11 +84,15 @@ def outlier_limits(
     if not options:
         return {}
     trials = [
-        {site: Choice(ranges.of_histogram(histograms[site], _LEAST_SQUARES, formats[site], limit))}
+        {
+            site: Choice(
+                ranges.of_histogram(histograms[site], _LEAST_SQUARES, sites[site].format, limit)
+            )
+        }
         for site, limits in options.items()
         for limit in limits
     ]
-    errors = iter(compare([_probes(trial, formats) for trial in trials]))
+    errors = iter(compare([_probes(trial, sites) for trial in trials]))
     chosen = {}
     for site, limits in options.items():
         own = list(itertools.islice(errors, len(limits)))
@@ -85,14 +102,13 @@ def outlier_limits(
 
 
 def best_ranges(
+    sites: Mapping[str, Site],
     samples: Mapping[str, Sample],
     by_channel: Mapping[str, Choice],
-    formats: Mapping[str, Format],
-    may_float: Collection[str],
     compare: Compare,
     differentiate: Differentiate,
 ) -> dict[str, Choice]:
-    """The ranges that change the model's output least, with a few sites of `may_float` left in float.
+    """The roundings that change the model's output least.
 
     Args:
         samples: the histogram of each site.
@@ -101,32 +117,37 @@ def best_ranges(
 
     def searched(span: Search, found: Mapping[str, Sample] = samples) -> dict[str, Choice]:
         return {
-            site: by_channel.get(site) or Choice(torch.cat(span(sample, formats[site])))
-            for site, sample in found.items()
+            name: by_channel.get(name) or Choice(torch.cat(span(sample, sites[name].format)))
+            for name, sample in found.items()
         }
 
     plain = searched(least_error_span)
-    roundings = {site: x.rounding(formats[site]) for site, x in plain.items() if x.span.any()}
+    roundings = {name: [x.rounding(sites[name])] for name, x in plain.items() if x.span.any()}
+    for name, tried in roundings.items():
+        if sites[name].is_flexible and len(sites[name].axes) == 1:
+            tried.append(plain[name]._replace(by_token=True).rounding(sites[name]))
     seen = differentiate(
-        {s: functools.partial(sensitivity.observed, x) for s, x in roundings.items()}
+        {n: functools.partial(sensitivity.observed, x) for n, x in roundings.items()}
     )
     if not seen:  # the model has no gradients
         trials = [plain, *(searched(scales.span) for scales in _PERCENTILES if scales.span)]
-        errors = compare([_probes(trial, formats) for trial in trials])
+        errors = compare([_probes(trial, sites) for trial in trials])
         return trials[errors.index(min(errors))]
 
-    weighted = {site: _weighted(sample, seen.get(site)) for site, sample in samples.items()}
-    best = searched(least_error_span, weighted)
-    changes = {site: sensitivity.squared_change(x) for site, x in seen.items() if site in may_float}
-    for site in changes.keys() - by_channel.keys():
-        before = _error(weighted[site], roundings[site])
-        changes[site] *= _error(weighted[site], best[site].rounding(formats[site])) / (
-            before or 1.0
-        )
-    floats = {s: Choice(torch.zeros_like(plain[s].span)) for s in _too_sensitive(changes, samples)}
-    plain, best = plain | floats, best | floats
+    weighted = {name: _weighted(sample, seen.get(name)) for name, sample in samples.items()}
+    best, harms = searched(least_error_span, weighted), {}
+    for name in (name for name in seen if sites[name].is_flexible):
+        (change, *dynamic), noise = sensitivity.squared_changes(seen[name]), 0.0
+        if name not in by_channel:
+            noise = _noise(weighted[name], best[name].rounding(sites[name]))
+            change *= (noise / (_noise(weighted[name], roundings[name][0]) or 1.0)) ** 2
+        harms[name] = Harm(_identity(samples[name]), noise, change, *dynamic)
+    by_token, in_float = beyond_one_scale(harms)
+    exceptions = {name: best[name]._replace(by_token=True) for name in by_token}
+    exceptions |= {name: Choice(torch.zeros_like(best[name].span)) for name in in_float}
+    plain, best = plain | exceptions, best | exceptions
     # Gradients can miss the harm of clipping a value far, so the model has the last word.
-    errors = compare([_probes(plain, formats), _probes(best, formats)])
+    errors = compare([_probes(plain, sites), _probes(best, sites)])
     return plain if _CLEARLY * errors[0] < errors[1] else best
 
 
@@ -138,35 +159,22 @@ def _weighted(sample: Sample, observation: Tensor | None) -> Sample:
     )
 
 
-def _error(sample: Sample, rounding: Activation) -> float:
-    return float(((rounding(sample.values) - sample.values).square() * sample.counts).sum())  # type: ignore[operator]
+def _noise(sample: Sample, rounding: Activation) -> float:
+    """The root mean square error of the values that are not zero, over their mean magnitude."""
+    values, counts = sample.values, (sample.values != 0) * sample.counts  # type: ignore[operator]
+    shares, size = counts / counts.sum(), values.abs().amax()
+    error = ((rounding(values) - values) / size).square() @ shares
+    return float((error.sqrt() / ((values.abs() / size) @ shares)).nan_to_num(0.0))
 
 
-def _too_sensitive(changes: Mapping[str, float], samples: Mapping[str, Sample]) -> list[str]:
-    """The few sites that cannot take their format. Layers that read one activation go together."""
-    readers: dict[tuple[float, ...], list[str]] = {}
-    for site in changes:
-        values, _, low, high, counts = samples[site]
-        moment = 0.0 if counts is None else float(values.double() @ counts.double())
-        readers.setdefault((float(low), float(high), moment), []).append(site)
-    costs = [(sum(map(changes.__getitem__, sites)), sites) for sites in readers.values()]
-    costs.sort(reverse=True)
-    found: list[str] = []
-    for at, (cost, sites) in enumerate(costs[:-1][: math.ceil(_MOST_IN_FLOAT * len(costs))]):
-        others = [other for other, _ in costs[at + 1 :]]
-        if cost < max(_TOLERATED, _OF_MEDIAN * statistics.median(others), _OF_TOTAL * sum(others)):
-            break
-        found += sites
-    return found
+def _identity(sample: Sample) -> tuple[float, ...]:
+    """What is the same for all layers that read one activation."""
+    return float(sample.low), float(sample.high), float(sample.values.sum())
 
 
-def _probes(choices: Mapping[str, Choice], formats: Mapping[str, Format]) -> dict[str, Probe]:
-    return {
-        site: _rounding(choice.rounding(formats[site]), formats[site])
-        for site, choice in choices.items()
-        if choice.span.any()
-    }
+def _probes(choices: Mapping[str, Choice], sites: Mapping[str, Site]) -> dict[str, Probe]:
+    return {name: _probe(x.rounding(sites[name])) for name, x in choices.items() if x.span.any()}
 
 
-def _rounding(rounding: Activation, format: Format) -> Probe:
-    return lambda values: (format.round(values, rounding.grid), None)
+def _probe(rounding: Activation) -> Probe:
+    return lambda values: (rounding(values), None)

@@ -2,28 +2,11 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Container
 from typing import Any
 
-import torch
-
-from sparsefn.base.trees import Leaves, Tree, named, open_node
+from sparsefn.base.trees import Tree, open_node
 
 _QUANTIZER_WITH_INPUTS = {"step", "fixed", "weights", "inputs"}
-_CHANNEL_FACTORS = re.compile(r"(^|\.)quantize_activations(_\d+)?\.channels\.")
-
-
-def added_leaves(like: Tree, stored: Container[str]) -> Leaves:
-    """The leaves of the state `like` that an older release did not keep, as that release had them.
-
-    It gave all channels of a depthwise input one scale, so each channel's factor was 1.
-    """
-    return {
-        name: torch.ones_like(leaf)
-        for name, leaf in named(like).items()
-        if name not in stored and _CHANNEL_FACTORS.search(name)
-    }
 
 
 def from_version_1(tree: Tree) -> Tree:
