@@ -89,7 +89,7 @@ _TEXT = {
     ),
     "gpt_oss": (
         "GptOssForCausalLM",
-        {**_SLIDING, **_LOCAL, "intermediate_size": 128, "rope_parameters": _ROPE},
+        {**_SLIDING, **_LOCAL, "intermediate_size": 128, "max_position_embeddings": 131072},
     ),
     "granite": ("GraniteForCausalLM", _DENSE),
     "mamba": ("MambaForCausalLM", {**_TOKENS, "hidden_size": 128, "num_hidden_layers": 2}),

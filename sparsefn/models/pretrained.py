@@ -116,12 +116,16 @@ class PublishedNames:
             one.source_patterns for one in getattr(self.model, "_weight_conversions", None) or ()
         ]
         holder = copy.copy(self.model)
-        # Only some checkpoints of a family have a prefix, so it comes back only if this one had it.
-        holder._weight_conversions = [
-            one
-            for one in mappings.get_model_conversion_mapping(self.model, add_legacy=False)
-            if not isinstance(one, self._loading.PrefixChange) or one.source_patterns in used
-        ]
+
+        def is_published(step: Any) -> bool:
+            if not isinstance(step, self._loading.PrefixChange):
+                return True
+            # Only some checkpoints of a family have a prefix, but vLLM needs that of a vision tower.
+            is_tower = step.scope_prefix and step.prefix_to_remove == "vision_model"
+            return bool(is_tower) or step.source_patterns in used
+
+        steps = mappings.get_model_conversion_mapping(self.model, add_legacy=False)
+        holder._weight_conversions = [step for step in steps if is_published(step)]
         return holder
 
     @functools.cached_property

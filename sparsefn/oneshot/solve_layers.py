@@ -13,6 +13,7 @@ from sparsefn.base.trees import Leaves, map_tensors
 from sparsefn.models.runner import Runner
 from sparsefn.models.site_selection import require_seen
 from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.experts import per_row, with_rare_experts_fed
 from sparsefn.oneshot.layerwise import layer_statistics
 from sparsefn.quantization.fitting import shared_tensor_scales
 from sparsefn.quantization.weights import require_finite
@@ -49,10 +50,12 @@ def solved_layers(
     options = {"follows_dense": solver.follows_dense, "evens_rows": solver.evens_rows}
     layers = layer_statistics(data, goals, compressed, done=done, **options)
     unseen = {name: None for name in goals if name not in done}
-    for goal, weight, statistics in progress(layers, "Solving layers", len(goals) - len(done)):
-        del unseen[goal.name]
-        solution = _solved(solver, weight, statistics, goal, factors.get(goal.name))
-        yield goal.name, _as_leaf(solution, goal, data.dense(goal.name))
+    with with_rare_experts_fed(data.model, goals, len(data.calls)):
+        for goal, weight, statistics in progress(layers, "Solving layers", len(goals) - len(done)):
+            del unseen[goal.name]
+            statistics = per_row(statistics) if goal.layout.stack_axis else statistics
+            solution = _solved(solver, weight, statistics, goal, factors.get(goal.name))
+            yield goal.name, _as_leaf(solution, goal, data.dense(goal.name))
     fix = "Calibrate on batches that reach them, pass solver=sf.solvers.nearest()"
     require_seen([] if partly else list(unseen), goals, fix)
 

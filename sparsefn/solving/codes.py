@@ -12,6 +12,7 @@ from sparsefn.formats.format import Grid
 from sparsefn.quantization.scales import least_squares
 from sparsefn.solving.problem import Goal
 from sparsefn.solving.sweeps import (
+    act_order,
     column_rounder,
     columns,
     error_feedback,
@@ -29,10 +30,10 @@ def quantize(
     Each round of `polishing` refits the scales, then improves the codes by coordinate descent.
     """
     diagonal = hessian.diagonal(dim1=1, dim2=2)
-    order = (diagonal / diagonal.sum(1, True)).sum(0).argsort(descending=True, stable=True)
+    order = act_order(diagonal / diagonal.sum(1, True), goal)
     ordered = reordered(hessian, order)
     feedback, costs = error_feedback(ordered)
-    grid = _search_grid(target, (costs / costs.mean(1, True))[:, None, order.argsort()], goal)
+    grid = _search_grid(target, from_columns((costs / costs.mean(1, True))[..., None], order), goal)
     wanted, kept = columns(target, order), None if kept is None else columns(kept, order)
     solved = sweep(wanted.clone(), feedback, column_rounder(goal, grid, order, kept))
     coupling = ordered / ordered.diagonal(dim1=1, dim2=2)[:, None]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparsefn.formats.format import Format, Grid, Span
 from sparsefn.quantization.scales import Sample, Scales
+from sparsefn.solving import sweeps
 from sparsefn.solving.problem import Goal, Solution, Statistics
 from sparsefn.solving.sweeps import (
     column_rounder,
@@ -27,7 +28,7 @@ def solve_gptq(
         return Solution(weight)
     hessian = damped_hessian(statistics.gram, damping)
     if act_order:
-        order = hessian.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True, stable=True)
+        order = sweeps.act_order(hessian.diagonal(dim1=1, dim2=2), goal)
     else:
         order = natural_order(goal, hessian)
     grid = gptq_grid(weight, goal)

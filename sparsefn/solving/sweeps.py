@@ -15,18 +15,33 @@ RoundColumn = Callable[[int, Tensor], Tensor]
 """Takes a column's index, and its values with the rest of its block. Returns its final values."""
 
 
+def act_order(sizes: Tensor, goal: Goal) -> Tensor:
+    """The inputs by falling `sizes`: one order for the stack, or one for each expert."""
+    sizes = sizes if goal.layout.stack_axis else sizes.sum(0)
+    return sizes.argsort(dim=-1, descending=True, stable=True)
+
+
+def in_order(values: Tensor, order: Tensor) -> Tensor:
+    """A copy of a stack with its second axis in `order`."""
+    if order.ndim == 1:
+        return values.index_select(1, order)
+    return values[torch.arange(len(order), device=order.device)[:, None], order].contiguous()
+
+
 def columns(matrices: Tensor, order: Tensor) -> Tensor:
     """A copy as `[stack, inputs, outputs]`, so that each input's weights are together in memory."""
-    return matrices.mT.index_select(1, order)
+    return in_order(matrices.mT, order)
 
 
 def from_columns(values: Tensor, order: Tensor) -> Tensor:
     """The inverse of `columns`."""
-    return values[:, order.argsort()].mT
+    return in_order(values, order.argsort()).mT
 
 
 def reordered(hessian: Tensor, order: Tensor) -> Tensor:
-    return hessian.index_select(1, order).index_select(2, order)
+    if order.ndim == 1:
+        return hessian.index_select(1, order).index_select(2, order)
+    return in_order(hessian, order).gather(2, order[:, None].expand_as(hessian))
 
 
 def error_feedback(hessian: Tensor) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ from sparsefn.base.table import Table
 from sparsefn.base.trees import Tree
 from sparsefn.export.huggingface import check as checks
 from sparsefn.export.huggingface import ranges
-from sparsefn.export.huggingface.plan import FolderPlan, Leaf, plan_folder
+from sparsefn.export.huggingface.plan import FolderPlan, Leaf, plan_folder, require_exportable
 from sparsefn.export.huggingface.shards import published_tensors, write_shards
 from sparsefn.formats.compressed import Compressed, recipe_of
 from sparsefn.models import state as model_state
@@ -121,6 +121,7 @@ def huggingface(
     ...     sf.export.huggingface(model, small, folder).summary["loads_in"]
     'transformers and vLLM'
     """
+    require_exportable(model)
     model, small = model_state.without_parametrizations(model, small, keep_weight_norm=True)
     return write_folder(
         model,

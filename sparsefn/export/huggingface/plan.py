@@ -36,6 +36,7 @@ from sparsefn.models.weights import all_weights, embedding_names
 
 OWN_MXFP4 = "mxfp4"
 BOTH, ONLY_TRANSFORMERS = "transformers and vLLM", "transformers only"
+_SOMETIMES = "transformers, and vLLM for some architectures"
 _FLOAT_INPUTS = "its inputs stay in float"
 
 Leaf = Tensor | Compressed
@@ -173,6 +174,12 @@ def require_exportable(model: nn.Module) -> None:
         raise ValueError(
             f"this {type(model).__name__} has PEFT adapters, which a compressed-tensors folder "
             "cannot hold. Merge them with merge_and_unload() before you compress."
+        )
+    if any(hasattr(layer, "quantization_scheme") for layer in model.modules()):
+        raise ValueError(
+            f"this {type(model).__name__} has the layers of compressed-tensors in it. Load its folder "
+            "with sf.load_model, which gives an ordinary model, and keep the compression with "
+            "sf.keep_compression(sf.load(folder))."
         )
     if not huggingface.is_pretrained_model(model):
         raise TypeError(f"{type(model).__name__} is no model of transformers. Use sf.save.")
@@ -345,15 +352,24 @@ def _objections(
 
 
 def _table(model: nn.Module, stored: Mapping[str, Stored]) -> Table:
-    rows = {}
+    rows, reaches = {}, [BOTH, _SOMETIMES, ONLY_TRANSFORMERS]
     for name, one in stored.items():
-        columns = {"kernel": one.kind, "loads_in": ONLY_TRANSFORMERS if one.objection else BOTH}
-        notes = [one.objection, one.note, _remark(one)]
+        layer, notes = layer_of(model, name), [one.objection, one.note, _remark(one)]
+        loads_in = ONLY_TRANSFORMERS if one.objection else BOTH
+        if one.scheme and isinstance(layer, nn.Embedding) and not one.objection:
+            loads_in = _SOMETIMES
+            notes.append(
+                "vLLM reads a quantized embedding in Llama and Qwen, but not in every family"
+            )
+        columns = {"kernel": one.kind, "loads_in": loads_in}
         columns |= {"note": note} if (note := "; ".join(filter(None, notes))) else {}
-        columns = {"refused": one.refused} if one.refused else columns
-        rows[name] = layer_row(layer_of(model, name), one.leaf, **columns)
-    objects = any(one.objection for one in stored.values())
-    return Table(rows, "Kernels", {"loads_in": ONLY_TRANSFORMERS if objects else BOTH})
+        rows[name] = layer_row(
+            layer, one.leaf, **{"refused": one.refused} if one.refused else columns
+        )
+    least = max(
+        (row.get("loads_in", BOTH) for row in rows.values()), key=reaches.index, default=BOTH
+    )
+    return Table(rows, "Kernels", {"loads_in": least})
 
 
 def _remark(one: Stored) -> str | None:
