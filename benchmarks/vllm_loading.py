@@ -26,6 +26,7 @@ from safetensors.torch import load_file
 import sparsefn as sf
 from tests import families
 
+SERVED = [name for name in families.FAMILIES if name not in ("mamba", "jamba")]  # dropped in 0.35
 SCHEMES = "W4A16,W8A8,FP8_DYNAMIC,FP8_BLOCK,NVFP4+kv,MXFP4"
 integer, fp8 = sf.formats.integer, sf.formats.fp8
 FORMATS = {
@@ -53,7 +54,12 @@ FORMATS = {
 }
 
 
-_MOCKED = """_C_stable_libtorch vllm_flash_attn vllm_flash_attn.flash_attn_interface tokenizers.mistral""".split()
+_MOCKED = (
+    "_C_stable_libtorch",
+    "vllm_flash_attn",
+    "vllm_flash_attn.flash_attn_interface",
+    "tokenizers.mistral",
+)
 _ATTENTION = (
     "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend",
     "vllm.v1.attention.backends.mla.triton_mla.TritonMLABackend",
@@ -117,7 +123,7 @@ def served(folder):
     with set_default_torch_dtype(settings.dtype), set_current_vllm_config(config):
         model = initialize_model(config)
         # The loader of experts' input scales compares them with their first values.
-        own = {n: x for n, x in model.named_parameters() if not n.endswith("13_input_scale")}
+        own = {n: x for n, x in model.named_parameters() if not n.endswith("_input_scale")}
         for leaf in own.values():
             _bytes(leaf).fill_(_UNWRITTEN)
         model.load_weights(stored.items())
@@ -165,7 +171,7 @@ def chain_for(model, name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--families", default=",".join(families.FAMILIES))
+    parser.add_argument("--families", default=",".join(SERVED))
     parser.add_argument("--schemes", default=SCHEMES)
     parser.add_argument("--formats", action="store_true")
     parser.add_argument(
@@ -194,9 +200,6 @@ def main():
                 try:
                     found = ", ".join(served(Path(folder)))
                 except Exception as error:
-                    if "was supported in vLLM until" in str(error):
-                        print(f"{family}: this vLLM does not have the architecture")
-                        break
                     found = f"FAILS with {type(error).__name__}: {str(error)[:200]!r}"
                     failed |= claim == "transformers and vLLM"
                     if given.verbose:

@@ -20,6 +20,7 @@ from sparsefn.models.state import buffers, load_into, params
 from sparsefn.models.weights import weights
 from sparsefn.models.without_weights import without_weights
 from sparsefn.oneshot.from_checkpoint import oneshot_checkpoint
+from sparsefn.oneshot.keeping import keep_compression
 from sparsefn.oneshot.run import oneshot
 from sparsefn.optim.averaging import average, averaged
 from sparsefn.optim.clipping import clip_by_global_norm, clip_by_unit_norm, normalize_gradients
@@ -49,6 +50,7 @@ from sparsefn.shrinking.channels import channels
 from sparsefn.shrinking.shrink import shrink
 from sparsefn.solving import solvers
 from sparsefn.storage.files import load, save
+from sparsefn.storage.models import load_model
 from sparsefn.training import losses
 from sparsefn.training.distilling import distill
 from sparsefn.training.step import Step, make_step
@@ -116,10 +118,12 @@ __all__ = [
     "freeze",
     "from_torchopt",
     "group_lasso",
+    "keep_compression",
     "keep_mask",
     "keep_zeros",
     "load",
     "load_into",
+    "load_model",
     "lora",
     "losses",
     "make_step",

@@ -3,6 +3,8 @@
 import torch
 import transformers
 
+import sparsefn as sf
+
 VOCABULARY = 96
 IDS = torch.arange(13, 61).view(2, 24)
 """Tokens that mean nothing special to any of the models."""
@@ -80,6 +82,7 @@ _TEXT = {
             **_ROUTED,
             "num_key_value_heads": 4,
             "first_k_dense_replace": 1,
+            "topk_method": "noaux_tc",
             "q_lora_rank": 128,
             "kv_lora_rank": 128,
             "qk_rope_head_dim": 16,
@@ -194,3 +197,8 @@ def tiny(family, dtype=torch.bfloat16, **changes):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         return kind._from_config(kind.config_class(**settings), dtype=dtype).eval()
+
+
+def applied(model, small, *args, **kwargs):
+    """What `model` returns when it runs as `small` says."""
+    return sf.apply(lambda params: sf.call(model, params, {}, *args, **kwargs)[0], small)()

@@ -58,7 +58,7 @@ def quantize(
     quantizer = WeightQuantizer(
         where, format, scales, _checked_timing(format, scales, start, freeze)
     )
-    weights = _link("quantize", quantizer, view=quantizer.view, problem=quantizer.problem)
+    weights = quantizer_link("quantize", quantizer, view=quantizer.view, problem=quantizer.problem)
     if activations is None:
         if dynamic:
             raise ValueError("dynamic= is about activations: give them a format with activations=")
@@ -121,7 +121,7 @@ def quantize_activations(
     sites = select_sites(where, at, format, fused=True)
     quantizer = ActivationQuantizer(sites, dynamic, scales, timing)
     hooks = {"probes": quantizer.probes, "merge": ranges.union, "observe": quantizer.observe}
-    return _link("quantize_activations", quantizer, **hooks)
+    return quantizer_link("quantize_activations", quantizer, **hooks)
 
 
 def _checked_timing(
@@ -136,7 +136,9 @@ def _checked_timing(
     return Timing(start, freeze, scales is not None and scales.learned)
 
 
-def _link(name: str, quantizer: WeightQuantizer | ActivationQuantizer, **hooks: Any) -> Transform:
+def quantizer_link(
+    name: str, quantizer: WeightQuantizer | ActivationQuantizer, **hooks: Any
+) -> Transform:
     return Transform(
         quantizer.init,
         quantizer.update,

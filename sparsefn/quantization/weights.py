@@ -14,7 +14,7 @@ from sparsefn.base.fused import fused_groups
 from sparsefn.base.layout import Layout
 from sparsefn.base.norms import all_finite
 from sparsefn.base.selectors import Selector, partition, select_weights
-from sparsefn.base.sharding import is_sharded
+from sparsefn.base.sharding import is_sharded, shard_like
 from sparsefn.base.straight_through import straight_through
 from sparsefn.base.trees import Leaves, State
 from sparsefn.base.validation import describe_mismatch
@@ -37,12 +37,14 @@ class WeightQuantizer:
     """The hooks of one `sf.quantize`, as methods over its settings.
 
     The state keeps each grid under its format's name, so that it never serves another format.
+    With `given` grids, none is ever fitted.
     """
 
     where: Selector
     format: Format | Mapping[Selector, Format | None]
     scales: Scales | None
     timing: Timing
+    given: Mapping[str, Grid] | None = None
 
     def selected(self, params: Leaves, state: State | None) -> Selection:
         """The format and the layout of each leaf to quantize."""
@@ -164,10 +166,13 @@ class WeightQuantizer:
         scales = None if self.timing.learns or self._averages else self.scales
         selection = self.selected(params, state)
         return {
-            name: GridTarget(format, layout, scales) for name, (format, layout) in selection.items()
+            name: GridTarget(format, layout, scales, (self.given or {}).get(name))
+            for name, (format, layout) in selection.items()
         }
 
     def oneshot(self, params: Leaves, state: State, solved: Mapping[str, Grid]) -> State:
+        if self.given:
+            return state
         grids, selection = {}, self.selected(params, state)
         shared = shared_tensor_scales(selection, params.__getitem__)
         for group in fused_groups(shared):  # a layer that was not solved follows one that was
@@ -211,6 +216,11 @@ class WeightQuantizer:
         return shared_tensor_scales(selection, load) if is_coupled and self._refits(state) else {}
 
     def _fitted(self, selection: Selection, params: Leaves) -> State:
+        if given := self.given:
+            return {
+                name: {format.name: _placed(name, given[name], params[name], format, layout)}
+                for name, (format, layout) in selection.items()
+            }
         params = fold_norms(params)
         shared = shared_tensor_scales(selection, params.__getitem__)
         return {
@@ -221,6 +231,21 @@ class WeightQuantizer:
             }
             for name, (format, layout) in selection.items()
         }
+
+
+def _placed(name: str, grid: Grid, weight: Tensor, format: Format, layout: Layout) -> Grid:
+    """A copy of a given grid, on the device of `weight` and sharded as a fitted one would be."""
+    if grid and grid["scale"].shape != layout.block_grid(weight.shape, format.block):
+        raise ValueError(
+            f"the scales of {name!r} do not fit its shape {tuple(weight.shape)}. Use the model that "
+            "the compressed tree was made from."
+        )
+    if not is_sharded(weight):
+        return {key: part.to(weight.device, copy=True) for key, part in grid.items()}
+    like = fit_grid(weight, format, layout, None)
+    return {
+        key: shard_like(part.to(weight.device, copy=True), like[key]) for key, part in grid.items()
+    }
 
 
 def require_finite(name: str, *values: Tensor) -> None:

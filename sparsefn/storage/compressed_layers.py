@@ -28,6 +28,8 @@ def layer_leaf(
     if "bitmask" in parts:
         parts = {**parts, "weight": _from_bitmask(parts)}
     if "weight_scale" not in parts:
+        if "weight_packed" in parts:
+            raise ValueError("it has codes and no scales")
         return parts["weight"]
     if scheme is None or not scheme.get("weights"):
         raise ValueError("it has scales, but config.json gives it no scheme")
@@ -35,6 +37,8 @@ def layer_leaf(
     format = _format(arguments)
     codes = _codes(parts, format)
     scale, zero = _scale(parts["weight_scale"], format), None
+    if format.symmetric and format.integer_bits and parts.get("weight_zero_point", scale * 0).any():
+        raise ValueError("it has zero points, but config.json says that it is symmetric")
     if not format.symmetric:
         zero = _zero_points(parts["weight_zero_point"], format.bits, len(codes))
     if format.scale == "float":

@@ -52,20 +52,8 @@ class LazyLeaves(Mapping[str, Leaf]):
 
 def read_folder(folder: Path, model: Any = None) -> LazyLeaves:
     """The folder's tensors under the names of `model`, or of the model that its config builds."""
-    settings, quantization = _read_config(folder / CONFIG)
-    checkpoint = Checkpoint(folder)
-    if model is None:
-        hf = import_optional("transformers", "transformers")
-        kind = settings.get("model_type")
-        if not isinstance(kind, str) or kind not in hf.CONFIG_MAPPING:
-            raise ValueError(
-                f"{folder / CONFIG} has the model_type {kind!r}, which transformers "
-                f"{hf.__version__} does not know. Upgrade it. sparsefn runs no code from a folder."
-            )
-        try:
-            model = blank_model(hf.CONFIG_MAPPING[kind].from_dict(settings))
-        except Exception as error:  # the hub's validation has classes of its own
-            raise ValueError(f"{folder / CONFIG} builds no model: {error}") from error
+    quantization, checkpoint = _read_config(folder / CONFIG)[1], Checkpoint(folder)
+    model = described_model(folder) if model is None else model
     try:
         return _Folder(folder, model, quantization, checkpoint).leaves()
     except (TypeError, LookupError, AttributeError, re.error) as error:
@@ -73,6 +61,22 @@ def read_folder(folder: Path, model: Any = None) -> LazyLeaves:
             f"{folder / CONFIG} is damaged: its quantization_config cannot be followed ({error!r}). "
             "Copy it again."
         ) from error
+
+
+def described_model(folder: Path) -> Any:
+    """The model that the folder's config builds, in float and without weights."""
+    hf = import_optional("transformers", "transformers")
+    settings = _read_config(folder / CONFIG)[0]
+    kind = settings.get("model_type")
+    if not isinstance(kind, str) or kind not in hf.CONFIG_MAPPING:
+        raise ValueError(
+            f"{folder / CONFIG} has the model_type {kind!r}, which transformers {hf.__version__} does "
+            "not know. Upgrade it. sparsefn runs no code from a folder."
+        )
+    try:
+        return blank_model(hf.CONFIG_MAPPING[kind].from_dict(settings))
+    except Exception as error:  # the hub's validation has classes of its own
+        raise ValueError(f"{folder / CONFIG} builds no model: {error}") from error
 
 
 def _read_config(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -148,17 +152,27 @@ class _Folder:
         stand_ins = {f"{layer}.weight": (0, 0) for layer in layers}
         for name, stored in converted(self.model, stand_ins, lambda key: key).items():  # type: ignore[arg-type, return-value]
             readers.setdefault(name, functools.partial(self._layer, name, stored.read))
+        compressed = list(readers)
         for name, stored in converted(self.model, shapes, self.checkpoint.__getitem__).items():
             readers.setdefault(name, stored.read)
-        return LazyLeaves(self._by_own_name(readers))
+        return LazyLeaves(self._by_own_name(readers, compressed))
 
     def _by_own_name(
-        self, readers: Mapping[str, Callable[[], Leaf]]
+        self, readers: Mapping[str, Callable[[], Leaf]], compressed: Sequence[str]
     ) -> dict[str, Callable[[], Leaf]]:
         """One reader for each tensor of the model, under the first of its names."""
         slots = persistent_tensors(self.model)
         by_slot = {slots[name]: readers[name] for name in reversed(slots) if name in readers}
         own = dict((*self.model.named_parameters(), *self.model.named_buffers()))
+        unused = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        spare = [
+            n for n in compressed if n not in slots and not any(re.search(p, n) for p in unused)
+        ]
+        if spare:
+            raise ValueError(
+                f"the {type(self.model).__name__} that {self.path / CONFIG} describes has no place for "
+                f"{format_names(spare)}. Copy both again."
+            )
         optional = getattr(self.model, "_keys_to_ignore_on_save", None) or ()
         parameters = [n for n, _ in self.model.named_parameters() if n not in optional]
         if missing := [name for name in parameters if own[name] not in by_slot]:

@@ -84,7 +84,13 @@ NAMED = {
         W, 0.5, **RAMP, pattern={"fc1.*": P.heads(2), "*": P.heads(2, inputs=True)}, together=[W]
     ),
 }
+_KEPT = sf.chain(
+    sf.prune("fc1.*", 0.5), sf.quantize("fc1.*", INT4, activations=INT8, dynamic="token")
+)
 NAMED |= {
+    "keep_compression": sf.keep_compression(
+        sf.finalize(_KEPT, *sf.oneshot(_KEPT, sf.params(MODEL)))
+    ),
     "custom pruner": custom.pruning_small_weights(),
     "custom release": custom.releasing_a_mask(),
     "custom view": custom.learning_a_gain(),

@@ -115,9 +115,9 @@ def test_on_any_architecture_the_default_beats_the_papers_and_they_beat_no_data(
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
-def test_each_expert_is_solved_on_its_own_tokens(implementation):
+def test_an_expert_with_enough_tokens_is_solved_on_its_own(implementation):
     model, make_batch, _ = tiny("mixtral")
-    name, batch = "model.layers.0.mlp.experts.gate_up_proj", make_batch(16)
+    name, batch = "model.layers.0.mlp.experts.gate_up_proj", make_batch(64)
     model.set_experts_implementation(implementation)
     seen = []
     with model.model.layers[0].mlp.experts.register_forward_pre_hook(

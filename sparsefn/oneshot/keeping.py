@@ -1,0 +1,95 @@
+"""`keep_compression`: going on from a compressed tree, under its masks and on its grids."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+from torch import Tensor
+
+from sparsefn.base.selectors import Weights
+from sparsefn.base.trees import Leaves, State, Tree, named
+from sparsefn.base.validation import describe_mismatch
+from sparsefn.core.link import ROUNDED_ACTIVATIONS, pass_update
+from sparsefn.core.traits import Traits
+from sparsefn.core.transform import Transform, chain
+from sparsefn.formats.activation import Activation
+from sparsefn.formats.compressed import Compressed
+from sparsefn.formats.format import Format
+from sparsefn.models.sites import activation_hooks, with_activations
+from sparsefn.pruning.fixed import keep_mask
+from sparsefn.quantization.quantize import quantizer_link
+from sparsefn.quantization.timing import Timing
+from sparsefn.quantization.weights import WeightQuantizer
+
+
+def keep_compression(small: Tree, *, zeros: bool = True) -> Transform:
+    """Holds weights to the masks and the grids of a compressed tree, while they are trained further.
+
+    No scale is fitted again, so at the first step the model computes just what `small` does, and a
+    solver's work is kept. Only the codes change. Under `sf.oneshot` with batches, a solver brings
+    weights that have left the grids back to them, as after merging PEFT's adapters.
+
+    Args:
+        small: a compressed tree, from `sf.load` or `sf.finalize`.
+        zeros: hold every zero of a quantized weight that has no mask. A model's folder stores none,
+            so its pruned weights are known only as zeros. Pass False if it was never pruned.
+
+    Returns:
+        A transform, to chain after the optimizer and after `sf.lora`.
+
+    >>> tx = sf.quantize("w", sf.formats.integer(3))
+    >>> small = sf.finalize(tx, *sf.oneshot(tx, {"w": torch.tensor([[3.0, 1.2, 0.1]])}))
+    >>> keep, moved = sf.keep_compression(small), {"w": torch.tensor([[9.0, 1.8, 0.9]])}
+    >>> sf.dense(sf.finalize(keep, *sf.oneshot(keep, moved)))
+    {'w': tensor([[3., 2., 0.]])}
+    """
+    leaves = {name: leaf for name, leaf in named(small).items() if isinstance(leaf, Compressed)}
+    if not leaves:
+        raise ValueError(
+            "this tree has no compressed leaves to keep. Pass the result of sf.load or sf.finalize, "
+            "before sf.dense."
+        )
+    masks = {name: leaf.mask for name, leaf in leaves.items() if leaf.mask is not None}
+    quantized = {name: leaf for name, leaf in leaves.items() if leaf.format is not None}
+    if zeros:
+        masks |= {name: leaf.dense() != 0 for name, leaf in quantized.items() if name not in masks}
+    links = [keep_mask(masks)] if masks else []
+    links += [_keep_grids(quantized)] if quantized else []
+    sites = activation_hooks(small)
+    return chain(*links, *([_keep_activations(sites)] if sites else []))
+
+
+def _keep_grids(leaves: dict[str, Compressed]) -> Transform:
+    def layouts(format: Format | None) -> Weights:
+        return Weights({n: x.layout for n, x in leaves.items() if format in (None, x.format)})
+
+    formats = {layouts(one): one for one in dict.fromkeys(x.format for x in leaves.values())}
+    grids = {name: leaf.grid for name, leaf in leaves.items()}
+    quantizer = WeightQuantizer(layouts(None), formats, None, Timing(0, 0, False), grids)  # type: ignore[arg-type]
+    return quantizer_link("keep_grids", quantizer, view=quantizer.view, problem=quantizer.problem)
+
+
+def _keep_activations(sites: dict[str, Activation]) -> Transform:
+    def probe(activation: Activation, values: Tensor) -> tuple[Tensor, None]:
+        mask, threshold = (
+            x if x is None else x.to(values.device) for x in (activation.mask, activation.threshold)
+        )
+        grid = {key: part.to(values.device) for key, part in activation.grid.items()}
+        return replace(activation, mask=mask, threshold=threshold, grid=grid)(values), None
+
+    def init(params: Leaves) -> State:
+        return {"sites": {site: {} for site in sites}}
+
+    return Transform(
+        init,
+        pass_update,
+        name="keep_activations",
+        stage="quantize",
+        traits=Traits(passes_updates=True),
+        check=lambda params, state: describe_mismatch(state.get("sites", {}), sites),
+        claims=lambda state: {s: ROUNDED_ACTIVATIONS for s, one in sites.items() if one.format},
+        probes=lambda params, state: {s: functools.partial(probe, one) for s, one in sites.items()},
+        oneshot=lambda params, state: state,
+        finalize=lambda leaves, state, partial: with_activations(leaves, sites),
+    )
