@@ -35,7 +35,7 @@ def written_by_compressed_tensors(folder, preset, **saving):
             blocks = layer.weight.data.view(rows, len(layer.weight) // rows, columns, -1)
             low, high, whole = blocks.amin((1, 3)), blocks.amax((1, 3)), None
             if hasattr(layer, "weight_global_scale"):
-                whole = layer.weight_global_scale.data = generate_gparam(low.min(), high.max())
+                whole = layer.weight_global_scale.data = generate_gparam(*torch.tensor([-0.1, 0.1]))
             scale, zero = calculate_qparams(low, high, scheme.weights, whole)
             layer.weight_scale.data.copy_(scale.view_as(layer.weight_scale))
             layer.weight_zero_point.data.copy_(zero.view_as(layer.weight_scale))

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sparsefn.base.memory import free_bytes
 from sparsefn.base.optional_imports import import_optional
 from sparsefn.base.progress import progress, spinner
 from sparsefn.base.trees import Leaves, map_tensors, tensors
@@ -26,6 +27,7 @@ from sparsefn.storage.compressed_tensors import read_folder
 
 _COPIES = 2  # of the float model, which a check by running adds at its peak
 _FIX = "Nothing was written. Leave the layers to blame in float, or use sf.export.scheme"
+_MOST_COLUMNS = 4096  # of an output: a sample of a vocabulary tells as much as all of it
 _ROUNDING = 0.02  # of a weight's norm: the loader decodes in half precision
 
 
@@ -37,8 +39,8 @@ def can_run(model: Any, plan: FolderPlan) -> bool:
         return False
     if plan.quantization_config and not importlib.util.find_spec("compressed_tensors"):
         return False
-    free = import_optional("psutil", "transformers").virtual_memory().available
-    return bool(_COPIES * sum(leaf.nbytes for leaf in leaves) < free)
+    needed = _COPIES * sum(leaf.nbytes for leaf in leaves)
+    return all(needed < free_bytes(one) for one in {leaves[0].device, torch.device("cpu")})
 
 
 def check_tensors(plan: FolderPlan, folder: Path, leaves: Mapping[str, Leaf]) -> None:
@@ -111,7 +113,8 @@ def _outputs(run: Callable[..., Any], calls: Sequence[Call], model: Any) -> Leav
         with torch.no_grad():
             out = tensors(run(*args, **huggingface.without_cache(model, kwargs)))
         name, first = next((n, x) for n, x in out.items() if x.ndim)
-        found.append(first.cpu().reshape(-1, first.shape[-1]))
+        rows = first.reshape(-1, first.shape[-1])
+        found.append(rows[:, :: -(-rows.shape[1] // _MOST_COLUMNS)].to("cpu", copy=True))
     alike = [rows for rows in found if rows.shape[1] == found[0].shape[1]]
     return {name: torch.cat(alike)}
 

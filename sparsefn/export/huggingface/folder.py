@@ -61,6 +61,7 @@ PROCESSOR_FILES = (
     "*_preprocessor_config.json",
 )
 _VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt")
+_MOST_CALLS = 32  # which are plenty to find a range
 _FIRST_RELEASE_KEYS = {"quant_method", "quantization_status", "format", "config_groups", "ignore"}
 
 
@@ -92,8 +93,8 @@ def huggingface(
         folder: where to write. It is created if it does not exist.
         tokenizer: a tokenizer or a processor to save beside the model.
         kv_cache: "fp8" has the loaders keep keys and values in 8-bit floats.
-        batches: a few inputs, as in `sf.oneshot`. The check runs on them, and they give the ranges of
-            NVFP4 inputs and of the KV cache. By default they are random tokens.
+        batches: a few inputs, as in `sf.oneshot`. They give the ranges of NVFP4 inputs and of the KV
+            cache, which random tokens do otherwise. A model that takes no tokens is checked on them.
         check: "run" loads and runs the folder. "tensors" only reads each tensor back, and is the
             default where a second copy of the model would not fit in memory.
         max_shard_size: the most bytes in one weight file, as `save_pretrained` takes it.
@@ -165,7 +166,8 @@ def write_folder(
     source = source or model.config.name_or_path
     copied = _processor_files(source, with_tokenizer=tokenizer is None)
     check_destination(folder, tokenizer, recipe, overwrite=overwrite, inputs=[source])
-    calls = checks.made_up_calls(model) if batches is None else calls_of(model, batches)
+    made_up = checks.made_up_calls(model)
+    calls = made_up if batches is None else calls_of(model, batches)[:_MOST_CALLS]
     scales = {}
     if ranges.needs_ranges(plan):
         scales = ranges.range_tensors(plan, runner or Runner.of(model, dict(leaves)), calls)
@@ -181,7 +183,8 @@ def write_folder(
             shutil.copyfile(file, draft / name)
         _write_tokenizer_and_recipe(draft, tokenizer, recipe)
         if runs:
-            checks.check_by_running(plan, draft, model, leaves, calls)
+            # Not on calibration's own tokens, whose very rounding a solver may have learned.
+            checks.check_by_running(plan, draft, model, leaves, made_up or calls)
         else:
             checks.check_tensors(plan, draft, leaves)
     how = "loaded and run" if runs and calls else "loaded" if runs else "tensor by tensor"
