@@ -90,9 +90,11 @@ def result_quantizer(
     span = (span if layer.norm is None else layer.norm.apply(span)).clamp(*_useful(node, inputs))
     lows, highs = span.amin(0), span.amax(0)
     whole = Quantizer.covering(float(lows.min()), float(highs.max()))
-    if end is not node and not _commutes(node, end, whole):
+    is_added = any(operation(user) == "add" for user in value_users(end))
+    if is_added or (end is not node and not _commutes(node, end, whole)):
         return whole
-    # Where most channels use little of the range, each is scaled up to fill it.
+    # Where most channels use little of the range, each is scaled up to fill it. What reads
+    # them then runs in float.
     low, high = (max(abs(limit), whole.step) for limit in whole.limits)
     factor = (_MARGIN * torch.maximum(-lows / low, highs / high)).clamp(1 / _MOST_GAIN, 1)
     return whole._replace(factor=factor) if factor.median() < 0.5 else whole
