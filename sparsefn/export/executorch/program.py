@@ -14,13 +14,13 @@ from torch import Tensor, fx, nn
 from sparsefn.base.progress import spinner
 from sparsefn.base.table import Table
 from sparsefn.base.trees import Leaves, Tree, map_tensors
-from sparsefn.export.example import outputs_on
+from sparsefn.export.example import blamed_with_margin, outputs_on
 from sparsefn.export.executorch.layers import FLOAT, Layer, best_kernel, take_layers
 from sparsefn.export.executorch.rewriting import Rewriter
 from sparsefn.export.integers import only_rounds_finely, to_cpu_float32
 from sparsefn.export.layer_table import layer_of, layer_table
 from sparsefn.export.ranges import recorded_ranges, widened_ranges
-from sparsefn.export.verify import Reference, blamed
+from sparsefn.export.verify import Reference
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import dense
 from sparsefn.models import state as model_state
@@ -70,16 +70,20 @@ def program(
         model, run = _in_float32(model), outputs_on(call)
         reference = Reference.of(model, leaves, run)
         ranges = widened_ranges(recorded_ranges(model, leaves), model, leaves, run)
-        floats = _trace(model, leaves, call, dynamic_shapes)
+        floats = _trace(model, leaves, call, dynamic_shapes, as_applied=False)
         layers = take_layers(floats, leaves)
         rewrite = functools.partial(Rewriter, floats, layers, ranges)
         fast = [key for key, kernel in rewrite(()).kernels.items() if kernel != FLOAT]
-        exact = blamed(fast, lambda some: reference.excess(run(rewrite(some).module)) <= 1)
-        final = rewrite(fast if exact is None else exact)
+        exact = blamed_with_margin(fast, lambda some: reference.excess(run(rewrite(some).module)))
+        if exact is None:  # the model needs the very rounding that it was made with
+            floats = _trace(model, leaves, call, dynamic_shapes, as_applied=True)
+            layers = take_layers(floats, leaves)
+            exact = frozenset(layers)
+        final = Rewriter(floats, layers, ranges, exact)
         exported = torch.export.export(final.module, *call, dynamic_shapes=dynamic_shapes)
         fix = "Check that the model's code traces with torch.export, and draws no random numbers"
         reference.require(run(exported.module()), "the program", fix)
-    table = _kernel_table(model, leaves, layers, final.kernels, exact or ())
+    table = _kernel_table(model, leaves, layers, final.kernels, exact)
     exported.graph_module.meta.setdefault("custom", {})[_KERNELS] = dict(table)
     return exported
 
@@ -103,13 +107,13 @@ def _in_float32(model: nn.Module) -> nn.Module:
 
 
 def _trace(
-    model: nn.Module, leaves: dict[str, Any], call: Call, dynamic_shapes: Any
+    model: nn.Module, leaves: dict[str, Any], call: Call, dynamic_shapes: Any, as_applied: bool
 ) -> fx.GraphModule:
-    """The graph on decoded weights, with all of the tree's activations but fine rounding."""
+    """The graph on decoded weights, with the tree's activations. Only `as_applied` keeps fine rounding."""
     decoded = model_state.copy_with(model, dense(leaves)).requires_grad_(False)
     hooks: dict[str, Hook] = {}
     for site, activation in activation_hooks(leaves).items():
-        if not only_rounds_finely(activation):
+        if as_applied or not only_rounds_finely(activation):
             hooks[site] = functools.partial(_in_float, activation)
         elif site in leaves and dynamic_shapes is None and _is_recurrent(layer_of(model, site)):
             hooks[site] = lambda values: values  # so that each step shows as linear layers
@@ -153,7 +157,7 @@ def _kernel_table(
     leaves: dict[str, Any],
     layers: Mapping[str, Layer],
     kernels: Mapping[str, str],
-    exact: Any,
+    exact: frozenset[str],
 ) -> Table:
     found: dict[str, dict[str, None]] = collections.defaultdict(dict)
     for key, layer in layers.items():
@@ -163,5 +167,5 @@ def _kernel_table(
         if layer.norm is not None:
             table[layer.name]["fused"] = "BatchNorm"
         if key in exact:
-            table[layer.name]["reason"] = "int8 would add too much error"
+            table[layer.name]["reason"] = "its faster kernel would add too much error"
     return table

@@ -15,7 +15,7 @@ from sparsefn.base.selectors import Selector, partition
 from sparsefn.base.table import Table
 from sparsefn.base.trees import Leaves, Tree
 from sparsefn.base.validation import format_names
-from sparsefn.export.example import outputs_on
+from sparsefn.export.example import blamed_with_margin, outputs_on
 from sparsefn.export.integers import is_integer, only_rounds_finely, trained_limits
 from sparsefn.export.layer_table import layer_row
 from sparsefn.export.torch.exported_forward import ExportedForward
@@ -23,7 +23,7 @@ from sparsefn.export.torch.int8_convolution import Int8Convolution
 from sparsefn.export.torch.kernel_choice import DENSE, Kernel, candidates, fits_bfloat16
 from sparsefn.export.torch.kernel_layer import KernelLayer
 from sparsefn.export.torch.planned_forward import PlannedForward
-from sparsefn.export.verify import Reference, blamed
+from sparsefn.export.verify import Reference
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed, dense, meta_leaves
 from sparsefn.models import state as model_state
@@ -192,7 +192,7 @@ def _verified(
     if reference.excess(outputs(fast := assemble(()))) <= 1:
         return fast
     suspects = list(dict.fromkeys(x.name for x in choices if x.kernel.build))
-    dense = blamed(suspects, lambda some: reference.excess(outputs(assemble(some))) <= 1)
+    dense = blamed_with_margin(suspects, lambda some: reference.excess(outputs(assemble(some))))
     fast = assemble(suspects, as_applied=True) if dense is None else assemble(dense)
     fix = "Check that the model gives the same result each time, and that a copy of it does too"
     reference.require(outputs(fast), "the exported module", fix)
