@@ -22,6 +22,13 @@ def base_address(leaf: Tensor) -> int:
     return (leaf if leaf._base is None else leaf._base).data_ptr()
 
 
+def view_of(leaf: Tensor) -> tuple[Tensor, int]:
+    """The tensor that `leaf` is a view of, or itself, and where in that it starts."""
+    with torch._C.DisableTorchFunction():
+        base = leaf if leaf._base is None else leaf._base
+        return base, int(leaf.storage_offset() - base.storage_offset())
+
+
 def versions(tensors: list[Tensor]) -> list[int]:
     """Numbers that each write changes. A tensor that was made in inference mode has none."""
     return [tensor._version for tensor in tensors]

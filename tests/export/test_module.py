@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import sparsefn as sf
 from sparsefn.base.matmul import has_bfloat16, has_narrow_int8
-from sparsefn.export.torch import kernel_choice, quantized_kernels, weight_only
+from sparsefn.export.torch import candidates, quantized_kernels, weight_only
 from sparsefn.export.torch.activation_quantizer import ActivationQuantizer
 from sparsefn.torch_compat import kernels
 from tests import architectures
@@ -98,7 +98,7 @@ def test_each_chain_gets_its_kernel_and_its_result(name, rows):
 
 @pytest.mark.parametrize("name", [name for name in CHAINS if CHAINS[name][1] == "int8"])
 def test_a_cpu_without_int8_products_gets_a_weight_only_kernel(name, monkeypatch):
-    monkeypatch.setattr(kernel_choice, "has_narrow_int8", lambda: False)
+    monkeypatch.setattr(candidates, "has_narrow_int8", lambda: False)
     model, x = mlp()
     small = compressed(model, CHAINS[name][0](sf.weights(model)), x)
     fast, exact = sf.export.module(model, small), sf.export.module(model, small, exact=True)

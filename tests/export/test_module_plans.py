@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import sparsefn as sf
-from sparsefn.export.torch import fusing, kernel_choice, saturation
+from sparsefn.export.torch import candidates, fusing, saturation
 from sparsefn.torch_compat import kernels
 from tests.export.cases import (
     CHAINS,
@@ -27,7 +27,7 @@ from tests.export.cases import (
     reference,
     with_statistics,
 )
-from tests.export.test_module import calls, chosen, exported_in_int8, needs_int8
+from tests.export.test_module import assert_runs, calls, chosen, exported_in_int8, needs_int8
 
 pytestmark = needs_int8
 W8A8 = quantizer(INT8, UINT8)
@@ -116,7 +116,7 @@ def test_narrow_linear_layers_of_a_large_model_run_in_float():
 @pytest.mark.parametrize("layer", [lambda: nn.Conv2d(3, 8, 1), lambda: nn.Linear(8, 2**14)])
 def test_a_trained_layer_in_float_still_clips_its_inputs(layer, monkeypatch):
     monkeypatch.setattr(fusing, "_MUCH_WORK", 0)
-    monkeypatch.setattr(kernel_choice, "int8_is_faster", lambda *work: False)
+    monkeypatch.setattr(candidates, "int8_is_faster", lambda *work: False)
     model, x = layer(), torch.randn(2, 3, 8, 8)
     small = compressed(model, W8A8("weight"), x)
     small["weight"] = copy.copy(small["weight"])
@@ -344,3 +344,29 @@ def test_a_recurrent_layer_keeps_its_one_kernel_unless_it_must_be_exact(exact):
     wanted = sf.apply(lambda params: sf.call(model, params, {}, x)[0][0], small)()
     assert ("lstm" in calls(fast, x)) != exact
     assert error(fast(x)[0], wanted.detach()) < (1e-6 if exact else 0.01)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_runs_in_int8_on_request(kind):
+    model, x = kind(16, 16, 2, bidirectional=True), torch.randn(5, 2, 16)
+    small = compressed(model, quantizer(INT8, UINT8, dynamic="tensor")(sf.weights(model)))
+    assert set(column(sf.export.module(model, small), "reason")) == {"int8 is slower at this size"}
+    fast = sf.export.module(model, small, kernels={"weight_*": "int8"})
+    assert_runs("int8", fast, x)
+    wanted = sf.apply(lambda params: sf.call(model, params, {}, x)[0][0], small)()
+    assert error(fast(x)[0], wanted.detach()) < 1e-3
+
+
+@pytest.mark.parametrize("copied", [lambda m: m, copy.deepcopy])
+def test_the_attention_of_torch_runs_in_int8(copied):
+    class Translator(nn.Transformer):
+        def forward(self, x):
+            return super().forward(x, x[:, :3])
+
+    model, x = Translator(32, 2, 1, 1, 48, batch_first=True).eval(), torch.randn(4, 7, 32)
+    fast, small = exported_in_int8(model, x)
+    fast = copied(fast)
+    assert_runs("int8", fast, x)
+    assert "linear" not in calls(fast, x)
+    assert error(fast(x), reference(model, small, x)) < 3e-3
+    assert error(torch.export.export(fast, (x,)).module()(x), fast(x)) < 0.02

@@ -10,6 +10,8 @@ import torch
 
 from sparsefn.export.torch.saturation import Remainder, saturates
 
+SLOWER = "int8 is slower at this size"
+
 _PRODUCT = 0.022  # one multiplication and addition of floats
 _ROUNDING, _TRANSPOSING, _GATHERING, _SPARSE_PRODUCT = 0.2, 0.75, 1.5, 0.06  # for each value
 _CALL, _REMAINDER_CALLS = 60_000, 120_000  # beyond those of the float kernel

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from sparsefn.export.torch import fused_convolution as fused
-from sparsefn.export.torch.costs import int8_is_faster
+from sparsefn.export.torch.costs import SLOWER, int8_is_faster
 from sparsefn.export.torch.fused_convolution import IDENTITY, Checked, Convolution, Function
 from sparsefn.export.torch.int8_convolution import Int8Convolution, PackedConvolution
 from sparsefn.export.torch.kernel_layer import KernelLayer
@@ -160,7 +160,7 @@ def _float_steps(node: fx.Node, conv: Convolution, packed: dict[Any, Any]) -> tu
 
     node.meta["row"]["kernel"] = "float"
     if conv.kernel is not None:
-        node.meta["row"]["reason"] = "int8 is slower at this size"
+        node.meta["row"]["reason"] = SLOWER
         if (limits := conv.kernel.limits) is not None:
             _prepend(node, functools.partial(torch.clamp, min=limits[0], max=limits[1]))
     return fused.in_float(conv, shared)

@@ -1,184 +1,158 @@
-"""Which kernels can run a layer, fastest first."""
+"""Choosing a kernel for each compressed layer of a model."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from sparsefn.base.matmul import LARGE, has_bfloat16, has_int8, has_narrow_int8
-from sparsefn.export.integers import (
-    IntegerWeight,
-    integer_weight,
-    is_integer,
-    is_static_integer,
-    only_rounds_finely,
-    trained_limits,
+from sparsefn.base.selectors import Selector, partition
+from sparsefn.base.table import Table
+from sparsefn.base.validation import format_names
+from sparsefn.export.integers import is_integer, only_rounds_finely, trained_limits
+from sparsefn.export.layer_table import layer_row
+from sparsefn.export.torch.candidates import (
+    DENSE,
+    Kernel,
+    candidates,
+    fits_bfloat16,
+    inner_candidates,
 )
-from sparsefn.export.torch import quantized_kernels as quantized
-from sparsefn.export.torch import sparse_kernels as sparse
-from sparsefn.export.torch import weight_only
-from sparsefn.export.torch.activation_quantizer import ActivationQuantizer
-from sparsefn.export.torch.costs import int8_is_faster
-from sparsefn.export.torch.int8_convolution import Int8Convolution
-from sparsefn.export.torch.saturation import split_codes
-from sparsefn.formats.compressed import Compressed
-from sparsefn.models.huggingface import is_conv1d
-from sparsefn.torch_compat import kernels
+from sparsefn.export.torch.costs import SLOWER
+from sparsefn.export.torch.inner_kernels import HOSTS
+from sparsefn.formats.activation import Activation
+from sparsefn.formats.compressed import Compressed, meta_leaves
+from sparsefn.models.peft import dora_layers
+from sparsefn.models.sites import activation_hooks, split_site
+from sparsefn.torch_compat.modules import has_forward_hooks
 
-# The density below which a sparse product beats each other kernel, at 1 row and at 256.
-_BEATS_INT8, _BEATS_WEIGHT_ONLY, _BEATS_FLOAT = 0.04, 0.1, 0.25
-_USUAL_ROWS = 64
+_BFLOAT16_KERNELS = ("int4 weights", "int8 weights", "bfloat16 weights")
+_SMALL = 2**17  # compressed weights
 
 
-class Kernel(NamedTuple):
-    """A way to run one layer.
+class Choice(NamedTuple):
+    """The kernel of one layer. A tied weight has a choice for each layer that uses it.
 
     Attributes:
-        build: makes the module that holds the weight. With None the layer stays as it is.
-        is_available: whether this build of torch has the operators that it needs.
+        host: the path of the attention or recurrent layer that the kernel runs inside, if any.
+        is_rounded: whether a dense layer's inputs are rounded even if that is to 8 bits or more.
+        notes: further columns of the table.
     """
 
     name: str
-    build: Callable[[], nn.Module] | None
-    is_available: bool = True
-
-    def built_once(self) -> Kernel:
-        """The same kernel for several copies of a model, which then share its module."""
-        return self if self.build is None else self._replace(build=functools.cache(self.build))
-
-
-DENSE = Kernel("dense", None)
+    path: str
+    layer: nn.Module
+    leaf: Compressed
+    kernel: Kernel
+    host: str | None
+    is_rounded: bool
+    notes: dict[str, str]
 
 
-def candidates(layer: nn.Module, leaf: Compressed, may_skip_rounding: bool) -> list[Kernel]:
-    """The kernels that fit `layer` with the weight `leaf`. `DENSE` is always among them.
+def choose_kernels(
+    model: nn.Module, leaves: dict[str, Any], forced: Mapping[Selector, str], exact: bool
+) -> Iterator[Choice]:
+    parts = partition(forced, meta_leaves(leaves), whole=False)
+    wanted = {name: kernel for part, kernel in parts for name in part}
+    quantized = [x for x in leaves.values() if isinstance(x, Compressed) and x.format]
+    # Among layers with 8-bit inputs, one that has none was left in float as it is sensitive.
+    has_int8_inputs = 2 * sum("input" in x.activations for x in quantized) > len(quantized)
+    has_weight_only = not has_int8_inputs and any(not x.activations for x in quantized)
+    is_small, read_by_model = is_small_model(leaves), dora_layers(model)
+    names = {leaf: name for name, leaf in model.named_parameters()}
+    hosts = {} if exact else _hosts(model, leaves)
+    for path, layer in model.named_modules():
+        for key, parameter in layer.named_parameters(recurse=False):
+            leaf = leaves[name := names[parameter]]
+            if isinstance(leaf, Tensor):
+                # A language model's head, left in float32, would take a third of each token's time.
+                is_linear = key == "weight" and type(layer) is nn.Linear
+                if exact or not (has_weight_only and is_linear and fits_bfloat16(leaf)):
+                    continue
+                leaf = Compressed(leaf, leaf.dtype)
+            is_free, host = not exact and name not in wanted, hosts.get(layer)
+            # A small convolution may yet have large images, which only its plan will see.
+            may_skip = is_free and (not is_small or len(leaf.shape) > 2)
+            if host is not None:
+                fitting = inner_candidates(model.get_submodule(host), leaf, may_skip)
+            elif key != "weight" or has_forward_hooks(layer) or layer in read_by_model:
+                fitting = [DENSE]
+            else:
+                fitting = candidates(layer, leaf, may_skip)
+            inputs = leaf.activations.get("input")
+            is_wide = bool(inputs and only_rounds_finely(inputs) and not is_integer(inputs.format))
+            if name in wanted:
+                fitting = [_forced_kernel(name, leaf, fitting, wanted[name])]
+            elif exact or is_wide or (has_int8_inputs and leaf.format and inputs is None):
+                fitting = [kernel for kernel in fitting if kernel.name not in _BFLOAT16_KERNELS]
+            kernel = next(kernel for kernel in fitting if kernel.is_available)
+            # Rounding within a recurrence would turn its one kernel into a loop in Python.
+            skips = not is_small or isinstance(layer, nn.RNNBase) or is_wide
+            is_rounded = not (is_free and skips) or trained_limits(leaf) is not None
+            notes = _notes(leaf, fitting, kernel, is_free)
+            yield Choice(name, path, layer, leaf, kernel, host, is_rounded, notes)
 
-    With `may_skip_rounding`, a layer with 8-bit inputs runs in float if that is faster.
+
+def kernel_table(choices: list[Choice]) -> Table:
+    rows: dict[str, dict[str, Any]] = {}
+    for choice in choices:
+        row = layer_row(choice.layer, choice.leaf, kernel=choice.kernel.name, **choice.notes)
+        rows[f"{choice.path}.weight" if choice.name in rows else choice.name] = row
+    return Table(rows, "Kernels")
+
+
+def needs_tap(
+    site: str, activation: Activation, leaves: dict[str, Any], choices: list[Choice], exact: bool
+) -> bool:
+    """Kernels handle their own inputs. Elsewhere, rounding to 8 bits or more may be skipped."""
+    name, place = split_site(site, leaves)
+    if place != "input":
+        return exact or not only_rounds_finely(activation)
+    dense = [choice for choice in choices if choice.name == name and choice.kernel.build is None]
+    return any(choice.is_rounded or not only_rounds_finely(activation) for choice in dense)
+
+
+def is_small_model(leaves: dict[str, Any]) -> bool:
+    """Whether the model's time goes to Python, so that it may as well round as `sf.apply` does."""
+    return sum(x.shape.numel() for x in leaves.values() if isinstance(x, Compressed)) < _SMALL
+
+
+def _forced_kernel(name: str, leaf: Compressed, fitting: list[Kernel], wanted: str) -> Kernel:
+    available = {kernel.name: kernel for kernel in fitting if kernel.is_available}
+    if wanted not in available:
+        cause = ", which this torch lacks" if any(k.name == wanted for k in fitting) else ""
+        raise ValueError(
+            f"{name!r}, {leaf}, cannot run on {wanted!r}{cause}. "
+            f"Choose among {format_names(available, 9)}."
+        )
+    return available[wanted]
+
+
+def _hosts(model: nn.Module, leaves: dict[str, Any]) -> dict[nn.Module, str]:
+    """For each module in an attention or a recurrent layer, the path of that layer.
+
+    There are none if a tap must follow the model's activations, as it would not see their kernels.
     """
-    if type(layer) in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
-        return [*_convolution_kernels(layer, leaf, may_skip_rounding), DENSE]
-    if type(layer) is nn.Linear or is_conv1d(layer):
-        return list(_linear_kernels(leaf, is_conv1d(layer), may_skip_rounding))
-    is_plain_table = type(layer) is nn.Embedding and layer.max_norm is None
-    if is_plain_table and leaf.format and not leaf.needs_mask:
-        return [Kernel("lookup", lambda: quantized.Lookup(leaf)), DENSE]
-    return [DENSE]
+    hooks = activation_hooks(leaves)
+    if not all(site in leaves or only_rounds_finely(x) for site, x in hooks.items()):
+        return {}
+    hosts = [
+        (path, x) for path, x in model.named_modules() if type(x).__module__.startswith("torch.")
+    ]
+    hosts = [(path, x) for path, x in hosts if isinstance(x, HOSTS) and "forward" not in vars(x)]
+    return {inner: path for path, host in hosts for inner in host.modules()}
 
 
-def fits_bfloat16(matrix: Tensor) -> bool:
-    """Whether a large float32 matrix holds only bfloat16 values, and the CPU multiplies those."""
-    suits = matrix.dtype == torch.float32 and matrix.is_cpu and has_bfloat16(matrix.device)
-    return suits and matrix.numel() >= LARGE and torch.equal(matrix.bfloat16().float(), matrix)
-
-
-def _convolution_kernels(layer: Any, leaf: Compressed, may_skip_rounding: bool) -> Iterator[Kernel]:
-    weight, inputs = integer_weight(leaf), leaf.activations.get("input")
-    if (
-        weight is not None
-        and inputs is not None
-        and (codes := weight.centred()) is not None
-        and is_static_integer(inputs)
-        and leaf.values.is_cpu
-        and has_narrow_int8()
-        and layer.padding_mode == "zeros"
-        and not isinstance(layer.padding, str)
-        # oneDNN fails on a window that holds mostly padding.
-        and all(
-            2 * p <= d * (k - 1) + 1
-            for p, d, k in zip(layer.padding, layer.dilation, layer.kernel_size, strict=True)
-        )
-    ):
-        options = layer, trained_limits(leaf), may_skip_rounding
-        yield Kernel(
-            "int8",
-            lambda: Int8Convolution(weight, ActivationQuantizer(inputs), *options),
-            kernels.has_int8_convolution(codes.device),
-        )
-
-
-def _linear_kernels(
-    leaf: Compressed, transposed: bool, may_skip_rounding: bool
-) -> Iterator[Kernel]:
-    # A glob takes every matrix to have its outputs first, so its scales may lie the wrong way.
-    integer = (
-        list(_integer_kernels(leaf, may_skip_rounding))
-        if leaf.layout.transposed == transposed
-        else []
-    )
-    matrix = leaf.dense().T if transposed else leaf.dense()
-    skip_zeros = list(_sparse_kernels(matrix.contiguous()))
-    limit = _BEATS_FLOAT
-    if rivals := [kernel.name for kernel in integer if kernel.is_available]:
-        limit = _BEATS_INT8 if rivals[0] == "int8" else _BEATS_WEIGHT_ONLY
-    if int(matrix.count_nonzero()) <= limit * matrix.numel() * (1 + 1e-2) and matrix.is_cpu:
-        yield from skip_zeros
-    yield from integer
-    if fits_bfloat16(matrix):
-        yield Kernel("bfloat16 weights", lambda: weight_only.Bfloat16Weights(matrix))
-    if not matrix.is_cpu:
-        yield from (kernel for kernel in skip_zeros if kernel.name != "csr")
-    yield DENSE
-    yield from skip_zeros  # slower than dense, so only on request
-
-
-def _integer_kernels(leaf: Compressed, may_skip_rounding: bool) -> Iterator[Kernel]:
-    weight, inputs, device = integer_weight(leaf), leaf.activations.get("input"), leaf.values.device
-    if weight is None or leaf.dtype == torch.float64:
-        return
-    if (
-        weight.group is None
-        and inputs is not None
-        and inputs.format is not None
-        and is_integer(inputs.format)
-        and inputs.format.group is None
-        and (has_narrow_int8() if device.type == "cpu" else has_int8(device))
-        and weight.codes.shape[1] < 2**15  # so that no sum overflows
-        and (device.type == "cpu" or not any(size % 8 for size in weight.codes.shape))
-    ):
-        if may_skip_rounding and only_rounds_finely(inputs) and _float_is_faster(weight):
-            yield Kernel(
-                "float", lambda: quantized.FloatLinear(_matrix(leaf), trained_limits(leaf))
-            )
-        yield Kernel(
-            "int8",
-            lambda: quantized.Int8Linear(weight, ActivationQuantizer(inputs)),
-            kernels.has_int8_linear(device),
-        )
-    if device.type != "cpu":
-        return
-    if weight.bits <= 4 and (block := weight.best_block(weight_only.INT4_BLOCKS)):
-        available = weight_only.has_int4_kernel()
-        yield Kernel("int4 weights", lambda: weight_only.Int4Weights(weight, block), available)
-    if weight.group is None:
-        available = kernels.has_int8_weight_linear(device)
-        yield Kernel("int8 weights", lambda: weight_only.Int8Weights(weight), available)
-
-
-def _float_is_faster(weight: IntegerWeight) -> bool:
-    centred, (outputs, inputs) = weight.centred(), weight.codes.shape
-    if not (weight.codes.is_cpu and kernels.has_int8_linear(weight.codes.device)):
-        return False
-    _, remainder = split_codes(weight.codes if centred is None else centred)
-    return not int8_is_faster(_USUAL_ROWS, inputs * outputs, inputs, outputs, remainder)
-
-
-def _matrix(leaf: Compressed) -> Tensor:
-    return leaf.dense().T if leaf.layout.transposed else leaf.dense()
-
-
-def _sparse_kernels(matrix: Tensor) -> Iterator[Kernel]:
-    kept = matrix != 0
-    if matrix.dtype == torch.float64 or not 0 < 2 * int(kept.count_nonzero()) <= kept.numel():
-        return
-    side = sparse.block_size(kept)
-    is_half = matrix.is_cuda and matrix.itemsize == 2
-    has_sparse_cores = is_half and torch.cuda.get_device_capability(matrix.device) >= (8, 0)
-    if has_sparse_cores and sparse.is_two_of_four(kept) and not side:
-        yield Kernel("2:4", lambda: sparse.SemiStructuredLinear(matrix))
-    yield Kernel("csr", lambda: sparse.SparseLinear(matrix, None))
-    if side:
-        yield Kernel("bsr", lambda: sparse.SparseLinear(matrix, side))
+def _notes(
+    leaf: Compressed, fitting: list[Kernel], kernel: Kernel, is_free: bool
+) -> dict[str, str]:
+    """The faster kernels that this torch lacks, or why a layer with integer inputs is not in int8."""
+    if faster := fitting[: fitting.index(kernel)]:
+        return {"unavailable": ", ".join(other.name for other in faster)}
+    inputs = leaf.activations.get("input")
+    has_integers = inputs is not None and is_integer(inputs.format) and is_integer(leaf.format)
+    if not (is_free and has_integers and kernel.name in ("float", "dense")):
+        return {}
+    fits = any(other.name == "int8" for other in fitting)
+    return {"reason": SLOWER if fits else "no int8 kernel takes this layer"}

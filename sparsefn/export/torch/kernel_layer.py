@@ -55,12 +55,14 @@ class KernelLayer(nn.Module):
     def substitute(self, call: LayerCall) -> Tensor:
         return self.product(call.input, self.bias)
 
-    def product(self, values: Tensor, bias: Tensor | None) -> Tensor:
+    def product(self, values: Tensor, bias: Tensor | None, third: int | None = None) -> Tensor:
+        """With `third`, only that third of the outputs of an int8 linear layer."""
         recorder = None if torch.compiler.is_compiling() else active_recorder.get()
         if recorder is not None and not recorder.is_busy:
-            return recorder.record(KernelLayer.product, self, values, bias)  # type: ignore[no-any-return]
+            return recorder.record(KernelLayer.product, self, values, bias, third)  # type: ignore[no-any-return]
         values = values.detach() if values.requires_grad else values
         kernel = child_table(self)["kernel"]
+        kernel = kernel if third is None else kernel.thirds()[third]
         out: Tensor = kernel.forward(
             values if self.rounding is None else self.rounding(values), bias
         )

@@ -4,57 +4,41 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sparsefn.base.progress import spinner
-from sparsefn.base.selectors import Selector, partition
+from sparsefn.base.selectors import Selector
 from sparsefn.base.table import Table
 from sparsefn.base.trees import Leaves, Tree
-from sparsefn.base.validation import format_names
 from sparsefn.export.example import blamed_with_margin, outputs_on
-from sparsefn.export.integers import is_integer, only_rounds_finely, trained_limits
-from sparsefn.export.layer_table import layer_row
+from sparsefn.export.torch.candidates import DENSE
 from sparsefn.export.torch.exported_forward import ExportedForward
+from sparsefn.export.torch.inner_kernels import HostForward
 from sparsefn.export.torch.int8_convolution import Int8Convolution
-from sparsefn.export.torch.kernel_choice import DENSE, Kernel, candidates, fits_bfloat16
+from sparsefn.export.torch.kernel_choice import (
+    Choice,
+    choose_kernels,
+    is_small_model,
+    kernel_table,
+    needs_tap,
+)
 from sparsefn.export.torch.kernel_layer import KernelLayer
 from sparsefn.export.torch.planned_forward import PlannedForward
 from sparsefn.export.verify import Reference
-from sparsefn.formats.activation import Activation
-from sparsefn.formats.compressed import Compressed, dense, meta_leaves
+from sparsefn.formats.compressed import dense
 from sparsefn.models import state as model_state
 from sparsefn.models.batches import Call, call_of
 from sparsefn.models.huggingface import is_pretrained_model
-from sparsefn.models.peft import dora_layers
-from sparsefn.models.sites import activation_hooks, split_site
-from sparsefn.torch_compat.modules import has_forward_hooks, replace_modules
+from sparsefn.models.sites import activation_hooks
+from sparsefn.torch_compat.modules import replace_modules
 
 M = TypeVar("M", bound=nn.Module)
-_BFLOAT16_KERNELS = ("int4 weights", "int8 weights", "bfloat16 weights")
 _CONVOLUTIONS = (Int8Convolution, nn.Conv2d)
-_SMALL = 2**17  # compressed weights
 _TOO_ROUGH = "its faster kernel would add too much error"
-
-
-class _Choice(NamedTuple):
-    """The kernel of one layer. A tied weight has a choice for each layer that uses it.
-
-    Attributes:
-        unavailable: the faster kernels that fit the layer, but that this torch lacks.
-        is_rounded: whether a dense layer's inputs are rounded even if that is to 8 bits or more.
-    """
-
-    name: str
-    path: str
-    layer: nn.Module
-    leaf: Compressed
-    kernel: Kernel
-    unavailable: list[str]
-    is_rounded: bool
 
 
 class _Exported(NamedTuple):
@@ -104,7 +88,7 @@ def module(
     """
     model, small = model_state.without_parametrizations(model, small)
     leaves = model_state.by_own_name(model, small)
-    choices = list(_choose_kernels(model, leaves, kernels or {}, exact))
+    choices = list(choose_kernels(model, leaves, kernels or {}, exact))
     if example is None:
         return _assemble(model, leaves, choices, exact)  # type: ignore[no-any-return]
     with spinner("Checking the exported module"), torch.no_grad():
@@ -130,15 +114,15 @@ def module_kernels(fast: nn.Module) -> Table | None:
 
 def module_support(model: nn.Module, leaves: dict[str, Any]) -> Table:
     """The kernels that `module` would choose."""
-    return _kernel_table(list(_choose_kernels(model, leaves, {}, False)))
+    return kernel_table(list(choose_kernels(model, leaves, {}, False)))
 
 
-def _assemble(model: nn.Module, leaves: dict[str, Any], choices: list[_Choice], exact: bool) -> Any:
+def _assemble(model: nn.Module, leaves: dict[str, Any], choices: list[Choice], exact: bool) -> Any:
     fast, layers = _copy_with_kernels(model, leaves, choices)
     hooks = {
         site: activation
         for site, activation in activation_hooks(leaves).items()
-        if _needs_tap(site, activation, leaves, choices, exact)
+        if needs_tap(site, activation, leaves, choices, exact)
     }
     for layer in layers:
         layer.tapped = bool(hooks) and not hasattr(layer, "num_embeddings")
@@ -150,8 +134,8 @@ def _assemble(model: nn.Module, leaves: dict[str, Any], choices: list[_Choice], 
     plans = (has_int8 or has_float) and not (hooks or exact)
     if hooks or has_int8 or plans:
         fast.forward = ExportedForward(fast, hooks, has_int8 or plans)
-    planned = _plan_blocks(fast, _is_small(leaves)) if plans else []
-    fast._exported = _Exported(_kernel_table(choices), planned)
+    planned = _plan_blocks(fast, is_small_model(leaves)) if plans else []
+    fast._exported = _Exported(kernel_table(choices), planned)
     return fast
 
 
@@ -168,7 +152,7 @@ def _plan_blocks(fast: nn.Module, is_small: bool) -> list[PlannedForward]:
 
 
 def _verified(
-    model: nn.Module, leaves: dict[str, Any], choices: list[_Choice], exact: bool, call: Call
+    model: nn.Module, leaves: dict[str, Any], choices: list[Choice], exact: bool, call: Call
 ) -> Any:
     """The copy in which the fewest layers must be dense for it to keep the bound on `call`."""
     run = outputs_on(call)
@@ -176,14 +160,9 @@ def _verified(
     choices = [x._replace(kernel=x.kernel.built_once()) for x in choices]
 
     def assemble(dense: Collection[str], as_applied: bool = False) -> Any:
-        changed = [
-            x._replace(kernel=DENSE, is_rounded=as_applied) if x.name in dense else x
-            for x in choices
-        ]
-        fast = _assemble(model, leaves, changed, exact or as_applied)
-        for name in dense:
-            fast._exported.table[name]["reason"] = _TOO_ROUGH
-        return fast
+        change: Any = {"kernel": DENSE, "is_rounded": as_applied, "notes": {"reason": _TOO_ROUGH}}
+        changed = [x._replace(**change) if x.name in dense else x for x in choices]
+        return _assemble(model, leaves, changed, exact or as_applied)
 
     def outputs(fast: nn.Module) -> Leaves:
         run(fast)  # blocks inside one that cannot be recorded are fused in the second call
@@ -199,70 +178,14 @@ def _verified(
     return fast
 
 
-def _is_small(leaves: dict[str, Any]) -> bool:
-    """Whether the model's time goes to Python, so that it may as well round as `sf.apply` does."""
-    return sum(x.shape.numel() for x in leaves.values() if isinstance(x, Compressed)) < _SMALL
-
-
-def _choose_kernels(
-    model: nn.Module, leaves: dict[str, Any], forced: Mapping[Selector, str], exact: bool
-) -> Iterator[_Choice]:
-    parts = partition(forced, meta_leaves(leaves), whole=False)
-    wanted = {name: kernel for part, kernel in parts for name in part}
-    quantized = [x for x in leaves.values() if isinstance(x, Compressed) and x.format]
-    # Among layers with 8-bit inputs, one that has none was left in float as it is sensitive.
-    has_int8_inputs = 2 * sum("input" in x.activations for x in quantized) > len(quantized)
-    has_weight_only = not has_int8_inputs and any(not x.activations for x in quantized)
-    is_small = _is_small(leaves)
-    names = {leaf: name for name, leaf in model.named_parameters()}
-    read_by_model = dora_layers(model)
-    for path, layer in model.named_modules():
-        for key, parameter in layer.named_parameters(recurse=False):
-            leaf = leaves[name := names[parameter]]
-            if isinstance(leaf, Tensor):
-                # A language model's head, left in float32, would take a third of each token's time.
-                is_linear = key == "weight" and type(layer) is nn.Linear
-                if exact or not (has_weight_only and is_linear and fits_bfloat16(leaf)):
-                    continue
-                leaf = Compressed(leaf, leaf.dtype)
-            replaceable = key == "weight" and not (
-                has_forward_hooks(layer) or layer in read_by_model
-            )
-            is_free = not exact and name not in wanted
-            # A small convolution may yet have large images, which only its plan will see.
-            may_skip = is_free and (not is_small or len(leaf.shape) > 2)
-            fitting = candidates(layer, leaf, may_skip) if replaceable else [DENSE]
-            inputs = leaf.activations.get("input")
-            is_wide = bool(inputs and only_rounds_finely(inputs) and not is_integer(inputs.format))
-            if name in wanted:
-                fitting = [_forced_kernel(name, leaf, fitting, wanted[name])]
-            elif exact or is_wide or (has_int8_inputs and leaf.format and inputs is None):
-                fitting = [kernel for kernel in fitting if kernel.name not in _BFLOAT16_KERNELS]
-            at = [kernel.is_available for kernel in fitting].index(True)
-            # Rounding within a recurrence would turn its one kernel into a loop in Python.
-            skips = not is_small or isinstance(layer, nn.RNNBase) or is_wide
-            is_rounded = not (is_free and skips) or trained_limits(leaf) is not None
-            unavailable = [kernel.name for kernel in fitting[:at]]
-            yield _Choice(name, path, layer, leaf, fitting[at], unavailable, is_rounded)
-
-
-def _forced_kernel(name: str, leaf: Compressed, fitting: list[Kernel], wanted: str) -> Kernel:
-    available = {kernel.name: kernel for kernel in fitting if kernel.is_available}
-    if wanted not in available:
-        cause = ", which this torch lacks" if any(k.name == wanted for k in fitting) else ""
-        raise ValueError(
-            f"{name!r}, {leaf}, cannot run on {wanted!r}{cause}. "
-            f"Choose among {format_names(available, 9)}."
-        )
-    return available[wanted]
-
-
 def _copy_with_kernels(
-    model: nn.Module, leaves: dict[str, Any], choices: list[_Choice]
+    model: nn.Module, leaves: dict[str, Any], choices: list[Choice]
 ) -> tuple[Any, list[KernelLayer]]:
     """Returns a copy of `model` on `leaves`, and the layers of it that now run a kernel."""
     users = collections.Counter(x for m in model.modules() for x in m.parameters(recurse=False))
-    built = collections.Counter(choice.name for choice in choices if choice.kernel.build)
+    built = collections.Counter(
+        choice.name for choice in choices if choice.kernel.build and choice.host is None
+    )
     # A weight that only kernels use is never decoded.
     unread = {name for name, count in built.items() if count == users[model.get_parameter(name)]}
     fast = model_state.copy_with(
@@ -270,34 +193,20 @@ def _copy_with_kernels(
     )
     layers: dict[nn.Module, KernelLayer] = {}
     for choice in choices:
-        if choice.kernel.build is not None:
+        if choice.kernel.build is None:
+            continue
+        parts = choice.name, choice.leaf, choice.kernel.build()
+        if choice.host is None:
             layer = fast.get_submodule(choice.path)
-            layers[layer] = KernelLayer(layer, choice.name, choice.leaf, choice.kernel.build())
+            layers[layer] = KernelLayer(layer, *parts)
+        else:
+            host = fast.get_submodule(choice.host)
+            HostForward.add(host, fast.get_parameter(choice.name), KernelLayer(nn.Module(), *parts))
     replace_modules(fast, layers)
     return layers.get(fast, fast), list(layers.values())
-
-
-def _kernel_table(choices: list[_Choice]) -> Table:
-    rows: dict[str, dict[str, Any]] = {}
-    for name, path, layer, leaf, kernel, unavailable, _ in choices:
-        note = {"unavailable": ", ".join(unavailable)} if unavailable else {}
-        row = layer_row(layer, leaf, kernel=kernel.name, **note)
-        rows[f"{path}.weight" if name in rows else name] = row
-    return Table(rows, "Kernels")
 
 
 def _refuse_saving(*args: Any, **kwargs: Any) -> None:
     raise TypeError(
         "transformers cannot load these kernels. Use sf.export.huggingface(model, small, folder)."
     )
-
-
-def _needs_tap(
-    site: str, activation: Activation, leaves: dict[str, Any], choices: list[_Choice], exact: bool
-) -> bool:
-    """Kernels handle their own inputs. Elsewhere, rounding to 8 bits or more may be skipped."""
-    name, place = split_site(site, leaves)
-    if place != "input":
-        return exact or not only_rounds_finely(activation)
-    dense = [choice for choice in choices if choice.name == name and choice.kernel.build is None]
-    return any(choice.is_rounded or not only_rounds_finely(activation) for choice in dense)

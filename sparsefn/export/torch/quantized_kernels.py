@@ -68,6 +68,16 @@ class Int8Linear(nn.Module):
             out.addcmul_(inputs.float(), self.zero * self.scale, value=-1)
         return (out.mul_(step) if bias is None else torch.addcmul(bias, out, step)).to(values.dtype)
 
+    def thirds(self) -> list[Int8Linear]:
+        """A kernel for each third of the outputs, such as the queries, the keys and the values."""
+
+        def split() -> list[Int8Linear]:
+            zeros = [None] * 3 if self.zero is None else self.zero[:, None].chunk(3)
+            parts = zip(self.codes.chunk(3), self.scale[:, None].chunk(3), zeros, strict=True)
+            return [Int8Linear(IntegerWeight(*part, 8, None), self.rounding) for part in parts]
+
+        return kernels.derived(self.sums, split)
+
 
 class FloatLinear(nn.Module):
     """Decoded weights times inputs that are not rounded, for a layer on which int8 is slower."""
