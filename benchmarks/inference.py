@@ -1,5 +1,6 @@
 """Exported models beside eager float32 and the peers: latency, and the distance from `sf.apply`."""
 
+import collections
 import copy
 import functools
 import itertools
@@ -12,7 +13,7 @@ import transformers as hf
 from torch import nn
 
 import sparsefn as sf
-from benchmarks import pretrained
+from benchmarks import int8_speed, pretrained
 from benchmarks.static import INT8, UINT8, shipped
 from benchmarks.timing import interleaved, show
 
@@ -225,7 +226,29 @@ def channels(data, folder):
     )
 
 
+def w8a8(name, data):
+    """`sf.export.module` beside eager float32, with how many layers each kernel took."""
+    case = int8_speed.CASES[name](data)
+    small, inputs = int8_speed.compressed(case), case.inputs[int8_speed.CALIBRATION :]
+    fast, rows = sf.export.module(case.model, small), []
+    applied = sf.apply(lambda params, x: sf.call(case.model, params, {}, x)[0], small)
+    for x in (inputs[:1], inputs[:8]):
+        with torch.no_grad():
+            runs = {"float32": functools.partial(case.model, x), "ours": functools.partial(fast, x)}
+            eager, ours = interleaved(name, runs, 5).values()
+            exact = case.model(x)
+            error = float((fast(x) - exact).norm() / (applied(x) - exact).norm())
+        kernels = collections.Counter(sf.export.kernels(fast).column("kernel").values())
+        counts = ", ".join(f"{count} {kernel}" for kernel, count in kernels.most_common())
+        rows.append((str(len(x)), eager, ours, eager / ours, error, counts))
+    columns = ("batch", "float32, ms", "sf.export.module, ms", "times as fast")
+    show(f"{name} W8A8", (*columns, "error over that of sf.apply", "kernels"), rows)
+
+
 def run(data, only=None):
+    for name in int8_speed.CASES:
+        if not only or name in only or "w8a8" in only:
+            w8a8(name, data)
     for case in (resnet, distilbert, smollm, block_sparse, channels):
         if not only or case.__name__ in only:
             with tempfile.TemporaryDirectory() as folder:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -180,7 +179,7 @@ def _add_in_place(node: fx.Node, convolutions: dict[fx.Node, Convolution]) -> No
 
 def _add_into(target: Tensor, other: Tensor) -> Tensor:
     fits = target.shape == other.shape and target.dtype == other.dtype
-    return (operator.iadd if fits else operator.add)(target, other)  # type: ignore[no-any-return]
+    return target.add_(other) if fits else target + other
 
 
 def _arguments(node: fx.Node, names: str, *defaults: Any) -> list[Any]:

@@ -100,7 +100,7 @@ def module_kernels(fast: nn.Module) -> Table | None:
     if not isinstance(found := getattr(fast, "_exported", None), _Exported):
         return None
     rows = {name: dict(row) for name, row in found.table.items()}
-    names = {weight: name for name, weight in fast.named_parameters()}
+    names: Any = {weight: name for name, weight in fast.named_parameters()}
     plans = [forward.latest for forward in found.planned if forward.latest is not None]
     latest = {names.get(key, key): row for plan in plans[::-1] for key, row in plan.rows.items()}
     for name, row in latest.items():  # an outer block's plan comes before an inner one's

@@ -87,7 +87,8 @@ def split_codes(codes: Tensor, groups: int = 1) -> tuple[Tensor, Remainder | Non
     if not len(outputs):
         return codes, None
     values = (whole[outputs, columns] - safe[outputs, columns]).float()
-    starts, taps = torch.searchsorted(outputs.contiguous(), torch.arange(len(codes))), ()
+    starts = torch.searchsorted(outputs.contiguous(), torch.arange(len(codes)))
+    taps: tuple[Tensor, ...] = ()
     if has_window or groups > 1:
         channels = codes.shape[1]
         channel = columns % channels + outputs // (len(codes) // groups) * channels
