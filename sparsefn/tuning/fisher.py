@@ -1,14 +1,15 @@
 """Predicting how much each option of each layer would change the model's output.
 
 To second order that is `sum(F * change^2)`, where `F` is the diagonal of the Fisher matrix. It is
-discounted by what a solver can make up for through the layer's other inputs.
+discounted by what a solver can make up for through the layer's other inputs. Rounding an input adds
+`sum(g * error)^2`, where `g` is the gradient there.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -18,10 +19,12 @@ from sparsefn.base.dtypes import upcast
 from sparsefn.base.layout import Layout
 from sparsefn.base.progress import progress
 from sparsefn.base.trees import Leaves
+from sparsefn.formats.activation import Activation
 from sparsefn.models import huggingface, runner
 from sparsefn.models.batches import Call
 from sparsefn.models.isolation import run_in_eval_mode
 from sparsefn.models.outputs import main_output, random_gradient
+from sparsefn.models.tap import Tap
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.layerwise import layer_statistics
 from sparsefn.quantization.fitting import fit_grid
@@ -33,12 +36,29 @@ _SAMPLED_WEIGHTS = 2**15  # weights of a layer on which its options are tried
 _MOST_CALLS, _DAMPING = 16, 0.02
 
 
+Roundings = Mapping[str, Mapping[int, Activation]]
+"""For each layer, how some of its options, by their index, round its input."""
+
+
 def predicted_errors(
-    data: Calibration, layouts: Mapping[str, Layout], options: Sequence[Option], solved: set[str]
+    data: Calibration,
+    layouts: Mapping[str, Layout],
+    options: Mapping[str, Sequence[Option]],
+    solved: set[str],
+    roundings: Roundings,
 ) -> Tensor:
     """Returns the errors as `[layer, option]`. A solver will adjust the layers in `solved`."""
     data = replace(data, calls=data.calls[:: math.ceil(len(data.calls) / _MOST_CALLS)])
-    fisher = _fisher_diagonal(data, list(layouts))
+    of_inputs = {name: torch.zeros(len(options[name]), dtype=torch.float64) for name in layouts}
+
+    def note(name: str, values: Tensor, gradient: Tensor) -> None:
+        for at, rounding in roundings[name].items():
+            effects = upcast(rounding(values) - values) * gradient
+            # Samples are independent, so squaring each one's sum leaves less to chance.
+            of_inputs[name][at] += float(effects.reshape(len(effects), -1).nansum(1).square().sum())
+
+    watchers = {name: functools.partial(note, name) for name in roundings}
+    fisher = _fisher_diagonal(data, list(layouts), watchers)
     goals = {
         name: Goal(name, tuple(fisher[name].shape), layout, pieces=layout.stack)
         for name, layout in layouts.items()
@@ -52,26 +72,41 @@ def predicted_errors(
             goal.matrices(upcast(x).cpu()).flatten(0, 1)
             for x in (data.dense(name), fisher.pop(name))
         )
-        rows.append(
-            _errors_of_options(weight, importance, unexplained.get(name, torch.ones(())), options)
-        )
+        share = unexplained.get(name, torch.ones(()))
+        rows.append(_errors_of_options(weight, importance, share, options[name]) + of_inputs[name])
     return torch.stack(rows)
 
 
-def _fisher_diagonal(data: Calibration, names: list[str]) -> Leaves:
-    """Sums the squared gradients of each weight under random gradients of the output."""
+def _fisher_diagonal(
+    data: Calibration, names: list[str], watchers: Mapping[str, Callable[[Tensor, Tensor], None]]
+) -> Leaves:
+    """Sums the squared gradients of each weight under random gradients of the output.
+
+    Each of `watchers` is called with its layer's input, and the gradient of that.
+    """
     model, calls = data.model, data.calls
     leaves = {name: data.dense(name).detach().requires_grad_() for name in names}
     sums = {name: upcast(torch.zeros_like(leaf)) for name, leaf in leaves.items()}
 
+    anchor = torch.zeros((), device=data.device, requires_grad=True)  # the first input has no graph
+
+    def watch(name: str, values: Tensor) -> Tensor:
+        if values.numel():
+            kept, values = values.detach().clone(), values + anchor
+            values.register_hook(functools.partial(watchers[name], kept))
+        return values
+
     @torch.enable_grad()
     def accumulate(call: Call, seed: int) -> None:
         args, kwargs = runner.copy_call(call, data.device)
-        if (out := main_output(runner.call(model, leaves, {}, *args, **kwargs)[0])) is None:
+        tap = Tap(leaves, {name: functools.partial(watch, name) for name in watchers})
+        if (
+            out := main_output(tap.run(runner.call, model, leaves, {}, *args, **kwargs)[0])
+        ) is None:
             raise ValueError("the model gives no floating output by which to weigh its layers")
         probe = random_gradient(out.detach(), huggingface.can_generate(model), seed)
-        grads = torch.autograd.grad(out, list(leaves.values()), probe, allow_unused=True)
-        for name, grad in zip(leaves, grads, strict=True):
+        grads = torch.autograd.grad(out, [*leaves.values(), anchor], probe, allow_unused=True)
+        for name, grad in zip(leaves, grads, strict=False):
             if grad is not None:
                 sums[name].addcmul_(grad, grad)
 
@@ -98,8 +133,8 @@ def _unexplained_variance(data: Calibration, goals: dict[str, Goal]) -> Leaves:
 def _errors_of_options(
     weight: Tensor, fisher: Tensor, unexplained: Tensor, options: Sequence[Option]
 ) -> Tensor:
-    # Rows are drawn by their importance, which an embedding has in only a few.
     """Prunes and rounds a sample of rows by each option, and returns the weighted squared errors."""
+    # Rows are drawn by their importance, which an embedding has in only a few.
     totals = fisher.sum(1).double()
     if not totals.sum() > 0:  # nothing reached it, so nothing shows that it can be spared
         fisher, totals = torch.ones_like(fisher), torch.full_like(totals, fisher.shape[1])
@@ -117,8 +152,8 @@ def _errors_of_options(
         .flatten()
         .argsort()
     )
-    found = []
-    for sparsity, format, _ in options:
+    found = {}
+    for sparsity, format in dict.fromkeys(option[:2] for option in options):
         kept = (
             weight.flatten().index_fill(0, order[: round(sparsity * len(order))], 0).view_as(weight)
         )
@@ -129,5 +164,5 @@ def _errors_of_options(
             )
             error = Layout().untile(tiles, kept.shape) - kept
             total = total + (fisher * unexplained ** ((1 - sparsity) / 2) * error.square()).sum()
-        found.append(total)
-    return torch.stack(found).double()
+        found[sparsity, format] = total
+    return torch.stack([found[option[:2]] for option in options]).double()

@@ -26,7 +26,11 @@ from sparsefn.tuning.options import Option, recipe_for
 
 
 def seconds_of(model: nn.Module, small: Tree, call: Call) -> float:
-    return _timed(functools.partial(module(model, small), *call[0], **call[1]), 15)
+    return seconds_of_call(module(model, small), call)
+
+
+def seconds_of_call(forward: Callable[..., Any], call: Call) -> float:
+    return _timed(functools.partial(forward, *call[0], **call[1]), 15)
 
 
 def layer_seconds(
@@ -54,7 +58,7 @@ def layer_seconds(
             rows.append(torch.zeros(len(options), dtype=torch.float64))
             continue
         if (key := (repr(layer), given[0].shape, name in tables)) not in known:
-            own = [o._replace(activations=None) for o in options] if name in tables else options
+            own = [o.with_float_input for o in options] if name in tables else options
             known[key] = torch.tensor(
                 [_time_layer(layer, given[0], o) for o in own], dtype=torch.float64
             )

@@ -27,6 +27,8 @@ FOR_SIZE = (
     None,
 )
 FOR_SPEED = (integer(4, group=64), integer(8), None)
+FOR_TARGET = (integer(8), None)
+UINT8 = integer(8, symmetric=False)
 
 
 class Option(NamedTuple):
@@ -35,6 +37,15 @@ class Option(NamedTuple):
     sparsity: float
     format: Format | None
     activations: Format | None = None
+    dynamic: str | None = None
+
+    def __repr__(self) -> str:
+        fields = [f"{key}={value!r}" for key, value in self._asdict().items()]
+        return f"Option({', '.join(fields if self.dynamic else fields[:3])})"
+
+    @property
+    def with_float_input(self) -> Option:
+        return Option(self.sparsity, self.format)
 
     def bytes(self, leaf: Tensor, layout: Layout) -> int:
         kept = leaf.numel() - round(self.sparsity * leaf.numel()) if self.sparsity else None
@@ -48,26 +59,38 @@ class Option(NamedTuple):
 
 
 def options_of(
-    sparsities: Sequence[float], choices: Sequence[Format | None], activations: Format | None
+    sparsities: Sequence[float],
+    choices: Sequence[Format | None],
+    activations: Sequence[Format | None],
+    dynamic: str | None = None,
 ) -> list[Option]:
-    """Returns every pair of a sparsity and a format, with `activations` where an int8 kernel fits."""
-    for format in filter(None, choices):
+    """Returns every pair of a sparsity and a format, with each of `activations` where a kernel fits.
+
+    With `dynamic`, inputs of up to 8 bits are offered with such scales too.
+    """
+    for format in filter(None, [*choices, *activations]):
         format.recipe_call()  # which refuses a format that no recipe can name, before any trial
 
-    def inputs(format: Format | None) -> Format | None:
-        return activations if format and is_integer(format) and format.group is None else None
-
-    return [Option(float(s), f, inputs(f)) for s, f in itertools.product(sparsities, choices)]
+    inputs: list[tuple[Format | None, str | None]] = [(format, None) for format in activations]
+    inputs += [(format, dynamic) for format in activations if dynamic and is_integer(format)]
+    return [
+        Option(float(sparsity), format, *one)
+        for sparsity, format in itertools.product(sparsities, choices)
+        for one in (
+            inputs if format and is_integer(format) and not format.group else [(None, None)]
+        )
+    ]
 
 
 def recipe_for(chosen: Mapping[str, Option], embeddings: set[str], solver: Any) -> Recipe:
     """Writes one option per layer as a recipe. No solver rounds embeddings, so they search for scales."""
     pruned, rounded = collections.defaultdict(list), collections.defaultdict(list)
-    for name, (sparsity, format, inputs) in chosen.items():
+    for name, (sparsity, format, inputs, dynamic) in chosen.items():
         if sparsity:
             pruned[sparsity].append(name)
         if format:
-            rounded[format, None if name in embeddings else inputs, name in embeddings].append(name)
+            rounding = (None, None) if name in embeddings else (inputs, dynamic)
+            rounded[format, *rounding, name in embeddings].append(name)
     if embeddings.issuperset(itertools.chain(*pruned.values(), *rounded.values())):
         solver = "nearest"  # any other would have nothing to solve
     links = [
@@ -80,11 +103,13 @@ def recipe_for(chosen: Mapping[str, Option], embeddings: set[str], solver: Any) 
             where=call("weights", include=names),
             format=_named(format),
             activations=inputs and _named(inputs),
+            dynamic=dynamic,
             scales="least_squares" if is_embedding else None,
         )
-        for (format, inputs, is_embedding), names in rounded.items()
+        for (format, inputs, dynamic, is_embedding), names in rounded.items()
     ]
-    return Recipe({"sparsefn": VERSION, "solver": solver, "chain": links})
+    named = {} if solver is None else {"solver": solver}
+    return Recipe({"sparsefn": VERSION, **named, "chain": links})
 
 
 def _named(format: Format) -> Any:

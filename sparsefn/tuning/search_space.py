@@ -2,29 +2,50 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparsefn.base import trees
-from sparsefn.base.selectors import Selector, select_weights
+from sparsefn.base.fused import fused_groups
+from sparsefn.base.layout import Layout
+from sparsefn.base.selectors import Selector, Weights, select_weights
 from sparsefn.base.trees import Tree
 from sparsefn.core.finalize import finalize
+from sparsefn.export import support
+from sparsefn.formats.activation import Activation
+from sparsefn.formats.format import Format
 from sparsefn.formats.packing import stored_bytes
 from sparsefn.models import state as model_state
+from sparsefn.models.batches import Call, call_of
+from sparsefn.models.sites import activation_hooks
 from sparsefn.models.weights import all_weights, embedding_names
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.run import oneshot
+from sparsefn.oneshot.structure import running_times
+from sparsefn.quantization.quantize import quantize_activations
 from sparsefn.recipes.recipe import Recipe
 from sparsefn.tuning import latency, options
-from sparsefn.tuning.fisher import predicted_errors
+from sparsefn.tuning.allocating import allocate
+from sparsefn.tuning.fisher import Roundings, predicted_errors
+from sparsefn.tuning.targets import Forward, Target
 from sparsefn.tuning.trials import Trial, file_bytes
+from sparsefn.tuning.work import relative_time, work_shares
 
 
 class SearchSpace:
-    """The layers and their options. A `choice` is a list with the index of one option per layer."""
+    """The layers and their options. A `choice` is a list with the index of one option per layer.
+
+    Attributes:
+        options: what each layer is offered.
+        taken: for each layer, what each of those comes to, as not every layer or target takes them all.
+        rows: for each layer, its row in the integer program. Layers with one row get one option.
+    """
 
     def __init__(
         self,
@@ -33,6 +54,7 @@ class SearchSpace:
         where: Selector,
         choices: list[options.Option],
         solver: Any,
+        target: Target | None = None,
     ) -> None:
         self.model, self.batches, self.options, self.solver = model, batches, choices, solver
         self.data = Calibration.of(model, batches, {})
@@ -45,13 +67,47 @@ class SearchSpace:
             [self.data.dense(name).numel() for name in self.layouts], dtype=torch.float64
         )
         self.count = int(self.sizes.sum())
-        self.solves = Recipe({"solver": solver}).solver.solve is not None  # type: ignore[union-attr]
+        self.target, named = target, solver and Recipe({"solver": solver}).solver
+        self.solves = named is not None and named.solve is not None
+        self.rows = _shared_rows(self.layouts, len({option[1:] for option in choices}) > 1)
+
+    @functools.cached_property
+    def taken(self) -> dict[str, list[options.Option]]:
+        taken = dict.fromkeys(self.layouts, self.options)
+        if self.target is None and not any(option.activations for option in self.options):
+            return taken
+        running = running_times(self.data.operations)
+        refused = {format: self._refused(format) for format in {o.format for o in self.options}}
+
+        def take(name: str, option: options.Option) -> options.Option:
+            if name in refused[option.format]:
+                return options.Option(option.sparsity, None)
+            is_matrix = self.data.dense(name).ndim == 2  # no runtime has a dynamic convolution
+            if name not in running or name in self.embeddings or (option.dynamic and not is_matrix):
+                return option.with_float_input
+            return option
+
+        return {name: [take(name, option) for option in self.options] for name in taken}
+
+    def _refused(self, format: Format | None) -> set[str]:
+        """The layers that the target cannot hold in this format."""
+        if self.target is None or format is None:
+            return set()
+        small = self._oneshot(dict.fromkeys(self.layouts, options.Option(0.0, format)), "nearest")
+        refused = support(self.target.exporter, self.model, small).column("refused")
+        if len(refused) == len(self.layouts):
+            raise ValueError(
+                f"the target {self.target.name!r} runs no layer in {format.name}: "
+                f"{next(iter(refused.values()))}. Leave it out of formats=."
+            )
+        return set(refused)
 
     def fingerprint(self, *settings: Any) -> int:
         """A checksum of the model, the data and the settings. Stored searches hold it."""
         tensors = [*self.float_leaves(), *trees.tensors(list(self.data.calls)).values()]
         sums = [f"{float(x.detach().double().abs().sum()):.6g}" for x in tensors]
         facts = [sums, list(self.layouts), self.options, self.solver, settings]
+        facts += [self.target.name] if self.target else []
         return zlib.crc32(repr(facts).encode())
 
     def float_leaves(self) -> list[Tensor]:
@@ -59,10 +115,40 @@ class SearchSpace:
 
     def predicted_errors(self) -> Tensor:
         solved = set(self.layouts) - self.embeddings if self.solves else set()
-        return predicted_errors(self.data, self.layouts, self.options, solved)
+        return predicted_errors(self.data, self.layouts, self.taken, solved, self._roundings())
+
+    def _roundings(self) -> Roundings:
+        """Each kind of input is calibrated once, for all the layers that take it."""
+        found: dict[str, dict[int, Activation]] = collections.defaultdict(dict)
+        for inputs in dict.fromkeys(option[2:] for option in self.options if option.activations):
+            wanted = {n: [o[2:] == inputs for o in taken] for n, taken in self.taken.items()}
+            if not (where := Weights({n: self.layouts[n] for n in wanted if any(wanted[n])})):
+                continue
+            tx = quantize_activations(where, inputs[0], dynamic=inputs[1])
+            params = model_state.params(self.model)
+            result = oneshot(tx, params, model=self.model, batches=self.batches)
+            for name, rounding in activation_hooks(finalize(tx, *result)).items():
+                found[name] |= {at: rounding for at, has in enumerate(wanted[name]) if has}
+        return found
+
+    def allocate(self, errors: Tensor, costs: Tensor, budget: float) -> list[int]:
+        """The choice with the least total error at a total cost within `budget`."""
+        joined = [x.new_zeros(max(self.rows) + 1, x.shape[1]) for x in (errors, costs)]
+        for total, by_layer in zip(joined, (errors, costs), strict=True):
+            total.index_add_(0, torch.tensor(self.rows), by_layer)
+        by_row = allocate(*joined, budget)
+        return [by_row[row] for row in self.rows]
 
     def costs(self, kind: str | None) -> Tensor:
-        """Returns `[layer, option]` in the unit of the budget: seconds, unpruned weights or bytes."""
+        """Returns `[layer, option]` in the unit of the budget: seconds, unpruned weights or bytes.
+
+        For "work" it is the layer's share of the float model's time, plus its share of the bytes.
+        """
+        if kind == "work":
+            sizes = self.costs(None)
+            return self._times() + sizes / sum(self.data.dense(n).nbytes for n in self.layouts)
+        if kind == "seconds" and self.target:
+            return self._times() * self.float_seconds
         if kind == "seconds":
             return latency.layer_seconds(self.model, self.layouts, self.options, self.data.calls[0])
         if kind == "sparsity":
@@ -70,10 +156,32 @@ class SearchSpace:
             return self.sizes[:, None] - self.sizes.outer(sparsities).round()
         in_file = kind == "bytes"
         rows = [
-            [o.bytes(self.data.dense(n), layout) + in_file * o.header(n) for o in self.options]
+            [o.bytes(self.data.dense(n), layout) + in_file * o.header(n) for o in self.taken[n]]
             for n, layout in self.layouts.items()
         ]
         return torch.tensor(rows, dtype=torch.float64)
+
+    def _times(self) -> Tensor:
+        shapes = {name: tuple(self.data.dense(name).shape) for name in self.layouts}
+        shares = work_shares(self.data.operations, self.layouts, shapes)
+        rows = [[shares[n] * relative_time(o) for o in taken] for n, taken in self.taken.items()]
+        return torch.tensor(rows, dtype=torch.float64)
+
+    @functools.cached_property
+    def example(self) -> Call:
+        """What exports are traced and timed on. Unlike a call for calibration, it keeps its padding."""
+        return call_of(self.model, self.batches[0])
+
+    @functools.cached_property
+    def float_seconds(self) -> float:
+        """The time of the float model in the target."""
+        return self.exported(model_state.params(self.model))[1]
+
+    def exported(self, small: Tree) -> tuple[Forward, float]:
+        """The export of `small`, which is called as the model is, and its time."""
+        assert self.target is not None
+        forward = self.target.load(self.model, small, self.example)
+        return forward, latency.seconds_of_call(forward, self.example)
 
     def next_cost_limit(
         self, kind: str, limit: float, costs: Tensor, done: list[Trial]
@@ -86,6 +194,8 @@ class SearchSpace:
         if done:
             spends = kind == "bytes" and len(done) < 4 and -over > 0.01 * limit
             return float(done[-1]["cost"] - 0.9 * over) if spends else None
+        if kind == "seconds" and self.target:
+            return limit
         if kind == "seconds":
             whole = latency.seconds_of(
                 self.model, model_state.params(self.model), self.data.calls[0]
@@ -100,11 +210,16 @@ class SearchSpace:
         return limit - others - sum(100 + 3 * len(name) for name in names)
 
     def recipe(self, choice: list[int]) -> Recipe:
-        chosen = {name: self.options[at] for name, at in zip(self.layouts, choice, strict=True)}
-        return options.recipe_for(chosen, self.embeddings, self.solver)
+        return options.recipe_for(self._chosen(choice), self.embeddings, self.solver)
 
     def compressed(self, choice: list[int]) -> Tree:
-        recipe = self.recipe(choice)
+        return self._oneshot(self._chosen(choice), self.solver)
+
+    def _chosen(self, choice: list[int]) -> dict[str, options.Option]:
+        return {name: self.taken[name][at] for name, at in zip(self.layouts, choice, strict=True)}
+
+    def _oneshot(self, chosen: dict[str, options.Option], solver: Any) -> Tree:
+        recipe = options.recipe_for(chosen, self.embeddings, solver)
         tx, params = recipe.build(self.model), model_state.params(self.model)
         result = oneshot(tx, params, model=self.model, batches=self.batches, solver=recipe.solver)
         return finalize(tx, *result, buffers=model_state.buffers(self.model))
@@ -117,9 +232,21 @@ class SearchSpace:
             "sparsity": sum(int((~mask).count_nonzero()) for mask in masks if mask is not None)
             / self.count,
         }
-        if kind == "seconds":
+        if self.target or any(option.activations for option in self.options):
+            rounded = activation_hooks(small).keys() & self.layouts.keys()
+            found["rounded_inputs"] = len(rounded)
+        if kind == "seconds" and not self.target:
             found[kind] = latency.seconds_of(self.model, small, self.data.calls[0])
         return found
+
+
+def _shared_rows(layouts: Mapping[str, Layout], has_formats: bool) -> list[int]:
+    """A server runs fused layers in one format, and transformers reads all stacked experts in one."""
+    experts = tuple(name for name, layout in layouts.items() if layout.stack_axis)
+    groups = [*fused_groups(layouts), experts] if has_formats else []
+    first = {name: group[0] for group in groups for name in group}
+    rows: dict[str, int] = {}
+    return [rows.setdefault(first.get(name, name), len(rows)) for name in layouts]
 
 
 def excess(kind: str, value: float, limit: float) -> float:

@@ -27,8 +27,8 @@ Trial = dict[str, Any]
 class Checkpoint(dict[str, Any]):
     """What a search has found so far. With a path, it is written there at each change.
 
-    The keys are stored: "fingerprint", "baseline", "costs", "harms" (the predicted errors), "trials",
-    "best" (a trial's number, from 1) and "small" (its tree).
+    The keys are stored: "fingerprint", "baseline", "float_seconds", "costs", "harms" (the predicted
+    errors), "trials", "best" (a trial's number, from 1) and "small" (its tree).
     """
 
     def __init__(self, path: PathLike | None) -> None:
@@ -62,16 +62,25 @@ class Checkpoint(dict[str, Any]):
 
 
 def score_of(model: nn.Module, small: Tree, evaluate: Evaluate) -> float:
-    """Returns what `evaluate` gives for the model on `small`. NaN counts as minus infinity."""
-    calls = itertools.count()
+    """Returns what `evaluate` gives for the model on `small`."""
 
     def forward(params: Tree, /, *args: Any, **kwargs: Any) -> Any:
-        next(calls)
         # Each call takes its own turn on the model, so `evaluate` may make them from other threads.
         return run_in_eval_mode(model, lambda: runner.call(model, params, {}, *args, **kwargs)[0])
 
+    return evaluated(apply(forward, small), evaluate)
+
+
+def evaluated(forward: Callable[..., Any], evaluate: Evaluate) -> float:
+    """Returns `evaluate(forward)`. NaN counts as minus infinity."""
+    calls = itertools.count()
+
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        next(calls)
+        return forward(*args, **kwargs)
+
     with torch.no_grad(), torch.random.fork_rng([]):
-        score = evaluate(apply(forward, small))
+        score = evaluate(counted)
     try:
         score = -math.inf if math.isnan(score) else float(score)
     except (TypeError, ValueError):
