@@ -268,3 +268,14 @@ def test_a_loss_in_place_of_a_score_is_refused(task):
     model, evaluate, batches, _ = task
     with pytest.raises(ValueError, match="Higher must be better"):
         sf.tune(model, lambda f: 1.1 - evaluate(f), batches=batches, max_drop=0.01, trials=3)
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_layers_that_a_server_fuses_get_one_format(name):
+    model, make_batch, forward = architectures.tiny(name)
+    batch, options = make_batch(), {"max_bits": 6, "solver": "nearest", **QUICK}
+    small = sf.tune(model, lambda f: f(**batch).logits.mean(), batches=[batch], **options).small
+    formats = {name: getattr(small[name], "format", None) for name in sf.weights(model)}
+    assert len(set(formats.values())) > 1
+    for fused in (r"0\.self_attn\.[qkv]_", r"1\.self_attn\.[qkv]_", r"0\.mlp\.(gate|up)_|experts"):
+        assert len({format for name, format in formats.items() if re.search(fused, name)}) == 1
