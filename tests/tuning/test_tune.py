@@ -272,7 +272,7 @@ def test_a_loss_in_place_of_a_score_is_refused(task):
 
 @pytest.mark.parametrize("name", ["llama", "mixtral"])
 def test_layers_that_a_server_fuses_get_one_format(name):
-    model, make_batch, forward = architectures.tiny(name)
+    model, make_batch, _ = architectures.tiny(name)
     batch, options = make_batch(), {"max_bits": 6, "solver": "nearest", **QUICK}
     small = sf.tune(model, lambda f: f(**batch).logits.mean(), batches=[batch], **options).small
     formats = {name: getattr(small[name], "format", None) for name in sf.weights(model)}
