@@ -25,6 +25,8 @@ class Weights(Mapping[str, Layout]):
 
     Args:
         layouts: an `sf.Layout` for the exact name of each leaf.
+        optional: names that a state may have been made without. If it has none of them, it goes on
+            without them.
 
     >>> where = sf.Weights({"proj": sf.Layout(transposed=True)})
     >>> params, _ = sf.oneshot(sf.prune(where, 0.5), {"proj": torch.randn(4, 8)})
@@ -32,8 +34,8 @@ class Weights(Mapping[str, Layout]):
     0.5
     """
 
-    def __init__(self, layouts: Mapping[str, Layout]) -> None:
-        self._layouts = dict(layouts)
+    def __init__(self, layouts: Mapping[str, Layout], optional: Collection[str] = ()) -> None:
+        self._layouts, self._optional = dict(layouts), tuple(optional)
         for name, layout in self._layouts.items():
             if not isinstance(layout, Layout):
                 raise ValueError(
@@ -105,6 +107,12 @@ def select(
     found: dict[str, Layout] = {}
     if isinstance(where, Weights):
         found = where._layouts
+        if (
+            where._optional
+            and earlier is not None
+            and not any(n in earlier for n in where._optional)
+        ):
+            found = {name: layout for name, layout in found.items() if name not in where._optional}
         if missing := [name for name in found if name not in leaves]:
             raise ValueError(
                 f"the selector names {format_names(missing)}, which the parameters lack"

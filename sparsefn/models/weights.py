@@ -82,7 +82,10 @@ def weights(
             "include=; check too that exclude= does not cover everything."
         )
     require_compressible(model, chosen)
-    return Weights({name: everything[name] for name in chosen})
+    # Earlier releases left recurrent layers out by default, and their states must resume.
+    recurrent = {slot.leaf for slot in weight_slots(model) if isinstance(slot.layer, _RECURRENT)}
+    optional = [name for name, leaf in chosen.items() if leaf in recurrent and include is None]
+    return Weights({name: everything[name] for name in chosen}, optional)
 
 
 class WeightSlot(NamedTuple):

@@ -158,3 +158,22 @@ def test_both_drivers_train_alike_with_rounded_activations(dynamic):
     torch.testing.assert_close(dict(model.named_parameters()), params)
     assert not params["rnn.weight_hh_l0"].equal(first["rnn.weight_hh_l0"])
     torch.testing.assert_close(applied(model, handle.finalize(), x), model(x))
+
+
+def test_a_state_from_before_recurrent_layers_were_selected_resumes():
+    def chain(weights):
+        rounding = sf.quantize(weights, INT8, activations=UINT8)
+        return sf.chain(sf.sgd(0.1), sf.prune(weights, 0.5, start=1, end=2), rounding)
+
+    def finished(tx):
+        step = sf.make_step(
+            lambda p: sf.call(model, p, {}, x)[0].square().mean(), tx, compile=False
+        )
+        params, state = sf.params(model), before.init(sf.params(model))
+        for _ in range(3):
+            params, state, _ = step(params, state)
+        return sf.dense(sf.finalize(tx, params, state))
+
+    model, x = Tagger(nn.GRU(6, 8)), torch.randn(4, 5, 6)
+    before = chain(sf.weights(model, exclude="rnn.*"))
+    torch.testing.assert_close(finished(chain(sf.weights(model))), finished(before), rtol=0, atol=0)
