@@ -82,7 +82,9 @@ def options_of(
     ]
 
 
-def recipe_for(chosen: Mapping[str, Option], embeddings: set[str], solver: Any) -> Recipe:
+def recipe_for(
+    chosen: Mapping[str, Option], embeddings: set[str], solver: Any, may_float: bool = True
+) -> Recipe:
     """Writes one option per layer as a recipe. No solver rounds embeddings, so they search for scales."""
     pruned, rounded = collections.defaultdict(list), collections.defaultdict(list)
     for name, (sparsity, format, inputs, dynamic) in chosen.items():
@@ -104,12 +106,19 @@ def recipe_for(chosen: Mapping[str, Option], embeddings: set[str], solver: Any) 
             format=_named(format),
             activations=inputs and _named(inputs),
             dynamic=dynamic,
-            scales="least_squares" if is_embedding else None,
+            scales="least_squares" if is_embedding else input_scales(inputs, may_float),
         )
         for (format, inputs, dynamic, is_embedding), names in rounded.items()
     ]
     named = {} if solver is None else {"solver": solver}
     return Recipe({"sparsefn": VERSION, **named, "chain": links})
+
+
+def input_scales(inputs: Format | None, may_float: bool) -> str | None:
+    """The scales to name, if any. With none, calibration may leave a few inputs in float."""
+    if may_float or inputs is None:
+        return None
+    return "least_squares" if inputs.bits <= 8 else "min_max"
 
 
 def _named(format: Format) -> Any:

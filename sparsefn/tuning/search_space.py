@@ -19,7 +19,6 @@ from sparsefn.base.trees import Tree
 from sparsefn.core.finalize import finalize
 from sparsefn.export import support
 from sparsefn.formats.activation import Activation
-from sparsefn.formats.format import Format
 from sparsefn.formats.packing import stored_bytes
 from sparsefn.models import state as model_state
 from sparsefn.models.batches import Call, call_of
@@ -28,6 +27,7 @@ from sparsefn.models.weights import all_weights, embedding_names
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.run import oneshot
 from sparsefn.oneshot.structure import running_times
+from sparsefn.quantization import scales
 from sparsefn.quantization.quantize import quantize_activations
 from sparsefn.recipes.recipe import Recipe
 from sparsefn.tuning import latency, options
@@ -69,38 +69,57 @@ class SearchSpace:
         self.count = int(self.sizes.sum())
         self.target, named = target, solver and Recipe({"solver": solver}).solver
         self.solves = named is not None and named.solve is not None
+        self.may_float = any(not o.activations or o.dynamic for o in choices)
         self.rows = _shared_rows(self.layouts, len({option[1:] for option in choices}) > 1)
 
     @functools.cached_property
     def taken(self) -> dict[str, list[options.Option]]:
-        taken = dict.fromkeys(self.layouts, self.options)
-        if self.target is None and not any(option.activations for option in self.options):
-            return taken
-        running = running_times(self.data.operations)
-        refused = {format: self._refused(format) for format in {o.format for o in self.options}}
+        return {
+            name: [
+                option if at in self._roundings.get(name, ()) else option.with_float_input
+                for at, option in enumerate(runnable)
+            ]
+            for name, runnable in self._runnable.items()
+        }
 
-        def take(name: str, option: options.Option) -> options.Option:
-            if name in refused[option.format]:
-                return options.Option(option.sparsity, None)
+    @functools.cached_property
+    def _roundings(self) -> Roundings:
+        """Each kind of input is calibrated once. That leaves the most sensitive in float."""
+        found: dict[str, dict[int, Activation]] = collections.defaultdict(dict)
+        for inputs in dict.fromkeys(option[2:] for option in self.options if option.activations):
+            wanted = {n: [o[2:] == inputs for o in own] for n, own in self._runnable.items()}
+            if not (where := Weights({n: self.layouts[n] for n in wanted if any(wanted[n])})):
+                continue
+            format, dynamic = inputs
+            rule = options.input_scales(format, self.may_float)
+            fit = rule and getattr(scales, rule)()
+            tx = quantize_activations(where, format, dynamic=dynamic, scales=fit)
+            params = model_state.params(self.model)
+            small = finalize(tx, *oneshot(tx, params, model=self.model, batches=self.batches))
+            self._require_support(small)
+            for name, rounding in activation_hooks(small).items():
+                found[name] |= {at: rounding for at, has in enumerate(wanted[name]) if has}
+        return found
+
+    @functools.cached_property
+    def _runnable(self) -> dict[str, list[options.Option]]:
+        """The options of each layer, with a float input where no kernel would take a rounded one."""
+        rounds = any(option.activations for option in self.options)
+        products = running_times(self.data.operations).keys() - self.embeddings if rounds else set()
+
+        def runnable(name: str, option: options.Option) -> options.Option:
             is_matrix = self.data.dense(name).ndim == 2  # no runtime has a dynamic convolution
-            if name not in running or name in self.embeddings or (option.dynamic and not is_matrix):
-                return option.with_float_input
-            return option
+            takes_it = name in products and (is_matrix or not option.dynamic)
+            return option if takes_it else option.with_float_input
 
-        return {name: [take(name, option) for option in self.options] for name in taken}
+        return {name: [runnable(name, option) for option in self.options] for name in self.layouts}
 
-    def _refused(self, format: Format | None) -> set[str]:
-        """The layers that the target cannot hold in this format."""
-        if self.target is None or format is None:
-            return set()
-        small = self._oneshot(dict.fromkeys(self.layouts, options.Option(0.0, format)), "nearest")
-        refused = support(self.target.exporter, self.model, small).column("refused")
-        if len(refused) == len(self.layouts):
-            raise ValueError(
-                f"the target {self.target.name!r} runs no layer in {format.name}: "
-                f"{next(iter(refused.values()))}. Leave it out of formats=."
-            )
-        return set(refused)
+    def _require_support(self, small: Tree) -> None:
+        if self.target and (
+            refused := support(self.target.exporter, self.model, small).column("refused")
+        ):
+            name, cause = next(iter(refused.items()))
+            raise ValueError(f"the target {self.target.name!r} cannot run {name!r}: {cause}.")
 
     def fingerprint(self, *settings: Any) -> int:
         """A checksum of the model, the data and the settings. Stored searches hold it."""
@@ -115,21 +134,7 @@ class SearchSpace:
 
     def predicted_errors(self) -> Tensor:
         solved = set(self.layouts) - self.embeddings if self.solves else set()
-        return predicted_errors(self.data, self.layouts, self.taken, solved, self._roundings())
-
-    def _roundings(self) -> Roundings:
-        """Each kind of input is calibrated once, for all the layers that take it."""
-        found: dict[str, dict[int, Activation]] = collections.defaultdict(dict)
-        for inputs in dict.fromkeys(option[2:] for option in self.options if option.activations):
-            wanted = {n: [o[2:] == inputs for o in taken] for n, taken in self.taken.items()}
-            if not (where := Weights({n: self.layouts[n] for n in wanted if any(wanted[n])})):
-                continue
-            tx = quantize_activations(where, inputs[0], dynamic=inputs[1])
-            params = model_state.params(self.model)
-            result = oneshot(tx, params, model=self.model, batches=self.batches)
-            for name, rounding in activation_hooks(finalize(tx, *result)).items():
-                found[name] |= {at: rounding for at, has in enumerate(wanted[name]) if has}
-        return found
+        return predicted_errors(self.data, self.layouts, self.taken, solved, self._roundings)
 
     def allocate(self, errors: Tensor, costs: Tensor, budget: float) -> list[int]:
         """The choice with the least total error at a total cost within `budget`."""
@@ -210,16 +215,11 @@ class SearchSpace:
         return limit - others - sum(100 + 3 * len(name) for name in names)
 
     def recipe(self, choice: list[int]) -> Recipe:
-        return options.recipe_for(self._chosen(choice), self.embeddings, self.solver)
+        chosen = {name: self.taken[name][at] for name, at in zip(self.layouts, choice, strict=True)}
+        return options.recipe_for(chosen, self.embeddings, self.solver, self.may_float)
 
     def compressed(self, choice: list[int]) -> Tree:
-        return self._oneshot(self._chosen(choice), self.solver)
-
-    def _chosen(self, choice: list[int]) -> dict[str, options.Option]:
-        return {name: self.taken[name][at] for name, at in zip(self.layouts, choice, strict=True)}
-
-    def _oneshot(self, chosen: dict[str, options.Option], solver: Any) -> Tree:
-        recipe = options.recipe_for(chosen, self.embeddings, solver)
+        recipe = self.recipe(choice)
         tx, params = recipe.build(self.model), model_state.params(self.model)
         result = oneshot(tx, params, model=self.model, batches=self.batches, solver=recipe.solver)
         return finalize(tx, *result, buffers=model_state.buffers(self.model))

@@ -67,7 +67,7 @@ def _in_onnx(runtime: Any, model: nn.Module, small: Tree, example: Call) -> Forw
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
         export.onnx(model, small, _as_batch(model, example), path, runtime=runtime)
-        session = runtimes.load(runtime, path)
+        session = runtimes.load(runtime, path, threads=torch.get_num_threads())
     names = list(forward_signature(model, _as_batch(model, example)).inputs)
 
     def run(call: Call) -> list[Tensor]:

@@ -33,7 +33,7 @@ class Fragile(nn.Module):
 @pytest.fixture
 def task():
     model, given = Fragile().eval(), (torch.randn(50, 32), torch.zeros(50, 32))
-    wanted = model(*given)["logits"]
+    wanted = model(*given)["logits"].detach()
 
     def evaluate(forward):
         return -error(forward(shift=given[1], x=given[0])["logits"], wanted)
@@ -126,7 +126,7 @@ def test_a_search_for_a_target_resumes_and_is_no_other_target_s(task, tmp_path):
 def test_a_model_of_transformers_keeps_its_kind_of_output():
     model, make_batch, _ = architectures.tiny("bert")
     given = make_batch(7)
-    wanted = model(**given).logits
+    wanted = model(**given).logits.detach()
 
     def evaluate(forward):
         return -error(forward(given["input_ids"]).logits, wanted)
@@ -139,14 +139,14 @@ def test_mistakes_are_named(task):
     model, evaluate, batches = task
     with pytest.raises(ValueError, match="target must be"):
         sf.tune(model, evaluate, batches=batches, max_drop=0.1, target="tflite")
-    with pytest.raises(ValueError, match=r"'onnx' runs no layer in .*formats="):
+    with pytest.raises(ValueError, match=r"'onnx' cannot run 'first.weight': its input is"):
         sf.tune(
             model,
             evaluate,
             batches=batches,
             max_drop=0.1,
             target="onnx",
-            formats=[sf.formats.fp8()],
+            activations=[sf.formats.fp8()],
         )
     with pytest.raises(ValueError, match="differ in the model's argument 'shift'"):
         sf.tune(
