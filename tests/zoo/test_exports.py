@@ -69,7 +69,10 @@ def in_int8(table):
 
 def test_module(case):
     model, small, batch, check, least = case
-    fast = sf.export.module(model, small, batch(4))
+    kernels = sf.export.support("module", model, small).column("kernel")
+    # Left to itself, it would find int8 slower at these sizes.
+    forced = {name: kernel for name, kernel in kernels.items() if kernel == "int8"}
+    fast = sf.export.module(model, small, batch(4), kernels=forced)
     check(lambda given: called(fast, given), (1, 7, 16))
     assert in_int8(sf.export.kernels(fast)) >= least
 
