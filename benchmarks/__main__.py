@@ -28,7 +28,7 @@ SECTIONS = {
     "calibration": ("static.timing",),
     "language": ("language.run", "data", "only"),
     "carry-over": ("carry_over.run", "data", "only"),
-    "streaming": ("streaming.run",),
+    "streaming": ("streaming.run", "only"),
     "inference": ("inference.run", "data", "only"),
     "int8-speed": ("int8_speed.run", "data", "only"),
     "parity": ("parity.run", "data", "only"),

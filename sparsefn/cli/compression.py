@@ -16,7 +16,7 @@ from torch import Tensor
 from sparsefn import analysis, export, recipes
 from sparsefn.base import trees
 from sparsefn.base.memory import free_bytes
-from sparsefn.base.progress import logging_every_stage, print_line, spinner
+from sparsefn.base.progress import logging_every_stage, print_line
 from sparsefn.base.table import Table
 from sparsefn.cli import evaluation, language_model, machine, summary, windows
 from sparsefn.cli.language_model import Source
@@ -106,8 +106,9 @@ def compress(job: Job) -> Table:
             written = _in_memory(job, model, tx, calibration)
         compare = evaluation.folder_comparison(source, model, job.out, job.device)
         tally = compare(tests, "Testing the folder")
-        del compare, model
-        sizes = [analysis.checkpoint(folder).summary for folder in (source.folder, job.out)]
+        del compare
+    before = analysis.checkpoint(source.folder) if streams else analysis.layers(model)
+    sizes = [before.summary, analysis.checkpoint(job.out).summary]
     shutil.rmtree(job.out / PROGRESS, ignore_errors=True)
     facts = {
         "calibration_windows": len(calibration),
@@ -153,16 +154,15 @@ def _rehearsed(job: Job, probe: Tensor, resumes: bool) -> tuple[Any, Transform, 
 
 def _in_memory(job: Job, model: Any, tx: Transform, calibration: list[Tensor]) -> Table:
     small = _solved(model, tx, calibration, job.solver)
-    with spinner(f"Writing {job.out}"):
-        return export.huggingface(
-            model,
-            small,
-            job.out,
-            tokenizer=job.source.tokenizer,
-            kv_cache=job.kv_cache,
-            batches=calibration,
-            overwrite=job.overwrite,
-        )
+    return export.huggingface(
+        model,
+        small,
+        job.out,
+        tokenizer=job.source.tokenizer,
+        kv_cache=job.kv_cache,
+        batches=calibration,
+        overwrite=job.overwrite,
+    )
 
 
 def _solved(model: Any, tx: Transform, batches: list[Tensor], solver: Any) -> trees.Tree:
@@ -175,19 +175,18 @@ def _streamed(job: Job, tx: Transform, calibration: list[Tensor], blocks: Path) 
     options: dict[str, Any] = {"batches": calibration, "solver": job.solver, "device": device}
     oneshot_checkpoint(tx, source.empty, source.folder, blocks, **options)
     leaves, free = BlockFiles(blocks), free_bytes(torch.device("cpu"))
-    with spinner(f"Writing {job.out}"):
-        return write_folder(
-            source.empty,
-            leaves,
-            job.out,
-            tokenizer=source.tokenizer,
-            source=source.folder,
-            max_shard_size=max(1, min(_LARGEST_SHARD, free // _SHARDS_IN_MEMORY)),
-            kv_cache=job.kv_cache,
-            batches=calibration,
-            runner=evaluation.runner_on(source.empty, leaves, device),
-            overwrite=job.overwrite,
-        )
+    return write_folder(
+        source.empty,
+        leaves,
+        job.out,
+        tokenizer=source.tokenizer,
+        source=source.folder,
+        max_shard_size=max(1, min(_LARGEST_SHARD, free // _SHARDS_IN_MEMORY)),
+        kv_cache=job.kv_cache,
+        batches=calibration,
+        runner=evaluation.runner_on(source.empty, leaves, device),
+        overwrite=job.overwrite,
+    )
 
 
 def _given_text(job: Job, length: int) -> Windows | None:
@@ -204,7 +203,7 @@ def _own_text(job: Job, model: Any, length: int, work: Path | None) -> Windows:
         return calibration, tests
     few = evaluation.own_test_windows(job.samples)
     only_ranges = isinstance(job.solver, Solver) and job.solver.solve is None
-    runner = evaluation.dense_runner(job.source, model, job.device)
+    runner = evaluation.writing_runner(job.source, model, job.device)
     counts = [few if only_ranges else job.samples, few]
     calibration, tests = windows.own_windows(runner, job.source.tokenizer, counts, length, _SEED)
     if work is not None:

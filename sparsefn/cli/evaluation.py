@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from sparsefn.base import trees
+from sparsefn.base.dtypes import upcast
+from sparsefn.base.matmul import has_bfloat16
 from sparsefn.base.progress import logging_every_stage, spinner
 from sparsefn.base.table import Table
 from sparsefn.base.validation import describe_mismatch
@@ -35,6 +37,7 @@ Compare = Callable[[Sequence[Tensor], str], Tally]
 OWN_TEXT = "the model's own text"
 _COPIES = 3  # of the model's size: the dense one, and the other both packed and decoded
 _OWN_SHARE = 4  # writing a window takes several times as long as testing on it
+_WORTH_A_COPY = 2**25  # bytes
 _SEED = 1  # `compress` calibrates on the text of another
 
 
@@ -59,16 +62,19 @@ def evaluate(
     if stream is None:
         stream = not machine.fits(_COPIES * source.size, device)
     if Path(small).is_file() or Path(small, INDEX).is_file():
-        dense, compare = _tree_comparison(source, Path(small), device, stream)
+        model, compare = _tree_comparison(source, Path(small), device, stream)
     else:
         folder = language_model.model_folder(small)
         model = source.empty if stream else source.load(device)
-        dense = dense_runner(source, model, device)
         compare = folder_comparison(source, model, folder, device)
     with logging_every_stage():
         if not tests:
             counts = [own_test_windows(samples)]
-            (tests[OWN_TEXT],) = windows.own_windows(dense, source.tokenizer, counts, length, _SEED)
+            writer = writing_runner(source, model, device)
+            (tests[OWN_TEXT],) = windows.own_windows(
+                writer, source.tokenizer, counts, length, _SEED
+            )
+            del writer
         rows = {name: compare(found, f"Testing on {name}").row() for name, found in tests.items()}
     return Table(rows, f"{small} against {source.name}")
 
@@ -85,12 +91,28 @@ def dense_runner(source: Source, model: Any, device: torch.device) -> Runner:
     return Runner.of(model, None, device)
 
 
+def writing_runner(source: Source, model: Any, device: torch.device) -> Runner:
+    """`dense_runner` for a token at a time, with a copy in float32 where that saves converting."""
+    runner = dense_runner(source, model, device)
+    is_emulated = device.type == "cpu" and not (
+        model.dtype == torch.bfloat16 and has_bfloat16(device)
+    )
+    if model is source.empty or not is_emulated or source.size < _WORTH_A_COPY:
+        return runner
+
+    def widened(name: str) -> Tensor:
+        return upcast(leaf) if (leaf := runner.load(name)).is_floating_point() else leaf
+
+    fits = machine.fits(2 * source.size, device)
+    return dataclasses.replace(runner, load=functools.cache(widened)) if fits else runner
+
+
 def folder_comparison(source: Source, model: Any, folder: Path, device: torch.device) -> Compare:
     """Loads `folder` as transformers does. If `model` has no weights, both are streamed."""
     config = language_model.load_config(folder)
     if model is not source.empty:
         with spinner(f"Loading {folder}"):
-            small = language_model.load_model(folder, config).to(device)
+            small = language_model.load_decoded(folder, config, device)
         return functools.partial(quality.compare_loaded, Predictor.of(model), Predictor.of(small))
     empty = blank_model(config).eval()
     if getattr(config, "quantization_config", None):
@@ -129,7 +151,7 @@ def runner_on(
 
 def _tree_comparison(
     source: Source, file: Path, device: torch.device, stream: bool
-) -> tuple[Runner, Compare]:
+) -> tuple[Any, Compare]:
     """The dense model, and its comparison with the leaves that `sf.save` wrote."""
     leaves, own = trees.named(load(file)), own_tensors(source.empty)
     if problem := describe_mismatch(leaves, {name: own[name] for name in leaves if name in own}):
@@ -140,7 +162,7 @@ def _tree_comparison(
     if stream:
         dense = dense_runner(source, source.empty, device)
         small = runner_on(source.empty, leaves, device, source.read)
-        return dense, functools.partial(quality.compare_streamed, dense, small)
+        return source.empty, functools.partial(quality.compare_streamed, dense, small)
     # The file may be made from the model in another dtype than it is published in.
     largest = max(leaves.values(), key=lambda leaf: leaf.shape.numel())
     model = source.load(device, largest.dtype)
@@ -148,7 +170,7 @@ def _tree_comparison(
     small = runner_on(model, leaves, device, dense.load)
     small = dataclasses.replace(small, load=functools.cache(small.load))
     pair = Predictor.of(model), Predictor.of(model, small)
-    return dense, functools.partial(quality.compare_loaded, *pair)
+    return model, functools.partial(quality.compare_loaded, *pair)
 
 
 def _without_weight(leaf: Tensor | Compressed, device: torch.device) -> Compressed | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import json
 import math
 import sys
@@ -137,6 +139,14 @@ def load_model(folder: Path, config: Any, dtype: torch.dtype | None = None) -> A
     return model.eval()
 
 
+def load_decoded(folder: Path, config: Any, device: torch.device) -> Any:
+    """A compressed model that has run once, which unpacks its weights."""
+    with contextlib.redirect_stderr(io.StringIO()), torch.no_grad():  # where it draws its own bars
+        model = load_model(folder, config).to(device)
+        model(input_ids=torch.zeros(1, 1, dtype=torch.int64, device=device))
+    return model
+
+
 def usable_length(model: Any, length: int) -> int:
     """`length`, or the most tokens that the model takes if those are fewer."""
     most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
@@ -145,9 +155,7 @@ def usable_length(model: Any, length: int) -> int:
 
 def exported_weights(model: Any, folder: Path) -> Tree:
     """The weights of a folder that transformers loads, in floats."""
-    loaded = type(model).from_pretrained(folder)
-    with torch.no_grad():
-        loaded(torch.zeros(1, 1, dtype=torch.int64))  # which unpacks them
+    loaded = load_decoded(folder, load_config(folder), torch.device("cpu"))
     return {
         name: loaded.get_parameter(name).detach().to(leaf.dtype)
         for name, leaf in model.named_parameters()

@@ -75,8 +75,9 @@ def _in_columns(row: dict[str, Any], column: str | None) -> Iterator[Document]:
         return iter([])  # its text is empty
     if len(inner) == 1:  # such as {"data": [...]}
         return documents_in(inner[0], column)
-    if column is None and (len(filled) == 1 or len(words) == 1):
-        return documents_in((words or list(filled.values()))[0], None)
+    only = words or [value for value in filled.values() if isinstance(value, str | list)]
+    if column is None and len(only) == 1 and (words or len(row) == 1):
+        return documents_in(only[0], None)
     problem = "it is not clear which holds the text" if column is None else f"none is {column!r}"
     raise ValueError(f"of the columns {format_names(row, 12)}, {problem}. Name it with --column.")
 

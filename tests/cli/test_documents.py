@@ -112,6 +112,7 @@ def test_a_stray_nul_does_not_make_text_binary(tmp_path):
         *(("a.txt", "words".encode(e), "not UTF-8") for e in ("utf-16", "utf-16-le", "utf-32-be")),
         ("a.txt", b" \n", "holds no text"),
         ("a.jsonl", b'{"text": "a"}\n{"text": b}\n', "line 2: this is not JSON"),
+        ("a.jsonl", b'{"text": "a"}\n{"id": 2}\n', "line 2: of the columns 'id'"),
         ("a.csv", b"id,text\n1,one, two\n", "line 2: it has 3 cells under 2 columns"),
         ("a.parquet", b"PAR1 cut", "cannot be read as a data set"),
         ("a.jsonl.gz", gzip.compress(b'"a"\n' * 99)[:-9], "truncated"),
