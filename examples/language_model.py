@@ -1,20 +1,27 @@
-"""A Hugging Face language model at 4 bits, calibrated on a long text: language_model.py FILE"""
+"""A Hugging Face language model at 4 bits, calibrated on a long text: language_model.py FILE
+
+`sparsefn compress` does the same in one line. Start from this where you need a chain of your own.
+"""
 
 import sys
 from pathlib import Path
 
-from transformers import pipeline
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sparsefn as sf
 
-writer = pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
-model, text = writer.model.requires_grad_(False), Path(sys.argv[1]).read_text("utf-8")
-tokens = writer.tokenizer(text, return_tensors="pt", verbose=False).input_ids
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+model = AutoModelForCausalLM.from_pretrained(NAME, dtype="float32").requires_grad_(False)
+tokenizer, text = AutoTokenizer.from_pretrained(NAME), Path(sys.argv[1]).read_text("utf-8")
+tokens = tokenizer(text, return_tensors="pt", verbose=False).input_ids
 *batches, test = tokens[:, : 33 * 512].split(512, 1)
-tx = sf.quantize(sf.weights(model), sf.formats.integer(4, group=64))
+
+tx = sf.export.scheme(model, "W4A16").tx
 small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model), model=model, batches=batches))
-for path, tree in {Path("dense.sf"): sf.params(model), Path("small.sf"): small}.items():
-    sf.save(path, tree)
-    sf.load_into(model, sf.load(path))
-    print(f"{path.stat().st_size:,} bytes, perplexity {model(test, labels=test).loss.exp():.2f}")
-    print(writer("The moon is", max_new_tokens=30, do_sample=False)[0]["generated_text"])
+print(sf.export.huggingface(model, small, "small", tokenizer=tokenizer).summary)
+
+prompt = tokenizer("The moon is", return_tensors="pt")
+for one in (model, AutoModelForCausalLM.from_pretrained("small").requires_grad_(False)):
+    print(f"perplexity {one(test, labels=test).loss.exp():.2f}")
+    print(tokenizer.decode(one.generate(**prompt, max_new_tokens=30, do_sample=False)[0]))

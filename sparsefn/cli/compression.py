@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import shutil
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,9 @@ from sparsefn.core.finalize import finalize
 from sparsefn.core.transform import Transform
 from sparsefn.export.huggingface.folder import check_destination, write_folder
 from sparsefn.export.huggingface.plan import plan_folder
+from sparsefn.export.huggingface.schemes import language_weights
 from sparsefn.formats.compressed import Compressed
+from sparsefn.models.graph import record_operations
 from sparsefn.models.state import by_own_name
 from sparsefn.oneshot.block_files import BlockFiles
 from sparsefn.oneshot.calibration import Calibration
@@ -57,7 +59,7 @@ class Job:
 
     Attributes:
         solver: None is the default one.
-        reasons: says of a model why each weight that is left alone is so.
+        reasons: why each weight that is left alone is so.
         documents: with none, the model writes its own.
         stream: None decides by the memory that is free.
         inputs: the files and folders that the output may not replace.
@@ -66,7 +68,7 @@ class Job:
     source: Source
     recipe: recipes.Recipe
     solver: Solver | Rescaling | None
-    reasons: Callable[[Any], Mapping[str, str]]
+    reasons: Mapping[str, str]
     kv_cache: str | None
     documents: Sequence[Document]
     samples: int
@@ -117,6 +119,17 @@ def compress(job: Job) -> Table:
         "streamed": streams,
     }
     return summary.summary_table(job.out, tally, sizes, facts, notes, written)
+
+
+def unreached_weights(source: Source, device: torch.device) -> tuple[str, ...]:
+    """Those in a multimodal model's own blocks that only pictures or sounds reach."""
+    if source.empty.config.get_text_config() is source.empty.config:
+        return ()
+    runner = evaluation.dense_runner(source, source.empty, device)
+    operations = record_operations(runner, ((_probe_tokens(source, _PROBE),), {}))
+    used = {name for operation in operations for name in operation.leaves}
+    names = language_weights(source.empty)[0]
+    return tuple(name for name in names if name not in used and "expert" not in name)
 
 
 def _rehearsed(job: Job, probe: Tensor, resumes: bool) -> tuple[Any, Transform, Leaves]:

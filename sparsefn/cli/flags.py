@@ -23,7 +23,11 @@ _DEFAULT_SCHEME = "W4A16"
 
 @dataclass(frozen=True)
 class Flags:
-    """Those that say how to compress, each under its own name."""
+    """Those that say how to compress, each under its own name.
+
+    Attributes:
+        unreached: the weights that no text reaches, which are ignored too.
+    """
 
     scheme: str | None
     bits: int | None
@@ -32,6 +36,7 @@ class Flags:
     ignore: tuple[str, ...]
     embeddings: bool
     solver: str | None
+    unreached: tuple[str, ...] = ()
 
     def recipe(self) -> recipes.Recipe:
         """It prunes, quantizes or does both. With no flag for either, it quantizes to 4 bits."""
@@ -70,8 +75,9 @@ class Flags:
 
         Raises if `--group` suits none of them.
         """
+        unreached = dict.fromkeys(self.unreached, "in float: text alone does not reach it")
         if not (settings := self._scheme()):
-            return language_weights(model, self._ignored())[1]
+            return language_weights(model, self._ignored())[1] | unreached
         chosen = scheme(model, **settings, ignore=self._ignored())
         shapes = ((layout, model.get_parameter(n).shape) for n, layout in chosen.where.items())
         widths = sorted({layout.features(shape)[1] for layout, shape in shapes})
@@ -80,7 +86,7 @@ class Flags:
                 f"groups of {self.group} do not divide the inputs of any layer "
                 f"({', '.join(map(str, widths))}). Choose another --group, or leave it out."
             )
-        return chosen.notes
+        return {**chosen.notes, **unreached}
 
     def _scheme(self) -> dict[str, Any]:
         """The settings of `sf.export.scheme`, or none if the flags only prune."""
@@ -101,7 +107,8 @@ class Flags:
         lists = ([x] if x.startswith("re:") and "{" in x else x.split(",") for x in self.ignore)
         given = [name.strip() for names in lists for name in names if name.strip()]
         # A layer's own name, such as down_proj, stands for that layer in every block.
-        return [*given, *(f"*.{name}" for name in given if re.fullmatch(r"[a-z_][\w.]*", name))]
+        anywhere = [f"*.{name}" for name in given if re.fullmatch(r"[a-z_][\w.]*", name)]
+        return [*given, *anywhere, *self.unreached]
 
 
 def _pruning(sparsity: str) -> dict[str, Any]:

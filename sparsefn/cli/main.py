@@ -1,5 +1,6 @@
 """The commands and their options. Results go to standard output, and progress to standard error."""
 
+import dataclasses
 import enum
 import json
 import os
@@ -25,6 +26,7 @@ from sparsefn.cli import (
 from sparsefn.cli.documents import read_documents
 from sparsefn.cli.records import Document
 from sparsefn.export.huggingface.folder import check_destination
+from sparsefn.export.huggingface.schemes import language_weights
 from sparsefn.recipes.documents import parse
 from sparsefn.reporting.page import REPORT
 from sparsefn.reporting.page import report as make_report
@@ -122,16 +124,22 @@ def compress(
     inputs = [Path(model), *(data or ()), *filter(None, [recipe])]
     check_destination(out, recipe="", overwrite=overwrite, inputs=inputs)
     documents = [one for texts in _documents(data, column).values() for one in texts]
+    source, where = language_model.open_model(model), machine.chosen_device(device)
+    if recipe is None:
+        asked = dataclasses.replace(asked, unreached=compression.unreached_weights(source, where))
+        plan, reasons = asked.recipe(), asked.reasons(source.empty)
+    else:
+        reasons = language_weights(source.empty)[1]
     job = compression.Job(
-        source=language_model.open_model(model),
+        source=source,
         recipe=plan,
         solver=asked.chosen_solver(plan),
-        reasons=asked.reasons,
+        reasons=reasons,
         kv_cache=kv_cache and kv_cache.value,
         documents=documents,
         samples=samples,
         length=length,
-        device=machine.chosen_device(device),
+        device=where,
         stream=stream,
         out=out,
         overwrite=overwrite,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,9 @@ Notes = dict[str, str]
 
 
 def weight_notes(
-    model: Any, leaves: Mapping[str, Any], reasons: Callable[[Any], Mapping[str, str]]
+    model: Any, leaves: Mapping[str, Any], known: Mapping[str, str]
 ) -> tuple[Notes, Notes]:
     """Why each matrix that is left alone is so, and what there is to say of the others."""
-    known = reasons(model)
     alone = [name for name in all_weights(model) if not isinstance(leaves[name], Compressed)]
     floats = {name: known.get(name, _UNSELECTED).removeprefix("in float: ") for name in alone}
     return floats, {name: note for name, note in known.items() if not note.startswith("in float: ")}

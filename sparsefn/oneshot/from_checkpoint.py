@@ -36,7 +36,9 @@ from sparsefn.oneshot.streamable import (
     plan_from_shapes,
     require_streaming_solver,
 )
-from sparsefn.solving.problem import Solution
+from sparsefn.oneshot.structure import reworked_layers
+from sparsefn.quantization.weights import require_finite
+from sparsefn.solving.problem import Goal, Solution
 from sparsefn.solving.solvers import Rescaling, Solver, nearest, refit
 from sparsefn.storage.files import is_ours, load, save
 from sparsefn.storage.shards import Checkpoint
@@ -99,6 +101,9 @@ def oneshot_checkpoint(
     config = getattr(model, "config", None)
     _claim(folder, Arguments(checkpoint.files, goals, activations, solver, params, config, calls))
     shards = BlockFiles(folder)
+    if layers and not named:  # as in memory, the default rounds what it cannot solve
+        reworked = set(reworked_layers(data.operations, layers))
+        layers = {name: goal for name, goal in layers.items() if name not in reworked}
 
     def shipped(name: str, solved: Solution | None) -> Tensor | Compressed:
         weight, mask, grid = solved or (read(name), None, None)
@@ -118,7 +123,7 @@ def oneshot_checkpoint(
     alone = with_shared_scales({n: goal for n, goal in goals.items() if n not in layers}, read, 1.0)
     for name in progress(others, "Rounding" if goals and not layers else "Copying"):
         shards.add(
-            name, shipped(name, solved_alone(read(name), alone[name]) if name in goals else None)
+            name, shipped(name, _without_data(read(name), alone[name]) if name in goals else None)
         )
     if layers:
         hooks = {
@@ -134,6 +139,15 @@ def oneshot_checkpoint(
             shards.add(name, shipped(name, solved))
             del solved
     shards.finish(stored)
+
+
+def _without_data(leaf: Tensor, goal: Goal) -> Solution:
+    """What is only quantized needs just its grid, as encoding rounds it with no copy in float32."""
+    if goal.pattern or goal.format is None:
+        return solved_alone(leaf, goal)
+    require_finite(goal.name, leaf)
+    goal = replace(goal, pieces=goal.layout.stack)
+    return Solution(leaf, None, goal.fit(goal.matrices(leaf), None))
 
 
 def checkpoint_loader(model: nn.Module, checkpoint: Checkpoint) -> tuple[Load, list[str]]:

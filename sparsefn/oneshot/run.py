@@ -42,7 +42,7 @@ from sparsefn.oneshot.reparametrize import changes_output, rescale_inputs
 from sparsefn.oneshot.self_generation import generated
 from sparsefn.oneshot.solutions import Solutions
 from sparsefn.oneshot.solve_layers import solved_layers
-from sparsefn.oneshot.structure import running_times
+from sparsefn.oneshot.structure import reworked_layers, running_times
 from sparsefn.solving.problem import Goal
 from sparsefn.solving.solvers import Rescaling, Solver, refit
 
@@ -220,7 +220,7 @@ def _plan(
     layers = _known_layers(data) if undeclared else {}
     plan = make_plan(links, pruned, state, chooses_masks=solver.chooses_masks, layers=layers)
     goals = solvable(plan.goals, embedding_names(data.model))
-    reworked = _reworked(data, goals) if goals else []
+    reworked = reworked_layers(data.operations, goals) if goals else []
     if reworked and strict:
         raise ValueError(
             f"the solver {solver.name} cannot solve {format_names(reworked)}: those layers run, but "
@@ -239,13 +239,6 @@ def _plan(
         require_work(solver, plan, activations)
     pruned = match_norms(pruned | {name: params[name] for name in goals}, pruned)
     return plan, {name: leaf for name, leaf in pruned.items() if name not in goals}, state
-
-
-def _reworked(data: Calibration, names: Iterable[str]) -> list[str]:
-    """Those of `names` that the model uses, but never as the weight of a product."""
-    used = {name for operation in data.operations for name in operation.leaves}
-    used -= running_times(data.operations).keys()
-    return [name for name in names if name in used]
 
 
 def _known_layers(data: Calibration) -> dict[str, Layout]:

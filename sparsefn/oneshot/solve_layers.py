@@ -13,8 +13,9 @@ from sparsefn.base.trees import Leaves, map_tensors
 from sparsefn.models.runner import Runner
 from sparsefn.models.site_selection import require_seen
 from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.expert_slices import solved_in_slices
 from sparsefn.oneshot.experts import per_row, with_rare_experts_fed
-from sparsefn.oneshot.layerwise import layer_statistics
+from sparsefn.oneshot.layerwise import Layer, layer_statistics
 from sparsefn.quantization.fitting import shared_tensor_scales
 from sparsefn.quantization.weights import require_finite
 from sparsefn.solving.checking import checked_solution
@@ -50,12 +51,23 @@ def solved_layers(
     options = {"follows_dense": solver.follows_dense, "evens_rows": solver.evens_rows}
     layers = layer_statistics(data, goals, compressed, done=done, **options)
     unseen = {name: None for name in goals if name not in done}
-    with with_rare_experts_fed(data.model, goals, len(data.calls)):
-        for goal, weight, statistics in progress(layers, "Solving layers", len(goals) - len(done)):
-            del unseen[goal.name]
+
+    def solved(layer: Layer) -> tuple[str, Solution]:
+        goal, weight, statistics = layer
+        del unseen[goal.name]
+        like, factor = data.dense(goal.name).new_empty(0), factors.get(goal.name)
+
+        def solve(weight: Tensor, statistics: Statistics, goal: Goal) -> Solution:
             statistics = per_row(statistics) if goal.layout.stack_axis else statistics
-            solution = _solved(solver, weight, statistics, goal, factors.get(goal.name))
-            yield goal.name, _as_leaf(solution, goal, data.dense(goal.name))
+            return _as_leaf(_solved(solver, weight, statistics, goal, factor), goal, like)
+
+        if factor is not None:
+            return goal.name, solve(weight, statistics, goal)
+        return goal.name, solved_in_slices(solve, weight, statistics, goal)
+
+    # Through `map`, so that nothing of one layer is held while the next one's Hessian is summed.
+    with with_rare_experts_fed(data.model, goals, len(data.calls)):
+        yield from progress(map(solved, layers), "Solving layers", len(goals) - len(done))
     fix = "Calibrate on batches that reach them, pass solver=sf.solvers.nearest()"
     require_seen([] if partly else list(unseen), goals, fix)
 

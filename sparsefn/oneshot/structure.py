@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Iterable
 
 from sparsefn.models.graph import Operation
 
@@ -17,6 +18,13 @@ def running_times(operations: list[Operation]) -> dict[str, list[int]]:
         if operation.kind == "output":
             times[operation.weight].append(at)
     return dict(times)
+
+
+def reworked_layers(operations: list[Operation], names: Iterable[str]) -> list[str]:
+    """Those of `names` that the model uses, but never as the weight of a product."""
+    used = {name for operation in operations for name in operation.leaves}
+    used -= running_times(operations).keys()
+    return [name for name in names if name in used]
 
 
 def residual_partners(operations: list[Operation]) -> dict[str, str]:

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from safetensors.torch import load_file, save_file
 
 import sparsefn as sf
@@ -145,3 +146,17 @@ def test_the_default_device_is_the_gpu_with_most_free_memory(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: ([5, 9, 7][gpu.index], 10))
     assert machine.chosen_device("auto") == torch.device("cuda", 1)
     assert not machine.fits(9, torch.device("cuda", 1))
+
+
+def test_layers_that_only_pictures_reach_stay_in_float(command):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    text = {**sizes, "vocab_size": 96, "num_attention_heads": 2, "num_key_value_heads": 2}
+    text |= {"cross_attention_layers": [1], "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    vision = {**sizes, "num_global_layers": 1, "attention_heads": 2, "image_size": 28}
+    vision |= {"intermediate_layers_indices": [0], "vision_output_dim": 128}
+    config = transformers.MllamaConfig(text_config=text, vision_config=vision, image_token_index=9)
+    transformers.MllamaForConditionalGeneration(config).save_pretrained("model")
+    tokenizer().save_pretrained("model")
+    names = command(f"{GIVEN} --out small")["summary"]["float"]["text alone does not reach it"]
+    assert len(names) == 7
+    assert all(".layers.1." in name for name in names)

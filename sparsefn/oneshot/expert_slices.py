@@ -1,0 +1,71 @@
+"""Solving a large stack of experts a few at a time, as a solver holds many copies of what it is given."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sparsefn.base.trees import map_tensors
+from sparsefn.solving.problem import Goal, Solution, Statistics
+
+_MOST_VALUES = 2**22  # in the weights or the Hessians of one slice, on a CPU
+_ON_A_GPU = 16  # times as many
+_OF_EACH_BLOCK = {"scale", "zero_point"}
+
+
+def solved_in_slices(
+    solve: Callable[[Tensor, Statistics, Goal], Solution],
+    weight: Tensor,
+    statistics: Statistics,
+    goal: Goal,
+) -> Solution:
+    """`solve(weight, statistics, goal)`, which returns a solution that is shaped like its leaf."""
+    stack, outputs, inputs = weight.shape
+    most = _MOST_VALUES if weight.is_cpu else _ON_A_GPU * _MOST_VALUES
+    size = max(1, most // (inputs * max(inputs, outputs)))
+    if size >= stack or not _are_independent(goal):
+        return solve(weight, statistics, goal)
+    parts = []
+    for start in range(0, stack, size):
+        experts = slice(start, start + size)
+        own = map_tensors(lambda x, rows=experts: x[rows], statistics._replace(sizes=None))
+        parts.append(solve(weight[experts], own, _goal_of(goal, experts)))
+    first = parts[0]
+    mask = None if first.mask is None else torch.cat([part.mask for part in parts])  # type: ignore[misc]
+    grid = first.grid and {
+        key: torch.cat([(part.grid or {})[key] for part in parts])
+        if key in _OF_EACH_BLOCK
+        else whole
+        for key, whole in first.grid.items()
+    }
+    return Solution(torch.cat([part.weight for part in parts]), mask, grid)
+
+
+def _are_independent(goal: Goal) -> bool:
+    """Whether each expert has its own share of the zeros, and its own grid but for what is fixed."""
+    shared = set(goal.format.grid_keys if goal.format else ()) - _OF_EACH_BLOCK
+    keep = goal.pattern and goal.pattern.keep  # a whole N:M pattern leaves nothing to share out
+    is_local = goal.pattern is None or bool(
+        keep and math.isclose(goal.sparsity, 1 - keep[0] / keep[1])
+    )
+    is_stack = goal.layout.stack_axis and goal.pieces == goal.shape[0]
+    return is_stack and is_local and shared <= set(goal.fixed or ())
+
+
+def _goal_of(goal: Goal, experts: slice) -> Goal:
+    count = len(range(goal.shape[0])[experts])
+    fixed = goal.fixed and {
+        key: part[experts] if key in _OF_EACH_BLOCK else part for key, part in goal.fixed.items()
+    }
+    return replace(
+        goal,
+        shape=(count, *goal.shape[1:]),
+        layout=replace(goal.layout, stack=count),
+        pieces=count,
+        held=None if goal.held is None else goal.held[experts],
+        fixed=fixed,
+    )
