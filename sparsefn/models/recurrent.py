@@ -18,7 +18,11 @@ Linear = Callable[[Tensor, Tensor, "Tensor | None"], Tensor]
 State = tuple[Tensor, ...]
 """The hidden state, and then an LSTM's cell state."""
 
-_KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_KINDS = {
+    kind + suffix: kind
+    for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    for suffix in ("", "_cell")
+}
 _OPTIONS = ("hx", "params", "has_biases", "num_layers", "dropout", "train", "bidirectional")
 _CELL = ("input", "hx", "w_ih", "w_hh", "b_ih", "b_hh")
 _PADDED = ("input", *_OPTIONS, "batch_first")
@@ -122,8 +126,7 @@ def decode_recurrence(
 ) -> Recurrence | None:
     """The call, or None if it is not that of a recurrent layer or a cell."""
     operation = getattr(func, "__name__", "")
-    kind = operation.removesuffix("_cell")
-    if kind not in _KINDS:
+    if (kind := _KINDS.get(operation)) is None:
         return None
     is_packed = "batch_sizes" in kwargs or (len(args) > 3 and isinstance(args[3], list | tuple))
     names = _CELL if kind != operation else _PACKED if is_packed else _PADDED

@@ -164,7 +164,7 @@ def _transposed_windows(call: LayerCall, x: Tensor) -> Tensor:
     picks = torch.eye(kernel.numel(), dtype=x.dtype, device=x.device).repeat(channels, 1)
     args, kwargs = call.geometry(groups=channels)
     patches: Tensor = call.func(x, picks.view(channels, -1, *kernel), None, *args, **kwargs)
-    return patches.unflatten(1, (channels, *kernel))
+    return torch.unflatten(patches, 1, (channels, *kernel))
 
 
 def _require_layout(understood: bool, call: LayerCall) -> None:

@@ -37,7 +37,7 @@ class PaddedNorm(nn.Module):
         norm: Any = F.layer_norm if self.centred else F.rms_norm
         out: Tensor = norm(whole, whole.shape[-1:], eps=self.eps)[..., : len(self.weight)]
         out = out * self.weight if self.bias is None else out * self.weight + self.bias
-        return out.movedim(-1, self.axis)
+        return torch.movedim(out, -1, self.axis)
 
 
 def resize(model: nn.Module, narrow: nn.Module, kept: Mapping[Coupled, Tensor]) -> None:

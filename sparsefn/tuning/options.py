@@ -14,6 +14,7 @@ from sparsefn.base.layout import Layout
 from sparsefn.export.integers import is_integer
 from sparsefn.formats.format import Format
 from sparsefn.formats.packing import bytes_for
+from sparsefn.quantization.quantize import Dynamic
 from sparsefn.recipes.documents import call
 from sparsefn.recipes.recipe import VERSION, Recipe
 
@@ -37,7 +38,7 @@ class Option(NamedTuple):
     sparsity: float
     format: Format | None
     activations: Format | None = None
-    dynamic: str | None = None
+    dynamic: Dynamic = None
 
     def __repr__(self) -> str:
         fields = [f"{key}={value!r}" for key, value in self._asdict().items()]
@@ -62,7 +63,7 @@ def options_of(
     sparsities: Sequence[float],
     choices: Sequence[Format | None],
     activations: Sequence[Format | None],
-    dynamic: str | None = None,
+    dynamic: Dynamic = None,
 ) -> list[Option]:
     """Returns every pair of a sparsity and a format, with each of `activations` where a kernel fits.
 
@@ -71,7 +72,7 @@ def options_of(
     for format in filter(None, [*choices, *activations]):
         format.recipe_call()  # which refuses a format that no recipe can name, before any trial
 
-    inputs: list[tuple[Format | None, str | None]] = [(format, None) for format in activations]
+    inputs: list[tuple[Format | None, Dynamic]] = [(format, None) for format in activations]
     inputs += [(format, dynamic) for format in activations if dynamic and is_integer(format)]
     return [
         Option(float(sparsity), format, *one)

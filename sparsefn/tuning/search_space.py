@@ -91,8 +91,9 @@ class SearchSpace:
             if not (where := Weights({n: self.layouts[n] for n in wanted if any(wanted[n])})):
                 continue
             format, dynamic = inputs
+            assert format is not None
             rule = options.input_scales(format, self.may_float)
-            fit = rule and getattr(scales, rule)()
+            fit = getattr(scales, rule)() if rule else None
             tx = quantize_activations(where, format, dynamic=dynamic, scales=fit)
             params = model_state.params(self.model)
             small = finalize(tx, *oneshot(tx, params, model=self.model, batches=self.batches))
@@ -138,10 +139,8 @@ class SearchSpace:
 
     def allocate(self, errors: Tensor, costs: Tensor, budget: float) -> list[int]:
         """The choice with the least total error at a total cost within `budget`."""
-        joined = [x.new_zeros(max(self.rows) + 1, x.shape[1]) for x in (errors, costs)]
-        for total, by_layer in zip(joined, (errors, costs), strict=True):
-            total.index_add_(0, torch.tensor(self.rows), by_layer)
-        by_row = allocate(*joined, budget)
+        rows, blank = torch.tensor(self.rows), errors.new_zeros(max(self.rows) + 1, errors.shape[1])
+        by_row = allocate(blank.index_add(0, rows, errors), blank.index_add(0, rows, costs), budget)
         return [by_row[row] for row in self.rows]
 
     def costs(self, kind: str | None) -> Tensor:

@@ -24,6 +24,7 @@ from sparsefn.export.onnx.signature import forward_signature
 from sparsefn.models.batches import Call
 from sparsefn.models.outputs import output_tensors
 from sparsefn.models.runner import Runner
+from sparsefn.quantization.quantize import Dynamic
 from sparsefn.torch_compat.modules import uncompiled
 
 Forward = Callable[..., Any]
@@ -41,7 +42,7 @@ class Target(NamedTuple):
 
     name: str
     exporter: Literal["module", "onnx", "program"]
-    dynamic: str | None
+    dynamic: Dynamic
     load: Callable[[nn.Module, Tree, Call], Forward]
 
 
@@ -54,9 +55,10 @@ def target_named(name: str) -> Target:
         return Target(name, "program", "token", _in_executorch)
     if name not in ("onnx", "openvino"):
         raise ValueError(f"target must be 'module', 'onnx', 'openvino' or 'program', not {name!r}")
-    runtime, dynamic = ("onnxruntime", "tensor") if name == "onnx" else (name, None)
+    runtime = "onnxruntime" if name == "onnx" else name
     runtimes.require_runtime(runtime)
-    return Target(name, "onnx", dynamic, functools.partial(_in_onnx, runtime))
+    load = functools.partial(_in_onnx, runtime)
+    return Target(name, "onnx", "tensor" if name == "onnx" else None, load)
 
 
 def _in_torch(model: nn.Module, small: Tree, example: Call) -> Forward:

@@ -177,3 +177,15 @@ def test_a_state_from_before_recurrent_layers_were_selected_resumes():
     model, x = Tagger(nn.GRU(6, 8)), torch.randn(4, 5, 6)
     before = chain(sf.weights(model, exclude="rnn.*"))
     torch.testing.assert_close(finished(chain(sf.weights(model))), finished(before), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_cell_with_rounded_activations_trains_in_a_compiled_step():
+    def trained(compile):
+        step = sf.make_step(lambda p: sf.call(cell, p, {}, x, x)[0].sum(), tx, compile=compile)
+        return step(sf.params(cell), tx.init(sf.params(cell)))[0]
+
+    cell, x = nn.GRUCell(6, 6), torch.randn(3, 6)
+    rounding = sf.quantize(sf.weights(cell), INT8, activations=UINT8, dynamic="token")
+    tx = sf.chain(sf.sgd(0.1), rounding)
+    torch.testing.assert_close(trained(True), trained(False))

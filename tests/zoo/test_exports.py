@@ -19,7 +19,9 @@ from tests.zoo.models import (
 )
 
 pytestmark = pytest.mark.slow
-SLACK = 1.5  # exports keep to 1.25 on their example, and a few other inputs add chance
+# Exports keep to 1.25 on their example, and other inputs add chance. After training they do not
+# have the float weights, and check themselves against a stand-in.
+SLACK = {"oneshot": 1.5, "trained": 1.75}
 INTEGER_OPERATORS = (
     "QLinearConv",
     "QGemm",
@@ -56,7 +58,7 @@ def case(request):
             for one in versions
         )
         for ours, own in zip(errors(found, exact), errors(reference, exact), strict=True):
-            assert ours <= SLACK * own + 0.002
+            assert ours <= SLACK[how] * own + 0.002
 
     return model, small, batch, check, LEAST_INT8.get(name, 0.5) * len(sf.weights(model))
 
@@ -71,7 +73,7 @@ def test_module(case):
     model, small, batch, check, least = case
     kernels = sf.export.support("module", model, small).column("kernel")
     # Left to itself, it would find int8 slower at these sizes.
-    forced = {name: kernel for name, kernel in kernels.items() if kernel == "int8"}
+    forced = {name: "int8" for name in kernels if kernels[name] == "int8" or "rnn." in name}
     fast = sf.export.module(model, small, batch(4), kernels=forced)
     check(lambda given: called(fast, given), (1, 7, 16))
     assert in_int8(sf.export.kernels(fast)) >= least
