@@ -30,6 +30,8 @@ from sparsefn.models.sites import activation_hooks
 from sparsefn.models.tap import Hook, Tap
 
 _KERNELS = "sparsefn.kernels"
+# torch warns of the list in which its recurrent layers keep their weights, and 2.11 of copying a graph.
+_OF_TORCH_ITSELF = (r"The tensor attributes? \S*_flat_weights", r"`isinstance\(treespec, LeafSpec")
 
 
 def program(
@@ -66,7 +68,9 @@ def program(
     model, small = model_state.without_parametrizations(model, small)
     leaves = {n: to_cpu_float32(x) for n, x in model_state.by_own_name(model, small).items()}
     call = map_tensors(to_cpu_float32, call_of(model, example))
-    with spinner("Exporting a program"), torch.no_grad():
+    with spinner("Exporting a program"), torch.no_grad(), warnings.catch_warnings():
+        for message in _OF_TORCH_ITSELF:
+            warnings.filterwarnings("ignore", message)
         model, run = _in_float32(model), outputs_on(call)
         reference = Reference.of(model, leaves, run)
         ranges = widened_ranges(recorded_ranges(model, leaves), model, leaves, run)
@@ -126,18 +130,15 @@ def _trace(
 
     options = without_cache(decoded, {})
     decoded.forward = forward
-    with warnings.catch_warnings():
-        # torch's own recurrent layers keep a list of their weights.
-        warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")
-        try:
-            traced = torch.export.export(decoded, *call, dynamic_shapes=dynamic_shapes)
-        except Exception as error:  # the model ran just now, so the tracing is at fault
-            raise ValueError(
-                f"torch.export cannot trace this {type(model).__name__}: "
-                f"{str(error).strip().partition(chr(10))[0]}. If its code branches on its data, as a "
-                "detector's post-processing does, export the part before that. If it fixes an axis "
-                "that dynamic_shapes leaves free, take that axis out."
-            ) from error
+    try:
+        traced = torch.export.export(decoded, *call, dynamic_shapes=dynamic_shapes)
+    except Exception as error:  # the model ran just now, so the tracing is at fault
+        raise ValueError(
+            f"torch.export cannot trace this {type(model).__name__}: "
+            f"{str(error).strip().partition(chr(10))[0]}. If its code branches on its data, as a "
+            "detector's post-processing does, export the part before that. If it fixes an axis "
+            "that dynamic_shapes leaves free, take that axis out."
+        ) from error
     return traced.module(check_guards=False)
 
 

@@ -65,7 +65,7 @@ class ActivationQuantizer(nn.Module):
             return encode_bytes(values, step, int(zero), low, high), step, zero
         if is_simple and _takes_one_pass(values, low, high):  # a grid for each token
             return (
-                kernels.round_to_bytes(torch.addcdiv(zero.float(), values, step), 1.0, 0),
+                kernels.round_to_bytes((values / step).add_(zero.float()), 1.0, 0),
                 step,
                 zero,
             )

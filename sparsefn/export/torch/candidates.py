@@ -150,7 +150,11 @@ def _integer_kernels(leaf: Compressed, may_skip_rounding: bool) -> Iterator[Kern
         and weight.codes.shape[1] < 2**15  # so that no sum overflows
         and (device.type == "cpu" or not any(size % 8 for size in weight.codes.shape))
     ):
-        if may_skip_rounding and only_rounds_finely(inputs) and _float_is_faster(weight):
+        if (
+            may_skip_rounding
+            and only_rounds_finely(inputs)
+            and _float_is_faster(weight, inputs.dynamic is not None)
+        ):
             yield Kernel(
                 "float", lambda: quantized.FloatLinear(_matrix(leaf), trained_limits(leaf))
             )
@@ -169,12 +173,12 @@ def _integer_kernels(leaf: Compressed, may_skip_rounding: bool) -> Iterator[Kern
         yield Kernel("int8 weights", lambda: weight_only.Int8Weights(weight), available)
 
 
-def _float_is_faster(weight: IntegerWeight) -> bool:
+def _float_is_faster(weight: IntegerWeight, is_dynamic: bool) -> bool:
     centred, (outputs, inputs) = weight.centred(), weight.codes.shape
     if not (weight.codes.is_cpu and kernels.has_int8_linear(weight.codes.device)):
         return False
     _, remainder = split_codes(weight.codes if centred is None else centred)
-    return not int8_is_faster(_USUAL_ROWS, inputs * outputs, inputs, outputs, remainder)
+    return not int8_is_faster(_USUAL_ROWS, inputs * outputs, inputs, outputs, remainder, is_dynamic)
 
 
 def _matrix(leaf: Compressed) -> Tensor:

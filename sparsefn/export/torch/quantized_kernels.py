@@ -66,7 +66,9 @@ class Int8Linear(nn.Module):
         if self.zero is not None:
             inputs = codes.sum(-1, keepdim=True, dtype=torch.int32) - zero * rows.shape[1]
             out.addcmul_(inputs.float(), self.zero * self.scale, value=-1)
-        return (out.mul_(step) if bias is None else torch.addcmul(bias, out, step)).to(values.dtype)
+        if bias is None:
+            return out.mul_(step).to(values.dtype)
+        return torch.addcmul(bias, out, step, out=None if is_compiling else out).to(values.dtype)
 
     def thirds(self) -> list[Int8Linear]:
         """A kernel for each third of the outputs, such as the queries, the keys and the values."""
