@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -21,6 +21,7 @@ from sparsefn.export.verify import blamed
 INACCURATE = "the faster kernel was too far from sf.apply"
 SLOWER = "the integer kernel was slower on this CPU"
 _RAW_INPUT = "it reads the model's input, whose features may differ in size"
+_SUSPECTS = 5
 _TINY = 0.5e-3  # seconds for each sample. Below this a timing says little about another machine
 _CLOSE = 1.25  # of the time. If float kernels take less, some mixture may be the fastest
 _CLEARLY = 0.95  # of the time, for a variant with fewer integer kernels to be chosen
@@ -60,14 +61,18 @@ def repaired(
     """The nearest variant that `passes`, or else the most exact one. `layers` have integer kernels."""
     if passes(choices):
         return choices
-    if choices.ranges:
-        choices = replace(choices, ranges=widened())
+    if choices.ranges and passes(choices := replace(choices, ranges=widened())):
+        return choices
     for field in ("precise", "in_float") if choices.runtime == "onnxruntime" else ("in_float",):
 
-        def changed(some: frozenset[str], field: str = field) -> Choices:
+        def changed(some: Iterable[str], field: str = field) -> Choices:
             reasons = {**dict.fromkeys(sorted(some), INACCURATE), **getattr(choices, field)}
             return replace(choices, **{field: reasons})  # type: ignore[arg-type]
 
+        # A near miss needs no search. The first layers' errors pass through all the others.
+        suspects = (changed([name]) for name in layers[:_SUSPECTS])
+        if (found := next(filter(passes, suspects), None)) is not None:
+            return found
         if (culprits := blamed(layers, lambda some: passes(changed(some)))) is not None:
             return changed(culprits)
     exact = replace(choices, exact=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -105,6 +105,18 @@ class Builder:
     def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> Value:
         """Adds a node, and returns its output."""
         return self.node(operator, *inputs, **attributes).outputs[0]
+
+    def subgraph(self, inputs: list[Value], write: Callable[[], list[Value]]) -> Graph:
+        """A loop's body or a branch. `write` adds its nodes, and returns its results, which are floats."""
+        ir, cursor = onnx_ir(), self.cursor
+        self.cursor = end = ir.node("Identity", [None])
+        graph = ir.Graph(inputs, [], nodes=[end], name=f"{self.prefix}_{next(self.counter)}")
+        for result in write():
+            result.dtype = ir.DataType.FLOAT
+            graph.outputs.append(result)
+        graph.remove(end)
+        self.cursor = cursor
+        return graph
 
     def cast(self, value: Value, dtype: str) -> Value:
         return self("Cast", value, to=onnx_ir().DataType[dtype])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sparsefn.export.integers import IntegerWeight, fit_bias_in_int32
 from sparsefn.export.onnx import quantizers, saturation, weights
-from sparsefn.export.onnx.graphs import MICROSOFT, Builder, Value
+from sparsefn.export.onnx.graphs import MICROSOFT, Builder, Value, onnx_ir
 from sparsefn.export.onnx.layers import Layer
 from sparsefn.export.onnx.plan import NBITS_BLOCKS, Choices, Kernel
 from sparsefn.export.onnx.quantizers import Quantizer
@@ -161,7 +161,10 @@ class KernelWriter:
             weight = fit_bias_in_int32(steps, weight)
         stored = self.int8(layer, weight, grid)
         axis = int(layer.geometry is None)
-        decoded = op("DequantizeLinear", stored.codes, stored.scale, stored.zero, axis=axis)
+        if stored.codes.dtype == onnx_ir().DataType.UINT8 and weight.zero is None:
+            decoded = saturation.signed_where_safe(op, self.saturates, *stored[:3], axis)
+        else:
+            decoded = op("DequantizeLinear", *stored[:3], axis=axis)
         if is_ort and bias is not None and (layer.geometry is not None or layer.rank == 2):
             codes = stored.for_cpu(lambda s: (steps.double() / s).round().int(), "bias_codes")
             scale = stored.for_cpu(lambda s: s * grid.scale, "bias_scale")

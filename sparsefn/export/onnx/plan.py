@@ -200,8 +200,10 @@ class _Planner:
             return
         grids, spans = {}, []
         for term in add.inputs:
-            is_pooled = operator_of(term.producer()) == "MaxPool"
-            if known := stored.get(term) or (self._shared_grid(term) if is_pooled else None):
+            # A term that a layer also reads is rounded for that layer in any case.
+            source = term.producer()
+            is_shared = operator_of(source) == "MaxPool" or (self._widens(source))
+            if known := stored.get(term) or (self._shared_grid(term) if is_shared else None):
                 grids[term], span = known, known.span
             else:
                 is_branch = graphs.only_reader(term) and self._widens(term.producer())

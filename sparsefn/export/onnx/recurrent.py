@@ -171,20 +171,21 @@ def _scan(
         ir.val(f"{node.name}_step_{at}", ir.DataType.FLOAT, [None, None])
         for at in range(len(first_state) + 1)
     ]
-    op.cursor = end = ir.node("Identity", [inputs[0]], name=f"{node.name}_end")
-    body = ir.Graph(inputs, [], nodes=[end], name=f"{node.name}_step")
-    state = _step(op, _kind(node), inputs[-1], product(1, inputs[0]), inputs[:-1])
-    for result in (*state, op("Identity", state[0])):
-        result.dtype, result.shape = ir.DataType.FLOAT, ir.Shape([None, None])
-        body.outputs.append(result)
-    body.remove(end, safe=True)
-    op.cursor, direction = node, [node.attributes["reverse"].value]
+
+    def step() -> list[Value]:
+        state = _step(op, _kind(node), inputs[-1], product(1, inputs[0]), inputs[:-1])
+        results = [*state, op("Identity", state[0])]
+        for result in results:
+            result.shape = ir.Shape([None, None])
+        return results
+
+    direction = [node.attributes["reverse"].value]
     *last, outputs = op.node(
         "Scan",
         *first_state,
         gates,
         outputs=len(inputs),
-        body=body,
+        body=op.subgraph(inputs, step),
         num_scan_inputs=1,
         scan_input_directions=direction,
         scan_output_directions=direction,

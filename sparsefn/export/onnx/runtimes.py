@@ -87,7 +87,7 @@ def _onnxruntime(path: Path, optimize: bool, inspect: bool, threads: int) -> tup
         operators = {}
         for node in graphs.all_nodes(graphs.onnx_ir().load(optimized).graph):
             if _INTEGER_OPERATORS.match(node.op_type):
-                for key in _weight_keys(x.name for x in node.inputs if x is not None):
+                for key in _weight_keys(x.name for x in node.inputs if x and x.is_initializer()):
                     operators.setdefault(key, []).append(node.op_type)
     return lambda arrays: session.run(None, arrays), operators
 

@@ -8,11 +8,13 @@ every CPU, but their kernels take a third longer.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from sparsefn.export.onnx.graphs import Builder, Value
+from sparsefn.export.onnx.graphs import Builder, Graph, Value
 
 _LARGEST_SUM = 2**15 - 1
 _RARE = 0.05  # of an output's pairs
@@ -36,6 +38,22 @@ def narrowing(codes: Tensor, zero: int, top: int) -> Tensor | None:
     largest = pairs.amax(1)
     factors = torch.where(largest > limit, (limit - 1) / largest, 1.0)  # rounding may add 1
     return factors if (factors < 1).any() else None
+
+
+def signed_where_safe(
+    op: Builder, saturates: Value, codes: Value, scale: Value, zero: Value, axis: int
+) -> Value:
+    """Dequantizes uint8 codes. A CPU that does not saturate takes them as int8, for the faster kernel."""
+
+    def signed(value: Value) -> Value:
+        return op.cast(op("Sub", op.cast(value, "INT32"), np.int32(128)), "INT8")
+
+    def branch(convert: Callable[[Value], Value]) -> Graph:
+        return op.subgraph(
+            [], lambda: [op("DequantizeLinear", convert(codes), scale, convert(zero), axis=axis)]
+        )
+
+    return op("If", saturates, then_branch=branch(lambda x: x), else_branch=branch(signed))
 
 
 def saturation_probe(op: Builder) -> Value:

@@ -16,7 +16,7 @@ from sparsefn.export.onnx.quantizers import Quantizer
 from sparsefn.export.onnx.runtimes import RUNTIMES
 from sparsefn.formats.compressed import Compressed
 
-UNUSED = "the graph has no linear layer or convolution with this weight"
+UNUSED = "no linear layer or convolution takes this weight as it is"
 _NAMES = {Kernel.DYNAMIC: "dynamic int8", Kernel.NBITS: "MatMulNBits", Kernel.FLOAT: "float"}
 """The other kernels are all "QDQ": int8 on inputs with a static scale."""
 
