@@ -33,7 +33,7 @@ class Tagger(nn.Module):
     [
         (nn.LSTM, {"num_layers": 2, "bidirectional": True}, "tensor", "DynamicQuantizeLSTM"),
         (nn.LSTM, {"bias": False}, "token", "MatMulIntegerToFloat"),
-        (nn.GRU, {"bidirectional": True}, "tensor", "DynamicQuantizeMatMul"),
+        (nn.GRU, {"bidirectional": True}, "tensor", "MatMulIntegerToFloat"),
         (nn.GRU, {}, "static", "MatMulIntegerToFloat"),
         (nn.GRU, {"bidirectional": True}, None, None),
         (nn.RNN, {"nonlinearity": "relu"}, None, None),
@@ -73,7 +73,7 @@ def test_an_encoder_and_its_cached_decoder_give_the_models_logits(name, path, tm
     small = compressed(model, quantizer(INT8)(sf.weights(model)))
     table = sf.export.onnx(model, small, make_batch(2), path, cache=True, exact=True)
     assert set(table.column("operator").values()) == {"MatMulNBits"}
-    assert len(table.column("operator")) == len(table)
+    assert all("operator" in row for row in table.values() if row["layer"] == "Linear")
     batch, decoder = make_batch(3), session(path)
     encoder = session(str(tmp_path / "model.encoder.onnx"))
 

@@ -35,8 +35,8 @@ def cached_signatures(model: Any, example: Any) -> dict[str, Signature]:
         )
     if not has_encoder:
         return {"": _decoder(model, keyword, inputs[needed])}
-    encoder = _encoder(model, inputs)
-    return {"": _cross_decoder(model, inputs[needed], encoder), "encoder": encoder}
+    encoder = _encoder(model, keyword, inputs)
+    return {"": _cross_decoder(model, keyword, inputs[needed], encoder), "encoder": encoder}
 
 
 def _decoder(model: Any, keyword: str, tokens: Tensor) -> Signature:
@@ -67,20 +67,20 @@ def _decoder(model: Any, keyword: str, tokens: Tensor) -> Signature:
     return _signature(call, inputs_of)
 
 
-def _encoder(model: Any, example: Leaves) -> Signature:
+def _encoder(model: Any, keyword: str, example: Leaves) -> Signature:
     """It returns the keys and values that the decoder's cross-attention reads."""
     inputs = {n: x for n, x in example.items() if not n.startswith("decoder_") and n != "labels"}
 
     def call(run: Callable[..., Any], *tensors: Tensor) -> Leaves:
         cache, given = _both_caches((), ()), dict(zip(inputs, tensors, strict=True))
         ids = torch.zeros(tensors[0].shape[0], 1, dtype=torch.int64)
-        run(**given, decoder_input_ids=ids, past_key_values=cache, use_cache=True)
+        run(**given, decoder_input_ids=ids, **{keyword: cache}, use_cache=True)
         return _present(cache.cross_attention_cache, "encoder.")
 
     return forward_signature(model, inputs)._replace(call=call)
 
 
-def _cross_decoder(model: Any, tokens: Tensor, encoder: Signature) -> Signature:
+def _cross_decoder(model: Any, keyword: str, tokens: Tensor, encoder: Signature) -> Signature:
     encoded = _run(model, encoder.call, *encoder.inputs.values())
     source = next(iter(encoded.values())).shape[2]
     # A speech model's mask is over frames, which its encoder has merged.
@@ -88,12 +88,12 @@ def _cross_decoder(model: Any, tokens: Tensor, encoder: Signature) -> Signature:
     width = model.config.hidden_size
 
     def call(run: Callable[..., Any], ids: Tensor, *rest: Tensor) -> Leaves:
-        given = {} if mask is None else {"attention_mask": rest[0]}
+        given: dict[str, Any] = {} if mask is None else {"attention_mask": rest[0]}
         cross, past = rest[len(given) :][: len(encoded)], rest[len(given) + len(encoded) :]
         cache = _both_caches(past, cross)
         # With its keys and values cached, only the shape of the encoder's output is read.
         unread = cross[0].new_zeros(ids.shape[0], cross[0].shape[2], width)
-        given |= {"decoder_input_ids": ids, "encoder_outputs": (unread,), "past_key_values": cache}  # type: ignore[dict-item]
+        given |= {"decoder_input_ids": ids, "encoder_outputs": (unread,), keyword: cache}
         logits = run(**given, use_cache=True).logits
         return {"logits": logits, **_present(cache.self_attention_cache, "decoder.")}
 

@@ -80,9 +80,8 @@ class Checker:
             reference = Reference.of(self.model, leaves, run)
         except Exception:  # whatever the model's own code raises for a size that it cannot take
             return None
-        session = self.load(in_float)
         try:
-            found = self._pooled([inputs], session.run)
+            found = self._pooled([inputs], self.load(in_float).run)
         except RuntimeFailure:
             return False
         if reference.excess(found) <= _OTHER_SIZE:

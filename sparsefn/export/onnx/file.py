@@ -30,7 +30,7 @@ from sparsefn.export.onnx.lowering import Traced, lower
 from sparsefn.export.onnx.plan import Choices, Kernel
 from sparsefn.export.onnx.signature import Axes, Signature, forward_signature, renamed
 from sparsefn.export.onnx.tables import UNUSED, kernel_table, onnx_support
-from sparsefn.export.onnx.tracing import trace
+from sparsefn.export.onnx.tracing import traces
 from sparsefn.formats.compressed import dense, recipe_of
 from sparsefn.models import state as model_state
 from sparsefn.models.batches import call_of, require_several
@@ -127,10 +127,12 @@ def onnx(
         for part, signature in signatures.items():
             draft = drafts.enter_context(writing.replacing_model(paths[part], overwrite))
             names = _output_names(model, signature, None if part else output_names)
-            traced = trace(model, leaves, signature, names, opset)
             examples = [check[part].inputs for check in checks] or [signature.inputs]
-            checker = checking.Checker(model, traced, signature, examples, draft)
             choices = Choices(runtime, exact, decoding=cache and not part)
+            for traced in traces(model, leaves, signature, names, opset):
+                checker = checking.Checker(model, traced, signature, examples, draft)
+                if _holds_at_size_one(checker, choices):
+                    break
             try:
                 tables.append(_write(checker, choices, kernels))
             except runtimes.RuntimeFailure as failure:
@@ -139,6 +141,16 @@ def onnx(
                     f"{failure}. Try another opset= or runtime=, or use sf.export.module."
                 ) from failure
     return functools.reduce(_joined, tables)
+
+
+def _holds_at_size_one(checker: checking.Checker, choices: Choices) -> bool:
+    """The tracer takes a free axis for a long one, which is wrong if the model squeezes it."""
+    signature = checker.signature
+    sizes = [signature.inputs[n].shape[axis] for n, axes in signature.axes.items() for axis in axes]
+    if 1 not in sizes or not checking.fits_in_memory(checker.traced.leaves):
+        return True
+    in_float = choosing.in_float(choices, list(checker.traced.leaves), "")
+    return checker.agrees(in_float, signature.inputs) is not False
 
 
 def _write(checker: checking.Checker, choices: Choices, kernels: str) -> Table:

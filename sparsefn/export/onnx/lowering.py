@@ -104,4 +104,6 @@ def _divided(layer: Layer, grid: Quantizer | None) -> Layer:
 def _decoded(op: Builder, name: str, leaf: Any) -> Value:
     weight = integer_weight(leaf)
     assert weight is not None
-    return weights.decoded(op, tensor_key(name), weight, transposed=leaf.layout.transposed)
+    return weights.decoded(
+        op, tensor_key(name), weight, transposed=leaf.layout.transposed, at_load=True
+    )

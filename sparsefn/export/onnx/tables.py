@@ -45,12 +45,13 @@ def kernel_table(
             continue
         layer, written = layer_of(model, name), lowered.kernels.get(name, set())
         found = None if operators is None else operators.get(tensor_key(name), [])
+        found = None if written <= {Kernel.FLOAT} else found
         names = sorted({_NAMES.get(kernel, "QDQ") for kernel in written})
         reason = lowered.reasons.get(name) or choices.precise.get(name, "")
         if not written:
             names, reason = ["float"], _kernel_by_format(layer, leaf, choices)[1]
             reason = reason or UNUSED
-        elif found == [] and names != ["float"]:
+        elif found == []:
             names, reason = ["float"], f"{RUNTIMES[choices.runtime]} made no integer kernel of it"
         columns = {"kernel": ", ".join(names), "operator": ", ".join(sorted(set(found or ())))}
         columns["reason"] = reason

@@ -24,8 +24,13 @@ class Int8Weight(NamedTuple):
     for_cpu: Callable[[Callable[[Tensor], Tensor], str], Value]
 
 
-def decoded(op: Builder, key: str, weight: IntegerWeight, *, transposed: bool) -> Value:
-    """The weight in floats. Runtimes fold this as they load, which they do not for DequantizeLinear."""
+def decoded(
+    op: Builder, key: str, weight: IntegerWeight, *, transposed: bool, at_load: bool = False
+) -> Value:
+    """The weight in floats. ONNX Runtime folds this as it loads, but would not fold a DequantizeLinear.
+
+    OpenVINO keeps the codes and decodes them as it multiplies, unless it must do so `at_load`.
+    """
 
     def stored(part: str, tensor: Tensor) -> Value:
         tensor = tensor.view(*tensor.shape, *[1] * (weight.codes.ndim - tensor.ndim))
@@ -36,7 +41,8 @@ def decoded(op: Builder, key: str, weight: IntegerWeight, *, transposed: bool) -
         index = op.constant(groups, f"groups/{len(groups)}/{weight.group}")
         return op("Gather", value, index, axis=int(not transposed))
 
-    levels = op.cast(stored("codes", weight.codes), "FLOAT")
+    codes = stored("codes", weight.codes)
+    levels = op.cast(op.cast(codes, "INT32") if at_load else codes, "FLOAT")
     if weight.zero is not None:
         levels = op("Sub", levels, op.cast(stored("zero", weight.zero), "FLOAT"))
     return op("Mul", levels, stored("scale", weight.scale))
@@ -115,6 +121,7 @@ def centred(weight: IntegerWeight) -> IntegerWeight:
 
 def with_positive_scales(weight: IntegerWeight) -> IntegerWeight:
     """A symmetric weight with the sign of each scale moved into its codes. -128 becomes 127."""
-    signs = torch.where(weight.scale < 0, -1, 1).view(-1, *[1] * (weight.codes.ndim - 1))
+    signs = weight.scale.sign().view(-1, *[1] * (weight.codes.ndim - 1))
+    scale = weight.scale.abs().where(weight.scale != 0, 1.0)  # under a BatchNorm with no gain
     codes = (weight.codes * signs).clamp(max=127).to(torch.int8)
-    return weight._replace(codes=codes, scale=weight.scale.abs())
+    return weight._replace(codes=codes, scale=scale)
