@@ -63,6 +63,12 @@ _KERNELS = {
             "static integers of up to 8 bits",
             "BatchNorm, ReLU, residual add",
         ),
+        "dynamic int8": (
+            "linear, LSTM, GRU",
+            _INTEGERS,
+            "8-bit integers, with a dynamic scale for the tensor or for each token",
+            "",
+        ),
         "MatMulNBits": (
             "linear",
             "integers of up to 8 bits, groups a multiple of 16",

@@ -283,3 +283,56 @@ def test_a_file_for_tensorrt_has_no_zero_points_and_no_negative_scales(inputs, p
     options.graph_optimization_level = type(options.graph_optimization_level).ORT_DISABLE_ALL
     unfused = type(session(path))(path, options)
     assert within_bound(torch.tensor(unfused.run(None, {"x": x.numpy()})[0]), model, small, x)
+
+
+@slow
+def test_a_detector_keeps_its_non_maximum_suppression(path):
+    detection = pytest.importorskip("torchvision.models.detection")
+    backbone = nn.Sequential(nn.Conv2d(3, 8, 3, 4, 1), nn.ReLU())
+    backbone.out_channels = 8
+    anchors = detection.anchor_utils.AnchorGenerator(((8,),), ((1.0,),))
+    model = detection.RetinaNet(backbone, 2, 32, 32, anchor_generator=anchors, score_thresh=0.5)
+    scores = model.eval().head.classification_head
+    for leaf in scores.parameters():
+        leaf.data.normal_(0, 0.15)
+    images = torch.rand(4, 3, 32, 32)
+    small = w8a8(model, ([*images],))
+    table = sf.export.onnx(model, small, ([images[0]],), path)
+    assert b"NonMaxSuppression" in onnx.load(path).SerializeToString()
+    assert table["backbone.0.weight"]["operator"] == "QLinearConv"
+    for image in (images[1], torch.rand(3, 40, 24)):
+        found = session(path).run(["output_0.scores"], {"images.0": image.numpy()})[0]
+        assert found.max() == pytest.approx(
+            float(model([image])[0]["scores"].max().detach()), abs=0.02
+        )
+
+
+@slow
+def test_a_branch_on_values_is_refused(path):
+    class Branching(nn.Linear):
+        def forward(self, x):
+            return super().forward(x if x.sum() > 0 else -x)
+
+    model = Branching(4, 4)
+    with pytest.raises(ValueError, match=r"cannot trace this Branching: .*data-dependent"):
+        sf.export.onnx(model, sf.params(model), torch.ones(2, 4), path)
+
+
+@slow
+def test_a_squeezed_batch_of_one_is_fixed_and_stays_in_int8(path):
+    class Squeezing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.squeeze())
+
+    model, x = Squeezing(32, 32), torch.randn(1, 6, 32)
+    small = w8a8(model, x)
+    assert sf.export.onnx(model, small, x, path)["weight"]["operator"]
+    assert within_bound(run(path, x), model, small, x)
+
+
+@slow
+def test_a_graph_of_fixed_sizes_stays_in_int8(path):
+    model, x = nn.Linear(32, 32), torch.randn(2, 6, 32)
+    sf.export.onnx(model, w8a8(model, x), x, path, axes={})
+    assert shapes(path) == {"input": [2, 6, 32]}
+    assert operators(f"{path}.optimized")["MatMulIntegerToFloat"] == 1

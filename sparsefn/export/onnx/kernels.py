@@ -156,6 +156,11 @@ class KernelWriter:
             sums = weight.codes.flatten(1).sum(1) * weight.scale[:, 0]
             bias = shift * sums if bias is None else bias + shift * sums
         is_ort = self.choices.runtime == "onnxruntime"
+        if is_ort and layer.geometry is None and layer.rank != 2:
+            # With fixed sizes the runtime would reshape a QDQ product first, and then not fuse it.
+            operands = self._codes(x, grid, layer.rank), *self._grid(grid)
+            stored = self.int8(layer, weight, grid)
+            return self._integer_product(*operands, stored, self._bias(layer, bias))
         if is_ort:
             steps = torch.zeros(len(weight.codes)) if bias is None else bias / grid.scale
             weight = fit_bias_in_int32(steps, weight)
@@ -165,7 +170,7 @@ class KernelWriter:
             decoded = saturation.signed_where_safe(op, self.saturates, *stored[:3], axis)
         else:
             decoded = op("DequantizeLinear", *stored[:3], axis=axis)
-        if is_ort and bias is not None and (layer.geometry is not None or layer.rank == 2):
+        if is_ort and bias is not None:
             codes = stored.for_cpu(lambda s: (steps.double() / s).round().int(), "bias_codes")
             scale = stored.for_cpu(lambda s: s * grid.scale, "bias_scale")
             added = op("DequantizeLinear", codes, scale, axis=0)
@@ -218,29 +223,39 @@ class KernelWriter:
         op, weight, rounding = self.op, weights.centred(layer.weight), layer.rounding
         assert rounding is not None and rounding.format is not None  # noqa: PT018
         stored, bias = self.int8(layer, weight), self._bias(layer, layer.bias)
-        symmetric = rounding.format.symmetric
         # The runtime's own rounding is unsigned, and so at least as fine as a symmetric one.
-        if not rounding.dynamic and not (symmetric and self.choices.exact):
+        if not rounding.dynamic and not (rounding.format.symmetric and self.choices.exact):
             if (key := (x, "tensor")) not in self.made:
                 self.made[key] = op.node("DynamicQuantizeLinear", x, outputs=3).outputs
-            return self._integer_product(*self.made[key], stored, bias)
-        if (key := (x, f"{rounding.dynamic} {symmetric}")) not in self.made:
-            scale, zero = quantizers.grid_in_graph(op, x, rounding, layer.rank)
-            levels, centre = op("Div", x, scale), np.uint8(128)
-            offset = (
-                None if symmetric else op("Sub", 128.0, zero)
-            )  # the kernel takes one zero point
-            levels = levels if offset is None else op("Sub", levels, offset)
-            self.made[key] = op("QuantizeLinear", levels, 1.0, centre), scale, offset
-        codes, scale, offset = self.made[key]
-        result = self._integer_product(codes, 1.0, np.uint8(128), stored, None)
-        if offset is not None:  # the sums of the weights that this CPU multiplies by
-            ones = op.constant(np.ones((1, weight.codes.shape[1]), np.uint8))
-            sums = op("MatMulInteger", ones, stored.codes, np.uint8(0), stored.zero)
-            sums = op("Mul", op.cast(op("Reshape", sums, np.array([-1])), "FLOAT"), stored.scale)
-            result = op("Add", result, op("Mul", offset, sums))
-        result = op("Mul", result, scale)
-        return result if bias is None else op("Add", result, bias)
+            codes, scale, zero = self.made[key]
+            return self._integer_product(codes, scale, zero, stored, bias)
+        if (key := (x, f"{rounding.dynamic} {rounding.format.name}")) not in self.made:
+            self.made[key] = self._codes_by_row(x, rounding, layer.rank)
+        codes, scale, shift = self.made[key]
+        result = op("Mul", self._integer_product(codes, 1.0, np.uint8(128), stored, None), scale)
+        if shift is None:
+            return result if bias is None else op("Add", result, bias)
+        # The kernel takes one zero point. The rest, and the bias, come from a product of width two.
+        ones = np.ones((1, weight.codes.shape[1]), np.uint8)
+        sums = op("MatMulInteger", ones, stored.codes, np.uint8(0), stored.zero)
+        terms = torch.zeros(len(weight.codes)) if layer.bias is None else layer.bias
+        sums = op("Mul", op.cast(sums, "FLOAT"), stored.scale)
+        both = op("Concat", sums, self._bias(layer, terms[None]), axis=0)
+        return op("Sum", result, op("MatMul", shift, both))
+
+    def _codes_by_row(self, x: Value, rounding: Activation, rank: int) -> tuple[Value, Value, Any]:
+        """The codes, each row's scale, and beside a 1 what its zero point adds to `code - 128`."""
+        assert rounding.format is not None
+        op, flat, shift = self.op, np.array([-1]), None
+        scale, zero = quantizers.grid_in_graph(op, x, rounding, rank)
+        if rounding.format.symmetric:
+            zero = op("Expand", 128.0, op("Shape", scale))
+        else:
+            shift = op("Mul", op("Sub", 128.0, zero), scale)
+            shift = op("Pad", shift, np.array([0, 1]), 1.0, np.array([rank - 1]))
+        grid = op("Reshape", scale, flat), op.cast(op("Reshape", zero, flat), "UINT8")
+        codes = op("QuantizeLinear", op("Flatten", x, axis=rank - 1), *grid, axis=0)
+        return op("Reshape", codes, op("Shape", x), allowzero=1), scale, shift
 
     def _nbits(self, layer: Layer, x: Value) -> Value:
         weight, (outputs, inputs) = layer.weight, layer.weight.codes.shape

@@ -199,6 +199,7 @@ class _Planner:
         ):
             return
         grids, spans = {}, []
+        span: Tensor | None
         for term in add.inputs:
             # A term that a layer also reads is rounded for that layer in any case.
             source = term.producer()

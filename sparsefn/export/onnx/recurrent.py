@@ -19,6 +19,10 @@ from sparsefn.export.onnx.plan import Kernel, kernel_for
 from sparsefn.export.onnx.quantizers import Quantizer, has_onnx_rounding
 from sparsefn.models.recurrent import Recurrence, decode_recurrence
 
+_OPTIONS: dict[str, Any] = {
+    "gru": {"linear_before_reset": 1},
+    "rnn_relu": {"activations": ["Relu"]},
+}
 _GATES = {"lstm": [0, 3, 1, 2], "gru": [1, 0, 2]}
 """For each of ONNX's gates, its place in torch's weights."""
 
@@ -72,7 +76,7 @@ class MarkRecurrences(TorchFunctionMode):
             {
                 "kind": call.kind,
                 "reverse": at % call.directions,
-                "names": [self.names.get(weight, "") for weight in cell[:2]],  # type: ignore[arg-type]
+                "names": [self.names.get(weight, "") for weight in cell[:2]],
             },
             dtypes=[x.dtype] * (1 + len(state)),
             shapes=[(*x.shape[:2], cell.weight_hh.shape[1]), *(part.shape for part in state)],
@@ -130,9 +134,7 @@ def _whole(writer: KernelWriter, node: Node, layers: list[Layer] | None) -> list
     state = [op("Unsqueeze", part, first) for part in rest[4:]]
     direction = "reverse" if node.attributes["reverse"].value else "forward"
     options: dict[str, Any] = {"hidden_size": hidden, "direction": direction}
-    options |= {"gru": {"linear_before_reset": 1}, "rnn_relu": {"activations": ["Relu"]}}.get(
-        kind, {}
-    )
+    options |= _OPTIONS.get(kind, {})
     if layers is None:
         operator = kind.partition("_")[0].upper()
         operands = [x, op("Unsqueeze", ih, first), op("Unsqueeze", hh, first), bias, None, *state]

@@ -5,8 +5,9 @@ Tracing is slow, so it is done once. The markers then get their kernels by rewri
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ class TraceableModel(nn.Module):
         super().__init__()
         self.parts = model, call  # in a tuple, so that the model's own leaves are not exported
         self.anchor = self._store(":anchor", torch.zeros(1))  # a marker needs an input
+        self.compressed = {n: x for n, x in leaves.items() if isinstance(x, Compressed)}
+        self.decoded: dict[str, Tensor] = {}
         self.leaves = {name: self._leaf(name, leaf) for name, leaf in leaves.items()}
         whole = recurrent_weights(model, leaves)
         self.hooks = {
@@ -57,6 +60,15 @@ class TraceableModel(nn.Module):
 
         return call(run, *inputs)
 
+    @contextlib.contextmanager
+    def holding_weights(self) -> Iterator[None]:
+        """Gives the markers real weights, for torch's older tracer, which computes as it traces."""
+        self.decoded = {name: leaf.dense() for name, leaf in self.compressed.items()}
+        try:
+            yield
+        finally:
+            self.decoded = {}
+
     def _store(self, name: str, tensor: Tensor) -> Stored:
         key = name.replace(".", "/")
         self.register_buffer(key, tensor.detach().contiguous().clone())
@@ -69,7 +81,9 @@ class TraceableModel(nn.Module):
         if (format := leaf.format) is None:
             return self._store(name, leaf.values)
         if integer_weight(leaf) is not None:
-            return lambda: _marker("Weight", self.anchor(), leaf.shape, name)
+            return lambda: _marker(
+                "Weight", self.decoded.get(name, self.anchor()), leaf.shape, name
+            )
         codes = self._store(f"{name}:tiles", leaf.layout.tile(leaf.values, format.block))
         grid = {key: self._store(f"{name}:{key}s", part) for key, part in leaf.grid.items()}
         mask = None
@@ -95,6 +109,18 @@ def _rounded(site: str, activation: Activation, values: Tensor) -> Tensor:
 
 
 def _marker(kind: str, values: Tensor, shape: Any, name: str) -> Tensor:
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return _TorchScriptMarker.apply(values, kind, name)  # type: ignore[no-any-return]
     return torch.onnx.ops.symbolic(
         f"{MARKERS}::{kind}", [values], {"name": name}, dtype=values.dtype, shape=shape, version=1
     )
+
+
+class _TorchScriptMarker(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, kind: str, name: str) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def symbolic(graph: Any, values: Any, kind: str, name: str) -> Any:
+        return graph.op(f"{MARKERS}::{kind}", values, name_s=name).setType(values.type())

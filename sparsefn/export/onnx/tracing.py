@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import logging
 import re
 import sys
@@ -14,12 +15,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparsefn.base.optional_imports import import_optional
 from sparsefn.export.onnx import graphs
-from sparsefn.export.onnx.graphs import Model
+from sparsefn.export.onnx.graphs import MARKERS, Model
 from sparsefn.export.onnx.layers import collapse_layers
 from sparsefn.export.onnx.lowering import Traced
 from sparsefn.export.onnx.signature import Axes, Signature
 from sparsefn.export.onnx.traceable import TraceableModel
+
+_TORCHSCRIPT_OPSET = 20  # the highest that the older tracer writes
 
 
 def traces(
@@ -57,49 +61,41 @@ def _attempts(signature: Signature) -> list[Axes]:
     return [axes for at, axes in enumerate(tries) if axes not in tries[:at]]
 
 
-def _export(module: nn.Module, signature: Signature, names: Sequence[str], opset: int) -> Model:
+def _export(
+    module: TraceableModel, signature: Signature, names: Sequence[str], opset: int
+) -> Model:
     free = tuple(dict.fromkeys(signature.axes[n], torch.export.Dim.AUTO) for n in signature.inputs)
     inputs = tuple(leaf.clone() for leaf in signature.inputs.values())
-    options = {"input_names": list(signature.inputs), "output_names": list(names)}
-    export: Any = functools.partial(
-        torch.onnx.export, **options, opset_version=opset, verbose=False
-    )  # type: ignore[arg-type]
+    export: Any = torch.onnx.export
+    export = functools.partial(
+        export, module, inputs, input_names=list(signature.inputs), output_names=list(names)
+    )
     with torch.no_grad(), quiet():
         try:
-            program = export(module, inputs, dynamic_shapes=(free,))
+            model = export(dynamic_shapes=(free,), opset_version=opset, verbose=False).model
         except torch.onnx.OnnxExporterError as error:
-            is_data_dependent = "data-dependent" in _cause(error)
-            if (
-                not is_data_dependent
-                or (followed := _following_example(module, inputs, free)) is None
-            ):
+            # Only where the code asks how many rows it has selected. A branch on values stays refused.
+            if "(Size-like symbols: u" not in _cause(error):
                 raise
-            program = export(followed)
-    model = program.model
+            try:
+                with module.holding_weights():
+                    model = _with_torchscript(export, signature, opset)
+            except Exception:  # the first error says more
+                raise error from error.__cause__
     for part in (model.graph, *graphs.all_nodes(model.graph), *graphs.all_values(model.graph)):
         part.metadata_props.clear()  # stack traces, with this machine's paths
     return model
 
 
-def _following_example(module: nn.Module, inputs: Any, free: Any) -> Any:
-    """A program that follows the example where the code asks whether a selection is empty or large.
-
-    A detector does so around its non-maximum suppression. It is None if the code branches on a
-    tensor's values, or needs an exact count, as other inputs would then take another path.
-    """
-    try:
-        program = torch.export.draft_export(module, inputs, dynamic_shapes=(free,))
-    except Exception:  # the first error says more
-        return None
-    for node in program.graph.nodes:
-        operator = str(node.target)
-        if operator.startswith(("aten.item", "aten._local_scalar_dense")):
-            return None
-        if "_assert_scalar" in operator and re.search(
-            r"expression Eq\([^,]*\bu\d+.*, \d+\) on", node.args[1]
-        ):
-            return None
-    return program
+def _with_torchscript(export: Any, signature: Signature, opset: int) -> Model:
+    """torch's older tracer, for which detectors have written their non-maximum suppression."""
+    file, axes = io.BytesIO(), {name: dict(free) for name, free in signature.axes.items()}
+    opset = min(opset, _TORCHSCRIPT_OPSET)
+    export(file, dynamo=False, dynamic_axes=axes, opset_version=opset, custom_opsets={MARKERS: 1})
+    model = graphs.onnx_ir().from_proto(
+        import_optional("onnx", "onnx").load_from_string(file.getvalue())
+    )
+    return import_optional("onnxscript.optimizer", "onnx").optimize(model)
 
 
 def _cause(error: BaseException | None) -> str:
