@@ -99,8 +99,8 @@ def run(only=None):
             "cap on the process's data, MB": cap / 1e6,
             "peak resident, MB": usage.ru_maxrss * 1024 / 1e6,
             "folder, MB": size_of(small) / 1e6,
-            "it chose to stream": table["summary"]["streamed"],
-            "KL to the dense model": table["rows"]["after"]["kl"],
+            "it chose to stream": str(table["summary"]["streamed"]),
+            "KL to the dense model": f"{table['rows']['after']['kl']:.4f}",
             "seconds": time.perf_counter() - began,
             "seconds of CPU": usage.ru_utime + usage.ru_stime,
         }

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -69,7 +69,7 @@ class Job:
     recipe: recipes.Recipe
     solver: Solver | Rescaling | None
     reasons: Mapping[str, str]
-    kv_cache: str | None
+    kv_cache: Literal["fp8"] | None
     documents: Sequence[Document]
     samples: int
     length: int

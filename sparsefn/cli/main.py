@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 
 from sparsefn import analysis, recipes
@@ -70,6 +71,10 @@ Stream = Annotated[
         show_default=False,
     ),
 ]
+_OUT_OF_MEMORY = (
+    "out of memory. For a language model, pass --stream, or lower --samples or --length. "
+    "Compressing takes less with --solver fast, and least with --solver nearest."
+)
 _SCHEMES = "Such as W4A16 (the default), W8A8, FP8_DYNAMIC, FP8_BLOCK, NVFP4 or MXFP4."
 _DATA = "Text, JSON, JSON Lines, CSV, Parquet or a saved data set."
 Texts = Annotated[
@@ -265,13 +270,21 @@ def main(arguments: list[str] | None = None) -> int:
     except (KeyboardInterrupt, typer.Abort):
         return 130
     except Exception as error:
+        if _is_out_of_memory(error):
+            print(f"sparsefn: {_OUT_OF_MEMORY}", file=sys.stderr)
+            return 1
         usage = hasattr(error, "format_message")
-        if not usage and not isinstance(error, ValueError | OSError | ImportError | MemoryError):
+        if not usage and not isinstance(error, ValueError | OSError | ImportError):
             raise
         if message := " ".join((error.format_message() if usage else str(error)).split()):  # type: ignore[attr-defined]
             message = message.replace("overwrite=True", "--overwrite")
             print(f"sparsefn: {message}", file=sys.stderr)
         return 2 if usage else 1
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def _documents(paths: list[Path] | None, column: str | None) -> dict[str, list[Document]]:

@@ -90,9 +90,9 @@ def compare_loaded(
     for ids in progress(_rows(windows), title):
         vocabulary = dense.model.get_input_embeddings().weight.shape[0]
         size, following = max(1, _MOST_LOGITS // vocabulary), ids[0, 1:]
-        for pair in zip(*(_logits(one, ids, size) for one in (dense, small)), strict=True):
-            tally.add(*pair, following[: len(pair[0])])
-            following = following[len(pair[0]) :]
+        for ours, theirs in zip(_logits(dense, ids, size), _logits(small, ids, size), strict=True):
+            tally.add(ours, theirs, following[: len(ours)])
+            following = following[len(ours) :]
     return tally
 
 

@@ -297,6 +297,6 @@ def _set_flags(flags: list[dict[str, Any]], mode: bool) -> None:
         attributes["training"] = mode
 
 
-def _put_back(held: list[tuple[Any, str, Tensor]]) -> None:
+def _put_back(held: list[tuple[Any, str, Tensor | None]]) -> None:
     for table, key, buffer in held:
         table[key] = buffer

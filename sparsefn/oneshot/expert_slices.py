@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,8 +13,8 @@ from torch import Tensor
 from sparsefn.base.trees import map_tensors
 from sparsefn.solving.problem import Goal, Solution, Statistics
 
-_MOST_VALUES = 2**22  # in the weights or the Hessians of one slice, on a CPU
-_ON_A_GPU = 16  # times as many
+_MOST_VALUES = 2**20  # in the weights or the Hessians of one slice, on a CPU
+_ON_A_GPU = 64  # times as many
 _OF_EACH_BLOCK = {"scale", "zero_point"}
 
 
@@ -32,7 +33,7 @@ def solved_in_slices(
     parts = []
     for start in range(0, stack, size):
         experts = slice(start, start + size)
-        own = map_tensors(lambda x, rows=experts: x[rows], statistics._replace(sizes=None))
+        own = map_tensors(operator.itemgetter(experts), statistics._replace(sizes=None))
         parts.append(solve(weight[experts], own, _goal_of(goal, experts)))
     first = parts[0]
     mask = None if first.mask is None else torch.cat([part.mask for part in parts])  # type: ignore[misc]

@@ -147,7 +147,8 @@ def _calibrated(
     if not rounds_activations(link, state):
         _refuse(f"{key} {_NEITHER}")
     extras: dict[str, Any] = {"masks": {}, "solved": {}, **model_runs(observer)}
-    return link.call("oneshot", blanks, state, **extras) if link.oneshot else state
+    last: State = link.call("oneshot", blanks, state, **extras) if link.oneshot else state
+    return last
 
 
 def _refuse(cause: str) -> NoReturn:
