@@ -25,6 +25,7 @@ from sparsefn.core.finalize import finalize
 from sparsefn.core.transform import Transform
 from sparsefn.export.huggingface.folder import check_destination, write_folder
 from sparsefn.export.huggingface.plan import plan_folder
+from sparsefn.export.huggingface.ranges import needs_ranges
 from sparsefn.export.huggingface.schemes import language_weights
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models.graph import record_operations
@@ -94,8 +95,13 @@ def compress(job: Job) -> Table:
         job.out, source.tokenizer, job.recipe.to_yaml(), overwrite=job.overwrite, inputs=inputs
     )
     model, tx, planned = _rehearsed(job, probe, resumes=work.exists())
-    plan_folder(model, planned, job.kv_cache)
+    runs_for_ranges = needs_ranges(plan_folder(model, planned, job.kv_cache))
     streams, notes = model is source.empty, summary.weight_notes(model, planned, job.reasons)
+    if streams and job.out.exists() and job.out.samefile(source.folder):
+        raise ValueError(
+            f"a streamed model is read until the end, so it cannot replace {job.out}. Write "
+            "somewhere else, or pass --no-stream."
+        )
     del planned
 
     with logging_every_stage():
@@ -103,7 +109,7 @@ def compress(job: Job) -> Table:
         print_line(f"Compressing {source.name} on {job.device}, {how}")
         calibration, tests = text or _own_text(job, model, length, work if streams else None)
         if streams:
-            written = _streamed(job, tx, calibration, work / "blocks")
+            written = _streamed(job, tx, calibration, work / "blocks", runs_for_ranges)
         else:
             written = _in_memory(job, model, tx, calibration)
         compare = evaluation.folder_comparison(source, model, job.out, job.device)
@@ -183,7 +189,9 @@ def _solved(model: Any, tx: Transform, batches: list[Tensor], solver: Any) -> tr
     return finalize(tx, *oneshot(tx, params, model=model, batches=batches, solver=solver))
 
 
-def _streamed(job: Job, tx: Transform, calibration: list[Tensor], blocks: Path) -> Table:
+def _streamed(
+    job: Job, tx: Transform, calibration: list[Tensor], blocks: Path, runs: bool
+) -> Table:
     source, device = job.source, job.device
     options: dict[str, Any] = {"batches": calibration, "solver": job.solver, "device": device}
     oneshot_checkpoint(tx, source.empty, source.folder, blocks, **options)
@@ -197,7 +205,7 @@ def _streamed(job: Job, tx: Transform, calibration: list[Tensor], blocks: Path) 
         max_shard_size=max(1, min(_LARGEST_SHARD, free // _SHARDS_IN_MEMORY)),
         kv_cache=job.kv_cache,
         batches=calibration,
-        runner=evaluation.runner_on(source.empty, leaves, device),
+        runner=evaluation.runner_on(source.empty, leaves, device) if runs else None,
         overwrite=job.overwrite,
     )
 

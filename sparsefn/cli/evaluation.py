@@ -115,8 +115,10 @@ def folder_comparison(source: Source, model: Any, folder: Path, device: torch.de
             small = language_model.load_decoded(folder, config, device)
         return functools.partial(quality.compare_loaded, Predictor.of(model), Predictor.of(small))
     empty = blank_model(config).eval()
-    if getattr(config, "quantization_config", None):
-        runner = runner_on(empty, read_folder(folder, empty), device)
+    if quantization := getattr(config, "quantization_config", None):
+        groups = (quantization.get("config_groups") or {}).values()
+        weights_only = not any(group.get("input_activations") for group in groups)
+        runner = runner_on(empty, read_folder(folder, empty), device, weights_only=weights_only)
     else:
         runner = _streaming_runner(
             empty, checkpoint_loader(empty, Checkpoint(folder))[0], {}, device
@@ -129,13 +131,18 @@ def runner_on(
     leaves: Mapping[str, Tensor | Compressed],
     device: torch.device,
     others: Load | None = None,
+    *,
+    weights_only: bool = False,
 ) -> Runner:
-    """`model` on `leaves`, each decoded as it is used. By default `others` are its own buffers."""
+    """`model` on `leaves`, each decoded as it is used. By default `others` are its own buffers.
+
+    `weights_only` says that no leaf rounds activations, which saves reading them all to find out.
+    """
     own = own_tensors(model)
     given = {own[name]: name for name in leaves if name in own}
     hooks = {
         site: hook
-        for name in given.values()
+        for name in (() if weights_only else given.values())
         for site, hook in activation_hooks({name: _without_weight(leaves[name], device)}).items()
     }
 

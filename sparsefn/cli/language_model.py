@@ -66,6 +66,8 @@ def open_model(name: str) -> Source:
         raise ValueError(
             f"{name} is a {type(empty).__name__}, and no causal language model. Use sf.oneshot."
         )
+    if (folder / "generation_config.json").is_file():
+        empty.generation_config = _transformers().GenerationConfig.from_pretrained(folder)
     _untie_if_stored_apart(empty, checkpoint)
     read, _ = checkpoint_loader(empty, checkpoint)
     return Source(name, folder, load_tokenizer(name, folder), empty, read)

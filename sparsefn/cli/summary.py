@@ -56,7 +56,7 @@ def described(table: Table) -> str:
     lines = [
         repr(Table(table, table.title)),
         f"Calibrated on {facts['calibration_windows']} windows of {facts['text']}, and tested on "
-        f"{facts['test_windows']} others with the folder reloaded.",
+        f"{facts['test_windows']} more, with the folder reloaded.",
         f"It loads in {facts['loads_in']}"
         + ("." if "vLLM" in facts["loads_in"] else ", and not in vLLM: the notes say why."),
     ]

@@ -93,6 +93,7 @@ def test_recipes(run, tmp_path):
         (f"{COMPRESS} small --data nothing.txt", "nothing.txt does not exist"),
         ("evaluate model text.txt", "damaged"),
         (f"{COMPRESS} model --bits 4", "model exists and is one of the inputs"),
+        (f"{COMPRESS} model --overwrite --stream", "read until the end"),
         (f"{COMPRESS} small --sparsity 50", "like 0.5"),
         (f"{COMPRESS} small --bits 4 --group 24", "do not divide"),
         (f"{COMPRESS} small --bits 4 --length 400", "more text"),

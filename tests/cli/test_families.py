@@ -21,6 +21,7 @@ def error(found, wanted):
 @pytest.mark.parametrize("family", FAMILIES + OTHER_FAMILIES)
 def test_a_family_gives_one_folder_in_memory_and_streamed(family, command):
     model = saved(family)
+    Path("model/generation_config.json").write_text('{"eos_token_id": [2, 7]}')
     if family in MULTIMODAL:
         Path("model/preprocessor_config.json").write_text('{"size": 28}')
     held = command(f"compress model --out held {SHORT}")
@@ -37,7 +38,8 @@ def test_a_family_gives_one_folder_in_memory_and_streamed(family, command):
     )
     files = [load_file(f"{out}/model.safetensors") for out in ("held", "streamed")]
     torch.testing.assert_close(*files, rtol=0, atol=0)
-    assert Path("held/config.json").read_text() == Path("streamed/config.json").read_text()
+    for name in ("config.json", "generation_config.json", "sparsefn.yaml"):
+        assert Path("held", name).read_text() == Path("streamed", name).read_text()
     assert Path("held/chat_template.jinja").exists()
     assert Path("held/preprocessor_config.json").exists() == (family in MULTIMODAL)
 
