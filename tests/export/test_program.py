@@ -152,6 +152,26 @@ def test_4_bit_groups_with_negative_scales_or_zero_points_run_in_executorch(symm
 
 
 @pytest.mark.slow
+def test_pooling_and_concatenation_between_two_grids_run_in_executorch():
+    class Skip(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.down = nn.Conv2d(3, 8, 3, padding=1), nn.Conv2d(8, 8, 1)
+            self.side, self.join = nn.Conv2d(3, 8, 1), nn.Conv2d(16, 8, 2, 2)
+            self.last = nn.Conv2d(8, 2, 1)
+
+        def forward(self, x):
+            kept = self.first(x)
+            joined = self.join(torch.cat([kept, self.side(x)], 1))
+            return self.last(torch.tanh(joined) * torch.tanh(self.down(F.max_pool2d(kept, 2))))
+
+    model, x = Skip().eval(), torch.randn(4, 3, 8, 8)
+    program, _ = exported(model, x)
+    run, _ = lowered(program)
+    assert error(run(x), program.module()(x)) < 0.01
+
+
+@pytest.mark.slow
 def test_free_axes_stay_free_in_executorch():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 1)).eval()
     free = {at: torch.export.Dim(f"axis{at}", min=4 * bool(at), max=32) for at in (0, 2, 3)}

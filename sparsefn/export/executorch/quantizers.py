@@ -18,7 +18,7 @@ from sparsefn.export.integers import byte_offset, is_static_integer
 from sparsefn.export.ranges import FLAT_BELOW, LAG
 
 _CLAMPS = ("relu", "relu6", "hardtanh")  # those that run inside a kernel
-_KEEP_CODES = ("max_pool1d", "max_pool2d", "flatten", "view", "reshape", "permute", "transpose")
+KEEP_CODES = ("max_pool1d", "max_pool2d", "flatten", "view", "reshape", "permute", "transpose")
 _TAILS = {name.lower(): limit for name, limit in FLAT_BELOW.items()}
 _MARGIN, _MOST_GAIN = 1.25, 32
 
@@ -67,7 +67,7 @@ def kernel_end(node: fx.Node) -> fx.Node:
 def readers_quantizer(node: fx.Node, inputs: Mapping[str, Quantizer]) -> Quantizer | None:
     """The one grid of the layers that read `node`, if its only other users are residual adds."""
     found = [
-        readers_quantizer(user, inputs) if operation(user) in _KEEP_CODES else inputs.get(user.name)
+        readers_quantizer(user, inputs) if operation(user) in KEEP_CODES else inputs.get(user.name)
         for user in value_users(node)
         if operation(user) != "add"
     ]
@@ -102,7 +102,7 @@ def result_quantizer(
 
 def _commutes(node: fx.Node, end: fx.Node, reader: Quantizer) -> bool:
     """Whether channels may be rescaled before the kernel's clamp, and read as they are after it."""
-    if reader.factor is not None and any(operation(x) in _KEEP_CODES for x in value_users(end)):
+    if reader.factor is not None and any(operation(x) in KEEP_CODES for x in value_users(end)):
         return False
     low, high = _clamp_limits(end) if end is not node else (0, math.inf)
     return low == 0 and reader.limits[1] <= high * 1.001

@@ -20,6 +20,7 @@ from sparsefn.export.executorch.layers import (
     value_users,
 )
 from sparsefn.export.executorch.quantizers import (
+    KEEP_CODES,
     Quantizer,
     input_quantizer,
     is_output,
@@ -32,6 +33,7 @@ from sparsefn.torch_compat.quantized_operators import quantized_decomposed
 
 aten = torch.ops.aten
 _BYTE = (-128, 127, torch.int8)
+_COPIES = (*KEEP_CODES, "cat", "concat", "concatenate", "slice", "narrow", "pad", "constant_pad_nd")
 _MOST_RESCALING = 2**7  # XNNPACK refuses a kernel whose sums it must scale up by 256
 
 
@@ -163,9 +165,22 @@ class Rewriter:
             scaled = values
             if quantizer.factor is not None:
                 scaled = self._multiply(values, 1 / quantizer.factor, ndim)
+            elif operation(values) in _COPIES:
+                self._round_operands(values, quantizer, ndim)
             codes = self._quantize(scaled, quantizer)
             self.codes.setdefault(values, (codes, quantizer))
         return self._dequantize(codes, quantizer)
+
+    def _round_operands(self, copy: fx.Node, quantizer: Quantizer, ndim: int) -> None:
+        """XNNPACK would run a pooling or a copy between two grids on the codes, and then refuse it.
+
+        So the change of grid comes first, which gives the same values.
+        """
+        operands = [x for x in copy.all_input_nodes if operation(x) == "dequantize_per_tensor"]
+        if len(copy.users) == 1 and len(operands) == len(copy.all_input_nodes):
+            with self.graph.inserting_before(copy):
+                for operand in operands:
+                    copy.replace_input_with(operand, self._rounded(operand, quantizer, ndim))
 
     def _round_by_token(self, values: fx.Node) -> fx.Node:
         chosen = self._call(
