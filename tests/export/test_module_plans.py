@@ -370,3 +370,31 @@ def test_the_attention_of_torch_runs_in_int8(copied):
     assert "linear" not in calls(fast, x)
     assert error(fast(x), reference(model, small, x)) < 3e-3
     assert error(torch.export.export(fast, (x,)).module()(x), fast(x)) < 0.02
+
+
+def test_weights_that_a_model_hands_to_the_attention_function_run_on_their_kernels():
+    class Attention(nn.ModuleDict):
+        def forward(self, x):
+            weights = {f"{role}_proj_weight": self[role].weight for role in "qkv"}
+            unused, out = (None, None, None, None, False, 0.0), (self["o"].weight, self["o"].bias)
+            return F.multi_head_attention_forward(
+                x, x, x, 32, 2, *unused, *out, use_separate_proj_weight=True, **weights
+            )[0]
+
+    model, x = Attention({role: nn.Linear(32, 32) for role in "qkvo"}), torch.randn(5, 2, 32)
+    fast, small = exported_in_int8(model.eval(), x)
+    assert chosen(fast) == {"int8"}
+    assert not any(leaf.ndim == 2 for leaf in fast.parameters())  # so only the kernels can run
+    assert error(fast(x), reference(model, small, x)) < 3e-3
+
+
+def test_an_example_shows_which_weights_the_model_reads():
+    class Reader(nn.Sequential):
+        def forward(self, x):
+            return self[0](x) @ self[1].weight.T
+
+    model, x = Reader(nn.Linear(32, 32), nn.Linear(32, 32)), torch.randn(9, 32)
+    small = compressed(model, sf.quantize(sf.weights(model), INT8))
+    fast = sf.export.module(model, small, x)
+    assert column(fast, "kernel") == ["int8 weights", "dense"]
+    assert error(fast(x), reference(model, small, x)) < 0.01

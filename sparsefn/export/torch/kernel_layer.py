@@ -13,6 +13,7 @@ from sparsefn.export.torch.activation_quantizer import ActivationQuantizer
 from sparsefn.export.torch.recording import active_recorder
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed
+from sparsefn.models import attention
 from sparsefn.models.layer_call import LayerCall
 from sparsefn.torch_compat.modules import child_table, parameter_table
 
@@ -83,6 +84,8 @@ class WeightPlaceholder:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.multi_head_attention_forward:  # taken apart, it calls `F.linear`
+            return attention.multi_head_attention_forward(*args, **kwargs or {})
         given = dict(zip(("input", "weight", "bias"), args, strict=False), **(kwargs or {}))
         weight = given.get("weight")
         if func is F.linear and isinstance(weight, cls) and weight.layer.is_linear:
@@ -101,7 +104,9 @@ class WeightPlaceholder:
         self._refuse(AttributeError)
 
     def _refuse(self, kind: type[Exception]) -> NoReturn:
-        raise kind(
+        error: Any = kind(
             f"the model reads {self.layer.name!r} itself, but a kernel has packed it. Keep it as it is: "
             f"sf.export.module(model, small, kernels={{{self.layer.name!r}: 'dense'}})."
         )
+        error.packed_weight = self.layer.name
+        raise error

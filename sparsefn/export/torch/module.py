@@ -168,7 +168,16 @@ def _verified(
         run(fast)  # blocks inside one that cannot be recorded are fused in the second call
         return run(fast)
 
-    if reference.excess(outputs(fast := assemble(()))) <= 1:
+    while True:
+        try:
+            found = outputs(fast := assemble(()))
+            break
+        except (TypeError, AttributeError) as error:
+            if (name := getattr(error, "packed_weight", None)) is None:
+                raise
+        read: Any = {"kernel": DENSE, "notes": {"reason": "the model reads this weight itself"}}
+        choices = [x._replace(**read) if x.name == name else x for x in choices]
+    if reference.excess(found) <= 1:
         return fast
     suspects = list(dict.fromkeys(x.name for x in choices if x.kernel.build))
     dense = blamed_with_margin(suspects, lambda some: reference.excess(outputs(assemble(some))))
