@@ -140,8 +140,8 @@ def depth():
         model, began = torch.nn.Sequential(*itertools.chain(*blocks)), time.process_time()
         tx = sf.quantize(sf.weights(model), sf.formats.integer(4))
         sf.oneshot(tx, sf.params(model), model=model, batches=[torch.randn(32, 16)])
-        return layers, (took := time.process_time() - began), 1000 * took / layers
+        return str(layers), (took := time.process_time() - began), 1000 * took / layers
 
     solve(8)
     columns = ("layers", "seconds of CPU", "ms for each layer")
-    show("one-shot time by depth", columns, [solve(layers) for layers in (250, 1000, 2000)])
+    show("one-shot time by depth", columns, [solve(layers) for layers in (250, 2000)])
