@@ -121,14 +121,17 @@ def _resembles(leaf: Compressed, own: Tensor) -> bool:
 
 
 def _dithered(leaf: Compressed, generator: torch.Generator) -> Tensor:
-    """A weight that rounds to `leaf`: each code is moved by up to half a step."""
+    """A weight that rounds to `leaf`: each code is moved by up to a quarter of a step.
+
+    Half a step would overstate the error of a solver, and so allow the export too much.
+    """
     weight = leaf.dense()
     if leaf.format is None or not leaf.grid:
         return weight
     tiles = leaf.layout.tile(weight, leaf.format.block)
     low, high = leaf.format.limits
     spacing = 1 if leaf.format.integer_bits else (high - low) / 2**leaf.format.bits
-    noise = (torch.rand(tiles.shape, generator=generator) - 0.5).to(weight.device)
+    noise = (torch.rand(tiles.shape, generator=generator) / 2 - 0.25).to(weight.device)
     moved = leaf.layout.untile(tiles + noise * spacing * step_size(leaf.grid), leaf.shape)
     return moved.to(weight.dtype).where(weight != 0, 0)
 

@@ -60,7 +60,7 @@ def test_a_module_that_only_gives_the_code_does_not_let_every_export_pass():
     own, stand_in = (Reference.of(m, small, lambda run: {"y": run(x)}) for m in (model, blank))
     assert torch.equal(own.exact["y"], model(x))
     errors = [float((r.applied["y"] - r.exact["y"]).norm()) for r in (own, stand_in)]
-    assert errors[1] == pytest.approx(errors[0], rel=0.2)
+    assert errors[1] == pytest.approx(errors[0] / 2, rel=0.2)
 
 
 @given(st.sets(st.integers(0, 39), max_size=3))
