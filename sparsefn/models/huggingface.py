@@ -62,8 +62,8 @@ def decoding_options(model: nn.Module) -> dict[str, Any]:
 
 def cache_argument(model: nn.Module, out: Mapping[str, Any]) -> dict[str, Any]:
     """The KV cache in an output, under the keyword by which the model takes it back."""
-    keys = [key for key in _CACHE_ARGUMENTS if key in out and key in _arguments(model)]
-    return {key: out[key] for key in keys[:1]}
+    key = cache_keyword(model)
+    return {key: out[key]} if key and key in out else {}
 
 
 def cache_keyword(model: nn.Module) -> str | None:

@@ -12,6 +12,7 @@ from sparsefn.oneshot.rows import rows_of
 from sparsefn.solving.problem import Goal, Statistics
 
 _BAND = 576  # rows of a Gram matrix that one product gives
+_MOST_MIRRORED = 2**22  # entries at a time, as a stack of experts' Hessians takes gigabytes
 _CAP = 10  # no row counts for more than this many typical ones
 
 
@@ -88,7 +89,10 @@ class HessianAccumulator:
         sizes = self.sizes
         if sizes is not None:
             sizes = torch.stack([sizes[0] / self.rows.clamp(min=1)[:, None], sizes[1]])
-        return Statistics(self.gram.triu() + self.gram.triu(1).mT, self.rows, drift, sizes)
+        gram = self.gram.triu()
+        for part in gram.split(max(1, _MOST_MIRRORED // gram[0].numel())):
+            part += part.triu(1).mT
+        return Statistics(gram, self.rows, drift, sizes)
 
 
 def _row_weights(norms: Tensor, residual: Tensor | None) -> Tensor:
