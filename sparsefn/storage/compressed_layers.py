@@ -20,6 +20,8 @@ from sparsefn.formats.packing import unpack
 Arguments = Mapping[str, Any]
 """What a scheme says of a layer's weights, of its inputs or of its outputs."""
 
+_FP4_LEVELS = (-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6)
+
 
 def layer_leaf(
     parts: Leaves, scheme: Mapping[str, Any] | None, dtype: torch.dtype, transposed: bool = False
@@ -83,7 +85,8 @@ def stacked(experts: Sequence[Sequence[Any]], layout: Layout) -> Tensor | Compre
         raise ValueError("its experts have different formats")
     first, format = leaves[0], leaves[0].format
     if "tensor_scale" in first.grid and len({float(x.grid["tensor_scale"]) for x in leaves}) > 1:
-        format = format.uncoupled  # a leaf has one tensor scale, so each expert's joins its others
+        # A leaf has one tensor scale, so each expert's is multiplied into the scales of its blocks.
+        format = formats.codebook(_FP4_LEVELS, group=format.group)
     size = format.outputs
     is_ragged = any(len(one.values) % (size or 1) for one in experts[0][:-1])
     if is_ragged or (size is None and len(experts[0]) > 1):
@@ -97,6 +100,8 @@ def stacked(experts: Sequence[Sequence[Any]], layout: Layout) -> Tensor | Compre
         return part if format.outputs == size else part[rows]
 
     values = joined(lambda one: one.values)
+    if format.levels != first.format.levels:
+        values = format.to_codes(first.format.from_codes(values))
     blocks = layout.block_grid(values.shape, format.block)
     grid = {
         key: first.grid[key]
@@ -187,7 +192,7 @@ def _scale(scale: Tensor, format: Format) -> Tensor:
 def _zero_points(zero: Tensor, bits: int, rows: int) -> Tensor:
     if zero.dtype == torch.int32 and zero.ndim == 2:  # packed down each column
         return _unpacked(zero.T, bits)[:, :rows].T.float()
-    return zero.float() + 2 ** (bits - 1)
+    return zero.float().add(2 ** (bits - 1))
 
 
 def _is_in_order(groups: Tensor, size: int) -> bool:

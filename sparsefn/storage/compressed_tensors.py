@@ -86,7 +86,7 @@ def _read_config(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         holders = (settings, settings.get("text_config") or {})
         keys = ("quantization_config", "compression_config")
         found = [holder.pop(key, None) for holder in holders for key in keys]
-        quantization = next(filter(None, found), {})
+        quantization: dict[str, Any] = next(filter(None, found), {})
         method = quantization.get("quant_method", "compressed-tensors")
         quantization = quantization.get("quantization_config") or quantization
     except (ValueError, AttributeError, RecursionError) as error:
@@ -132,7 +132,8 @@ class _Folder:
         self.dtype = torch.float32 if only_single and is_fp4 else model.dtype
 
     def leaves(self) -> LazyLeaves:
-        readers, names = {}, PublishedNames(self.model)
+        readers: dict[str, Callable[[], Leaf]] = {}
+        names = PublishedNames(self.model)
         layers = {layer for layer, parts in self.parts.items() if _is_compressed(parts)}
         taken = set(layers)
         for name, layout in self.layouts.items():

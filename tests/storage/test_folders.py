@@ -118,7 +118,8 @@ def test_experts_with_an_nvfp4_scale_each_keep_their_values(tmp_path):
     )
     expected = small[name].dense()
     expected[2, 128:] /= 4
-    assert torch.equal(sf.load(tmp_path)[name].dense(), expected)
+    sf.save(tmp_path / "own" / "small.safetensors", sf.load(tmp_path))
+    assert torch.equal(sf.load(tmp_path / "own" / "small.safetensors")[name].dense(), expected)
 
 
 def scheme_of(config):

@@ -52,22 +52,18 @@ def range_tensors(plan: FolderPlan, runner: Runner, calls: Sequence[Call]) -> Le
     for args, kwargs in progress(calls, "Measuring ranges"):
         with torch.no_grad():
             out = runner.run((args, {**kwargs, **options}))
-        for at, layer in enumerate(
-            getattr(out.get("past_key_values"), "layers", ()) if attention else ()
-        ):
-            for key, values in (
-                ("k", getattr(layer, "keys", None)),
-                ("v", getattr(layer, "values", None)),
-            ):
-                if isinstance(values, Tensor):
-                    note((at, key), values)
+        for cache in huggingface.cache_argument(runner.model, out).values() if attention else ():
+            for at, layer in enumerate(getattr(cache, "layers", ())):
+                for key in ("keys", "values"):
+                    if isinstance(values := getattr(layer, key, None), Tensor):
+                        note((at, key[0]), values)
 
     if unseen := [name for name in inputs if name not in largest]:
         raise ValueError(
             f"the input of {unseen[0]!r} was never seen, so it has no range. Pass batches= that reach "
             "it, or leave it in float."
         )
-    found = {}
+    found: Leaves = {}
     for name in inputs:
         scale = 1 / NVFP4.tensor_scale(torch.tensor([_HEADROOM * largest[name]]))  # type: ignore[attr-defined]
         found |= {f"{layer}.input_global_scale": scale.clone() for layer in plan.layers_of(name)}

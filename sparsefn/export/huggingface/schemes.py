@@ -256,7 +256,9 @@ def _for_experts(preset: Preset) -> tuple[Preset, str | None]:
     if is_fp8(weights) and weights.group:
         return _FP8_DYNAMIC, "transformers reads FP8 experts only by output"
     if weights.integer_bits and (preset.inputs or not weights.symmetric):
-        grouped = replace(weights, symmetric=True, group=weights.group or (preset.inputs and 128))
+        grouped = replace(
+            weights, symmetric=True, group=weights.group or (128 if preset.inputs else None)
+        )
         return Preset(
             grouped
         ), "transformers reads experts only as symmetric integers, with float inputs"
