@@ -5,9 +5,10 @@ Every function accepts any module, and gives a neutral answer for one that is no
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -106,6 +107,23 @@ def experts_layout(module: nn.Module, leaf: Tensor) -> Layout | None:
         return None
     transposed = getattr(module, "is_transposed", kind == "Llama4TextExperts")  # [expert, in, out]
     return Layout(transposed, stack=len(leaf), stack_axis=True)
+
+
+@contextlib.contextmanager
+def traceable_experts(model: nn.Module) -> Iterator[None]:
+    """Inside, a mixture runs its experts as one batched product, which ONNX has operators for."""
+    experts = (module for module in model.modules() if is_experts(module))
+    configs: dict[int, Any] = {
+        id(one.config): one.config for one in experts if hasattr(one, "config")
+    }
+    before = {key: getattr(one, "_experts_implementation", None) for key, one in configs.items()}
+    try:
+        for config in configs.values():
+            config._experts_implementation = "batched_mm"
+        yield
+    finally:
+        for key, config in configs.items():
+            config._experts_implementation = before[key]
 
 
 def resize_config(
