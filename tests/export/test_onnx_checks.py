@@ -11,6 +11,7 @@ from torch import nn
 
 import sparsefn as sf
 from sparsefn.export.onnx import checking, choosing, saturation
+from sparsefn.export.onnx import file as onnx_file
 from tests.export.cases import INT8, UINT8, compressed, error, quantizer, reference, with_statistics
 from tests.export.test_onnx import operators, run, session
 
@@ -230,7 +231,8 @@ def test_narrowed_codes_cannot_saturate_where_many_are_large(shape):
 
 @slow
 @pytest.mark.parametrize("saturates", [True, False])
-def test_each_kind_of_cpu_folds_the_file_into_its_own_weights(saturates, path):
+def test_each_kind_of_cpu_folds_the_file_into_its_own_weights(saturates, path, monkeypatch):
+    monkeypatch.setattr(onnx_file, "_SMALL", 0)
     layers = nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 1), nn.ReLU(), nn.Conv2d(16, 4, 1)
     model, x = nn.Sequential(*layers).eval(), torch.randn(16, 3, 8, 8)
     small = w8a8(model, x)

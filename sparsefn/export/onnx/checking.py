@@ -26,6 +26,11 @@ from sparsefn.export.verify import Reference, Run
 from sparsefn.formats.compressed import dense
 
 _COPIES = 4  # of the weights in floats: the model, what `sf.apply` decodes, and two in the runtime
+_AIM, _TRAINED_AIM = 0.95, 0.88
+"""The share of the allowed error that repair aims for, so that the bound holds on other inputs too.
+
+A file that equals `sf.apply` uses 0.8. A trained tree is compared with a stand-in for its float weights.
+"""
 _OTHER_SIZE = 2.0  # times the allowed error. A trace that is wrong at a size is much further off
 
 
@@ -43,6 +48,8 @@ class Checker:
         self.model, self.traced, self.signature = model, traced, signature
         self.examples, self.draft = examples, draft
         self.names = [value.name for value in traced.model.graph.outputs]
+        is_trained = any(getattr(leaf, "trained", False) for leaf in traced.leaves.values())
+        self.aim = _TRAINED_AIM if is_trained else _AIM
         self.last: tuple[Choices, Session] | None = None
 
     def run_on(self, examples: Sequence[Leaves]) -> Run:
@@ -69,7 +76,7 @@ class Checker:
 
     def passes(self, choices: Choices) -> bool:
         try:
-            return self.reference.excess(self.outputs(self.load(choices))) <= 1
+            return self.reference.excess(self.outputs(self.load(choices))) <= self.aim
         except RuntimeFailure:  # perhaps only with a fast kernel
             return False
 

@@ -24,7 +24,7 @@ _RAW_INPUT = "it reads the model's input, whose features may differ in size"
 _SUSPECTS = 5
 _TINY = 0.5e-3  # seconds for each sample. Below this a timing says little about another machine
 _CLOSE = 1.25  # of the time. If float kernels take less, some mixture may be the fastest
-_CLEARLY = 0.95  # of the time, for a variant with fewer integer kernels to be chosen
+_CLEARLY = 0.97  # of the time, for a variant with fewer integer kernels to be chosen
 _ROUNDS, _SECONDS = (3, 25), 1.0
 _clock = (
     time.perf_counter if sys.platform == "win32" else time.process_time

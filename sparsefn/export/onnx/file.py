@@ -37,6 +37,7 @@ from sparsefn.models.batches import call_of, require_several
 from sparsefn.models.isolation import run_in_eval_mode
 
 _LOWEST_OPSET = 18  # that of torch's exporter
+_SMALL = 2**20  # weights. With fewer, narrowing costs much accuracy and saves little time
 _KERNELS = ("fastest", "integer", "float")
 
 
@@ -161,6 +162,7 @@ def _write(checker: checking.Checker, choices: Choices, kernels: str) -> Table:
         traced.model.metadata_props["sparsefn.recipe"] = recipe
     choices = dataclasses.replace(
         choices,
+        narrows=sum(leaf.shape.numel() for leaf in leaves.values()) >= _SMALL,
         ranges=ranges.recorded_ranges(model, leaves),
         precise=choosing.reading_raw_inputs(traced),
     )

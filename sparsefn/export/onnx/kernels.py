@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sparsefn.export.integers import IntegerWeight, fit_bias_in_int32
 from sparsefn.export.onnx import quantizers, saturation, weights
-from sparsefn.export.onnx.graphs import MICROSOFT, Builder, Value, onnx_ir
+from sparsefn.export.onnx.graphs import MICROSOFT, Builder, Value
 from sparsefn.export.onnx.layers import Layer
 from sparsefn.export.onnx.plan import NBITS_BLOCKS, Choices, Kernel
 from sparsefn.export.onnx.quantizers import Quantizer
@@ -39,7 +39,13 @@ class KernelWriter:
             if kernel == Kernel.NBITS:
                 return self._nbits(layer, x)
             transposed = layer.geometry is None
-            weight = weights.decoded(self.op, layer.key, layer.weight, transposed=transposed)
+            weight = weights.decoded(
+                self.op,
+                layer.key,
+                layer.weight,
+                transposed=transposed,
+                at_load=not self.choices.decoding,
+            )
             return self._product(layer, x, weight, self._bias(layer, layer.bias))
         write = {Kernel.POINTWISE: self._pointwise, Kernel.CONV_INTEGER: self._conv_integer}
         return write.get(kernel, self._qdq)(layer, x, grid)
@@ -87,8 +93,10 @@ class KernelWriter:
             )
         # All colours of a white pixel have the top code, and a solver does the most for such a layer.
         is_first = weight.codes.shape[1] < _FEW_INPUTS
-        is_precise = runtime == "onnxruntime" and (is_first or self.choices.is_precise(layer.name))
-        if weight.zero is not None or (narrowing is not None and is_precise):
+        keeps_codes = is_first or not self.choices.narrows or self.choices.is_precise(layer.name)
+        if weight.zero is not None or (
+            narrowing is not None and keeps_codes and runtime == "onnxruntime"
+        ):
             return weights.int8_weight(self.op, layer.key, weight, unsigned=True)
         saturates = None if narrowing is None else self.saturates
         return weights.int8_weight(
@@ -166,8 +174,8 @@ class KernelWriter:
             weight = fit_bias_in_int32(steps, weight)
         stored = self.int8(layer, weight, grid)
         axis = int(layer.geometry is None)
-        if stored.codes.dtype == onnx_ir().DataType.UINT8 and weight.zero is None:
-            decoded = saturation.signed_where_safe(op, self.saturates, *stored[:3], axis)
+        if stored.signed is not None and weight.zero is None:
+            decoded = saturation.signed_where_safe(op, self.saturates, stored, axis)
         else:
             decoded = op("DequantizeLinear", *stored[:3], axis=axis)
         if is_ort and bias is not None:
@@ -210,7 +218,7 @@ class KernelWriter:
     def _conv_integer(self, layer: Layer, x: Value, grid: Quantizer) -> Value:
         assert layer.geometry is not None
         op, weight, rank = self.op, self._reading(layer, grid), layer.rank
-        codes = op.constant((weight.codes.short() + 128).byte(), f"{layer.key}:codes")
+        codes = weights.as_unsigned(op, op.constant(weight.codes, f"{layer.key}:codes"))
         operands = self._codes(x, grid, rank), codes, self._grid(grid)[1], np.uint8(128)
         sums = op.cast(op("ConvInteger", *operands, **layer.geometry), "FLOAT")
         scale = op.constant(_by_channel(weight.scale * grid.scale, rank), f"{layer.key}:scale")

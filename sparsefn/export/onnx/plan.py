@@ -41,6 +41,7 @@ class Choices:
     Attributes:
         exact: round wherever `sf.apply` does, and nowhere else.
         decoding: the graph runs on few rows at a time.
+        narrows: on a CPU that would saturate, weights may be narrowed, and need not be taken as uint8.
         ranges: the least and the greatest value of each output of each convolution.
         precise: integer layers that must add no rounding of their own, and why.
         in_float: layers that take a float kernel, and why.
@@ -49,6 +50,7 @@ class Choices:
     runtime: str
     exact: bool = False
     decoding: bool = False
+    narrows: bool = True
     ranges: Mapping[str, Tensor] = field(default_factory=dict)
     precise: Mapping[str, str] = field(default_factory=dict)
     in_float: Mapping[str, str] = field(default_factory=dict)

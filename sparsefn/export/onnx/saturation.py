@@ -8,13 +8,12 @@ every CPU, but their kernels take a third longer.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from sparsefn.export.onnx.graphs import Builder, Graph, Value
+from sparsefn.export.onnx.weights import Int8Weight
 
 _LARGEST_SUM = 2**15 - 1
 _RARE = 0.05  # of an output's pairs
@@ -40,20 +39,17 @@ def narrowing(codes: Tensor, zero: int, top: int) -> Tensor | None:
     return factors if (factors < 1).any() else None
 
 
-def signed_where_safe(
-    op: Builder, saturates: Value, codes: Value, scale: Value, zero: Value, axis: int
-) -> Value:
+def signed_where_safe(op: Builder, saturates: Value, weight: Int8Weight, axis: int) -> Value:
     """Dequantizes uint8 codes. A CPU that does not saturate takes them as int8, for the faster kernel."""
+    assert weight.signed is not None
 
-    def signed(value: Value) -> Value:
-        return op.cast(op("Sub", op.cast(value, "INT32"), np.int32(128)), "INT8")
-
-    def branch(convert: Callable[[Value], Value]) -> Graph:
+    def branch(codes: Value, zero: Value) -> Graph:
         return op.subgraph(
-            [], lambda: [op("DequantizeLinear", convert(codes), scale, convert(zero), axis=axis)]
+            [], lambda: [op("DequantizeLinear", codes, weight.scale, zero, axis=axis)]
         )
 
-    return op("If", saturates, then_branch=branch(lambda x: x), else_branch=branch(signed))
+    unsigned, signed = branch(weight.codes, weight.zero), branch(*weight.signed)
+    return op("If", saturates, then_branch=unsigned, else_branch=signed)
 
 
 def saturation_probe(op: Builder) -> Value:

@@ -22,6 +22,9 @@ class Int8Weight(NamedTuple):
     scale: Value
     zero: Value
     for_cpu: Callable[[Callable[[Tensor], Tensor], str], Value]
+    signed: (
+        tuple[Value, Value] | None
+    )  # the codes and zero points as stored, if the kernel takes uint8
 
 
 def decoded(
@@ -64,8 +67,6 @@ def int8_weight(
     codes, scale = weight.codes, weight.scale[:, 0]
     zero = torch.zeros(len(codes), dtype=torch.int8) if weight.zero is None else weight.zero[:, 0]
     by_output = (-1, *[1] * (codes.ndim - 1))
-    if unsigned:
-        codes, zero = ((x.short() + 128).byte() for x in (codes, zero))
     if narrowing is not None and saturates is None:
         codes = (codes * narrowing.view(by_output)).round().to(torch.int8)
         scale, narrowing = scale / narrowing, None
@@ -85,8 +86,17 @@ def int8_weight(
         levels = op("Mul", op.cast(stored, "FLOAT"), op("Where", saturates, factors, 1.0))
         stored = op.cast(op("Round", levels), "INT8")
         stored.name = f"{key}:{stored.name}"  # the layer is known by this in the optimized graph
-    zero_point = op.constant(zero, f"{key}:zero")
-    return Int8Weight(stored, for_cpu(lambda scale: scale, "scale"), zero_point, for_cpu)
+    signed = stored, op.constant(zero, f"{key}:zero")
+    stored, zero_point = (as_unsigned(op, x) for x in signed) if unsigned else signed
+    scales = for_cpu(lambda scale: scale, "scale")
+    return Int8Weight(stored, scales, zero_point, for_cpu, signed if unsigned else None)
+
+
+def as_unsigned(op: Builder, codes: Value) -> Value:
+    """int8 codes plus 128, which the runtime works out as it loads."""
+    raised = op.cast(op("Add", op.cast(codes, "INT32"), np.int32(128)), "UINT8")
+    raised.name = f"{codes.name}_{raised.name}"
+    return raised
 
 
 def nbits_operands(op: Builder, key: str, weight: IntegerWeight, block: int) -> list[Value]:
