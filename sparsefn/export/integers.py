@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -49,11 +49,6 @@ class IntegerWeight(NamedTuple):
         index = starts // (self.group or codes.shape[1])
         zero = None if self.zero is None else self.zero[:, index]
         return IntegerWeight(codes, self.scale[:, index], zero, self.bits, size)
-
-
-def can_saturate(codes: Any) -> bool:
-    """Whether a sum of two products with uint8 inputs can overflow int16, as x86 without VNNI adds."""
-    return bool(codes.min() < -64 or codes.max() > 64)
 
 
 def is_integer(format: Format | None) -> bool:

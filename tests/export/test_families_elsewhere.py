@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import sparsefn as sf
-from sparsefn.models.huggingface import traceable_experts
 from tests.export.cases import error
 from tests.families import FAMILIES, IDS, applied, tiny
 
@@ -40,8 +39,7 @@ def test_each_family_decodes_from_its_cache_in_onnx(family, tmp_path):
         depth["layer_types"] = ["sliding_attention"]
     model = tiny(family, **depth, **({"first_k_dense_replace": 0} if "deepseek" in family else {}))
     small = compressed(model)
-    with traceable_experts(model):
-        sf.export.onnx(model, small, {"input_ids": IDS}, tmp_path / "m.onnx", cache=True)
+    sf.export.onnx(model, small, {"input_ids": IDS}, tmp_path / "m.onnx", cache=True)
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     past = {
         one.name: torch.zeros(2, one.shape[1], 0, one.shape[3]).numpy()

@@ -33,10 +33,16 @@ def cached_signatures(model: Any, example: Any) -> dict[str, Signature]:
             f"cache=True is for a model of transformers that generates text, with {needed} in the "
             "example. Leave it out."
         )
-    if not has_encoder:
-        return {"": _decoder(model, keyword, inputs[needed])}
-    encoder = _encoder(model, keyword, inputs)
-    return {"": _cross_decoder(model, keyword, inputs[needed], encoder), "encoder": encoder}
+    try:
+        if not has_encoder:
+            return {"": _decoder(model, keyword, inputs[needed])}
+        encoder = _encoder(model, keyword, inputs)
+        return {"": _cross_decoder(model, keyword, inputs[needed], encoder), "encoder": encoder}
+    except (AttributeError, IndexError, TypeError) as error:
+        raise ValueError(
+            f"{type(model).__name__} does not run on a cache of keys and values alone, as a model "
+            f"with state-space layers does not: {error}. Leave cache=True out."
+        ) from error
 
 
 def _decoder(model: Any, keyword: str, tokens: Tensor) -> Signature:

@@ -34,6 +34,7 @@ from sparsefn.export.onnx.tracing import traces
 from sparsefn.formats.compressed import dense, recipe_of
 from sparsefn.models import state as model_state
 from sparsefn.models.batches import call_of, require_several
+from sparsefn.models.huggingface import traceable_experts
 from sparsefn.models.isolation import run_in_eval_mode
 
 _LOWEST_OPSET = 18  # that of torch's exporter
@@ -124,7 +125,7 @@ def onnx(
     for own in paths.values():
         outputs.check_file(own, writing.EXPORT, overwrite=overwrite)
     tables = []
-    with spinner("Exporting to ONNX"), contextlib.ExitStack() as drafts:
+    with spinner("Exporting to ONNX"), traceable_experts(model), contextlib.ExitStack() as drafts:
         for part, signature in signatures.items():
             draft = drafts.enter_context(writing.replacing_model(paths[part], overwrite))
             names = _output_names(model, signature, None if part else output_names)
