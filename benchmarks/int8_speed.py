@@ -1,10 +1,14 @@
 """Int8 exports beside float and each runtime's own quantizer: latency, and distance from float.
 
 Images are 224 by 224, and texts are 128 tokens. `OMP_NUM_THREADS` sets the threads of every runtime.
+With one thread, times are CPU time.
 """
 
+import collections
+import csv
 import functools
 import tempfile
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,16 +24,21 @@ from benchmarks.timing import interleaved, show
 from sparsefn.export.onnx import runtimes
 from sparsefn.export.onnx.tracing import quiet
 
-CALIBRATION, TESTS = 48, 96
+CALIBRATION, TESTS = 48, 200
+CLOCK = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
 
 
 class Case(NamedTuple):
-    """A model from one tensor to another, and its inputs. The first `CALIBRATION` calibrate it."""
+    """A model from one tensor to another, and its inputs. The first `CALIBRATION` calibrate it.
+
+    `labelled` has batches of other inputs, each with its labels.
+    """
 
     model: nn.Module
     inputs: torch.Tensor
     is_transformer: bool = False
     dynamic: bool = False
+    labelled: tuple = ()
 
 
 class Unwrapped(nn.Module):
@@ -65,6 +74,16 @@ def vit(data):
     return Case(Unwrapped(model, lambda out: out.logits).eval(), images(data) * 2 - 1, True)
 
 
+def validation_sentences(tokenizer, data):
+    """SST-2's, in batches of one length."""
+    by_length = collections.defaultdict(list)
+    with (data / "sst-2" / "dev.tsv").open(encoding="utf-8") as file:
+        for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE):
+            ids = tokenizer(row["sentence"]).input_ids
+            by_length[len(ids)].append((ids, int(row["label"])))
+    return tuple(tuple(map(torch.tensor, zip(*rows, strict=True))) for rows in by_length.values())
+
+
 def text(name, dynamic, data):
     import transformers as hf
 
@@ -72,13 +91,14 @@ def text(name, dynamic, data):
     words = " ".join(max(line.split("\t"), key=len) for line in reviews)
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
     ids = torch.tensor(tokenizer(words, add_special_tokens=False, verbose=False).input_ids)
-    ids = ids[: 126 * (CALIBRATION + TESTS)].view(-1, 126)
+    ids = ids[: 126 * (CALIBRATION + 16)].view(-1, 126)
     ids = F.pad(
         F.pad(ids, (1, 0), value=tokenizer.cls_token_id), (0, 1), value=tokenizer.sep_token_id
     )
     if "sst-2" in name:
         model = hf.AutoModelForSequenceClassification.from_pretrained(name)
-        return Case(Unwrapped(model, lambda out: out.logits).eval(), ids, True, dynamic)
+        model = Unwrapped(model, lambda out: out.logits).eval()
+        return Case(model, ids, True, dynamic, validation_sentences(tokenizer, data))
     model = hf.AutoModel.from_pretrained(name, add_pooling_layer=False)
     return Case(Unwrapped(model, lambda out: out[0].mean(1)).eval(), ids, True, dynamic)
 
@@ -139,7 +159,9 @@ def write_nncf(case, plain, path):
     samples = nncf.Dataset([x.numpy() for x in case.inputs[:CALIBRATION].split(1)])
     options = {"model_type": nncf.ModelType.TRANSFORMER} if case.is_transformer else {}
     model = openvino.Core().read_model(plain)
+    began = CLOCK()
     model = nncf.quantize(model, samples, preset=nncf.QuantizationPreset.MIXED, **options)
+    print(f"NNCF calibrates in {CLOCK() - began:.1f} s")
     openvino.save_model(model, path, compress_to_fp16=False)
 
 
@@ -150,7 +172,9 @@ def in_runtime(runtime, path):
 
 def contenders(case, folder):
     """By the float model that each is measured against, and then by name."""
+    began = CLOCK()
     model, small, example = case.model, compressed(case), case.inputs[:1]
+    print(f"sparsefn calibrates in {CLOCK() - began:.1f} s")
     plain, own, nncf = folder / "float.onnx", folder / "own.onnx", folder / "nncf.xml"
     write_float(case, plain)
     write_runtimes_own(case, plain, own)
@@ -196,7 +220,10 @@ def compare(title, case, groups):
     outputs = {key: torch.cat([run(x) for x in tests.split(8)]) for key, run in runs.items()}
     times = [
         interleaved(
-            title, {key: functools.partial(run, tests[:size]) for key, run in runs.items()}, 5
+            title,
+            {key: functools.partial(run, tests[:size]) for key, run in runs.items()},
+            5,
+            CLOCK,
         )
         for size in (1, 8)
     ]
@@ -210,6 +237,11 @@ def compare(title, case, groups):
     ]
     speeds = ("ms, batch 1", "x float", "ms, batch 8", "x float")
     show(title, ("runtime", "", *speeds, "error", "KL", "agreement"), rows)
+    if case.labelled:
+        labels = torch.cat([y for _, y in case.labelled])
+        for name, run in groups["ONNX Runtime"].items():
+            found = torch.cat([run(x).argmax(1) for x, _ in case.labelled])
+            print(f"ONNX Runtime, {name}: {(found == labels).float().mean():.2%} right")
 
 
 def run(data, only=None):

@@ -9,21 +9,21 @@ from rich.progress import track
 from rich.table import Table
 
 
-def seconds(fn):
+def seconds(fn, clock=time.perf_counter):
     getattr(fn, "reset", lambda: None)()  # untimed, for a peer that works in place
-    began = time.perf_counter()
+    began = clock()
     fn()
-    return time.perf_counter() - began
+    return clock() - began
 
 
-def interleaved(title, contenders, rounds=9):
+def interleaved(title, contenders, rounds=9, clock=time.perf_counter):
     """Median milliseconds. Contenders take turns, so that a slow minute slows them all."""
     times = {name: [] for name in contenders}
     for _ in track(range(rounds), title, console=Console(stderr=True), transient=True):
         for name, fn in contenders.items():
-            first = seconds(fn)  # it warms the caches, which a long call does not need
+            first = seconds(fn, clock)  # it warms the caches, which a long call does not need
             repeats = max(1, min(40, int(0.15 / first)))
-            times[name] += [first] if first > 0.5 else [seconds(fn) for _ in range(repeats)]
+            times[name] += [first] if first > 0.5 else [seconds(fn, clock) for _ in range(repeats)]
     return {name: statistics.median(measured) * 1000 for name, measured in times.items()}
 
 
