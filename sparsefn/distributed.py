@@ -22,7 +22,7 @@ from sparsefn.base.trees import Leaves, Tree
 from sparsefn.base.validation import describe_mismatch
 from sparsefn.core.phases import Seen, merge_across_ranks
 from sparsefn.core.transform import Transform
-from sparsefn.storage.templates import as_calibrated
+from sparsefn.storage.templates import fitted_template
 
 __all__ = ["all_reduce", "load", "save"]
 
@@ -134,7 +134,7 @@ def load(folder: PathLike, *, like: Tree) -> Tree:
     """
     latest = _latest(Path(folder))
     home, stored = Path(folder, latest["folder"]), latest["tensors"]
-    like = as_calibrated(
+    like = fitted_template(
         like, {n: json.loads(kind.partition(" ")[2]) for n, kind in stored.items()}
     )
     leaves = {key: leaf.detach().clone() for key, leaf in _tensors(like).items()}

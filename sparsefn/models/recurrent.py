@@ -6,6 +6,7 @@ In each layer and direction, `weight_ih` multiplies the whole sequence at once, 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ Linear = Callable[[Tensor, Tensor, "Tensor | None"], Tensor]
 """Computes `F.linear(input, weight, bias)`."""
 State = tuple[Tensor, ...]
 """The hidden state, and then an LSTM's cell state."""
+RECURRENT_WEIGHT = re.compile(r"\bweight_(ih|hh|hr)(_l\d+)?(_reverse)?")
+"""What torch names the matrices of a recurrent layer."""
 
 _KINDS = {
     kind + suffix: kind

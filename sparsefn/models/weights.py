@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from sparsefn.base.trees import child_name
 from sparsefn.base.validation import format_names
 from sparsefn.models import huggingface, peft
 from sparsefn.models.parametrized import only_rescales, parametrized_weights, weight_name
+from sparsefn.models.recurrent import RECURRENT_WEIGHT
 from sparsefn.torch_compat.modules import cached_weights
 from sparsefn.torch_compat.parametrizations import parametrizations_of
 
@@ -22,7 +22,6 @@ _PLAIN = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _RECURRENT = (nn.RNNBase, nn.RNNCellBase)
-_RECURRENT_WEIGHT = re.compile(r"weight_(ih|hh|hr)(_l\d+)?(_reverse)?")
 _NORMS = (nn.LayerNorm, nn.RMSNorm)
 
 
@@ -83,9 +82,8 @@ def weights(
         )
     require_compressible(model, chosen)
     # Earlier releases left recurrent layers out by default, and their states must resume.
-    recurrent = {slot.leaf for slot in weight_slots(model) if isinstance(slot.layer, _RECURRENT)}
-    optional = [name for name, leaf in chosen.items() if leaf in recurrent and include is None]
-    return Weights({name: everything[name] for name in chosen}, optional)
+    optional = recurrent_names(model) & chosen.keys() if include is None else set()
+    return Weights({name: everything[name] for name in chosen}, sorted(optional))
 
 
 class WeightSlot(NamedTuple):
@@ -166,6 +164,12 @@ def embedding_names(model: nn.Module) -> set[str]:
     return {name for name, leaf in model.named_parameters() if leaf in tables}
 
 
+def recurrent_names(model: nn.Module) -> set[str]:
+    """The parameters of recurrent layers."""
+    own = {slot.leaf for slot in weight_slots(model) if isinstance(slot.layer, _RECURRENT)}
+    return {name for name, leaf in model.named_parameters() if leaf in own}
+
+
 def product_names(model: nn.Module) -> set[str]:
     """The weights that a known kind of layer multiplies by."""
     layouts, _ = _known_layouts(model)
@@ -190,7 +194,7 @@ def _known_layouts(model: nn.Module) -> tuple[dict[Tensor, Layout], set[Tensor]]
 def _layout(module: nn.Module, name: str, leaf: Tensor) -> Layout | None:
     if isinstance(module, nn.MultiheadAttention):
         return Layout()
-    if isinstance(module, _RECURRENT) and _RECURRENT_WEIGHT.fullmatch(name):
+    if isinstance(module, _RECURRENT) and RECURRENT_WEIGHT.fullmatch(name):
         return Layout()
     if experts := huggingface.experts_layout(module, leaf):
         return experts

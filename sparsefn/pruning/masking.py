@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -64,6 +64,11 @@ class MaskRule:
     together: Together
     coupled: Mapping[str, Coupled] | None = None  # in place of patterns and `together`
 
+    def coupled_within(self, leaves: Container[str]) -> dict[str, Coupled]:
+        """The groups of channels that lie wholly in these leaves."""
+        groups = (self.coupled or {}).items()
+        return {name: group for name, group in groups if all(n in leaves for n in group.members)}
+
     def tilings(self, weights: Leaves, layouts: dict[str, Layout]) -> dict[str, Tiling]:
         if self.coupled:  # these cut across leaves, so each leaf alone is single weights
             return {n: Pattern().on(n, weight.shape, layouts[n]) for n, weight in weights.items()}
@@ -72,9 +77,9 @@ class MaskRule:
 
     def quotas(self, weights: Leaves, layouts: dict[str, Layout]) -> list[Quota]:
         """Splits the leaves by their sparsity and N:M pattern. Raises if any setting does not fit."""
-        groups: Mapping[str, Any] | None = self.coupled
-        groups = groups or grouped(self.tilings(weights, layouts), weights, self.together)
-        named = {name: weights[name] for name in self.coupled or weights}
+        coupled: Mapping[str, Any] = self.coupled_within(weights)
+        groups = coupled or grouped(self.tilings(weights, layouts), weights, self.together)
+        named = {name: weights[name] for name in coupled or weights}
         quotas = []
         for leaves, target in partition(self.sparsity, named):
             by_keep: dict[tuple[int, int] | None, dict[str, Group]] = {}

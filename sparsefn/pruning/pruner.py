@@ -78,6 +78,8 @@ class Pruner:
                 for n, w in weights.items()
             },
         }
+        if self.rule.coupled:
+            state["groups"] = counter(len(self.rule.coupled))
         for key, score in self._stateful().items():
             state[key] = {name: score.init(weight) for name, weight in weights.items()}
         if self.behind != "zero":
@@ -87,6 +89,7 @@ class Pruner:
     def check(self, params: Leaves, state: State) -> str | None:
         keys = ["step", "seed", "tick", "churn", "mask", *self._stateful()]
         keys += [] if self.behind == "zero" else ["hidden"]
+        keys += ["groups"] if self.rule.coupled and "groups" in state else []
         if problem := describe_mismatch(state, dict.fromkeys([*keys, "goal"])):
             return problem
         if len(state["goal"]) != len(self.fingerprint):
@@ -198,7 +201,7 @@ class Pruner:
     def metrics(self, state: State) -> dict[str, Number]:
         # Masks are shaped like their leaves, so they can stand in for them.
         stand_ins = {n: torch.zeros(()).expand(mask.shape) for n, mask in state["mask"].items()}
-        named = {name: stand_ins[name] for name in self.rule.coupled or stand_ins}
+        named = {name: stand_ins[name] for name in self.rule.coupled_within(stand_ins) or stand_ins}
         parts = partition(self.rule.sparsity, named)
         sizes = [sum(leaf.numel() for leaf in leaves.values()) for leaves, _ in parts]
         levels = [self.timeline.level(state["tick"], Sparsity.of(target)) for _, target in parts]
@@ -220,6 +223,10 @@ class Pruner:
 
     def _selected(self, params: Leaves, state: State | None) -> tuple[Leaves, dict[str, Layout]]:
         layouts = select_weights(self.where, params, None if state is None else state["mask"])
+        if self.rule.coupled and state is not None and "groups" not in state:
+            # Earlier releases found fewer groups. A state of theirs goes on with those that it has.
+            groups = self.rule.coupled_within(state["mask"]).values()
+            layouts = {name: layouts[name] for group in groups for name in group.members} or layouts
         # Ties between leaves go by the order at `init`, whatever order the parameters now have.
         order = layouts if state is None or set(state["mask"]) != set(layouts) else state["mask"]
         return {name: params[name] for name in order}, layouts

@@ -27,7 +27,7 @@ from sparsefn.storage.decoding import decode
 from sparsefn.storage.encoding import encode
 from sparsefn.storage.migration import from_version_1
 from sparsefn.storage.shards import INDEX, open_safetensors
-from sparsefn.storage.templates import as_calibrated
+from sparsefn.storage.templates import fitted_template
 
 VERSION = 3
 SAVED_TREE = FileKind(
@@ -208,7 +208,7 @@ def _checksum(header: dict[str, Any], stored: Leaves) -> str:
 
 def _shaped_like(like: Tree, tree: Tree, path: object) -> Tree:
     found = trees.named(tree)
-    like = as_calibrated(like, {n: x.shape for n, x in found.items() if isinstance(x, Tensor)})
+    like = fitted_template(like, {n: x.shape for n, x in found.items() if isinstance(x, Tensor)})
 
     def refuse(problem: str) -> ValueError:
         return ValueError(

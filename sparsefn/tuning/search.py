@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from sparsefn.base.optional_imports import import_optional
 from sparsefn.base.progress import print_line
-from sparsefn.base.selectors import Selector
+from sparsefn.base.selectors import Selector, select_weights
 from sparsefn.base.table import Table
 from sparsefn.base.trees import Tree
 from sparsefn.base.validation import require_count, require_within
@@ -22,7 +22,7 @@ from sparsefn.formats import Format
 from sparsefn.formats.packing import stored_bytes
 from sparsefn.models import state as model_state
 from sparsefn.models.batches import require_several
-from sparsefn.models.weights import embedding_names, product_names, weights
+from sparsefn.models.weights import embedding_names, product_names, recurrent_names, weights
 from sparsefn.recipes.recipe import Recipe
 from sparsefn.tuning import options
 from sparsefn.tuning.search_space import SearchSpace, excess
@@ -144,9 +144,6 @@ def tune(
     kind, limit = _budget(max_drop, limits)
     require_count("trials", trials, least=1)
     require_within("aim", aim, 0.01, 1)
-    if where is None:
-        known = product_names(model) | embedding_names(model)
-        where = weights(model, None if kind == "sparsity" else lambda name, _: name in known)
     if not isinstance(solver, str | dict | None):
         raise TypeError(
             'name the solver as a recipe does: "nearest", or {"refit": {"effort": "fast"}}'
@@ -155,8 +152,16 @@ def tune(
     for_speed = target is not None or activations is not None
     candidates = _options(kind, formats, activations, sparsities, runs_in)
     solver, record = solver or (None if for_speed else "refit"), Checkpoint(checkpoint)
-    space = SearchSpace(model, list(require_several(batches)), where, candidates, solver, runs_in)
-    record.require_fingerprint(space.fingerprint(max_drop, limits, aim))
+    kept_batches = list(require_several(batches))
+    for selector in _selectors(model, where, kind):
+        space = SearchSpace(model, kept_batches, selector, candidates, solver, runs_in)
+        if record.adopts(space.fingerprint(max_drop, limits, aim)):
+            break
+    else:
+        raise ValueError(
+            f"{checkpoint} is from a search with another model, data or budget. Name another "
+            "checkpoint, or delete that one."
+        )
     if "best" not in record:  # with a best trial, that shows below whether `evaluate` is the same
         score = score_of(model, model_state.params(model), evaluate)
         if not math.isfinite(score):
@@ -253,6 +258,17 @@ def tune(
             "no trial met the budget. Loosen it, allow more trials, or offer other formats.", table
         )
     return Tuned(record["small"], space.recipe(done[record["best"] - 1]["choice"]), table)
+
+
+def _selectors(model: nn.Module, where: Selector | None, kind: str | None) -> Iterator[Selector]:
+    """The weights to search over, and then those that a search of an earlier release had."""
+    if where is None:
+        known = product_names(model) | embedding_names(model)
+        where = weights(model, None if kind == "sparsity" else lambda name, _: name in known)
+    yield where
+    names = select_weights(where, dict(model.named_parameters())).keys()
+    if earlier := names - recurrent_names(model):
+        yield lambda name, _: name in earlier
 
 
 def _require_higher_is_better(done: list[Trial], baseline: float, max_drop: float | None) -> None:

@@ -43,12 +43,9 @@ class Checkpoint(dict[str, Any]):
             self.update(stored)
         check_file(self.path, SAVED_TREE)
 
-    def require_fingerprint(self, fingerprint: int) -> None:
-        if self.setdefault("fingerprint", fingerprint) != fingerprint:
-            raise ValueError(
-                f"{self.path} is from a search with another model, data or budget. Name another "
-                "checkpoint, or delete that one."
-            )
+    def adopts(self, fingerprint: int) -> bool:
+        """Whether it is of the search with this fingerprint. An empty one becomes so."""
+        return bool(self.setdefault("fingerprint", fingerprint) == fingerprint)
 
     def once(self, key: str, compute: Callable[[], Any]) -> Any:
         if key not in self:
