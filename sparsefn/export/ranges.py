@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparsefn.export.verify import Run
+from sparsefn.export.verify import Run, called
 from sparsefn.formats.compressed import Compressed, dense
 from sparsefn.models.runner import Runner
 
@@ -47,7 +48,7 @@ def widened_ranges(
 
     watchers = {f"{name}:output": watcher(name) for name in ranges}
     runner = Runner.of(model, leaves).watching(watchers, first=True)
-    run(lambda *args, **kwargs: runner.run((args, kwargs)))
+    run(functools.partial(called, runner))
     return widened
 
 

@@ -22,10 +22,13 @@ from sparsefn.formats.format import step_size
 from sparsefn.models.runner import Runner
 
 Part = TypeVar("Part", bound=Hashable)
+Variant = TypeVar("Variant")
 Run = Callable[[Callable[..., Any]], Leaves]
 """Calls a version of the model on the examples, and returns its outputs by name."""
 
 _SLACK, _FLOOR = 1.25, 0.002
+_AIM = 0.88  # of the allowed error. An export that equals `sf.apply` uses up to 0.8
+_NEAR = 0.02
 _LEAST_PER_CHANNEL = 8  # with fewer values, a channel's size is chance
 _SMALLEST_CHANNEL = 1e-3  # of the typical one. Below it a channel is dead, not small
 _ALIKE = 0.3  # the cosine from which a compressed weight was made from the module's own
@@ -42,7 +45,7 @@ class Reference(NamedTuple):
         """Runs `model` on its own weights and on `small`."""
         runners = Runner.of(model, _float_weights(model, small)), Runner.of(model, small)
         with torch.no_grad():
-            return Reference(*(run(functools.partial(_called, runner)) for runner in runners))
+            return Reference(*(run(functools.partial(called, runner)) for runner in runners))
 
     def excesses(self, outputs: Mapping[str, Tensor]) -> dict[str, float]:
         """For each output, its error over the error that is allowed. Up to 1 is right."""
@@ -63,6 +66,18 @@ class Reference(NamedTuple):
                 raise ValueError(
                     f"{export} does not compute what sf.apply does: its output {name!r} {how}. {fix}."
                 )
+
+
+def with_margin(
+    excess: Callable[[Variant], float], most_exact: Variant
+) -> Callable[[Variant], bool]:
+    """Whether a variant of an export leaves room under the bound, given its `Reference.excess`.
+
+    One that ends right at the bound on the example would end beyond it on other data. Where even the
+    `most_exact` variant leaves less room, it is enough to come near that.
+    """
+    least = functools.cache(lambda: excess(most_exact))
+    return lambda one: (found := excess(one)) <= _AIM or (found <= 1 and found <= least() + _NEAR)
 
 
 def blamed(
@@ -95,7 +110,8 @@ def _halves(parts: Sequence[Part]) -> list[Sequence[Part]]:
     return [parts[: len(parts) // 2], parts[len(parts) // 2 :]] if len(parts) > 1 else []
 
 
-def _called(runner: Runner, *args: Any, **kwargs: Any) -> Any:
+def called(runner: Runner, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a runner as its model is called."""
     return runner.run((args, kwargs))
 
 

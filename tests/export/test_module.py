@@ -549,3 +549,35 @@ def test_an_image_of_bytes_is_refused_and_not_taken_for_codes():
     fast = sf.export.module(model, compressed(model, quantizer(INT8, UINT8)(sf.weights(model)), x))
     with pytest.raises(TypeError, match="takes floats"):
         fast(x.byte())
+
+
+@needs_int8
+@pytest.mark.parametrize("padding", ["same", "valid"])
+def test_a_convolution_whose_padding_has_a_name_runs_in_int8(padding):
+    model = nn.Sequential(nn.Conv2d(4, 8, (3, 5), padding=padding, dilation=(2, 1)))
+    x = torch.randn(2, 4, 9, 9)
+    small = compressed(model, quantizer(INT8, UINT8)(sf.weights(model)), x)
+    fast = sf.export.module(model, small)
+    assert error(fast(x), reference(model, small, x)) < 1e-3
+    assert chosen(fast) == {"int8"}
+
+
+@needs_int8
+def test_a_layer_with_one_input_keeps_away_from_torchs_int8_product(monkeypatch):
+    monkeypatch.setattr(quantized_kernels, "_has_matmul", lambda device: True)
+    model, x = nn.Sequential(nn.Linear(1, 8)), torch.randn(4, 1)
+    small = compressed(model, quantizer(INT8, UINT8)(sf.weights(model)), x)
+    fast = sf.export.module(model, small)
+    assert OPERATORS["int8"].intersection(calls(fast, x)) == {"qlinear_pointwise"}
+    assert error(fast(x), reference(model, small, x)) < 1e-3
+
+
+@needs_int8
+def test_attention_runs_in_int8_while_its_model_is_still_attached():
+    model, x = nn.TransformerEncoderLayer(16, 2, 32), torch.randn(6, 4, 16)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    handle = sf.attach(quantizer(INT8, UINT8)(sf.weights(model)), model, optimizer)
+    for _ in range(2):
+        model(x).square().mean().backward()
+        optimizer.step()
+    assert chosen(sf.export.module(model, handle.finalize())) == {"int8"}

@@ -338,3 +338,24 @@ def test_a_graph_of_fixed_sizes_stays_in_int8(path):
     sf.export.onnx(model, w8a8(model, x), x, path, axes={})
     assert shapes(path) == {"input": [2, 6, 32]}
     assert operators(f"{path}.optimized")["MatMulIntegerToFloat"] == 1
+
+
+@slow
+def test_an_argument_may_have_the_name_of_an_operator(path):
+    class Table(nn.Linear):
+        def forward(self, cat):
+            return super().forward(torch.cat([cat, cat.relu()], 1))
+
+    model, x = nn.Sequential(Table(16, 4)), torch.randn(64, 8)
+    small = w8a8(model, x)
+    sf.export.onnx(model, small, x, path, input_names=["cat"])
+    assert list(shapes(path)) == ["cat"]
+    assert within_bound(run(path, x), model, small, x)
+
+
+@slow
+def test_attention_that_is_traced_on_one_sample_takes_any_number(path):
+    model, x = nn.TransformerEncoderLayer(16, 2, 32).eval(), torch.randn(6, 20, 16)
+    small = w8a8(model, x)
+    assert "fixed_axes" not in sf.export.onnx(model, small, x[:, :1], path).summary
+    assert within_bound(run(path, x), model, small, x)

@@ -311,3 +311,12 @@ def test_code_that_branches_on_its_data_is_refused_with_the_fix():
 
     with pytest.raises(ValueError, match=r"cannot trace this Branching.*export the part before"):
         exported(Branching(8, 8), torch.randn(4, 8))
+
+
+@pytest.mark.slow
+def test_a_layer_that_runs_once_on_each_kernel_loads_in_executorch():
+    layer = nn.Linear(32, 32)
+    model, x = nn.Sequential(layer, nn.Tanh(), layer, nn.Linear(32, 8)).eval(), torch.randn(64, 32)
+    program, small = exported(model, x)
+    assert kernels(program)[0] == "dynamic int8, int8"
+    assert_keeps_the_bound(lowered(program)[0](x), model, small, x)

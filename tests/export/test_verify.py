@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import sparsefn as sf
-from sparsefn.export.verify import Reference, blamed
+from sparsefn.export.verify import Reference, blamed, with_margin
 
 
 def reference(exact, applied):
@@ -77,3 +77,9 @@ def test_a_search_that_runs_out_of_trials_still_passes():
 
 def test_nothing_is_blamed_if_no_repair_helps():
     assert blamed(range(4), lambda exact: False) is None
+
+
+def test_a_variant_must_leave_room_under_the_bound_where_the_most_exact_one_does():
+    assert list(map(with_margin(float, 0.8), (0.85, 0.95, 1.05))) == [True, False, False]
+    assert list(map(with_margin(float, 0.94), (0.95, 0.99))) == [True, False]
+    assert list(map(with_margin(float, 1.2), (0.99, 1.2))) == [True, False]

@@ -14,13 +14,13 @@ from torch import Tensor, fx, nn
 from sparsefn.base.progress import spinner
 from sparsefn.base.table import Table
 from sparsefn.base.trees import Leaves, Tree, map_tensors
-from sparsefn.export.example import blamed_with_margin, outputs_on
+from sparsefn.export.example import outputs_on
 from sparsefn.export.executorch.layers import FLOAT, Layer, best_kernel, take_layers
 from sparsefn.export.executorch.rewriting import Rewriter
 from sparsefn.export.integers import only_rounds_finely, to_cpu_float32
 from sparsefn.export.layer_table import layer_of, layer_table
 from sparsefn.export.ranges import recorded_ranges, widened_ranges
-from sparsefn.export.verify import Reference
+from sparsefn.export.verify import Reference, blamed, with_margin
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import dense
 from sparsefn.models import state as model_state
@@ -71,14 +71,16 @@ def program(
     with spinner("Exporting a program"), torch.no_grad(), warnings.catch_warnings():
         for message in _OF_TORCH_ITSELF:
             warnings.filterwarnings("ignore", message)
-        model, run = _in_float32(model), outputs_on(call)
+        model = _in_float32(model)
+        run = outputs_on(call, model, leaves)
         reference = Reference.of(model, leaves, run)
         ranges = widened_ranges(recorded_ranges(model, leaves), model, leaves, run)
         floats = _trace(model, leaves, call, dynamic_shapes, as_applied=False)
         layers = take_layers(floats, leaves)
         rewrite = functools.partial(Rewriter, floats, layers, ranges)
         fast = [key for key, kernel in rewrite(()).kernels.items() if kernel != FLOAT]
-        exact = blamed_with_margin(fast, lambda some: reference.excess(run(rewrite(some).module)))
+        excess = functools.cache(lambda some: reference.excess(run(rewrite(some).module)))
+        exact = blamed(fast, with_margin(excess, frozenset(fast)))
         if exact is None:  # the model needs the very rounding that it was made with
             floats = _trace(model, leaves, call, dynamic_shapes, as_applied=True)
             layers = take_layers(floats, leaves)

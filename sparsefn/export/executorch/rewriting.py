@@ -233,7 +233,10 @@ class Rewriter:
     def _set_operands(
         self, node: fx.Node, layer: Layer, values: fx.Node, weight: fx.Node, bias: Tensor | None
     ) -> None:
-        added = None if bias is None else self._store(f"{layer.name}:bias", bias)
+        # Lowering turns a static kernel's bias into integers, so no other kernel can share it.
+        is_static = operation(values) == "dequantize_per_tensor"
+        key = f"{layer.name}:{'static_' * is_static}bias"
+        added = None if bias is None else self._store(key, bias)
         node.args = (values, weight, added, *node.args[3:])
 
     def _quantize(self, values: fx.Node, grid: Quantizer) -> fx.Node:

@@ -15,6 +15,7 @@ from torch import nn
 
 from sparsefn.base.optional_imports import import_optional
 from sparsefn.base.trees import Leaves
+from sparsefn.export.example import joined, varied
 from sparsefn.export.onnx import graphs, runtimes
 from sparsefn.export.onnx.graphs import Model
 from sparsefn.export.onnx.lowering import Traced, lower
@@ -22,15 +23,11 @@ from sparsefn.export.onnx.plan import Choices
 from sparsefn.export.onnx.runtimes import RuntimeFailure, Session
 from sparsefn.export.onnx.signature import Signature
 from sparsefn.export.onnx.writing import Draft
-from sparsefn.export.verify import Reference, Run
+from sparsefn.export.verify import Reference, Run, called
 from sparsefn.formats.compressed import dense
+from sparsefn.models.runner import Runner
 
 _COPIES = 4  # of the weights in floats: the model, what `sf.apply` decodes, and two in the runtime
-_AIM, _TRAINED_AIM = 0.95, 0.88
-"""The share of the allowed error that repair aims for, so that the bound holds on other inputs too.
-
-A file that equals `sf.apply` uses 0.8. A trained tree is compared with a stand-in for its float weights.
-"""
 _OTHER_SIZE = 2.0  # times the allowed error. A trace that is wrong at a size is much further off
 
 
@@ -48,15 +45,21 @@ class Checker:
         self.model, self.traced, self.signature = model, traced, signature
         self.examples, self.draft = examples, draft
         self.names = [value.name for value in traced.model.graph.outputs]
-        is_trained = any(getattr(leaf, "trained", False) for leaf in traced.leaves.values())
-        self.aim = _TRAINED_AIM if is_trained else _AIM
+        self.varied: Sequence[Leaves] = ()
         self.last: tuple[Choices, Session] | None = None
+
+    def vary_example(self) -> None:
+        """Adds inputs like the example to the check, if that is all that there is."""
+        if len(self.examples) == 1:
+            run = functools.partial(called, Runner.of(self.model, self.traced.leaves))
+            with torch.no_grad():
+                self.varied = varied(self.examples[0], lambda one: self.run_on([one])(run))
 
     def run_on(self, examples: Sequence[Leaves]) -> Run:
         """Runs a version of the torch model."""
 
         def outputs(run: Callable[..., Any], inputs: Leaves) -> Any:
-            return self.signature.call(run, *inputs.values()).values()
+            return self.signature.call(run, *(x.clone() for x in inputs.values())).values()
 
         return lambda run: self._pooled(examples, functools.partial(outputs, run))
 
@@ -74,11 +77,11 @@ class Checker:
     def outputs(self, session: Session) -> Leaves:
         return self._pooled(self.examples, session.run)
 
-    def passes(self, choices: Choices) -> bool:
+    def excess(self, choices: Choices) -> float:
         try:
-            return self.reference.excess(self.outputs(self.load(choices))) <= self.aim
+            return self.reference.excess(self.outputs(self.load(choices)))
         except RuntimeFailure:  # perhaps only with a fast kernel
-            return False
+            return math.inf
 
     def agrees(self, in_float: Choices, inputs: Leaves) -> bool | None:
         """Whether the graph is right on `inputs`. None if the model itself refuses them."""
@@ -110,7 +113,8 @@ class Checker:
                 pooled[f"{name} (shape {at + 1})" if at else name] = torch.cat(
                     torch.atleast_1d(parts)
                 )
-        return pooled
+        others = self.varied if examples is self.examples else ()
+        return pooled | joined([dict(zip(self.names, run(x), strict=True)) for x in others])
 
 
 def fits_in_memory(leaves: dict[str, Any]) -> bool:

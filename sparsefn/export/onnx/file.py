@@ -31,6 +31,7 @@ from sparsefn.export.onnx.plan import Choices, Kernel
 from sparsefn.export.onnx.signature import Axes, Signature, forward_signature, renamed
 from sparsefn.export.onnx.tables import UNUSED, kernel_table, onnx_support
 from sparsefn.export.onnx.tracing import traces
+from sparsefn.export.verify import with_margin
 from sparsefn.formats.compressed import dense, recipe_of
 from sparsefn.models import state as model_state
 from sparsefn.models.batches import call_of, require_several
@@ -182,6 +183,7 @@ def _write(checker: checking.Checker, choices: Choices, kernels: str) -> Table:
         traced.model, checker.signature, functools.partial(checker.agrees, in_float)
     )
     checker.examples = _fitting(checker.examples, traced)
+    checker.vary_example()
     choices = _chosen(checker, choices, layers, kernels == "fastest")
     checker.last = None
     draft.save((lowered := lower(traced, choices)).model)
@@ -201,13 +203,12 @@ def _chosen(checker: checking.Checker, choices: Choices, layers: list[str], time
     model, leaves, signature = checker.model, checker.traced.leaves, checker.signature
     run = checker.run_on(checker.examples)
     widened = functools.partial(ranges.widened_ranges, dict(choices.ranges), model, leaves, run)
-    choices = choosing.repaired(choices, layers, checker.passes, widened)
+    passes = with_margin(checker.excess, choosing.in_float(choices, layers, ""))
+    choices = choosing.repaired(choices, layers, passes, widened)
     if not (timed and layers) or choices.runtime == "tensorrt":
         return choices
     samples = max((len(x) for x in signature.inputs.values() if x.ndim > 1), default=1)
-    return choosing.fastest(
-        choices, layers, signature.inputs, samples, checker.load, checker.passes
-    )
+    return choosing.fastest(choices, layers, signature.inputs, samples, checker.load, passes)
 
 
 def _require_options(runtime: str, kernels: str, opset: int) -> None:

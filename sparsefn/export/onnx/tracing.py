@@ -22,8 +22,10 @@ from sparsefn.export.onnx.layers import collapse_layers
 from sparsefn.export.onnx.lowering import Traced
 from sparsefn.export.onnx.signature import Axes, Signature
 from sparsefn.export.onnx.traceable import TraceableModel
+from sparsefn.models.isolation import run_in_eval_mode
 
 _TORCHSCRIPT_OPSET = 20  # the highest that the older tracer writes
+_NOISY = ("torch.onnx", "torch.export", "torch.fx", "onnxscript")
 
 
 def traces(
@@ -35,10 +37,12 @@ def traces(
 ) -> Iterator[Traced]:
     """Traces of `model` on `leaves`, each with fewer free axes. There is at least one."""
     module = TraceableModel(model, leaves, lambda *args: tuple(signature.call(*args).values()))
-    failures, attempts = [], _attempts(signature)
-    for axes in attempts:
+    attempts = [*_lengthened(model, signature)]
+    attempts += [signature._replace(axes=axes) for axes in _attempts(signature)]
+    failures = []
+    for attempt in attempts:
         try:
-            graph = _export(module.eval(), signature._replace(axes=axes), output_names, opset)
+            graph = _export(module.eval(), attempt, output_names, opset)
         except torch.onnx.OnnxExporterError as error:
             failures.append(error)
         else:
@@ -48,6 +52,30 @@ def traces(
             f"torch.onnx cannot trace this {type(model).__name__}: {_cause(failures[0])}. Export a "
             "module that leaves out that step, or use sf.export.module."
         ) from failures[0]
+
+
+def _lengthened(model: nn.Module, signature: Signature) -> Iterator[Signature]:
+    """The example with two entries on each free axis that has one, if the model takes that.
+
+    At one, reshapes and copies take short cuts that are wrong at any other size.
+    """
+    inputs = {name: x.clone() for name, x in signature.inputs.items()}
+    short = [
+        (name, axis)
+        for name, axes in signature.axes.items()
+        for axis, label in axes.items()
+        if inputs[name].shape[axis] == 1 and (label == "batch" or not signature.others)
+    ]
+    for name, axis in short:
+        inputs[name] = inputs[name].repeat_interleave(2, axis)
+    if not short:
+        return
+    try:
+        with torch.no_grad():
+            run_in_eval_mode(model, lambda: signature.call(model, *inputs.values()))
+    except Exception:  # whatever the model's own code raises for a size that it cannot take
+        return
+    yield signature._replace(inputs=inputs)
 
 
 def _attempts(signature: Signature) -> list[Axes]:
@@ -84,7 +112,17 @@ def _export(
                 raise error from error.__cause__
     for part in (model.graph, *graphs.all_nodes(model.graph), *graphs.all_values(model.graph)):
         part.metadata_props.clear()  # stack traces, with this machine's paths
+    _rename_clashes(model.graph)
     return model
+
+
+def _rename_clashes(graph: graphs.Graph) -> None:
+    """The tracer names values for their operators, and an input or an output may be called `cat` too."""
+    ends = [*graph.inputs, *graph.outputs]
+    taken = {value.name for value in ends}
+    for value in graphs.all_values(graph):
+        if value.name in taken and value not in ends:
+            value.name = f"{value.name}:inner"
 
 
 def _with_torchscript(export: Any, signature: Signature, opset: int) -> Model:
@@ -120,7 +158,7 @@ class _WithoutGraphs:
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """Silences the exporter's remarks on its own internals and on optional packages."""
-    loggers = [logging.getLogger(f"torch.{name}") for name in ("onnx", "export", "fx")]
+    loggers = [logging.getLogger(name) for name in _NOISY]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
         logger.setLevel(logging.ERROR)

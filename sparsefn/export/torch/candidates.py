@@ -23,7 +23,7 @@ from sparsefn.export.torch import sparse_kernels as sparse
 from sparsefn.export.torch import weight_only
 from sparsefn.export.torch.activation_quantizer import ActivationQuantizer
 from sparsefn.export.torch.costs import int8_is_faster
-from sparsefn.export.torch.int8_convolution import Int8Convolution
+from sparsefn.export.torch.int8_convolution import Int8Convolution, even_padding
 from sparsefn.export.torch.saturation import split_codes
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models.huggingface import is_conv1d
@@ -95,12 +95,11 @@ def _convolution_kernels(layer: Any, leaf: Compressed, may_skip_rounding: bool) 
         and is_static_integer(inputs)
         and leaf.values.is_cpu
         and has_narrow_int8()
-        and layer.padding_mode == "zeros"
-        and not isinstance(layer.padding, str)
+        and (padding := even_padding(layer)) is not None
         # oneDNN fails on a window that holds mostly padding.
         and all(
             2 * p <= d * (k - 1) + 1
-            for p, d, k in zip(layer.padding, layer.dilation, layer.kernel_size, strict=True)
+            for p, d, k in zip(padding, layer.dilation, layer.kernel_size, strict=True)
         )
     ):
         options = layer, trained_limits(leaf), may_skip_rounding

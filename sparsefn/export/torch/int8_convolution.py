@@ -40,7 +40,9 @@ class Int8Convolution(nn.Module):
         super().__init__()
         self.rounding, self.limits, self.may_skip_rounding = rounding, limits, may_skip_rounding
         self.register_buffer("like", torch.empty(0, dtype=layer.weight.dtype), persistent=False)
-        self.geometry = Geometry([*layer.stride], [*layer.padding], [*layer.dilation], layer.groups)
+        padding = even_padding(layer)
+        assert padding is not None
+        self.geometry = Geometry([*layer.stride], padding, [*layer.dilation], layer.groups)
         self.register_buffer("codes", weight.centred().clone())  # type: ignore[union-attr]
         self.register_buffer("scale", weight.scale[:, 0].clone())
 
@@ -102,6 +104,16 @@ class PackedConvolution:
             return out
         out = out.movedim(1, -1).contiguous().movedim(-1, 1)
         return self.remainder.add_convolution(out, inputs, scale, geometry)
+
+
+def even_padding(layer: Any) -> list[int] | None:
+    """A convolution's padding on each axis, if it is of zeros and the same on both sides."""
+    totals = [gap * (size - 1) for gap, size in zip(layer.dilation, layer.kernel_size, strict=True)]
+    if layer.padding != "same":
+        totals = [0] * len(totals) if layer.padding == "valid" else [2 * x for x in layer.padding]
+    if any(total % 2 or (total and layer.padding_mode != "zeros") for total in totals):
+        return None
+    return [total // 2 for total in totals]
 
 
 def output_shape(

@@ -14,7 +14,7 @@ from sparsefn.base.progress import spinner
 from sparsefn.base.selectors import Selector
 from sparsefn.base.table import Table
 from sparsefn.base.trees import Leaves, Tree
-from sparsefn.export.example import blamed_with_margin, outputs_on
+from sparsefn.export.example import outputs_on
 from sparsefn.export.torch.candidates import DENSE
 from sparsefn.export.torch.exported_forward import ExportedForward
 from sparsefn.export.torch.inner_kernels import HostForward
@@ -28,11 +28,12 @@ from sparsefn.export.torch.kernel_choice import (
 )
 from sparsefn.export.torch.kernel_layer import KernelLayer
 from sparsefn.export.torch.planned_forward import PlannedForward
-from sparsefn.export.verify import Reference
+from sparsefn.export.verify import Reference, blamed, with_margin
 from sparsefn.formats.compressed import dense
 from sparsefn.models import state as model_state
 from sparsefn.models.batches import Call, call_of
 from sparsefn.models.huggingface import is_pretrained_model
+from sparsefn.models.runner import copy_call
 from sparsefn.models.sites import activation_hooks
 from sparsefn.torch_compat.modules import replace_modules
 
@@ -88,6 +89,7 @@ def module(
     """
     model, small = model_state.without_parametrizations(model, small)
     leaves = model_state.by_own_name(model, small)
+    model = _detached(model)
     choices = list(choose_kernels(model, leaves, kernels or {}, exact))
     if example is None:
         return _assemble(model, leaves, choices, exact)  # type: ignore[no-any-return]
@@ -114,7 +116,15 @@ def module_kernels(fast: nn.Module) -> Table | None:
 
 def module_support(model: nn.Module, leaves: dict[str, Any]) -> Table:
     """The kernels that `module` would choose."""
-    return kernel_table(list(choose_kernels(model, leaves, {}, False)))
+    return kernel_table(list(choose_kernels(_detached(model), leaves, {}, False)))
+
+
+def _detached(model: M) -> M:
+    """`sf.attach` gives layers a `forward` of their own, which would keep kernels out of them."""
+    if not any("forward" in vars(layer) for layer in model.modules()):
+        return model
+    own = (*model.named_parameters(), *model.named_buffers())
+    return model_state.copy_with(model, {name: x.detach() for name, x in own})
 
 
 def _assemble(model: nn.Module, leaves: dict[str, Any], choices: list[Choice], exact: bool) -> Any:
@@ -155,7 +165,7 @@ def _verified(
     model: nn.Module, leaves: dict[str, Any], choices: list[Choice], exact: bool, call: Call
 ) -> Any:
     """The copy in which the fewest layers must be dense for it to keep the bound on `call`."""
-    run = outputs_on(call)
+    run = outputs_on(call, model, leaves)
     reference = Reference.of(model, leaves, run)
     choices = [x._replace(kernel=x.kernel.built_once()) for x in choices]
 
@@ -165,7 +175,9 @@ def _verified(
         return _assemble(model, leaves, changed, exact or as_applied)
 
     def outputs(fast: nn.Module) -> Leaves:
-        run(fast)  # blocks inside one that cannot be recorded are fused in the second call
+        # Blocks inside one that cannot be recorded are fused in the second call.
+        args, kwargs = copy_call(call)
+        fast(*args, **kwargs)
         return run(fast)
 
     while True:
@@ -177,10 +189,15 @@ def _verified(
                 raise
         read: Any = {"kernel": DENSE, "notes": {"reason": "the model reads this weight itself"}}
         choices = [x._replace(**read) if x.name == name else x for x in choices]
-    if reference.excess(found) <= 1:
-        return fast
+
+    @functools.cache
+    def excess(some: frozenset[str]) -> float:
+        return reference.excess(outputs(assemble(some)) if some else found)
+
     suspects = list(dict.fromkeys(x.name for x in choices if x.kernel.build))
-    dense = blamed_with_margin(suspects, lambda some: reference.excess(outputs(assemble(some))))
+    dense = blamed(suspects, with_margin(excess, frozenset(suspects)))
+    if dense == frozenset():
+        return fast
     fast = assemble(suspects, as_applied=True) if dense is None else assemble(dense)
     fix = "Check that the model gives the same result each time, and that a copy of it does too"
     reference.require(outputs(fast), "the exported module", fix)

@@ -35,7 +35,9 @@ class Int8Linear(nn.Module):
     def __init__(self, weight: IntegerWeight, rounding: ActivationQuantizer) -> None:
         super().__init__()
         centred = weight.centred()
-        self.rounding, self.has_matmul = rounding, _has_matmul(weight.codes.device)
+        self.rounding = rounding
+        # With one input both strides are 1, which oneDNN's product refuses with no word from torch.
+        self.has_matmul = _has_matmul(weight.codes.device) and weight.codes.shape[1] > 1
         self.register_buffer("codes", (weight.codes if centred is None else centred).clone())
         self.register_buffer("scale", weight.scale[:, 0].clone())
         self.register_buffer("sums", self.codes.sum(1, dtype=torch.int32))
