@@ -32,10 +32,8 @@ WEIGHT_VIEWS = frozenset(
 
 _BIAS_FIRST = ("addmm", "baddbmm")
 _GROUPS_AT = 6  # in every convolution, transposed or not
-_FEWEST_ROWS, _MOST_CONVERTED = (
-    4,
-    2**28,
-)  # for which a float32 copy of a weight pays, and stays small
+# Within these, a float32 copy of a weight pays, and stays small.
+_FEWEST_ROWS, _MOST_CONVERTED = 4, 2**28
 
 
 class LayerCall(NamedTuple):

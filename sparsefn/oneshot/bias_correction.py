@@ -26,7 +26,7 @@ _SHARE = 1 / 6  # of the samples. A mean needs few
 def corrected_layers(
     goals: Mapping[str, Goal], dense: Observer, factors: Leaves
 ) -> Iterator[tuple[str, Solution]]:
-    """Yields the rounded weight of each layer that is a single matrix or convolution.
+    """Yields the rounded weight of each layer that is a single matrix or convolution of integers.
 
     Args:
         factors: what a folded BatchNorm multiplies some leaves by, before they are rounded.
@@ -35,7 +35,7 @@ def corrected_layers(
     probes = {
         name: functools.partial(_moments, len(goal.shape) - 2) for name, goal in plain.items()
     }
-    for name, sums in dense.observe(probes, _added, _SHARE).items():
+    for name, sums in dense.observe(probes, _added, _SHARE).items() if plain else ():
         goal, leaf = plain[name], dense.data.dense(name)
         require_finite(name, leaf)
         factor = upcast(factors[name]) if name in factors else upcast(leaf.new_ones(()))
@@ -48,7 +48,8 @@ def corrected_layers(
 
 def _is_plain(goal: Goal) -> bool:
     is_matrix = len(goal.shape) == 2 and goal.layout == Layout(transposed=True)
-    return is_matrix or goal.layout == Layout()
+    has_even_steps = goal.format is not None and goal.format.integer_bits is not None
+    return has_even_steps and (is_matrix or goal.layout == Layout())
 
 
 def _moments(spatial: int, values: Tensor) -> tuple[Tensor, Tensor | None]:

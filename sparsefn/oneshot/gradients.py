@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -17,11 +17,32 @@ from sparsefn.models.batches import Call
 from sparsefn.models.isolation import run_in_eval_mode
 from sparsefn.models.outputs import main_output, random_gradient
 from sparsefn.models.runner import Runner
+from sparsefn.models.tap import Hook
 
 Watcher = Callable[[Tensor, Tensor], Tensor]
 """From an activation and its gradient to an observation, which adds over calls."""
 MOST_SAVED = 2**29
 """The weights and activations that may be kept for a backward pass, as a count of values."""
+
+
+def gradient_hooks(
+    sites: Iterable[str], note: Callable[[str, Tensor, Tensor], None], device: torch.device | None
+) -> tuple[dict[str, Hook], Tensor]:
+    """Hooks by which a backward pass calls `note(site, activation, gradient)`.
+
+    Returns:
+        The hooks, and a zero that they add to each activation. Ask for its gradient, so that the
+        pass reaches those that depend on no weight.
+    """
+    anchor = torch.zeros((), device=device, requires_grad=True)
+
+    def watch(site: str, values: Tensor) -> Tensor:
+        if values.numel() and torch.is_grad_enabled():
+            kept, values = values.detach().clone(), values + anchor
+            values.register_hook(functools.partial(note, site, kept))
+        return values
+
+    return {site: functools.partial(watch, site) for site in sites}, anchor
 
 
 def watch_gradients(
@@ -37,12 +58,6 @@ def watch_gradients(
     def note(site: str, values: Tensor, gradient: Tensor) -> None:
         seen[site] = watchers[site](values, gradient) + seen.get(site, 0)
 
-    def watch(anchor: Tensor, site: str, values: Tensor) -> Tensor:
-        if values.numel() and torch.is_grad_enabled():
-            kept, values = values.detach().clone(), values + anchor
-            values.register_hook(functools.partial(note, site, kept))
-        return values
-
     def load(name: str) -> Tensor:  # autograd cannot save what was made in inference mode
         leaf = runner.load(name)
         return leaf.clone() if leaf.is_inference() else leaf
@@ -50,18 +65,13 @@ def watch_gradients(
     @torch.inference_mode(False)
     @torch.enable_grad()
     def run() -> None:
-        anchor = torch.zeros((), device=runner.device, requires_grad=True)
-        hooks = {site: functools.partial(watch, anchor, site) for site in watchers}
+        hooks, anchor = gradient_hooks(watchers, note, runner.device)
         out = main_output(replace(runner, load=load).watching(hooks).forward(call))
         if out is None or not out.requires_grad or not out.numel():
             return
-        is_language, finite = (
-            huggingface.can_generate(runner.model),
-            out.detach().nan_to_num(0, 0, 0),
-        )
-        size = (
-            math.sqrt(out.numel() / out.shape[-1]) if is_language else float(upcast(finite).norm())
-        )
+        is_language = huggingface.can_generate(runner.model)
+        finite = out.detach().nan_to_num(0, 0, 0)
+        size = math.sqrt(out.shape[:-1].numel()) if is_language else float(upcast(finite).norm())
         if size:
             direction = random_gradient(finite, is_language, seed) * (weight / size)
             torch.autograd.grad(out, anchor, direction, allow_unused=True)

@@ -85,7 +85,7 @@ class ActivationQuantizer:
             site: functools.partial(probe, rounding, state["sites"][site])
             for site, rounding in self._roundings(params, state).items()
         }
-        return probes | _output_probes(params, state)
+        return probes | _output_probes(params, state, ranges.by_channel)
 
     def observe(self, state: State, seen: Leaves) -> State:
         sites = {
@@ -123,9 +123,8 @@ class ActivationQuantizer:
         if not static:
             return state
         runs = CalibrationRuns(observe, compare, differentiate)
-        choices, outputs = calibrated_ranges(
-            runs, params, static, self.scales, _output_probes(params, state)
-        )
+        probes = _output_probes(params, state, ranges.finite_by_channel)
+        choices, outputs = calibrated_ranges(runs, params, static, self.scales, probes)
         state["sites"] = dict(state["sites"])
         for site, choice in choices.items():
             device = state["sites"][site]["range"].device
@@ -231,11 +230,13 @@ class ActivationQuantizer:
         return rounded, torch.where(moves, ranges.of_values(values, scales, rounding.format), ran)
 
 
-def _output_probes(params: Leaves, state: State) -> dict[str, Probe]:
+def _output_probes(
+    params: Leaves, state: State, by_channel: Callable[[Tensor, int], Tensor]
+) -> dict[str, Probe]:
     def extremes(spatial: int, channels: int, values: Tensor) -> tuple[Tensor, Tensor | None]:
         if not values.numel() or values.shape[-1 - spatial] != channels or is_sharded(values):
             return values, None
-        return values, ranges.by_channel(values, spatial)
+        return values, by_channel(values, spatial)
 
     return {
         f"{name}:output": functools.partial(extremes, params[name].ndim - 2, span.shape[1])

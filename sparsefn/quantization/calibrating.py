@@ -68,7 +68,9 @@ def calibrated_ranges(
         for name, site in sites.items()
         if (extremes := _channel_extremes(histograms[name], samples[name])) is not None
     }
-    choices = range_search.best_ranges(sites, samples, by_channel, runs.compare, runs.differentiate)
+    choices = range_search.best_ranges(
+        sites, histograms, limits, by_channel, runs.compare, runs.differentiate
+    )
     # An output's extremes hold for no input that is clipped, or that had only zeros.
     for site, sample in samples.items():
         if site in limits or not sample.values.any():
@@ -95,7 +97,8 @@ def _histogram(site: Site, samples: bool, values: Tensor) -> tuple[Tensor, Tenso
         return values, counted
     if not values.numel():
         return values, None
-    return values, histogram.with_channels(counted, ranges.by_channel(values, len(site.axes) - 1))
+    extremes = ranges.finite_by_channel(values, len(site.axes) - 1)
+    return values, histogram.with_channels(counted, extremes)
 
 
 def _zeroing_above(probe: Probe, limit: float) -> Probe:

@@ -69,6 +69,8 @@ def channel_extremes(histogram: Tensor) -> Tensor | None:
 
 
 def merged(first: Tensor, second: Tensor) -> Tensor:
+    if len(first) != len(second):  # a layer that is depthwise in only some of its calls
+        first, second = first[:_COUNTS_END], second[:_COUNTS_END]
     both = first + second
     both[0], both[1] = first[0].minimum(second[0]), first[1].maximum(second[1])
     both[_COUNTS_END:] = first[_COUNTS_END:].maximum(second[_COUNTS_END:])

@@ -46,6 +46,11 @@ class Site(NamedTuple):
     is_flexible: bool = False
     channels: int | None = None
 
+    @property
+    def may_go_by_token(self) -> bool:
+        """No runtime has a dynamic convolution."""
+        return self.is_flexible and len(self.axes) == 1
+
 
 class Choice(NamedTuple):
     """How one site is rounded. An empty `span` leaves it in float.
@@ -103,7 +108,8 @@ def outlier_limits(
 
 def best_ranges(
     sites: Mapping[str, Site],
-    samples: Mapping[str, Sample],
+    histograms: Leaves,
+    limits: Mapping[str, float],
     by_channel: Mapping[str, Choice],
     compare: Compare,
     differentiate: Differentiate,
@@ -111,9 +117,11 @@ def best_ranges(
     """The roundings that change the model's output least.
 
     Args:
-        samples: the histogram of each site.
+        limits: for some sites, the magnitude above which a static scale clips.
         by_channel: the sites that have a scale for each channel, and need no search.
     """
+    samples = {name: ranges.sample_of(x, limits.get(name)) for name, x in histograms.items()}
+    identities = {name: _identity(x) for name, x in histograms.items()}
 
     def searched(span: Search, found: Mapping[str, Sample] = samples) -> dict[str, Choice]:
         return {
@@ -124,7 +132,7 @@ def best_ranges(
     plain = searched(least_error_span)
     roundings = {name: [x.rounding(sites[name])] for name, x in plain.items() if x.span.any()}
     for name, tried in roundings.items():
-        if sites[name].is_flexible and len(sites[name].axes) == 1:
+        if sites[name].may_go_by_token:
             tried.append(plain[name]._replace(by_token=True).rounding(sites[name]))
     seen = differentiate(
         {n: functools.partial(sensitivity.observed, x) for n, x in roundings.items()}
@@ -141,14 +149,24 @@ def best_ranges(
         if name not in by_channel:
             noise = _noise(weighted[name], best[name].rounding(sites[name]))
             change *= (noise / (_noise(weighted[name], roundings[name][0]) or 1.0)) ** 2
-        harms[name] = Harm(_identity(samples[name]), noise, change, *dynamic)
+        harms[name] = Harm(identities[name], noise, change, *dynamic)
     by_token, in_float = beyond_one_scale(harms)
     exceptions = {name: best[name]._replace(by_token=True) for name in by_token}
     exceptions |= {name: Choice(torch.zeros_like(best[name].span)) for name in in_float}
     plain, best = plain | exceptions, best | exceptions
     # Gradients can miss the harm of clipping a value far, so the model has the last word.
-    errors = compare([_probes(plain, sites), _probes(best, sites)])
-    return plain if _CLEARLY * errors[0] < errors[1] else best
+    clipped = {identities[name] for name in limits}
+    unclipped = {
+        name: best[name]._replace(by_token=True)
+        for name in seen
+        if identities[name] in clipped and sites[name].may_go_by_token and name not in exceptions
+    }
+    trials = [best, plain, *([best | unclipped] if unclipped else [])]
+    errors = compare([_probes(trial, sites) for trial in trials])
+    chosen = 0
+    for at, error in enumerate(errors):
+        chosen = at if _CLEARLY * error < errors[chosen] else chosen
+    return trials[chosen]
 
 
 def _weighted(sample: Sample, observation: Tensor | None) -> Sample:
@@ -167,8 +185,9 @@ def _noise(sample: Sample, rounding: Activation) -> float:
     return float((error.sqrt() / ((values.abs() / size) @ shares)).nan_to_num(0.0))
 
 
-def _identity(sample: Sample) -> tuple[float, ...]:
+def _identity(counted: Tensor) -> tuple[float, ...]:
     """What is the same for all layers that read one activation."""
+    sample = ranges.sample_of(counted)
     return float(sample.low), float(sample.high), float(sample.values.sum())
 
 

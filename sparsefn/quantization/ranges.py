@@ -61,9 +61,18 @@ def by_channel(values: Tensor, spatial: int) -> Tensor:
 
     A channel that holds NaN or infinity has zeros.
     """
+    return _channel_extremes(values, spatial).nan_to_num(0.0, 0.0, 0.0)
+
+
+def finite_by_channel(values: Tensor, spatial: int) -> Tensor:
+    """Like `by_channel`, over the finite values. It waits for the device, which a step must not."""
+    found = _channel_extremes(values, spatial)
+    return found if found.isfinite().all() else by_channel(values.nan_to_num(0, 0, 0), spatial)
+
+
+def _channel_extremes(values: Tensor, spatial: int) -> Tensor:
     others = [axis for axis in range(values.ndim) if axis != values.ndim - 1 - spatial]
-    values = values.detach()
-    return torch.stack([values.amin(others), values.amax(others)]).float().nan_to_num(0.0, 0.0, 0.0)
+    return torch.stack([values.detach().amin(others), values.detach().amax(others)]).float()
 
 
 def followed(tracked: Tensor, seen: Tensor) -> Tensor:

@@ -23,15 +23,21 @@ _PRIOR = 32  # a bin needs so many values for its own gradients to count for hal
 _LEAST_IMPORTANCE = 1e-2  # of the mean. A value that no gradient reached may still matter
 
 
+def squared_change(rounding: Activation, values: Tensor, gradient: Tensor) -> float:
+    """What `rounding` the `values` of one call does to the output."""
+    values = upcast(values)
+    effects = rounding(values).sub_(values).mul_(gradient)
+    # Samples are independent, so squaring each one's sum gives the same mean with less chance.
+    change = effects.nansum(tuple(range(1, effects.ndim)) or 0).square().sum()
+    return float(change.nan_to_num(0.0, 0.0, 0.0))
+
+
 def observed(roundings: Sequence[Activation], values: Tensor, gradient: Tensor) -> Tensor:
     """The observation of one call. Values are binned only if the first rounding has a single scale."""
     values, gradient = upcast(values), upcast(gradient).nan_to_num(0.0, 0.0, 0.0)
     found = torch.zeros(len(roundings) + 2 * _BINS, dtype=torch.float64, device="cpu")
     for at, rounding in enumerate(roundings):
-        effects = rounding(values).sub_(values).mul_(gradient)
-        # Samples are independent, so squaring each one's sum gives the same mean with less chance.
-        change = effects.nansum(tuple(range(1, effects.ndim)) or 0).square().sum()
-        found[at] = change.nan_to_num(0.0, 0.0, 0.0).cpu()
+        found[at] = squared_change(rounding, values, gradient)
     if roundings[0].grid["scale"].numel() == 1:
         order = values.dim_order()
         index = upper_bits(values.permute(order).flatten()) >> _SHIFT

@@ -26,9 +26,11 @@ from sparsefn.models.isolation import run_in_eval_mode
 from sparsefn.models.outputs import main_output, random_gradient
 from sparsefn.models.tap import Tap
 from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.gradients import gradient_hooks
 from sparsefn.oneshot.layerwise import layer_statistics
 from sparsefn.quantization.fitting import fit_grid
 from sparsefn.quantization.scales import least_squares
+from sparsefn.quantization.sensitivity import squared_change
 from sparsefn.solving.problem import Goal
 from sparsefn.tuning.options import Option
 
@@ -53,12 +55,9 @@ def predicted_errors(
 
     def note(name: str, values: Tensor, gradient: Tensor) -> None:
         for at, rounding in roundings[name].items():
-            effects = upcast(rounding(values) - values) * gradient
-            # Samples are independent, so squaring each one's sum leaves less to chance.
-            of_inputs[name][at] += float(effects.reshape(len(effects), -1).nansum(1).square().sum())
+            of_inputs[name][at] += squared_change(rounding, values, gradient)
 
-    watchers = {name: functools.partial(note, name) for name in roundings}
-    fisher = _fisher_diagonal(data, list(layouts), watchers)
+    fisher = _fisher_diagonal(data, list(layouts), list(roundings), note)
     goals = {
         name: Goal(name, tuple(fisher[name].shape), layout, pieces=layout.stack)
         for name, layout in layouts.items()
@@ -78,31 +77,25 @@ def predicted_errors(
 
 
 def _fisher_diagonal(
-    data: Calibration, names: list[str], watchers: Mapping[str, Callable[[Tensor, Tensor], None]]
+    data: Calibration,
+    names: list[str],
+    watched: list[str],
+    note: Callable[[str, Tensor, Tensor], None],
 ) -> Leaves:
     """Sums the squared gradients of each weight under random gradients of the output.
 
-    Each of `watchers` is called with its layer's input, and the gradient of that.
+    `note` is called with each `watched` layer, its input, and the gradient of that.
     """
     model, calls = data.model, data.calls
     leaves = {name: data.dense(name).detach().requires_grad_() for name in names}
     sums = {name: upcast(torch.zeros_like(leaf)) for name, leaf in leaves.items()}
-
-    anchor = torch.zeros((), device=data.device, requires_grad=True)  # the first input has no graph
-
-    def watch(name: str, values: Tensor) -> Tensor:
-        if values.numel():
-            kept, values = values.detach().clone(), values + anchor
-            values.register_hook(functools.partial(watchers[name], kept))
-        return values
+    hooks, anchor = gradient_hooks(watched, note, data.device)
 
     @torch.enable_grad()
     def accumulate(call: Call, seed: int) -> None:
         args, kwargs = runner.copy_call(call, data.device)
-        tap = Tap(leaves, {name: functools.partial(watch, name) for name in watchers})
-        if (
-            out := main_output(tap.run(runner.call, model, leaves, {}, *args, **kwargs)[0])
-        ) is None:
+        outputs, _ = Tap(leaves, hooks).run(runner.call, model, leaves, {}, *args, **kwargs)
+        if (out := main_output(outputs)) is None:
             raise ValueError("the model gives no floating output by which to weigh its layers")
         probe = random_gradient(out.detach(), huggingface.can_generate(model), seed)
         grads = torch.autograd.grad(out, [*leaves.values(), anchor], probe, allow_unused=True)

@@ -84,6 +84,20 @@ def test_a_channel_that_calibration_hardly_saw_keeps_some_range():
     assert scale[0] > 0.2 * scale[1]
 
 
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_does_not_cost_its_channel_its_range(bad):
+    layer, clean = nn.Conv2d(4, 4, 1, groups=4, bias=False), torch.rand(8, 4, 16, 16)
+    x = clean.clone()
+    x[0, 0, 0, 0] = bad
+    small = shipped(w8a8(layer), layer, [x])
+    scale = small["weight"].activations["input"].grid["scale"]
+    torch.testing.assert_close(scale[0], scale[1], rtol=0.01, atol=0)
+    reach = small["weight"].output_range.abs().amax(0)
+    torch.testing.assert_close(
+        reach, layer(clean).detach().abs().amax((0, 2, 3)), rtol=0.01, atol=0
+    )
+
+
 def test_an_input_that_outliers_drown_gets_a_scale_for_each_token():
     model, (x, *batches) = with_outlier_tokens()
     small = shipped(w8a8(model), model, batches)
@@ -92,6 +106,35 @@ def test_an_input_that_outliers_drown_gets_a_scale_for_each_token():
     static = shipped(w8a8(model, scales=sf.scales.min_max()), model, batches)
     assert static["0.weight"].activations["input"].dynamic is None
     assert error(model, small, x) < error(model, static, x) / 2
+
+
+def test_tokens_that_every_sample_needs_are_not_clipped_where_gradients_miss_the_harm():
+    model, batches = with_outlier_tokens()[0], torch.randn(4, 8, 10, 32)
+    batches[:, :, 0] *= 300  # to first order, the norm makes nothing of shortening such a token
+    small = shipped(w8a8(model), model, list(batches[1:]))
+    assert small["0.weight"].activations["input"].dynamic == (-1,)
+    assert error(model, small, batches[0]) < 0.03
+
+
+def test_a_weight_that_is_depthwise_in_only_some_calls_has_one_scale():
+    class Filters(nn.Conv2d):
+        def forward(self, x):
+            return F.conv2d(x, self.weight, groups=4) + super().forward(x[:, :1])
+
+    layer, batches = Filters(1, 4, 3), list(torch.randn(2, 8, 4, 16, 16))
+    small = shipped(w8a8(layer), layer, batches)
+    assert small["weight"].activations["input"].grid["scale"].shape == ()
+    assert error(layer, small, batches[0]) < 0.02
+
+
+@pytest.mark.parametrize("format", [sf.formats.fp8(), sf.formats.bfloat16()])
+def test_weights_with_uneven_levels_are_left_on_them_or_as_they_were(format):
+    layer, x = nn.Linear(64, 32), torch.rand(64, 64) + 2
+    tx = sf.quantize(sf.weights(layer), format, activations=UINT8)
+    params, state = solved(tx, layer, [x])
+    small = sf.finalize(tx, params, state)
+    assert any(params["weight"].equal(w) for w in (small["weight"].dense(), layer.weight))
+    assert error(layer, small, x) < 0.05
 
 
 def test_a_feature_that_drowns_every_token_leaves_the_input_in_float():
