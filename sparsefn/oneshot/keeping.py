@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -22,13 +24,17 @@ from sparsefn.quantization.quantize import quantizer_link
 from sparsefn.quantization.timing import Timing
 from sparsefn.quantization.weights import WeightQuantizer
 
+_LEAST_SURVIVING = 0.5
+_OFF_GRID = 0.77  # times the levels of a grid, it gives values that lie anywhere between them
+
 
 def keep_compression(small: Tree, *, zeros: bool = True) -> Transform:
     """Holds weights to the masks and the grids of a compressed tree, while they are trained further.
 
     No scale is fitted again, so at the first step the model computes just what `small` does, and a
     solver's work is kept. Only the codes change. Under `sf.oneshot` with batches, a solver brings
-    weights that have left the grids back to them, as after merging PEFT's adapters.
+    weights that have left the grids back to them, as after merging PEFT's adapters. With no batches, rounding
+    would undo such small changes, and `sf.finalize` then raises.
 
     Args:
         small: a compressed tree, from `sf.load` or `sf.finalize`.
@@ -67,7 +73,48 @@ def _keep_grids(leaves: dict[str, Compressed]) -> Transform:
     formats = {layouts(one): one for one in dict.fromkeys(x.format for x in leaves.values())}
     grids = {name: leaf.grid for name, leaf in leaves.items()}
     quantizer = WeightQuantizer(layouts(None), formats, None, Timing(0, 0, False), grids)  # type: ignore[arg-type]
-    return quantizer_link("keep_grids", quantizer, view=quantizer.view, problem=quantizer.problem)
+
+    def finalize(given: dict[str, Compressed], state: State, partial: bool) -> dict[str, Any]:
+        shipped = quantizer.finalize(given, state, partial)
+        if not state["step"]:  # weights that were trained through the rounding ship as they ran
+            _require_change_survives(leaves, given, shipped)
+        return shipped
+
+    hooks = {"view": quantizer.view, "problem": quantizer.problem, "finalize": finalize}
+    return quantizer_link("keep_grids", quantizer, **hooks)
+
+
+def _require_change_survives(
+    kept: Mapping[str, Compressed],
+    given: Mapping[str, Compressed],
+    shipped: Mapping[str, Compressed],
+) -> None:
+    """Raises if the `given` weights have moved from the `kept` ones, and rounding undoes that."""
+    moved = survived = 0.0
+    for name, leaf in kept.items():
+        values = given[name].values
+        before = leaf.dense().to(values)
+        # In the coarser of their dtypes, so that a cast is no change.
+        change = values.to(leaf.dtype).float() - before.to(leaf.dtype).float()
+        moved += float(change.square().sum())
+        survived += float((change * (shipped[name].dense().float() - before.float())).sum())
+    if survived >= _LEAST_SURVIVING * moved:
+        return
+    # The float weights that the grids were fitted to lie anywhere between the levels.
+    if not survived and moved >= sum(map(_usual_rounding, kept.values())) / 4:
+        return
+    raise ValueError(
+        f"the weights have moved by less than a step of their grids, and rounding would undo "
+        f"{1 - survived / moved:.0%} of that, such as a merged fine-tune. Have the default solver carry "
+        "it over, on some of the training data: sf.oneshot(tx, params, model=model, batches=batches)."
+    )
+
+
+def _usual_rounding(leaf: Compressed) -> float:
+    """The squared error of rounding any weight of this size to the leaf's grid."""
+    assert leaf.format is not None
+    between = leaf.layout.tile(_OFF_GRID * leaf.dense().float(), leaf.format.block)
+    return float((leaf.format.round(between, leaf.grid) - between).square().sum())
 
 
 def _keep_activations(sites: dict[str, Activation]) -> Transform:

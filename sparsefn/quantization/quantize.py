@@ -148,8 +148,7 @@ def quantizer_link(
         check=quantizer.check,
         claims=quantizer.claims,
         oneshot=quantizer.oneshot,
-        finalize=quantizer.finalize,
         metrics=quantizer.timing.metrics,
         learn=quantizer.timing.learn if quantizer.timing.learns else None,
-        **hooks,
+        **{"finalize": quantizer.finalize, **hooks},
     )

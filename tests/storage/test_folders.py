@@ -201,6 +201,23 @@ def test_a_folder_is_fine_tuned_and_exported_with_its_zeros_and_scales(
     assert after < before - 0.02
 
 
+@pytest.mark.parametrize("name", ["W4A16", "FP8_DYNAMIC", "NVFP4A16"])
+def test_a_small_change_that_rounding_would_undo_is_refused_until_a_solver_carries_it(name):
+    model = tiny("llama", torch.float32, num_hidden_layers=1)
+    tx = sf.export.scheme(model, name).tx
+    small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))
+    keep, key = sf.keep_compression(small), "model.layers.0.mlp.up_proj.weight"
+    original = sf.finalize(keep, *sf.oneshot(keep, sf.params(model)))
+    assert torch.equal(original[key].dense(), small[key].dense())
+
+    tuned = sf.dense(small)
+    tuned[key] = tuned[key] * (1 + 0.01 * torch.randn_like(tuned[key]))
+    for result in (sf.oneshot(keep, tuned), (tuned, keep.init(tuned))):
+        with pytest.raises(ValueError, match=r"rounding would undo .*batches=batches"):
+            sf.finalize(keep, *result)
+    sf.finalize(keep, *sf.oneshot(keep, tuned, model=model, batches=[IDS]))
+
+
 def test_untouched_weights_keep_their_codes_even_under_a_solver():
     model = tiny("llama", num_hidden_layers=1)
     tx = sf.export.scheme(model).tx
