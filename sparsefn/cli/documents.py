@@ -144,11 +144,25 @@ def _json_records(file: Path) -> _Records:
             if end:
                 return  # we read no further than the middle of this line
             value, end = _without_last(pydantic_core.from_json(text, allow_partial=True)), len(text)
+        if isinstance(value, dict):
+            value = _table_rows(value) or value
         if isinstance(value, list) and not is_one_document(value):
             yield from ((f"item {at}", item) for at, item in enumerate(value, 1))
         else:
             yield f"line {line}", value
         line += text.count("\n", start, end)
+
+
+def _table_rows(table: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """The records of a table that pandas wrote by columns, as it does by default, or split."""
+    names, rows = table.get("columns"), table.get("data")
+    if isinstance(names, list) and isinstance(rows, list):
+        is_split = all(isinstance(row, list) and len(row) == len(names) for row in rows)
+        return [dict(zip(map(str, names), row, strict=True)) for row in rows] if is_split else None
+    columns = list(table.values())
+    if not all(isinstance(one, dict) and one and all(map(str.isdigit, one)) for one in columns):
+        return None
+    return [{name: table[name].get(at) for name in table} for one in columns[:1] for at in one]
 
 
 def _without_last(value: Any) -> Any:

@@ -3,6 +3,7 @@ import gzip
 import json
 
 import datasets
+import pandas
 import pytest
 
 from sparsefn.cli import documents
@@ -29,6 +30,8 @@ def lines(rows):
 WRITERS = {
     "a.json": lambda file, rows: file.write_text(json.dumps(rows, indent=1)),
     "wrapped.json": lambda file, rows: file.write_text(json.dumps({"v": "one", "data": rows})),
+    "columns.json": lambda file, rows: pandas.DataFrame(rows).to_json(file),
+    "split.json": lambda file, rows: pandas.DataFrame(rows).to_json(file, orient="split"),
     "lines.json": lambda file, rows: file.write_text(lines(rows)),
     "a.jsonl.gz": lambda file, rows: file.write_bytes(gzip.compress(lines(rows).encode())),
     "a.csv": as_csv,
