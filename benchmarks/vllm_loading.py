@@ -26,7 +26,6 @@ from safetensors.torch import load_file
 import sparsefn as sf
 from tests import families
 
-SERVED = [name for name in families.FAMILIES if name not in ("mamba", "jamba")]  # dropped in 0.35
 SCHEMES = "W4A16,W8A8,FP8_DYNAMIC,FP8_BLOCK,NVFP4+kv,MXFP4"
 integer, fp8 = sf.formats.integer, sf.formats.fp8
 FORMATS = {
@@ -171,7 +170,7 @@ def chain_for(model, name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--families", default=",".join(SERVED))
+    parser.add_argument("--families", default=",".join(families.FAMILIES))
     parser.add_argument("--schemes", default=SCHEMES)
     parser.add_argument("--formats", action="store_true")
     parser.add_argument(

@@ -19,7 +19,7 @@ from sparsefn.base.trees import Tree
 from sparsefn.base.validation import format_names
 from sparsefn.models.checkpoint_names import converted
 from sparsefn.models.huggingface import is_causal_language_model
-from sparsefn.models.pretrained import blank_model, model_class
+from sparsefn.models.pretrained import blank_model, missing_tensors, model_class
 from sparsefn.models.runner import Load
 from sparsefn.oneshot.from_checkpoint import checkpoint_loader
 from sparsefn.storage.shards import Checkpoint
@@ -135,9 +135,8 @@ def load_model(folder: Path, config: Any, dtype: torch.dtype | None = None) -> A
         raise ValueError(
             f"the weights in {folder} are damaged ({error}). Copy them again."
         ) from None
-    if found["missing_keys"]:
-        missing = format_names(sorted(found["missing_keys"]))
-        raise ValueError(f"the weights in {folder} lack {missing}. Copy them again.")
+    if found["missing_keys"] and (missing := missing_tensors(blank_model(config), found)):
+        raise ValueError(f"the weights in {folder} lack {format_names(missing)}. Copy them again.")
     return model.eval()
 
 

@@ -69,3 +69,13 @@ def cached_attention(model: nn.Module) -> dict[str, nn.Module]:
         and any(hasattr(layer, name) for name in _KEY_PROJECTIONS)
         and huggingface.cache_keyword(layer)
     }
+
+
+def is_recurrent(model: Any) -> bool:
+    """Whether some layers keep another state than keys and values, as state-space ones do."""
+    text, towers = model.config.get_text_config(), tower_names(model)
+    convolutions = (path for path, one in model.named_modules() if isinstance(one, nn.Conv1d))
+    return huggingface.is_causal_language_model(model) and (
+        "linear_attention" in (getattr(text, "layer_types", None) or ())
+        or any(f"{path}.weight" not in towers for path in convolutions)
+    )

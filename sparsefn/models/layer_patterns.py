@@ -43,7 +43,7 @@ class LayerIndex:
         if entry in self.paths:
             own = [self.paths[entry]]
         else:
-            match = _compiled(entry).match
+            match = compiled_pattern(entry).match
             own = [leaves for path, leaves in self.paths.items() if match(path)]
         return set[Tensor]().union(*own, self.classes.get(entry, ()))
 
@@ -99,7 +99,7 @@ def _is_misspelling(written: str, real: str) -> bool:
     return written != real and difflib.SequenceMatcher(None, written, real).ratio() > 0.85
 
 
-def _compiled(entry: str) -> re.Pattern[str]:
+def compiled_pattern(entry: str) -> re.Pattern[str]:
     try:
         return re.compile(entry[3:] if entry.startswith("re:") else fnmatch.translate(entry))
     except re.error as error:

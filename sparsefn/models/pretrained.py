@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,6 +45,15 @@ def blank_model(config: Any, kind: Any = None) -> Any:
             if leaf.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
                 leaf.data = leaf.data.to(dtype)
     return model.eval()
+
+
+def missing_tensors(blank: nn.Module, report: Mapping[str, Any]) -> list[str]:
+    """The tensors that `from_pretrained` reports as missing, but for buffers that no file holds.
+
+    compressed-tensors makes those of a quantized layer look stored, such as Gemma's `embed_scale`.
+    """
+    computed = {name for name, _ in blank.named_buffers()} - blank.state_dict().keys()
+    return sorted(set(report["missing_keys"]) - computed)
 
 
 class Piece(NamedTuple):

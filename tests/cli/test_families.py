@@ -51,3 +51,11 @@ def test_a_family_gives_one_folder_in_memory_and_streamed(family, command):
     experts = [n for n, x in model.named_parameters() if ".experts." in n and x.ndim == 3]
     assert all(isinstance(leaves[name], sf.Compressed) or name in floats for name in experts)
     assert family in OTHER_FAMILIES or floats.isdisjoint(experts)
+
+
+@pytest.mark.parametrize("scheme", ["W4A16", "FP8_DYNAMIC"])
+def test_an_embedding_that_scales_its_rows_is_quantized(scheme, command):
+    model = saved("gemma3")
+    command(f"compress model --out small --scheme {scheme} --embeddings {SHORT}")
+    loaded = type(model).from_pretrained("small")
+    assert 0 < error(logits(loaded, IDS), logits(model, IDS)) < 0.4

@@ -47,7 +47,7 @@ def test_each_family_loads_from_its_folder_and_reads_back(family, tmp_path):
     model = tiny(family)
     small, table = exported(model, tmp_path)
     assert table.summary == {
-        "loads_in": ONLY if family == "gpt2" else BOTH,
+        "loads_in": ONLY if family in ("gpt2", "jamba", "mamba") else BOTH,
         "checked": "loaded and run",
     }
     assert type(assert_loads_as_applied(model, small, tmp_path)) is type(model)
@@ -218,11 +218,25 @@ def test_the_ranges_of_nvfp4_inputs_and_of_the_cache_are_measured_on_the_batches
     assert loaded.get_submodule(first).k_scale == stored[f"{first}.k_scale"].bfloat16()
 
 
-def test_fused_layers_with_tensor_scales_of_their_own_are_refused(tmp_path):
+def test_fused_layers_with_tensor_scales_of_their_own_are_for_transformers_alone(tmp_path):
     model, nvfp4 = tiny("llama"), sf.formats.nvfp4()
     tx = sf.chain(sf.quantize("*q_proj*", nvfp4), sf.quantize("*[kv]_proj*", nvfp4))
-    with pytest.raises(ValueError, match="another NVFP4 tensor scale"):
-        sf.export.huggingface(model, compressed(model, tx), tmp_path)
+    table = sf.export.huggingface(model, small := compressed(model, tx), tmp_path)
+    assert table.summary["loads_in"] == ONLY
+    assert "garbage" in table[name := "model.layers.0.self_attn.k_proj.weight"]["note"]
+    assert_loads_as_applied(model, small, tmp_path)
+    assert torch.equal(sf.load(tmp_path)[name].dense(), small[name].dense())
+    # vLLM's parser raises at such a group.
+    assert None in [one["weights"] for one in quantization(tmp_path)["config_groups"].values()]
+
+
+def test_weights_that_lose_their_tie_along_with_a_packed_one_are_stored_for_each_layer(tmp_path):
+    blocks = {"layers_block_type": ["hybrid", "hybrid"], "num_hidden_layers": 2, "chunk_size": 8}
+    sizes = {"vocab_size": 96, "hidden_size": 64, "num_attention_heads": 4, "mamba_d_state": 16}
+    model = hf.Zamba2ForCausalLM(hf.Zamba2Config(**blocks, **sizes, use_mamba_kernels=False)).eval()
+    small, _ = exported(model, tmp_path)
+    loaded = assert_loads_as_applied(model, small, tmp_path)
+    assert torch.equal(loaded.lm_head.weight, model.lm_head.weight)
 
 
 @pytest.mark.parametrize(
@@ -294,3 +308,25 @@ def test_a_recipe_names_a_scheme_and_a_linear_target_reaches_experts():
         small = compressed(model, sf.recipes.load(recipe).build(model, optimizer=False))
         assert small[EXPERTS].format == sf.formats.integer(8, group=128)
         assert isinstance(small["model.layers.0.mlp.gate.weight"], torch.Tensor)
+
+
+@pytest.mark.parametrize(
+    "entry", ["model.layers.0.block_sparse_moe.experts.1", r"re:.*rs\.0\..*w2$"]
+)
+def test_an_expert_that_is_ignored_by_its_published_name_keeps_its_stack_in_float(entry):
+    where = sf.export.scheme(tiny("mixtral"), ignore=entry).where
+    assert {name.split(".")[2] for name in where if ".experts." in name} == {"1"}
+
+
+@pytest.mark.parametrize("bits", [2, 3, 5, 6])
+def test_scales_by_output_keep_the_bits_that_were_asked_for(bits, tmp_path):
+    model = tiny("llama", num_hidden_layers=1, hidden_size=72)
+    small, _ = exported(model, tmp_path, f"W{bits}A16", group=0)
+    assert {small[name].format.bits for name in sf.weights(model)} == {bits}
+    assert_loads_as_applied(model, small, tmp_path)
+
+
+@pytest.mark.parametrize(("name", "loads_in"), [("W4A16", ONLY), ("FP8_DYNAMIC", BOTH)])
+def test_vllm_is_promised_for_bloom_only_where_each_tensor_has_rows(name, loads_in, tmp_path):
+    model = hf.BloomForCausalLM(hf.BloomConfig(vocab_size=96, n_layer=1)).eval()
+    assert exported(model, tmp_path, name)[1].summary["loads_in"] == loads_in

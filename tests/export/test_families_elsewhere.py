@@ -57,3 +57,12 @@ def test_each_family_decodes_from_its_cache_in_onnx(family, tmp_path):
         past = dict(zip(past, present, strict=True))
         found.append(torch.from_numpy(logits))
     assert_adds_little(torch.cat(found, 1), model, small)
+
+
+@pytest.mark.parametrize("family", RECURRENT)
+def test_a_recurrent_state_is_refused_as_a_cache(family, tmp_path):
+    model = tiny(family)
+    with pytest.raises(ValueError, match="keeps another state than keys and values"):
+        sf.export.onnx(
+            model, compressed(model), {"input_ids": IDS}, tmp_path / "m.onnx", cache=True
+        )

@@ -23,6 +23,7 @@ from sparsefn.export.verify import Reference
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models import huggingface, language_model
 from sparsefn.models.batches import Call
+from sparsefn.models.pretrained import missing_tensors
 from sparsefn.storage.compressed_tensors import read_folder
 
 _COPIES = 2  # of the float model, which a check by running adds at its peak
@@ -134,8 +135,7 @@ def _loaded(plan: FolderPlan, folder: Path, kind: Any) -> Any:
             raise ValueError(f"transformers cannot load the folder: {error}. {_FIX}.") from error
     # Only a server rounds the inputs of experts.
     spare = [key for key in report["unexpected_keys"] if not _is_for_server(key)]
-    computed = {name for name, _ in plan.model.named_buffers()} - plan.model.state_dict().keys()
-    missing = set(report["missing_keys"]) - computed
+    missing = missing_tensors(plan.model, report)
     for cause, keys in (("misses", missing), ("has no use for", spare)):
         if keys:
             raise ValueError(f"transformers {cause} {format_names(sorted(keys))}. {_FIX}.")

@@ -22,6 +22,8 @@ _FP8 = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "tensor",
 # transformers drops float experts that have a tensor each, unless it takes their scheme for FP8.
 # They are in `ignore`, so this group quantizes nothing.
 _FLOAT_EXPERTS = {"weights": _FP8, "input_activations": None, "format": "float-quantized"}
+# transformers takes a group without weights, and vLLM raises. It matches no layer.
+_NOT_FOR_VLLM = {"weights": None, "input_activations": None, "targets": ["NotForVllm"]}
 
 
 def quantization_config(
@@ -31,6 +33,7 @@ def quantization_config(
     *,
     kv_cache: bool,
     dequantize: bool,
+    stops_vllm: bool,
 ) -> dict[str, Any]:
     """Describes a folder.
 
@@ -40,6 +43,7 @@ def quantization_config(
         experts: the same for stacks of experts. They all have one scheme.
         kv_cache: keys and values are cached in FP8.
         dequantize: transformers must decode the weights while it reads them.
+        stops_vllm: vLLM must refuse the folder, as it would misread it.
     """
     model = names.model
     head = language_model.head_layer(model)
@@ -64,6 +68,8 @@ def quantization_config(
     kinds = {group["format"] for group in groups} or {"dense"}
     if groups and not experts and any(_has_pieces(names)):
         groups.append({**_FLOAT_EXPERTS, "targets": [_EXPERTS]})
+    if stops_vllm:
+        groups.append(_NOT_FOR_VLLM)
     config = {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",

@@ -14,7 +14,7 @@ from torch import Tensor
 from sparsefn.base.optional_imports import import_optional
 from sparsefn.base.trees import Leaves
 from sparsefn.export.onnx.signature import Signature, forward_signature
-from sparsefn.models import huggingface
+from sparsefn.models import huggingface, language_model
 from sparsefn.models.isolation import run_in_eval_mode
 
 _KINDS = ("key", "value")
@@ -33,16 +33,19 @@ def cached_signatures(model: Any, example: Any) -> dict[str, Signature]:
             f"cache=True is for a model of transformers that generates text, with {needed} in the "
             "example. Leave it out."
         )
+    refusal = (
+        f"{type(model).__name__} keeps another state than keys and values, which cache=True has no "
+        "inputs for. Leave it out."
+    )
+    if language_model.is_recurrent(model):
+        raise ValueError(refusal)
     try:
         if not has_encoder:
             return {"": _decoder(model, keyword, inputs[needed])}
         encoder = _encoder(model, keyword, inputs)
         return {"": _cross_decoder(model, keyword, inputs[needed], encoder), "encoder": encoder}
     except (AttributeError, IndexError, TypeError) as error:
-        raise ValueError(
-            f"{type(model).__name__} does not run on a cache of keys and values alone, as a model "
-            f"with state-space layers does not: {error}. Leave cache=True out."
-        ) from error
+        raise ValueError(refusal) from error
 
 
 def _decoder(model: Any, keyword: str, tokens: Tensor) -> Signature:

@@ -10,11 +10,34 @@ from torch import nn
 
 from sparsefn.export.huggingface.tensors import BYTES, MXFP4, NVFP4, PACKED, is_fp8
 from sparsefn.formats.compressed import Compressed
+from sparsefn.models import huggingface, language_model
 from sparsefn.models.pretrained import blank_model
 
 FAST_GROUPS = (128, 64, 32)
 """The group sizes of vLLM's Marlin kernel."""
 FP8_BLOCK = 128
+# The model types that vLLM 0.36 implements itself, of those that it cannot take from transformers.
+_OWN_IN_VLLM = frozenset(
+    """bloom canary cohere_asr falcon falcon_h1 glm5_next granitemoehybrid kimi_linear lfm2 lfm2_moe
+    lfm3 mamba2 nemotron_h olmo_hybrid qwen2_audio qwen3_5 qwen3_5_moe qwen3_next qwen4_exp qwen4_moe
+    stablelm whisper zamba2 zaya""".split()
+)
+
+
+def vllm_lacks(model: Any) -> bool:
+    """Whether vLLM cannot run this architecture, whatever its formats.
+
+    Where it has no code of its own it runs that of transformers, but only for a model whose layers
+    keep no other state than a KV cache, and whose attention it can replace.
+    """
+    text = model.config.get_text_config()
+    if _OWN_IN_VLLM & {model.config.model_type, text.model_type.removesuffix("_text")}:
+        return False
+    return (
+        not model.is_backend_compatible()
+        or huggingface.is_encoder_decoder(model)
+        or language_model.is_recurrent(model)
+    )
 
 
 def loads_without_weights(model: Any, layers: Collection[str]) -> bool:
@@ -88,6 +111,14 @@ def vllm_objection(layer: nn.Module, leaf: Compressed, scheme: Mapping[str, Any]
     if inputs["dynamic"] and inputs["strategy"] != "token":
         return "vLLM scales integer inputs by token, or statically"
     return None
+
+
+def bloom_objection(model: Any, name: str, scheme: Mapping[str, Any]) -> str | None:
+    """vLLM reorders the rows of every tensor of BLOOM's joined projection, even of its stored shape."""
+    if model.config.model_type != "bloom" or "query_key_value" not in name:
+        return None
+    has_rows = scheme["format"] != PACKED and scheme["weights"]["strategy"] in ("channel", "group")
+    return None if has_rows else "vLLM reads this layer of BLOOM only as W8A8, FP8_DYNAMIC or MXFP4"
 
 
 def _fp8_objection(weights: Mapping[str, Any], inputs: Any, is_experts: bool) -> str | None:

@@ -6,7 +6,7 @@ import collections
 import copy
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -52,6 +52,7 @@ class Stored:
         paths: the layers that hold it. A tied weight has several.
         note: where it differs from what was asked for.
         objection: why vLLM does not serve it.
+        is_misread: vLLM would load it all the same, and compute garbage.
         refused: why it cannot be written.
     """
 
@@ -60,6 +61,7 @@ class Stored:
     paths: tuple[str, ...]
     note: str | None = None
     objection: str | None = None
+    is_misread: bool = False
     refused: str | None = None
 
     @property
@@ -79,13 +81,15 @@ class FolderPlan:
         stored: how each compressed leaf is written.
         table: the same, for a person.
         quantization_config: that entry of the config, if anything is quantized.
+        untied: the other names of each leaf that was tied, and is so no more.
     """
 
     model: Any
     names: PublishedNames
     stored: dict[str, Stored]
     table: Table
-    quantization_config: dict[str, Any] = field(default_factory=dict)
+    quantization_config: dict[str, Any]
+    untied: dict[str, list[str]]
 
     def layers_of(self, name: str) -> list[str]:
         """The layers of the files that hold the quantized leaf `name`."""
@@ -98,7 +102,10 @@ class FolderPlan:
         """What the files hold for a leaf, or None if transformers converts it along with others."""
         stored = self.stored.get(name)
         if stored is None or stored.kind == DENSE or isinstance(leaf, Tensor):
-            return self._floats(name, (leaf if isinstance(leaf, Tensor) else leaf.dense()).cpu())
+            values = (leaf if isinstance(leaf, Tensor) else leaf.dense()).cpu()
+            if (found := self._floats(name, values)) is not None:
+                found |= {self.names.renamed(n) or n: values for n in self.untied.get(name, ())}
+            return found
         kept = {place: leaf.activations[place] for place in stored.leaf.activations}
         leaf = replace(leaf, activations=kept).moved("cpu")
         if stored.kind == OWN_MXFP4:
@@ -113,7 +120,7 @@ class FolderPlan:
             for layer, matrix in matrices.items()
             for key, part in tensors.stored_tensors(matrix, stored.kind).items()
         }
-        if len(stored.paths) > 1 and _stays_tied(stored):
+        if stored.paths[1:] and name not in self.untied and _stays_tied(stored):
             for layer in self.layers_of(name)[1:]:
                 del found[f"{layer}.weight"]
         return found
@@ -160,8 +167,10 @@ def plan_folder(model: Any, leaves: Mapping[str, Leaf], kv_cache: str | None = N
             {path: scheme for path, scheme in schemes.items() if path in experts},
             kv_cache=bool(kv_cache),
             dequantize=dequantize,
+            stops_vllm=any(one.is_misread for one in stored.values()),
         )
-    return FolderPlan(blank_model(config, type(model)), names, stored, table, quantization)
+    blank = blank_model(config, type(model))
+    return FolderPlan(blank, names, stored, table, quantization, _untied_names(model, blank))
 
 
 def folder_support(model: nn.Module, leaves: dict[str, Any]) -> Table:
@@ -305,13 +314,6 @@ def _refusals(model: Any, stored: Mapping[str, Stored]) -> dict[str, Stored]:
         if 0 < sum(name in experts for name in group) < len(group):
             cause = "a part of these experts is in float. Quantize all of them, or none"
             causes |= {name: cause for name in group if name in held}
-        scales = [held[name].leaf.grid.get("tensor_scale") for name in group if name in held]
-        if len({float(x) for x in scales if x is not None and not x.is_meta}) > 1:
-            cause = (
-                "it has another NVFP4 tensor scale than the layers that vLLM fuses it with, which "
-                "gives garbage there. Quantize them again, all in one sf.quantize"
-            )
-            causes |= {name: cause for name in group if name in held}
     untied = [name for name, one in held.items() if one.paths[1:] and not _stays_tied(one)]
     if untied:
         blank = blank_model(_untied(model.config), type(model))
@@ -330,6 +332,7 @@ def _objections(
     model, schemes = names.model, {name: one.scheme for name, one in stored.items() if one.scheme}
     causes = {
         name: loaders.vllm_objection(layer_of(model, name), stored[name].leaf, scheme)
+        or loaders.bloom_objection(model, name, scheme)
         for name, scheme in schemes.items()
     }
     for group in fused_groups(leaves):
@@ -348,15 +351,26 @@ def _objections(
             if pieces and pieces[0].layer.endswith(".w1"):
                 cause = "vLLM needs all of this model's experts quantized, or none"
                 causes |= {n: cause for n in schemes if stored[n].leaf.layout.stack_axis}
-    return {name: replace(stored[name], objection=cause) for name, cause in causes.items() if cause}
+    found = {n: replace(stored[n], objection=cause) for n, cause in causes.items() if cause}
+    for group in fused_groups(schemes):
+        scales = [stored[name].leaf.grid.get("tensor_scale") for name in group]
+        if len({float(x) for x in scales if x is not None and not x.is_meta}) > 1:
+            cause = (
+                "vLLM fuses it with layers of another NVFP4 tensor scale and would compute garbage, "
+                "so the config stops it. For vLLM, quantize them again in one sf.quantize"
+            )
+            found |= {n: replace(stored[n], objection=cause, is_misread=True) for n in group}
+    return found
 
 
 def _table(model: nn.Module, stored: Mapping[str, Stored]) -> Table:
     rows, reaches = {}, [BOTH, _SOMETIMES, ONLY_TRANSFORMERS]
+    lacked = f"vLLM 0.36 has no {type(model).__name__}" if loaders.vllm_lacks(model) else None
     for name, one in stored.items():
-        layer, notes = layer_of(model, name), [one.objection, one.note, _remark(one)]
-        loads_in = ONLY_TRANSFORMERS if one.objection else BOTH
-        if one.scheme and isinstance(layer, nn.Embedding) and not one.objection:
+        objection = lacked or one.objection
+        layer, notes = layer_of(model, name), [objection, one.note, _remark(one)]
+        loads_in = ONLY_TRANSFORMERS if objection else BOTH
+        if one.scheme and isinstance(layer, nn.Embedding) and not objection:
             loads_in = _SOMETIMES
             notes.append(
                 "vLLM reads a quantized embedding in Llama and Qwen, but not in every family"
@@ -366,9 +380,8 @@ def _table(model: nn.Module, stored: Mapping[str, Stored]) -> Table:
         rows[name] = layer_row(
             layer, one.leaf, **{"refused": one.refused} if one.refused else columns
         )
-    least = max(
-        (row.get("loads_in", BOTH) for row in rows.values()), key=reaches.index, default=BOTH
-    )
+    each = (row.get("loads_in", BOTH) for row in rows.values())
+    least = ONLY_TRANSFORMERS if lacked else max(each, key=reaches.index, default=BOTH)
     return Table(rows, "Kernels", {"loads_in": least})
 
 
@@ -395,6 +408,16 @@ def _untied(config: Any) -> Any:
     config = copy.deepcopy(config)
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     return config
+
+
+def _untied_names(model: nn.Module, blank: nn.Module) -> dict[str, list[str]]:
+    """A config has one switch for all ties, so to untie a packed weight unties the others too."""
+    first = {leaf: name for name, leaf in model.named_parameters()}
+    found = collections.defaultdict(list)
+    for name, _ in blank.named_parameters():
+        if (own := first[model.get_parameter(name)]) != name:
+            found[own].append(name)
+    return dict(found)
 
 
 def _config(model: Any, leaves: Mapping[str, Leaf], stored: Mapping[str, Stored]) -> Any:

@@ -20,7 +20,7 @@ from sparsefn.export.huggingface.tensors import MXFP4, NVFP4, is_fp8
 from sparsefn.export.layer_table import layer_of
 from sparsefn.formats.format import Format
 from sparsefn.models import language_model
-from sparsefn.models.layer_patterns import LayerIndex, listed
+from sparsefn.models.layer_patterns import LayerIndex, compiled_pattern, listed
 from sparsefn.models.pretrained import PublishedNames, takes_own_mxfp4
 from sparsefn.models.weights import all_weights, product_names
 from sparsefn.quantization.quantize import quantize, quantize_activations
@@ -165,7 +165,8 @@ def _kept_in_float(model: Any, ignore: str | Sequence[str], embeddings: bool) ->
     towers, routers = language_model.tower_names(model), language_model.router_names(model)
     ends = {language_model.head_layer(model), language_model.embedding_layer(model)}
     index = LayerIndex(model)
-    ignored = set[Tensor]().union(*map(index.matched, listed(ignore)))
+    found = (index.matched(one) or _stacks_holding(model, one) for one in listed(ignore))
+    ignored = set[Tensor]().union(*found)
     wanted = {name for name in layouts if model.get_parameter(name) not in ignored}
     groups = {name: group for group in fused_groups(layouts) for name in group}
 
@@ -198,6 +199,17 @@ def _kept_in_float(model: Any, ignore: str | Sequence[str], embeddings: bool) ->
     if problem := index.misspelling(listed(ignore), taken, "compressed"):
         raise ValueError(f"in ignore, {problem}")
     return notes
+
+
+def _stacks_holding(model: Any, entry: str) -> set[Tensor]:
+    """The stacks of experts that are published with a layer of this name, such as `experts.3.w1`."""
+    names, match = PublishedNames(model), compiled_pattern(entry).match
+    return {
+        model.get_parameter(name)
+        for name, layout in all_weights(model).items()
+        for piece in (names.pieces(name, layout) if layout.stack_axis else ())
+        if match(piece.layer) or match(piece.layer.rpartition(".")[0])
+    }
 
 
 def _fitted(
@@ -299,8 +311,10 @@ def _for_sizes(
     if weights.integer_bits and weights.group:
         smaller = [size for size in loaders.FAST_GROUPS if size < weights.group]
         groups += smaller
+    # The codes of an output must fill whole words, at the widths that have a fast kernel.
+    fills_words = weights.bits not in (4, 8) or divides(32 // weights.bits)
     for size in groups:
-        if divides(size) and (size or preset.inputs or divides(32 // weights.bits)):
+        if divides(size) and (size or preset.inputs or fills_words):
             cause = f"groups of {weights.group} do not divide its inputs"
             own = preset._replace(weights=replace(weights, group=size))
             return own, cause if is_given and size != weights.group else None
