@@ -171,7 +171,8 @@ def _calibrate(
     }
     factors = _view_factors(links, params, state, plan)
     only_bytes = bool(in_force) and all(map(_only_rounds_to_bytes, plan.goals.values()))
-    if only_bytes and named is None and not can_generate(data.model):
+    only_integers = all(goal.format and goal.format.integer_bits for goal in plan.goals.values())
+    if only_bytes and only_integers and named is None and not can_generate(data.model):
         corrected = dict(corrected_layers(plan.goals, Observer(data, {}, params, {}), factors))
         return apply_oneshot(links, params, state, data, corrected, plan, finished)
     calls, held_out = _hold_out(data.calls) if only_bytes else (data.calls, ())
