@@ -68,8 +68,13 @@ def layer_leaf(
     return Compressed(codes, dtype, None, format, layout, grid, activations)
 
 
-def stacked(experts: Sequence[Sequence[Any]], layout: Layout) -> Tensor | Compressed:
-    """Joins matrices into a stack of experts. Each expert's are listed in the order of its outputs."""
+def stacked(
+    experts: Sequence[Sequence[Any]], layout: Layout, by_output: bool
+) -> Tensor | Compressed:
+    """Joins matrices into a stack of experts. Each expert's are listed in the order of its outputs.
+
+    A matrix's one scale is repeated for each output if `by_output`, and else its expert has no other.
+    """
 
     def joined(part_of: Any) -> Tensor:
         whole = torch.stack([torch.cat([part_of(one) for one in own]) for own in experts])
@@ -89,7 +94,7 @@ def stacked(experts: Sequence[Sequence[Any]], layout: Layout) -> Tensor | Compre
         format = formats.codebook(_FP4_LEVELS, group=format.group)
     size = format.outputs
     is_ragged = any(len(one.values) % (size or 1) for one in experts[0][:-1])
-    if is_ragged or (size is None and len(experts[0]) > 1):
+    if is_ragged or (size is None and by_output):
         format = replace(format, outputs=1)
 
     def by_block(one: Compressed, key: str) -> Tensor:
@@ -103,6 +108,8 @@ def stacked(experts: Sequence[Sequence[Any]], layout: Layout) -> Tensor | Compre
     if format.levels != first.format.levels:
         values = format.to_codes(first.format.from_codes(values))
     blocks = layout.block_grid(values.shape, format.block)
+    if format.outputs is None:
+        experts = [own[:1] for own in experts]
     grid = {
         key: first.grid[key]
         if key == "tensor_scale"

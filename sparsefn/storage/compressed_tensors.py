@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import json
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -219,7 +220,25 @@ class _Folder:
         for piece in pieces:
             paths = [piece.layer, name.rpartition(".")[0]]
             experts[piece.expert].append(self._matrix(piece.layer, paths, ["Linear"]))
-        return stacked(experts, layout)
+        return stacked(experts, layout, self._has_uneven_experts)
+
+    @functools.cached_property
+    def _has_uneven_experts(self) -> bool:
+        """Whether the matrices that some expert joins have one scale each, and these differ.
+
+        A stack can say that only by output. Then all are read so, as an export needs one format.
+        """
+        names, files = PublishedNames(self.model), self.checkpoint
+        seen: dict[tuple[str, int, str], float] = {}
+        for name, layout in self.layouts.items():
+            for piece in names.pieces(name, layout) if layout.stack_axis else ():
+                for part in ("weight_scale", "weight_zero_point"):
+                    key = f"{piece.layer}.{part}"
+                    if key in files and math.prod(files.shapes[key]) == 1:
+                        value = float(files[key])
+                        if seen.setdefault((name, piece.expert, part), value) != value:
+                            return True
+        return False
 
     def _own_mxfp4(self, name: str, layout: Layout) -> Leaf:
         blocks, scales = (self.checkpoint[name + suffix] for suffix in ("_blocks", "_scales"))

@@ -122,6 +122,21 @@ def test_experts_with_an_nvfp4_scale_each_keep_their_values(tmp_path):
     assert torch.equal(sf.load(tmp_path / "own" / "small.safetensors")[name].dense(), expected)
 
 
+@pytest.mark.parametrize("factor", [1, 2])
+def test_experts_with_one_scale_for_each_matrix_can_be_exported_again(factor, tmp_path):
+    model, name = tiny("qwen3_moe", num_hidden_layers=1), "model.layers.0.mlp.experts.gate_up_proj"
+    tx = sf.quantize(sf.export.scheme(model).where, sf.formats.fp8(block="tensor"))
+    small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))
+    sf.export.huggingface(model, small, tmp_path, check="tensors")
+    edit(tmp_path, lambda x: x["model.layers.0.mlp.experts.2.up_proj.weight_scale"].mul_(factor))
+    expected = small[name].dense()
+    expected[2, 128:] *= factor
+    sf.export.huggingface(sf.load_model(tmp_path), sf.load(tmp_path), tmp_path / "again")
+    again = sf.load(tmp_path / "again")[name]
+    assert torch.equal(again.dense(), expected)
+    assert (again.format == small[name].format) == (factor == 1)
+
+
 def scheme_of(config):
     return next(iter(config["quantization_config"]["config_groups"].values()))
 

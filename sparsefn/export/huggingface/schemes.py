@@ -165,8 +165,8 @@ def _kept_in_float(model: Any, ignore: str | Sequence[str], embeddings: bool) ->
     towers, routers = language_model.tower_names(model), language_model.router_names(model)
     ends = {language_model.head_layer(model), language_model.embedding_layer(model)}
     index = LayerIndex(model)
-    found = (index.matched(one) or _stacks_holding(model, one) for one in listed(ignore))
-    ignored = set[Tensor]().union(*found)
+    matched = (index.matched(one) or _stacks_holding(model, one) for one in listed(ignore))
+    ignored = set[Tensor]().union(*matched)
     wanted = {name for name in layouts if model.get_parameter(name) not in ignored}
     groups = {name: group for group in fused_groups(layouts) for name in group}
 
