@@ -40,7 +40,8 @@ def varied(example: T, run: Callable[[T], Leaves]) -> list[T]:
 
     On few outputs, two roundings of equal quality differ by chance by more than the bound allows.
     """
-    inputs, outputs = trees.tensors(example), run(example)
+    inputs = {name: x for name, x in trees.named(example).items() if isinstance(x, Tensor)}
+    outputs = run(example)
     floats = [x for x in inputs.values() if x.is_floating_point() and x.numel() > 1]
     is_blank = bool(floats) and all(x.min() == x.max() for x in floats)
     fewest = min((x.numel() for x in outputs.values()), default=0) or _ENOUGH_OUTPUTS

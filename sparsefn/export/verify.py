@@ -27,8 +27,9 @@ Run = Callable[[Callable[..., Any]], Leaves]
 """Calls a version of the model on the examples, and returns its outputs by name."""
 
 _SLACK, _FLOOR = 1.25, 0.002
-_AIM = 0.88  # of the allowed error. An export that equals `sf.apply` uses up to 0.8
-_NEAR = 0.02
+# Shares of the allowed error. An export that equals `sf.apply` uses up to 0.8.
+_AIM, _CAUTIOUS_AIM, _NEAR = 0.95, 0.88, 0.02
+_MANY_ROWS, _MANY_VALUES = 8, 2**10  # of each output
 _LEAST_PER_CHANNEL = 8  # with fewer values, a channel's size is chance
 _SMALLEST_CHANNEL = 1e-3  # of the typical one. Below it a channel is dead, not small
 _ALIKE = 0.3  # the cosine from which a compressed weight was made from the module's own
@@ -57,6 +58,16 @@ class Reference(NamedTuple):
     def excess(self, outputs: Mapping[str, Tensor]) -> float:
         return max(self.excesses(outputs).values(), default=0.0)
 
+    def aim(self, small: Tree) -> float:
+        """The share of the allowed error that an export may use here, and still keep it on other data.
+
+        It is less if the examples are few, or if the float weights are a stand-in, as after training.
+        """
+        outputs = map(torch.atleast_1d, self.applied.values())
+        is_few = any(len(x) < _MANY_ROWS or x.numel() < _MANY_VALUES for x in outputs)
+        is_trained = any(isinstance(x, Compressed) and x.trained for x in named(small).values())
+        return _CAUTIOUS_AIM if is_few or is_trained else _AIM
+
     def require(self, outputs: Mapping[str, Tensor], export: str, fix: str) -> None:
         """Raises unless every output is within the bound."""
         for name, excess in self.excesses(outputs).items():
@@ -69,15 +80,14 @@ class Reference(NamedTuple):
 
 
 def with_margin(
-    excess: Callable[[Variant], float], most_exact: Variant
+    excess: Callable[[Variant], float], most_exact: Variant, aim: float
 ) -> Callable[[Variant], bool]:
-    """Whether a variant of an export leaves room under the bound, given its `Reference.excess`.
+    """Whether a variant of an export keeps to `Reference.aim`, given its `Reference.excess`.
 
-    One that ends right at the bound on the example would end beyond it on other data. Where even the
-    `most_exact` variant leaves less room, it is enough to come near that.
+    Where even the `most_exact` variant does not, it is enough to come near that one within the bound.
     """
     least = functools.cache(lambda: excess(most_exact))
-    return lambda one: (found := excess(one)) <= _AIM or (found <= 1 and found <= least() + _NEAR)
+    return lambda one: (found := excess(one)) <= aim or (found <= 1 and found <= least() + _NEAR)
 
 
 def blamed(

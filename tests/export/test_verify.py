@@ -80,6 +80,12 @@ def test_nothing_is_blamed_if_no_repair_helps():
 
 
 def test_a_variant_must_leave_room_under_the_bound_where_the_most_exact_one_does():
-    assert list(map(with_margin(float, 0.8), (0.85, 0.95, 1.05))) == [True, False, False]
-    assert list(map(with_margin(float, 0.94), (0.95, 0.99))) == [True, False]
-    assert list(map(with_margin(float, 1.2), (0.99, 1.2))) == [True, False]
+    assert list(map(with_margin(float, 0.8, 0.88), (0.85, 0.95, 1.05))) == [True, False, False]
+    assert list(map(with_margin(float, 0.94, 0.88), (0.95, 0.99))) == [True, False]
+    assert list(map(with_margin(float, 1.2, 0.88), (0.99, 1.2))) == [True, False]
+
+
+def test_fewer_examples_leave_more_room():
+    outputs = torch.ones(32, 100), torch.ones(1, 3200), torch.ones(32, 2)
+    many, one_row, few_values = (reference(x, x).aim({}) for x in outputs)
+    assert one_row == few_values < many < 1

@@ -19,9 +19,6 @@ from tests.zoo.models import (
 )
 
 pytestmark = pytest.mark.slow
-# Exports keep to 1.25 on their example, and other inputs add chance. After training they do not
-# have the float weights, and check themselves against a stand-in.
-SLACK = {"oneshot": 1.5, "trained": 1.75}
 INTEGER_OPERATORS = (
     "QLinearConv",
     "QGemm",
@@ -58,7 +55,7 @@ def case(request):
             for one in versions
         )
         for ours, own in zip(errors(found, exact), errors(reference, exact), strict=True):
-            assert ours <= SLACK[how] * own + 0.002
+            assert ours <= 1.25 * own + 0.002
 
     return model, small, batch, check, LEAST_INT8.get(name, 0.5) * len(sf.weights(model))
 

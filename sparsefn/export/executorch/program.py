@@ -80,7 +80,7 @@ def program(
         rewrite = functools.partial(Rewriter, floats, layers, ranges)
         fast = [key for key, kernel in rewrite(()).kernels.items() if kernel != FLOAT]
         excess = functools.cache(lambda some: reference.excess(run(rewrite(some).module)))
-        exact = blamed(fast, with_margin(excess, frozenset(fast)))
+        exact = blamed(fast, with_margin(excess, frozenset(fast), reference.aim(leaves)))
         if exact is None:  # the model needs the very rounding that it was made with
             floats = _trace(model, leaves, call, dynamic_shapes, as_applied=True)
             layers = take_layers(floats, leaves)

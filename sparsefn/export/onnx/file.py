@@ -203,7 +203,8 @@ def _chosen(checker: checking.Checker, choices: Choices, layers: list[str], time
     model, leaves, signature = checker.model, checker.traced.leaves, checker.signature
     run = checker.run_on(checker.examples)
     widened = functools.partial(ranges.widened_ranges, dict(choices.ranges), model, leaves, run)
-    passes = with_margin(checker.excess, choosing.in_float(choices, layers, ""))
+    in_float = choosing.in_float(choices, layers, "")
+    passes = with_margin(checker.excess, in_float, checker.reference.aim(leaves))
     choices = choosing.repaired(choices, layers, passes, widened)
     if not (timed and layers) or choices.runtime == "tensorrt":
         return choices

@@ -195,7 +195,7 @@ def _verified(
         return reference.excess(outputs(assemble(some)) if some else found)
 
     suspects = list(dict.fromkeys(x.name for x in choices if x.kernel.build))
-    dense = blamed(suspects, with_margin(excess, frozenset(suspects)))
+    dense = blamed(suspects, with_margin(excess, frozenset(suspects), reference.aim(leaves)))
     if dense == frozenset():
         return fast
     fast = assemble(suspects, as_applied=True) if dense is None else assemble(dense)
