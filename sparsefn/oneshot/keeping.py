@@ -46,7 +46,7 @@ def keep_compression(small: Tree, *, zeros: bool = True) -> Transform:
 
     >>> tx = sf.quantize("w", sf.formats.integer(3))
     >>> small = sf.finalize(tx, *sf.oneshot(tx, {"w": torch.tensor([[3.0, 1.2, 0.1]])}))
-    >>> keep, moved = sf.keep_compression(small), {"w": torch.tensor([[9.0, 1.8, 0.9]])}
+    >>> keep, moved = sf.keep_compression(small), {"w": torch.tensor([[3.4, 1.8, 0.9]])}
     >>> sf.dense(sf.finalize(keep, *sf.oneshot(keep, moved)))
     {'w': tensor([[3., 2., 0.]])}
     """
@@ -104,7 +104,7 @@ def _require_change_survives(
     if not survived and moved >= sum(map(_usual_rounding, kept.values())) / 4:
         return
     raise ValueError(
-        f"the weights have moved by less than a step of their grids, and rounding would undo "
+        "the weights have moved off their grids, and rounding would undo "
         f"{1 - survived / moved:.0%} of that, such as a merged fine-tune. Have the default solver carry "
         "it over, on some of the training data: sf.oneshot(tx, params, model=model, batches=batches)."
     )
