@@ -239,9 +239,10 @@ def compare(title, case, groups):
     show(title, ("runtime", "", *speeds, "error", "KL", "agreement"), rows)
     if case.labelled:
         labels = torch.cat([y for _, y in case.labelled])
-        for name, run in groups["ONNX Runtime"].items():
+        ours = [pair for pair in groups["ONNX Runtime"].items() if pair[0].startswith("sf.")]
+        for name, run in [("float", case.model), *ours]:  # the other files have a fixed length
             found = torch.cat([run(x).argmax(1) for x, _ in case.labelled])
-            print(f"ONNX Runtime, {name}: {(found == labels).float().mean():.2%} right")
+            print(f"{name}: {(found == labels).float().mean():.2%} right")
 
 
 def run(data, only=None):
