@@ -118,7 +118,7 @@ def test_a_stray_nul_does_not_make_text_binary(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"id": 2}\n', "line 2: of the columns 'id'"),
         ("a.csv", b"id,text\n1,one, two\n", "line 2: it has 3 cells under 2 columns"),
         ("a.parquet", b"PAR1 cut", "cannot be read as a data set"),
-        ("a.jsonl.gz", gzip.compress(b'"a"\n' * 99)[:-9], "truncated"),
+        ("a.jsonl.gz", gzip.compress(b'"a"\n' * 99, mtime=0)[:-9], "truncated"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_named_with_the_cause(name, content, message, tmp_path):
