@@ -44,6 +44,8 @@ def map_chunks(
     `fn` must be elementwise. `grid` holds tensors with a value for each block, such as scales.
     """
     out, axis = empty_like(tiles, dtype), 1 if tiles.shape[1] > 1 else 2
+    if axis == 2 and any(part.ndim and part.shape[2] > 1 for part in grid.values()):
+        axis = 3  # the one row of blocks has sub-blocks, which must stay together
     for span in chunk_slices(tiles, axis):
         part = {k: v[span] if v.ndim and v.shape[axis] > 1 else v for k, v in grid.items()}
         out[span] = fn(tiles[span], part)

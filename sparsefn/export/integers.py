@@ -111,7 +111,7 @@ def integer_weight(leaf: Tensor | Compressed) -> IntegerWeight | None:
 def grid_by_output(leaf: Compressed, key: str) -> Tensor:
     """A part of the grid as `[outputs, groups]`."""
     assert leaf.format is not None
-    part = leaf.grid[key][0, :, 0, :, 0, 0, 0]
+    part = leaf.grid[key][0].flatten(2).flatten(0, 1)
     outputs = leaf.layout.features(leaf.shape)[0]
     index = torch.arange(outputs, device=part.device) // (leaf.format.outputs or outputs)
     return (part.T if leaf.layout.transposed else part)[index].contiguous()

@@ -158,7 +158,8 @@ def _dithered(leaf: Compressed, generator: torch.Generator) -> Tensor:
     low, high = leaf.format.limits
     spacing = 1 if leaf.format.integer_bits else (high - low) / 2**leaf.format.bits
     noise = (torch.rand(tiles.shape, generator=generator) / 2 - 0.25).to(weight.device)
-    moved = leaf.layout.untile(tiles + noise * spacing * step_size(leaf.grid), leaf.shape)
+    step = step_size(leaf.format.expand_grid(leaf.grid))
+    moved = leaf.layout.untile(tiles + noise * spacing * step, leaf.shape)
     return moved.to(weight.dtype).where(weight != 0, 0)
 
 

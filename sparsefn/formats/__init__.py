@@ -3,6 +3,7 @@
 from sparsefn.formats.codebook import Codebook, codebook, nf4
 from sparsefn.formats.floating import bfloat16, float16, fp8, mxfp4, nvfp4
 from sparsefn.formats.format import Format
+from sparsefn.formats.gguf import gguf
 from sparsefn.formats.integer import integer, ternary
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "codebook",
     "float16",
     "fp8",
+    "gguf",
     "integer",
     "mxfp4",
     "nf4",

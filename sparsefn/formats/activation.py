@@ -84,10 +84,11 @@ def fake_quantize(values: Tensor, format: Format, grid: Grid) -> Tensor:
 
     A scale that wants a gradient gets that of LSQ (Esser et al., 2020).
     """
+    grid = format.expand_grid(grid)
     fixed = {key: part.detach() for key, part in grid.items()}
     levels = format.encode(values.detach(), fixed)
     rounded = format.decode(levels, fixed, values.dtype)
-    if not format.has_zero:
+    if format.masks_zeros:
         rounded = rounded.where(values != 0, 0.0)
     if not (torch.is_grad_enabled() or is_traced()):
         return rounded + 0.0  # as below, which turns -0.0 into 0.0
@@ -99,12 +100,13 @@ def fake_quantize(values: Tensor, format: Format, grid: Grid) -> Tensor:
     low, high = (downcast(torch.as_tensor(e, device=values.device), values.dtype) for e in edges)
     # A solver may give a weight's scale either sign.
     clipped = values.clamp(low.minimum(high), low.maximum(high))
-    if not format.has_zero:  # a zero is kept, not clipped, wherever the levels lie
+    if format.masks_zeros:  # a zero is kept, not clipped, wherever the levels lie
         clipped = clipped.where(values != 0, values)
     if grid and grid["scale"].requires_grad:
         inside = clipped.detach() == values.detach()
         slope = levels - zero - torch.where(inside, in_steps(values.detach(), fixed), 0.0)
-        if not format.has_zero:
+        slope = slope.where(step != 0, 0.0)
+        if format.masks_zeros:
             slope = slope.where(values != 0, 0.0)
         clipped = clipped + (slope * (step_size(grid) - step)).to(values.dtype)
     return rounded + (clipped - clipped.detach())

@@ -18,7 +18,7 @@ from sparsefn.base.sharding import gather_full
 from sparsefn.base.trees import Leaves, Opaque, Tree, is_trainable, map_named, named
 from sparsefn.base.validation import format_names
 from sparsefn.formats.activation import Activation
-from sparsefn.formats.format import Format, Grid
+from sparsefn.formats.format import Format, Grid, require_zero
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +64,7 @@ class Compressed(Opaque):
     @property
     def needs_mask(self) -> bool:
         """Whether only the mask tells the zeros, because the format has no code for zero."""
-        return self.mask is not None and self.format is not None and not self.format.has_zero
+        return self.mask is not None and self.format is not None and self.format.masks_zeros
 
     def dense(self) -> Tensor:
         """Returns the weight as a new, ordinary tensor."""
@@ -77,7 +77,9 @@ class Compressed(Opaque):
             self.dtype,
         )
         weight = self.layout.untile(tiles, self.shape)
-        return weight if self.mask is None or format.has_zero else apply_mask(weight, self.mask)
+        return (
+            apply_mask(weight, self.mask) if self.mask is not None and self.needs_mask else weight
+        )
 
     def encoded(self, format: Format, layout: Layout, grid: Grid) -> Compressed:
         """Returns this leaf, which holds floats, as the nearest codes of `format` on `grid`.
@@ -94,8 +96,12 @@ class Compressed(Opaque):
             format.code_dtype,
         )
         codes, mask = layout.untile(tiles, self.shape), self.mask
-        if not format.has_zero and not self.values.all():
+        if format.masks_zeros and not self.values.all():
             mask = self.values != 0
+        elif mask is not None and not (format.has_zero or format.masks_zeros):
+            if not mask.all():
+                require_zero(format, "the weight")
+            mask = None
         return replace(self, values=codes, mask=mask, format=format, layout=layout, grid=grid)
 
     def moved(self, device: torch.device | str) -> Compressed:

@@ -8,6 +8,7 @@ from typing import Any
 from sparsefn.formats.codebook import Codebook, nf4
 from sparsefn.formats.floating import bfloat16, float16, fp8, mxfp4, nvfp4
 from sparsefn.formats.format import Format
+from sparsefn.formats.gguf import GGUF, TYPES
 from sparsefn.formats.integer import WIDTHS, integer, ternary
 
 _FIELDS = ("bits", "symmetric", "group", "outputs", "levels", "scale")
@@ -16,6 +17,7 @@ _BUILT_IN = {
     (format.bits, format.symmetric, format.levels, format.scale): format
     for format in (
         *(ternary(), nf4(), fp8("e4m3"), fp8("e5m2"), mxfp4(), nvfp4(), bfloat16(), float16()),
+        *TYPES.values(),
         *(
             integer(bits, symmetric=symmetric, power_of_two=fixed_point)
             for bits in WIDTHS
@@ -27,8 +29,8 @@ _BUILT_IN = {
 
 # The methods that still run after loading, when a subclass has become a plain `Codebook`.
 FOR_WEIGHTS = tuple(
-    """decode from_codes grid_keys has_zero code_dtype pack_codes unpack_codes pack_grid
-    unpack_grid""".split()
+    """decode from_codes grid_keys has_zero masks_zeros code_dtype pack_codes unpack_codes
+    pack_grid unpack_grid""".split()
 )
 FOR_STATIC_ACTIVATIONS = (*FOR_WEIGHTS, "round", "encode", "nearest", "limits")
 FOR_DYNAMIC_ACTIVATIONS = (*FOR_STATIC_ACTIVATIONS, "span", "cover", "round_scale")
@@ -65,6 +67,7 @@ def from_entry(entry: dict[str, Any]) -> Format:
     format = _BUILT_IN.get((bits, symmetric, levels, scale))
     if "table" in fields:
         format = Codebook(fields.pop("table"), symmetric=bool(symmetric), levels=str(levels))
-    if format is None or format.bits != bits or len(fields) != len(_FIELDS):
+    has_other_blocks = isinstance(format, GGUF) and (group, outputs) != format.block[1::-1]
+    if format is None or format.bits != bits or len(fields) != len(_FIELDS) or has_other_blocks:
         raise ValueError(f"there is no format of {bits!r} bits like {str(entry)[:120]}")
     return dataclasses.replace(format, group=group, outputs=outputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.dtypes import downcast, upcast
-from sparsefn.base.layout import Block
+from sparsefn.base.layout import Block, Layout
 from sparsefn.base.trees import Leaves
 from sparsefn.formats.packing import pack, unpack
 
@@ -79,6 +80,20 @@ class Format(ABC):
         """The outputs, inputs and kernel positions that share a scale."""
         return self.outputs, self.group, None
 
+    @property
+    def sub_blocks(self) -> int:
+        """How many runs of a block's inputs multiply its scale by a number of their own."""
+        return 1
+
+    def describe_misfit(self, shape: Sequence[int], layout: Layout) -> str | None:
+        """Returns why the format cannot hold such a weight, and the fix, or None if it can.
+
+        Args:
+            shape: the shape of the weight.
+            layout: which of its axes are outputs and inputs.
+        """
+        return None
+
     @abstractmethod
     def recipe_call(self) -> tuple[str, dict[str, Any]]:
         """Returns the name of the function of `sf.formats` that makes this format, and its arguments."""
@@ -106,8 +121,13 @@ class Format(ABC):
 
     @property
     def has_zero(self) -> bool:
-        """Whether every grid holds zero. If not, `round` and a leaf's mask keep the zeros."""
+        """Whether every grid holds zero."""
         return True
+
+    @property
+    def masks_zeros(self) -> bool:
+        """Whether zero is no level, and `round` and a leaf's mask keep the zeros in its place."""
+        return not self.has_zero
 
     @property
     def clip_margin(self) -> float:
@@ -130,6 +150,24 @@ class Format(ABC):
     def grid_keys(self) -> tuple[str, ...]:
         """The parts of a grid."""
         return ("scale",)
+
+    def grid_shapes(self, shape: Sequence[int], layout: Layout) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of each part of a weight's grid.
+
+        Args:
+            shape: the shape of the weight.
+            layout: which of its axes are outputs and inputs.
+        """
+        blocks = layout.block_grid(shape, self.block)
+        return {key: () if key == "tensor_scale" else blocks for key in self.grid_keys}
+
+    def expand_grid(self, grid: Grid) -> Grid:
+        """Returns a grid that rounds as `grid` does, and whose parts all broadcast against the tiles.
+
+        Args:
+            grid: the grid of one weight. Unless the format has `sub_blocks`, it is the result.
+        """
+        return grid
 
     @property
     def needs_search(self) -> bool:
@@ -182,6 +220,19 @@ class Format(ABC):
         scale = self.round_scale(nonzero_scale(scale.where(scale != 0, low.abs() / (top - bottom))))
         return {"scale": scale, "offset": low - bottom * scale}
 
+    def fit_blocks(self, values: Tensor, counts: Tensor | None, free: Grid | None) -> Grid:
+        """Fits the grid of a weight, in a format that needs more for that than each block's range.
+
+        Args:
+            values: the weight, as `[inputs of a sub-block, sub-blocks, blocks]`.
+            counts: how much each value's error counts. None is all alike.
+            free: the grid of `uncoupled` to come close to. With None, it searches.
+
+        Returns:
+            Each part as `[sub-blocks, blocks]`, or as `[1, blocks]` if the sub-blocks share it.
+        """
+        raise NotImplementedError
+
     def _least_scale(self, low: Tensor, high: Tensor) -> Tensor:
         return high.maximum(-low) / self.limits[1]
 
@@ -209,7 +260,7 @@ class Format(ABC):
         if "scale" in grid:
             free = grid["scale"].detach()
             if (allowed := self._nearest_scale(free)) is not free:
-                grid["scale"] = allowed + (grid["scale"] - free)
+                grid["scale"] = with_gradient_of(grid["scale"], allowed)
         if "zero_point" in grid:
             grid["zero_point"] = grid["zero_point"].round()
         return grid
@@ -241,14 +292,14 @@ class Format(ABC):
         return downcast(values + grid["offset"] if "offset" in grid else values, dtype)
 
     def round(self, values: Tensor, grid: Grid) -> Tensor:
-        """Returns `values` rounded onto `grid`. An exact zero stays zero in every format.
+        """Returns `values` rounded onto `grid`. An exact zero stays zero, except in some GGUF types.
 
         Args:
             values: floats.
             grid: from `cover`. It broadcasts against them.
         """
         rounded = self.decode(self.encode(values, grid), grid, values.dtype)
-        return rounded if self.has_zero else rounded.where(values != 0, 0.0)
+        return rounded.where(values != 0, 0.0) if self.masks_zeros else rounded
 
     # Storage.
 
@@ -348,6 +399,25 @@ def checked_span(owner: str, span: Any, values: Tensor, axes: tuple[int, ...]) -
 def block_span(format: Format, values: Tensor, axes: tuple[int, ...]) -> Span:
     """The checked result of `format.span`."""
     return checked_span(type(format).__name__, format.span(values, axes), values, axes)
+
+
+def require_fit(format: Format, name: str, shape: Sequence[int], layout: Layout) -> None:
+    if misfit := format.describe_misfit(shape, layout):
+        raise ValueError(f"{name!r} {misfit}.")
+
+
+def require_zero(format: Format, name: str) -> None:
+    """Raises unless the pruned weight `name` would keep its zeros in `format`."""
+    if not (format.has_zero or format.masks_zeros):
+        raise ValueError(
+            f"{name} is pruned, and {format.name} has no level for zero. Use Q3_K, Q4_0, Q5_0, Q6_K "
+            "or Q8_0, or do not prune it."
+        )
+
+
+def with_gradient_of(free: Tensor, held: Tensor) -> Tensor:
+    """`held` exactly, with a gradient that goes straight through to `free`."""
+    return held + (free - free.detach())
 
 
 def step_size(grid: Grid) -> Tensor | float:

@@ -44,7 +44,7 @@ def bytes_for(
 
 def lists_zeros(format: Format | None, count: int, kept: int) -> bool:
     """Whether a file lists a leaf's zeros by index. A mask for a few would double a 1-bit weight."""
-    return format is not None and not format.has_zero and 64 * (count - kept) < count
+    return format is not None and format.masks_zeros and 64 * (count - kept) < count
 
 
 def pack(numbers: Tensor, bits: int) -> Tensor:

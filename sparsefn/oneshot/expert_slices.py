@@ -15,7 +15,7 @@ from sparsefn.solving.problem import Goal, Solution, Statistics
 
 _MOST_VALUES = 2**20  # in the weights or the Hessians of one slice, on a CPU
 _ON_A_GPU = 64  # times as many
-_OF_EACH_BLOCK = {"scale", "zero_point"}
+_OF_EACH_BLOCK = {"scale", "zero_point", "offset", "sub_scale", "sub_offset"}
 
 
 def solved_in_slices(

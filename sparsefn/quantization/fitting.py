@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from sparsefn.base.chunking import chunk_slices
+from sparsefn.base.chunking import CHUNK, chunk_slices
 from sparsefn.base.dtypes import upcast
 from sparsefn.base.fused import fused_groups
 from sparsefn.base.layout import WITHIN_BLOCK, Layout
@@ -18,6 +19,7 @@ from sparsefn.formats.format import Format, Grid, Span, block_span, checked_span
 from sparsefn.quantization import sharded
 from sparsefn.quantization.scales import Sample, Scales, least_error_span
 
+_AT_ONCE, _AT_ONCE_ON_A_GPU = CHUNK // 8, CHUNK * 16  # a search holds many tries for each value
 _LEAST_TYPICAL = 2.0**-9  # the least block scale of NVFP4, and so twice its finest step
 
 
@@ -39,6 +41,14 @@ def fit_grid(
         lasting: the grid will outlive these values, so a block of zeros needs room to grow.
         tensor_scale: from `shared_tensor_scales`, if the weight may not choose its own.
     """
+    if format.overrides("fit_blocks"):
+        if misfit := format.describe_misfit(weight.shape, layout):
+            raise ValueError(f"a weight of shape {tuple(weight.shape)} {misfit}.")
+        usual = layout.features(weight.shape)[1] ** -0.5 if lasting and format.has_zero else None
+        fit = functools.partial(_fit_by_format, format, scales, importance, usual)
+        if is_sharded(weight):
+            return sharded.fit_whole_blocks(weight.detach(), format, layout, fit)
+        return fit(weight.detach(), layout)
     default = least_error_span if format.needs_search else None
     span = (scales.span if scales else default) if format.grid_keys else None
 
@@ -107,6 +117,51 @@ def shared_tensor_scales(
         largest = torch.stack([measured(name)[0] for name in group]).amax()
         scales |= {name: coupled[name].tensor_scale(headroom * largest) for name in group}
     return scales
+
+
+def _fit_by_format(
+    format: Format,
+    scales: Scales | None,
+    importance: Tensor | None,
+    usual: float | None,
+    weight: Tensor,
+    layout: Layout,
+) -> Grid:
+    """`format.fit_blocks`, a chunk at a time. Blocks of zeros are fitted as if they held `usual`."""
+    assert format.group is not None
+    stack, outputs = layout.axes(weight.shape)[0], layout.features(weight.shape)[0]
+
+    def blocks(leaf: Tensor) -> Tensor:
+        matrices = leaf.reshape(layout.axes(leaf.shape)[:3])
+        upright = matrices.mT if layout.transposed else matrices
+        return upright.reshape(-1, format.sub_blocks, (format.group or 0) // format.sub_blocks)
+
+    def fit(values: Tensor, counts: Tensor | None = None) -> Grid:
+        values = upcast(values).permute(2, 1, 0).contiguous()
+        counts = None if counts is None else upcast(counts).permute(2, 1, 0).contiguous()
+        if usual is not None:
+            values = values + usual * (values.abs().amax((0, 1)) == 0)
+        if scales is None or scales.span is least_error_span:
+            return format.fit_blocks(values, counts, None)
+        plain, span = format.uncoupled, block_span(format, values, (0,))
+        if scales.span is not None:
+            found = scales.span(Sample(values, (0,), *span, counts), plain)
+            span = checked_span("Scales", found, values, (0,))
+        low, high = (end[0] for end in span)
+        low = low.clamp(max=0) if format.sub_blocks > 1 else low  # their offsets share one sign
+        return format.fit_blocks(values, counts, plain.cover(low, high))
+
+    given = [blocks(leaf) for leaf in (weight, importance) if leaf is not None]
+    if torch.compiler.is_compiling():
+        grids = [fit(*given)]
+    else:
+        size = (_AT_ONCE if weight.is_cpu else _AT_ONCE_ON_A_GPU) // format.group
+        grids = [fit(*some) for some in zip(*(x.split(size) for x in given), strict=True)]
+    grid = {}
+    for key, shape in format.grid_shapes(weight.shape, layout).items():
+        part = torch.cat([some[key] for some in grids], 1).T.reshape(stack, outputs, -1)
+        grid[key] = (part.mT if layout.transposed else part).reshape(shape).contiguous()
+    return grid
 
 
 def _search_in_chunks(

@@ -57,9 +57,27 @@ def fit_grid(
     }
 
 
+def fit_whole_blocks(
+    weight: Any, format: Format, layout: Layout, fit: Callable[[Tensor, Layout], Grid]
+) -> Grid:
+    """Returns `fit(weight, layout)`, for a `fit` that takes each block on its own."""
+    part, placements = _part(weight, format, layout, True)
+    own, shapes = part.take(weight), format.grid_shapes(weight.shape, layout)
+    if own.numel():
+        grid = fit(own, part.layout(layout))
+    else:
+        wholes = {
+            k: SimpleNamespace(shape=x, device_mesh=weight.device_mesh) for k, x in shapes.items()
+        }
+        grid = {
+            k: upcast(own).new_zeros(Shard(x, tuple(placements)).shape) for k, x in wholes.items()
+        }
+    return {key: part.wrapped(grid[key], placements, shape) for key, shape in shapes.items()}
+
+
 def rounded(weight: Any, format: Format, layout: Layout, grid: Grid) -> Tensor:
     """Returns `weight` rounded onto `grid`, with each rank rounding its own part."""
-    part, placements = _part(weight, format, layout, False)
+    part, placements = _part(weight, format, layout, format.sub_blocks > 1)
     own, layout = part.take(weight), part.layout(layout)
     parts: Any = grid
     mine = {

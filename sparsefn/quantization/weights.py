@@ -13,15 +13,15 @@ from sparsefn.base.branching import any_member, compute_if, where_tree
 from sparsefn.base.fused import fused_groups
 from sparsefn.base.layout import Layout
 from sparsefn.base.norms import all_finite
-from sparsefn.base.selectors import Selector, partition, select_weights
-from sparsefn.base.sharding import is_sharded, shard_like
+from sparsefn.base.selectors import Selector, partition, select_weights, setting_values
+from sparsefn.base.sharding import gather_full, is_sharded, shard_like
 from sparsefn.base.straight_through import straight_through
 from sparsefn.base.trees import Leaves, State
 from sparsefn.base.validation import describe_mismatch
 from sparsefn.core.link import QUANTIZED
 from sparsefn.formats.activation import fake_quantize
 from sparsefn.formats.compressed import Compressed, meta_leaves
-from sparsefn.formats.format import Format, Grid
+from sparsefn.formats.format import Format, Grid, require_fit, require_zero
 from sparsefn.models.weight_norm import fold_norms
 from sparsefn.quantization import sharded
 from sparsefn.quantization.fitting import fit_grid, shared_tensor_scales
@@ -51,7 +51,13 @@ class WeightQuantizer:
         earlier = None if state is None else [*state["weights"], *state.get("float", ())]
         layouts = select_weights(self.where, params, earlier)
         parts = partition(self.format, {name: params[name] for name in layouts})
-        return {name: (format, layouts[name]) for part, format in parts if format for name in part}
+        chosen = {
+            name: (format, layouts[name]) for part, format in parts if format for name in part
+        }
+        for name, (format, layout) in chosen.items():
+            if params[name].ndim > 1:
+                require_fit(format, name, params[name].shape, layout)
+        return chosen
 
     def init(self, params: Leaves, step: int, viewed: Callable[[], Leaves]) -> State:
         selection = self.selected(params, None)
@@ -136,8 +142,17 @@ class WeightQuantizer:
         return grid
 
     def update(
-        self, updates: Leaves, state: State, params: Leaves, viewed: Callable[[], Leaves]
+        self,
+        updates: Leaves,
+        state: State,
+        params: Leaves,
+        viewed: Callable[[], Leaves],
+        masks: Leaves,
     ) -> tuple[Leaves, State]:
+        if masks and self._may_lose_zeros:  # now, and not when a long run has pruned something
+            for name, (format, _) in self.selected(params, state).items():
+                if name in masks:
+                    require_zero(format, repr(name))
         after = self.timing.advanced(state)
 
         def fitted() -> State:
@@ -170,7 +185,9 @@ class WeightQuantizer:
             for name, (format, layout) in selection.items()
         }
 
-    def oneshot(self, params: Leaves, state: State, solved: Mapping[str, Grid]) -> State:
+    def oneshot(
+        self, params: Leaves, state: State, solved: Mapping[str, Grid], masks: Leaves
+    ) -> State:
         if self.given:
             return state
         grids, selection = {}, self.selected(params, state)
@@ -180,6 +197,7 @@ class WeightQuantizer:
                 shared |= dict.fromkeys(group, first["tensor_scale"])
         for name, (format, layout) in selection.items():
             require_finite(name, params[name])
+            _require_zeros_kept(name, format, masks.get(name))
             grid = solved.get(name) or fit_grid(
                 params[name], format, layout, self.scales, tensor_scale=shared.get(name)
             )
@@ -195,6 +213,7 @@ class WeightQuantizer:
         shared = self._shared(selection, lambda name: leaves[name].values, state)
         for name, (format, layout) in selection.items():
             weight = leaves[name].values
+            _require_zeros_kept(name, format, leaves[name].mask)
             grid = self.grid(name, weight, state, format, layout, shared.get(name))
             require_finite(name, weight, *grid.values())
             copy = {key: part.clone() for key, part in grid.items()}
@@ -204,6 +223,10 @@ class WeightQuantizer:
     @property
     def _averages(self) -> bool:
         return self.scales is not None and self.scales.rate is not None
+
+    @property
+    def _may_lose_zeros(self) -> bool:
+        return any(x and not (x.has_zero or x.masks_zeros) for x in setting_values(self.format))
 
     def _refits(self, state: State) -> bool:
         """Whether grids may still be fitted anew at each step."""
@@ -246,6 +269,11 @@ def _placed(name: str, grid: Grid, weight: Tensor, format: Format, layout: Layou
     return {
         key: shard_like(part.to(weight.device, copy=True), like[key]) for key, part in grid.items()
     }
+
+
+def _require_zeros_kept(name: str, format: Format, mask: Tensor | None) -> None:
+    if mask is not None and not format.has_zero and not gather_full(mask).all():
+        require_zero(format, repr(name))
 
 
 def require_finite(name: str, *values: Tensor) -> None:

@@ -9,11 +9,15 @@ from torch import Tensor
 
 from sparsefn.base.masks import apply_mask
 from sparsefn.base.validation import describe_mismatch
+from sparsefn.formats.format import require_zero
+from sparsefn.quantization.scales import min_max
 from sparsefn.solving.problem import Goal, Solution
 
 
 def checked_solution(solver: str, solution: Solution, dense: Tensor, goal: Goal) -> Solution:
     """Returns `solution`, rounded if the solver left that undone. Raises if it misses `goal`."""
+    if goal.format and (goal.pattern or (goal.held is not None and not goal.held.all())):
+        require_zero(goal.format, repr(goal.name))
     miss = _weight_miss(solution, dense) or _mask_miss(solution, goal) or _grid_miss(solution, goal)
     if miss:
         raise ValueError(f"the solver {solver} missed its goal for {goal.name!r}: it {miss}.")
@@ -72,10 +76,13 @@ def _grid_miss(solution: Solution, goal: Goal) -> str | None:
     fix = "Take the grid from goal.fit, and round with goal.format.round(weight, goal.spread(grid))"
     if not isinstance(grid, dict) or not all(isinstance(part, Tensor) for part in grid.values()):
         return f"returned {_described(grid)} as the grid. {fix}"
-    if mismatch := describe_mismatch(grid, replace(goal, scales=None).fit(weight, None)):
+    if mismatch := describe_mismatch(grid, replace(goal, scales=min_max()).fit(weight, None)):
         return f"returned a grid that {mismatch}. {fix}"
     if any(not torch.equal(grid[k].cpu(), x.cpu()) for k, x in (goal.fixed or {}).items()):
         return f"changed a part of the grid that is fixed. {fix}"
+    held = goal.format.snap(grid) if goal.format.overrides("snap") else grid
+    if not all(torch.equal(held[key], part) for key, part in grid.items()):
+        return f"returned scales that {goal.format.name} cannot hold. Pass the grid through goal.format.snap"
     error = goal.format.round(weight, goal.spread(grid)).sub(weight).abs_().amax()
     if not error <= 1e-4 * weight.abs().amax():
         return f"returned weights that are not on its grid. {fix}"

@@ -174,12 +174,12 @@ class Goal:
             grid: from `fit`.
 
         Returns:
-            The same parts, each shaped like the stack of matrices.
+            The parts of `format.expand_grid`, each shaped like the stack of matrices.
         """
         tiled = self.layout.tiled_shape(self.shape, self._format.block)
         return {
             key: self.matrices(self.layout.untile(part.expand(tiled), self.shape))
-            for key, part in grid.items()
+            for key, part in self._format.expand_grid(grid).items()
         }
 
     def nearest(self, weight: Tensor, mask: Tensor | None = None) -> Solution:

@@ -15,7 +15,7 @@ from sparsefn.base.trees import Leaves, Tree
 from sparsefn.formats.activation import Activation
 from sparsefn.formats.compressed import Compressed
 from sparsefn.formats.entries import from_entry
-from sparsefn.formats.format import Format, Grid
+from sparsefn.formats.format import Format, Grid, require_fit, require_zero
 from sparsefn.formats.packing import unpack
 from sparsefn.storage.encoding import DEEPEST
 
@@ -96,7 +96,10 @@ def _compressed(parts: dict[str, Any], stored: Leaves) -> Compressed:
     grid = _grid(parts["grid"], stored, format, blocks, wide)
     if math.prod(layout.axes(shape)) != math.prod(shape):
         raise ValueError(f"{layout} does not fit the shape {shape}")
+    require_fit(format, parts["values"], shape, layout)
+    grid = {key: grid[key].view(size) for key, size in format.grid_shapes(shape, layout).items()}
     if mask is not None:
+        require_zero(format, repr(parts["values"]))
         zero = format.to_codes(format.encode(torch.zeros(blocks if grid else ()), grid))
         filled = layout.untile(zero.expand(layout.tiled_shape(shape, format.block)), shape)
         codes = filled.clone(memory_format=torch.contiguous_format).masked_scatter_(mask, codes)

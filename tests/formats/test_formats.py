@@ -15,7 +15,7 @@ FORMATS = [
     *(
         getattr(F, name)()
         for name in sf.available("formats")
-        if name not in ("integer", "codebook")
+        if name not in ("integer", "codebook", "gguf")
     ),
     F.fp8("e5m2", block="tensor"),
     F.fp8(block=(3, 16)),

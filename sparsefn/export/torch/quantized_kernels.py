@@ -119,7 +119,19 @@ class Lookup(nn.Module):
         width = self.codes.shape[1]
         groups = torch.arange(width, device=values.device) // (self.format.group or width)
         parts = {key: getattr(self, key) for key in self.format.grid_keys}
-        grid = {k: F.embedding(values, p)[..., groups] if p.ndim else p for k, p in parts.items()}
+        if self.format.sub_blocks > 1:  # each block of the rows as a tile of its own
+            tiles = (1, -1, 1, width // (self.format.group or width))
+            grid = {
+                k: F.embedding(values, p).view(*tiles, p.shape[1] // tiles[3], 1, 1)
+                for k, p in parts.items()
+            }
+            grid = {
+                k: p.view(*values.shape, width) for k, p in self.format.expand_grid(grid).items()
+            }
+        else:
+            grid = {
+                k: F.embedding(values, p)[..., groups] if p.ndim else p for k, p in parts.items()
+            }
         levels = self.format.from_codes(F.embedding(values, self.codes))
         return self.format.decode(levels, grid, self.dtype)
 
