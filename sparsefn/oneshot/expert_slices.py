@@ -1,4 +1,4 @@
-"""Solving a large stack of experts a few at a time, as a solver holds many copies of what it is given."""
+"""Solving many experts, or a large head, a slice at a time: a solver holds many copies of its input."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from sparsefn.base.layout import Layout
 from sparsefn.base.trees import map_tensors
 from sparsefn.solving.problem import Goal, Solution, Statistics
 
 _MOST_VALUES = 2**20  # in the weights or the Hessians of one slice, on a CPU
+_MOST_OF_A_HEAD = 2**23  # weights. Each slice factorises the same Hessian again
 _ON_A_GPU = 64  # times as many
 _OF_EACH_BLOCK = {"scale", "zero_point", "offset", "sub_scale", "sub_offset"}
 
@@ -26,8 +28,18 @@ def solved_in_slices(
 ) -> Solution:
     """`solve(weight, statistics, goal)`, which returns a solution that is shaped like its leaf."""
     stack, outputs, inputs = weight.shape
-    most = _MOST_VALUES if weight.is_cpu else _ON_A_GPU * _MOST_VALUES
-    size = max(1, most // (inputs * max(inputs, outputs)))
+    room = 1 if weight.is_cpu else _ON_A_GPU
+    size = max(room * _MOST_OF_A_HEAD // inputs, 2 * inputs)
+    if outputs > 2 * size and _has_independent_rows(goal):
+        parts = []
+        for start in range(0, outputs, size):
+            rows, drift = weight[:, start : start + size], statistics.drift
+            own = statistics._replace(
+                drift=None if drift is None else drift[:, start : start + size]
+            )
+            parts.append(solve(rows, own, replace(goal, shape=tuple(rows.shape[1:]))))
+        return _joined(parts, 1)
+    size = max(1, room * _MOST_VALUES // (inputs * max(inputs, outputs)))
     if size >= stack or not _are_independent(goal):
         return solve(weight, statistics, goal)
     parts = []
@@ -35,15 +47,27 @@ def solved_in_slices(
         experts = slice(start, start + size)
         own = map_tensors(operator.itemgetter(experts), statistics._replace(sizes=None))
         parts.append(solve(weight[experts], own, _goal_of(goal, experts)))
+    return _joined(parts, 0)
+
+
+def _joined(parts: list[Solution], grid_axis: int) -> Solution:
     first = parts[0]
     mask = None if first.mask is None else torch.cat([part.mask for part in parts])  # type: ignore[misc]
     grid = first.grid and {
-        key: torch.cat([(part.grid or {})[key] for part in parts])
+        key: torch.cat([(part.grid or {})[key] for part in parts], grid_axis)
         if key in _OF_EACH_BLOCK
         else whole
         for key, whole in first.grid.items()
     }
     return Solution(torch.cat([part.weight for part in parts]), mask, grid)
+
+
+def _has_independent_rows(goal: Goal) -> bool:
+    """Whether it is a plain matrix that is only rounded, with a grid for each output."""
+    is_plain = goal.layout == Layout() and len(goal.shape) == 2 and goal.pieces == 1
+    if not is_plain or goal.pattern or goal.held is not None or goal.fixed or not goal.format:
+        return False
+    return goal.format.outputs == 1 and set(goal.format.grid_keys) <= _OF_EACH_BLOCK
 
 
 def _are_independent(goal: Goal) -> bool:

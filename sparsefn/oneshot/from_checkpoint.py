@@ -29,6 +29,7 @@ from sparsefn.oneshot.fingerprint import PARTS, Arguments, fingerprint, first_re
 from sparsefn.oneshot.problems import (
     require_work,
     solvable,
+    tied_heads,
 )
 from sparsefn.oneshot.solve_layers import solved_alone, solved_layers, with_shared_scales
 from sparsefn.oneshot.streamable import (
@@ -90,10 +91,12 @@ def oneshot_checkpoint(
     params = {name: leaf.detach().to("meta") for name, leaf in model.named_parameters()}
     plan = plan_from_shapes(tx.links, params)
     goals = plan.goals
-    layers = solvable(goals, embedding_names(model)) if solver.solve else {}
     _require_ours(folder)
     calls = [] if batches is None else calls_of(model, batches)
     data = Calibration(model, calls, read, torch.device(device))
+    layers = (
+        solvable(goals, embedding_names(model)) | tied_heads(goals, data) if solver.solve else {}
+    )
     blanks = blank_leaves(tx.links, params, data)
     activations = {name: leaf.activations for name, leaf in blanks.items() if leaf.activations}
     if named and solver.solve:

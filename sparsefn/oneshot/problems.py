@@ -12,6 +12,10 @@ from sparsefn.base.trees import Leaves, State
 from sparsefn.base.validation import format_names
 from sparsefn.core.link import ROUNDED_ACTIVATIONS, Link, Links
 from sparsefn.core.phases import chain_masks
+from sparsefn.models.huggingface import is_causal_language_model
+from sparsefn.models.weights import embedding_names
+from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.structure import running_times
 from sparsefn.pruning.target import MaskTarget
 from sparsefn.quantization.target import GridTarget
 from sparsefn.solving.problem import Goal
@@ -135,12 +139,23 @@ def make_plan(
 
 
 def solvable(goals: Mapping[str, Goal], embeddings: set[str]) -> dict[str, Goal]:
-    """The goals of weights that multiply an input. Others are pruned and rounded with no data."""
-    # Refitting a head would also change the embedding that it is tied to, under the layers before it.
+    """The goals of weights that multiply an input. Of the others, a solver takes only `tied_heads`."""
     return {
         name: goal
         for name, goal in goals.items()
         if len(goal.shape) > 1 and not goal.layout.lookup and name not in embeddings
+    }
+
+
+def tied_heads(goals: Mapping[str, Goal], data: Calibration) -> dict[str, Goal]:
+    """The goals that only round a language model's embedding, where that is its head too."""
+    tables = embedding_names(data.model) if is_causal_language_model(data.model) else set()
+    return {
+        name: goal
+        for name, goal in goals.items()
+        if name in tables
+        and not (goal.pattern or goal.held is not None or goal.layout.lookup)
+        and name in running_times(data.operations)
     }
 
 

@@ -37,6 +37,7 @@ from sparsefn.oneshot.problems import (
     require_work,
     rounds_activations,
     solvable,
+    tied_heads,
 )
 from sparsefn.oneshot.reparametrize import changes_output, rescale_inputs
 from sparsefn.oneshot.self_generation import generated
@@ -221,6 +222,7 @@ def _plan(
     layers = _known_layers(data) if undeclared else {}
     plan = make_plan(links, pruned, state, chooses_masks=solver.chooses_masks, layers=layers)
     goals = solvable(plan.goals, embedding_names(data.model))
+    goals |= tied_heads(plan.goals, data) if isinstance(solver, Solver) else {}
     reworked = reworked_layers(data.operations, goals) if goals else []
     if reworked and strict:
         raise ValueError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.expert_slices import solved_in_slices
 from sparsefn.oneshot.experts import per_row, with_rare_experts_fed
 from sparsefn.oneshot.layerwise import Layer, layer_statistics
+from sparsefn.oneshot.problems import tied_heads
 from sparsefn.quantization.fitting import shared_tensor_scales
 from sparsefn.quantization.weights import require_finite
 from sparsefn.solving.checking import checked_solution
@@ -49,8 +51,18 @@ def solved_layers(
     )
     compressed = replace(compressed, rough=coarse and solver.evens_rows)
     options = {"follows_dense": solver.follows_dense, "evens_rows": solver.evens_rows}
-    layers = layer_statistics(data, goals, compressed, done=done, **options)
     unseen = {name: None for name in goals if name not in done}
+    # A tied head comes first, on the dense model's inputs, as all layers read it as their embedding.
+    heads, dense = tied_heads(goals, data), replace(data.runner(), rough=compressed.rough)
+    stages = [
+        (heads, dense, options | {"follows_dense": False}),
+        ({name: goal for name, goal in goals.items() if name not in heads}, compressed, options),
+    ]
+    layers = itertools.chain.from_iterable(
+        layer_statistics(data, some, runner, done=done, **settings)
+        for some, runner, settings in stages
+        if some.keys() & unseen.keys()
+    )
 
     def solved(layer: Layer) -> tuple[str, Solution]:
         goal, weight, statistics = layer

@@ -45,3 +45,26 @@ def test_experts_are_solved_in_slices_as_they_are_together(pruning, format, stac
     errors = [(leaf.dense() - weight).flatten(1).norm(dim=1) for leaf in (sliced, together)]
     torch.testing.assert_close(*errors, rtol=0.1, atol=0)
     assert not pruning or int(sliced.mask.sum()) == weight.numel() // 2
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_large_head_is_solved_in_slices_as_it_is_whole(tied, monkeypatch):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 32, "vocab_size": 160}
+    model, seen = tiny("llama", torch.float32, tie_word_embeddings=tied, **sizes), []
+    where, default = sf.weights(model, ["lm_head.weight", "*up_proj.weight"]), sf.solvers.refit()
+
+    def solve(weight, statistics, goal):
+        seen.extend([] if "up_proj" in goal.name else [weight.shape[1]])
+        return default.solve(weight, statistics, goal)
+
+    def solved():
+        tx = sf.quantize(where, sf.formats.integer(4, group=16, symmetric=False))
+        solver = dataclasses.replace(default, solve=solve)
+        result = sf.oneshot(tx, sf.params(model), model=model, batches=[IDS], solver=solver)
+        small = sf.finalize(tx, *result)
+        return small["model.embed_tokens.weight" if tied else "lm_head.weight"].dense()
+
+    whole = solved()
+    monkeypatch.setattr(expert_slices, "_MOST_OF_A_HEAD", 0)
+    assert torch.isclose(solved(), whole, atol=1e-5).float().mean() > 0.95
+    assert seen[-3:] == [64, 64, 32]
