@@ -20,7 +20,7 @@ from torch import Tensor
 from sparsefn.models.layer_call import PRODUCTS, WEIGHT_VIEWS
 from sparsefn.torch_compat import memory
 
-_SMALLEST = 2**18  # bytes that are worth a file
+SMALLEST_MOVED = 2**18  # bytes that are worth a file
 _LEAST_IN_ALL = 2**24  # bytes, of one activation over all calls
 
 
@@ -28,7 +28,7 @@ class IdleActivations:
     """Follows the operations of one call, which is one of `calls` that are paused together."""
 
     def __init__(self, calls: int) -> None:
-        self._smallest = max(_SMALLEST, _LEAST_IN_ALL // calls)
+        self._smallest = max(SMALLEST_MOVED, _LEAST_IN_ALL // calls)
         self._made: list[weakref.ref[Tensor]] = []
         # Storages: those used since the last pause, and those not used since they were moved.
         self._used: set[int | None] = set()
@@ -54,7 +54,7 @@ class IdleActivations:
         alive = {memory.storage_id(x): x for made in self._made if (x := made()) is not None}
         idle = alive.keys() - self._used - {memory.storage_id(waiting)}
         for storage in idle - self._moved:
-            _move_to_file(alive[storage].untyped_storage())
+            move_to_file(alive[storage].untyped_storage())
         self._made, self._used, self._moved = list(map(weakref.ref, alive.values())), set(), idle
 
 
@@ -62,7 +62,7 @@ def _is_plain(value: Any) -> bool:
     return type(value) is Tensor and value.is_cpu and value.layout == torch.strided
 
 
-def _move_to_file(storage: torch.UntypedStorage) -> None:
+def move_to_file(storage: torch.UntypedStorage) -> None:
     """With no room on the disk, or where an open file cannot be deleted, it stays in memory."""
     if os.name != "posix" or not memory.CAN_SWAP_STORAGES:
         return

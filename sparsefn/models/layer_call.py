@@ -133,6 +133,7 @@ class LayerCall(NamedTuple):
             or min(x.numel(), weight.numel()) < matmul.LARGE
             or torch.is_autocast_enabled("cpu")
             or x.requires_grad
+            or (weight.requires_grad and torch.is_grad_enabled())
         ):
             return self.run()
         multiply = matmul.multiply_roughly if rough else matmul.multiply

@@ -32,7 +32,7 @@ from sparsefn.quantization.quantize import quantize_activations
 from sparsefn.recipes.recipe import Recipe
 from sparsefn.tuning import latency, options
 from sparsefn.tuning.allocating import allocate
-from sparsefn.tuning.fisher import Roundings, predicted_errors
+from sparsefn.tuning.prediction import Roundings, predicted_errors
 from sparsefn.tuning.targets import Forward, Target
 from sparsefn.tuning.trials import Trial, file_bytes
 from sparsefn.tuning.work import relative_time, work_shares
@@ -134,8 +134,7 @@ class SearchSpace:
         return [*self.model.parameters(), *model_state.buffers(self.model).values()]
 
     def predicted_errors(self) -> Tensor:
-        solved = set(self.layouts) - self.embeddings if self.solves else set()
-        return predicted_errors(self.data, self.layouts, self.taken, solved, self._roundings)
+        return predicted_errors(self.data, self.layouts, self.taken, self.solves, self._roundings)
 
     def allocate(self, errors: Tensor, costs: Tensor, budget: float) -> list[int]:
         """The choice with the least total error at a total cost within `budget`."""

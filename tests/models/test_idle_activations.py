@@ -33,15 +33,15 @@ def test_saving_memory_changes_no_result(has_disk, monkeypatch, tmp_path):
     model, batches, moved = Block(), list(torch.randn(3, 64, 32)), []
     tx = sf.quantize(sf.weights(model), INT4)
     wanted = sf.oneshot(tx, sf.params(model), model=model, batches=batches)
-    move = idle_activations._move_to_file
+    move = idle_activations.move_to_file
 
     def watched(storage):
         before = storage.data_ptr()
         move(storage)
         moved.append(storage.data_ptr() != before)
 
-    monkeypatch.setattr(idle_activations, "_move_to_file", watched)
-    monkeypatch.setattr(idle_activations, "_SMALLEST", 0)
+    monkeypatch.setattr(idle_activations, "move_to_file", watched)
+    monkeypatch.setattr(idle_activations, "SMALLEST_MOVED", 0)
     monkeypatch.setattr(idle_activations, "_LEAST_IN_ALL", 0)
     monkeypatch.setattr(solutions, "_WORTH_ENCODING", 0)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path if has_disk else tmp_path / "none"))
