@@ -10,6 +10,7 @@ from sparsefn.base.table import Table
 from sparsefn.base.trees import Tree
 from sparsefn.base.validation import format_names
 from sparsefn.export.executorch import program
+from sparsefn.export.gguf.tensors import gguf_support
 from sparsefn.export.huggingface import plan
 from sparsefn.export.onnx.tables import onnx_support
 from sparsefn.export.torch import module
@@ -17,6 +18,7 @@ from sparsefn.models import state as model_state
 
 _COLUMNS = ("layers", "weights", "inputs", "fusions")
 _INTEGERS = "integers of up to 8 bits, a scale for each output"
+_MATRICES = "Linear, Embedding, Conv1D, experts"
 _KERNELS = {
     "module": {
         "int8": (
@@ -97,24 +99,42 @@ _KERNELS = {
         "mxfp4": ("gpt-oss's experts", "MXFP4, with all other layers in float", "floats", ""),
         "dense": ("any", "floats, pruned or not", "floats", ""),
     },
+    "gguf": {
+        "Q4_0, Q5_0, Q8_0": (
+            _MATRICES,
+            "those formats, or signed integers in groups of 32",
+            "floats",
+            "",
+        ),
+        "Q4_1, Q5_1": (
+            _MATRICES,
+            "those formats, or unsigned integers in groups of 32",
+            "floats",
+            "",
+        ),
+        "IQ4_NL": (_MATRICES, "that format; rows a multiple of 32", "floats", ""),
+        "Q2_K to Q6_K, IQ4_XS": (_MATRICES, "those formats; rows a multiple of 256", "floats", ""),
+        "F32, F16, BF16": ("any", "floats, pruned or not", "floats", ""),
+    },
 }
 _SUPPORT_TABLES = {
     "module": module.module_support,
     "program": program.program_support,
     "onnx": onnx_support,
     "huggingface": plan.folder_support,
+    "gguf": gguf_support,
 }
 
 
 def support(
-    target: Literal["module", "program", "onnx", "huggingface"],
+    target: Literal["module", "program", "onnx", "huggingface", "gguf"],
     model: nn.Module | None = None,
     small: Tree = None,
 ) -> Table:
     """Lists what a target supports, or what it would make of one model. Nothing is exported.
 
     Args:
-        target: "module", "program", "onnx" or "huggingface", after the function of `sf.export`.
+        target: "module", "program", "onnx", "huggingface" or "gguf", after the function of `sf.export`.
         model: the module to ask about. It goes with `small`.
         small: its compressed weights, from `sf.finalize`.
 

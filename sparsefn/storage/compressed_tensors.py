@@ -64,6 +64,14 @@ def read_folder(folder: Path, model: Any = None) -> LazyLeaves:
         ) from error
 
 
+def with_found_mask(weight: Tensor, layout: Layout) -> Leaf:
+    """A matrix from a file that holds no masks, as a pruned leaf if it has many zeros."""
+    if layout.lookup or not weight.numel():
+        return weight
+    is_pruned = _PRUNED <= 1 - int(weight.count_nonzero()) / weight.numel() < 1
+    return Compressed(weight, weight.dtype, weight != 0, layout=layout) if is_pruned else weight
+
+
 def described_model(folder: Path) -> Any:
     """The model that the folder's config builds, in float and without weights."""
     hf = import_optional("transformers", "transformers")
@@ -201,10 +209,9 @@ class _Folder:
                 f"{name!r} in {self.path} cannot be read: {cause}. Copy the folder again."
             ) from error
         layout = self.layouts.get(name)
-        if isinstance(leaf, Compressed) or layout is None or layout.lookup or not leaf.numel():
+        if isinstance(leaf, Compressed) or layout is None:
             return leaf
-        is_pruned = _PRUNED <= 1 - int(leaf.count_nonzero()) / leaf.numel() < 1
-        return Compressed(leaf, leaf.dtype, leaf != 0, layout=layout) if is_pruned else leaf
+        return with_found_mask(leaf, layout)
 
     def _layer(self, name: str, key_of: Callable[[], Any]) -> Leaf:
         layer, path = key_of().removesuffix(".weight"), name.rpartition(".")[0]

@@ -22,9 +22,11 @@ from sparsefn.base.sharding import shard_like
 from sparsefn.base.trees import Leaves, Tree
 from sparsefn.base.validation import describe_mismatch
 from sparsefn.formats.compressed import Compressed, recipe_of
-from sparsefn.storage.compressed_tensors import CONFIG, read_folder
+from sparsefn.storage.compressed_tensors import CONFIG, LazyLeaves, read_folder
 from sparsefn.storage.decoding import decode
 from sparsefn.storage.encoding import encode
+from sparsefn.storage.gguf.container import is_gguf
+from sparsefn.storage.gguf.reading import read_gguf
 from sparsefn.storage.migration import from_version_1
 from sparsefn.storage.shards import INDEX, open_safetensors
 from sparsefn.storage.templates import fitted_template
@@ -79,10 +81,12 @@ def load(path: PathLike, *, like: Tree = None) -> Tree:
 
     It also reads a folder of transformers, in float or in the compressed-tensors format, whichever tool
     wrote it. That gives a dict under the model's own parameter names, with the codes and scales of
-    each quantized weight in an `sf.Compressed` leaf.
+    each quantized weight in an `sf.Compressed` leaf. So does a GGUF file. Its tensors keep llama.cpp's
+    names only if `sf.export.gguf` neither wrote it nor knows its architecture, and `like` is not given.
 
     Args:
-        path: a file from `sf.save`, a folder from `sf.oneshot_checkpoint`, or a model's folder.
+        path: a file from `sf.save`, a folder from `sf.oneshot_checkpoint`, a model's folder, or a
+            GGUF file.
         like: a tree built as the saved one was. Its names, shapes and dtypes must match the file's.
             The result takes its containers (named tuples, dataclasses), devices and sharding.
 
@@ -98,7 +102,12 @@ def load(path: PathLike, *, like: Tree = None) -> Tree:
     ...     sf.save(f"{folder}/run.safetensors", (params, tx.init(params)))
     ...     params, state = sf.load(f"{folder}/run.safetensors", like=(params, tx.init(params)))
     """
-    tree = _read_folder(Path(path)) if Path(path).is_dir() else _read(path)
+    if Path(path).is_dir():
+        tree = _read_folder(Path(path))
+    elif is_gguf(path) or Path(path).suffix.lower() == ".gguf":
+        tree = _all_of(read_gguf(path, None if like is None else trees.named(like)))
+    else:
+        tree = _read(path)
     return tree if like is None else _shaped_like(like, tree, path)
 
 
@@ -123,11 +132,14 @@ def recipe_in(path: Path) -> str:
     return recipe
 
 
+def _all_of(leaves: LazyLeaves) -> Tree:
+    return {name: leaves[name] for name in progress(leaves, "Reading")}
+
+
 def _read_folder(folder: Path) -> Tree:
     if not (folder / INDEX).exists():
         if (folder / CONFIG).is_file():
-            leaves = read_folder(folder)
-            return {name: leaves[name] for name in progress(leaves, "Reading")}
+            return _all_of(read_folder(folder))
         raise IsADirectoryError(
             f"{folder} is a folder with no {INDEX} and no {CONFIG}. Name a file in it, or if "
             "sf.oneshot_checkpoint was interrupted, call that again."

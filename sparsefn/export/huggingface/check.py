@@ -34,11 +34,15 @@ _ROUNDING = 0.02  # of a weight's norm: the loader decodes in half precision
 
 def can_run(model: Any, plan: FolderPlan) -> bool:
     """Whether there is a loader, and room for it beside `model`."""
+    has_loader = not plan.quantization_config or importlib.util.find_spec("compressed_tensors")
+    return bool(has_loader) and has_room_to_run(model)
+
+
+def has_room_to_run(model: Any) -> bool:
+    """Whether `model` has its weights, and the copies of them that a check makes fit in memory."""
     leaves = list(model.parameters())
-    # With several ranks, compressed-tensors would wait for the others.
+    # With several ranks, a loader or a sharded model would wait for the others.
     if dist.is_initialized() or any(leaf.is_meta for leaf in leaves):
-        return False
-    if plan.quantization_config and not importlib.util.find_spec("compressed_tensors"):
         return False
     needed = _COPIES * sum(leaf.nbytes for leaf in leaves)
     return all(needed < free_bytes(one) for one in {leaves[0].device, torch.device("cpu")})
@@ -66,15 +70,15 @@ def check_by_running(
             return
         attention = language_model.cached_attention(loaded).values()
         if "kv_cache_scheme" in plan.quantization_config:
-            outputs = _outputs(loaded, calls[:1], loaded)
+            outputs = first_outputs(loaded, calls[:1], loaded)
             if not all(x.isfinite().all() for x in outputs.values()):
                 raise ValueError("the folder's outputs are not finite. Leave kv_cache out.")
             for layer in attention:  # `sf.apply` has no cache, so the bound is for the rest
                 layer.quantization_enabled = False  # type: ignore[assignment]
-        if references[0].excess(_outputs(loaded, calls[:1], loaded)) > 1:
+        if references[0].excess(first_outputs(loaded, calls[:1], loaded)) > 1:
             # On few tokens, one that a router sends elsewhere outweighs all rounding.
             reference = _reference(plan, model, leaves, *calls)
-            reference.require(_outputs(loaded, calls, loaded), "the folder", _FIX)
+            reference.require(first_outputs(loaded, calls, loaded), "the folder", _FIX)
 
 
 def made_up_calls(model: Any, count: int = 8, length: int = 64) -> list[Call]:
@@ -99,14 +103,14 @@ def made_up_calls(model: Any, count: int = 8, length: int = 64) -> list[Call]:
 
 
 def _reference(plan: FolderPlan, model: Any, leaves: Mapping[str, Leaf], *calls: Call) -> Reference:
-    exact, applied = Reference.of(model, dict(leaves), lambda run: _outputs(run, calls, model))
+    exact, applied = Reference.of(model, dict(leaves), lambda run: first_outputs(run, calls, model))
     dtype = plan.model.dtype  # the loader's, which sets how exact it can be
     return Reference(
         exact, {n: x.to(dtype) if x.is_floating_point() else x for n, x in applied.items()}
     )
 
 
-def _outputs(run: Callable[..., Any], calls: Sequence[Call], model: Any) -> Leaves:
+def first_outputs(run: Callable[..., Any], calls: Sequence[Call], model: Any) -> Leaves:
     """The first output of each call, joined by rows."""
     found = []
     for call in calls:

@@ -178,11 +178,11 @@ def folder_support(model: nn.Module, leaves: dict[str, Any]) -> Table:
     return _table(model, _decide(model, leaves)[1])
 
 
-def require_exportable(model: nn.Module) -> None:
+def require_exportable(model: nn.Module, target: str = "a compressed-tensors folder") -> None:
     if huggingface.has_adapters(model):
         raise ValueError(
-            f"this {type(model).__name__} has PEFT adapters, which a compressed-tensors folder "
-            "cannot hold. Merge them with merge_and_unload() before you compress."
+            f"this {type(model).__name__} has PEFT adapters, which {target} cannot hold. "
+            "Merge them with merge_and_unload() before you compress."
         )
     if any(hasattr(layer, "quantization_scheme") for layer in model.modules()):
         raise ValueError(

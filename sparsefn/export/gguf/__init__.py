@@ -1,0 +1,1 @@
+"""Writing a GGUF file, which llama.cpp and Ollama run."""
