@@ -17,7 +17,7 @@ nav:
   - guide.md
   - Compress: [pruning.md, quantization.md, activations.md, oneshot.md, channels.md, tuning.md]
   - Train: [step.md, loops.md, optimizers.md, losses.md, distributed.md]
-  - Ship: [export.md, executorch.md, huggingface.md, onnx.md, file-format.md]
+  - Ship: [export.md, executorch.md, huggingface.md, gguf.md, onnx.md, file-format.md]
   - Tools: [recipes.md, command-line.md, analysis.md, migration.md]
   - Extend: [extending.md, own-pruner.md, own-format.md, architecture.md]
   - Look up: [transforms.md, reference.md, figures.md, contributing.md]

@@ -1,4 +1,4 @@
-"""Sparsity, bits and bytes of any safetensors checkpoint, with no model."""
+"""Sparsity, bits and bytes of any safetensors or GGUF checkpoint, with no model."""
 
 from __future__ import annotations
 
@@ -19,18 +19,20 @@ from sparsefn.base.trees import named
 from sparsefn.formats.compressed import Compressed
 from sparsefn.formats.packing import unpack
 from sparsefn.storage.files import is_ours, load
+from sparsefn.storage.gguf.container import is_gguf
+from sparsefn.storage.gguf.reading import read_gguf, stored_leaves
 from sparsefn.storage.shards import Checkpoint
 
 _PARTS = ("_packed", "_scale", "_zero_point", "_shape", "_global_scale", "_g_idx")
 
 
 def checkpoint(path: str | os.PathLike[str], *, block: tuple[int, int] = (4, 1)) -> Table:
-    """Describes the tensors of a safetensors checkpoint, with no model.
+    """Describes the tensors of a safetensors or GGUF checkpoint, with no model.
 
     Packed weights that `sf.save` or compressed-tensors wrote are decoded, and get one row each.
 
     Args:
-        path: a safetensors file, or a folder of them.
+        path: a safetensors file, a folder of them, or a GGUF file.
         block: the outputs and inputs of a block, for the share of blocks that are all zero.
 
     Returns:
@@ -43,7 +45,9 @@ def checkpoint(path: str | os.PathLike[str], *, block: tuple[int, int] = (4, 1))
     ...     sf.analysis.checkpoint(f"{folder}/model.safetensors")["w"]["sparsity"]
     0.75
     """
-    if is_ours(Path(path)):
+    if is_gguf(path):
+        rows = dict(_gguf_rows(Path(path), block))
+    elif is_ours(Path(path)):
         leaves = {n: x for n, x in named(load(path)).items() if isinstance(x, Tensor | Compressed)}
         # A tied leaf is stored once, so only its first name gets a row.
         first_name = {id(leaf): name for name, leaf in reversed(leaves.items())}
@@ -57,6 +61,15 @@ def checkpoint(path: str | os.PathLike[str], *, block: tuple[int, int] = (4, 1))
     return Table(
         {name: visible(row) for name, row in rows.items()}, str(path), size_summary(rows.values())
     )
+
+
+def _gguf_rows(path: Path, block: tuple[int, int]) -> Iterator[tuple[str, Row]]:
+    leaves = read_gguf(path)
+    for name, stored in progress(stored_leaves(path).items(), "Reading"):
+        leaf = leaves[name]
+        row = size_row(leaf, leaf.layout if isinstance(leaf, Compressed) else Layout(), block)
+        bits = 8 * stored.nbytes / row["parameters"]
+        yield name, row | {"format": stored.type, "bits": bits, "bytes": stored.nbytes}
 
 
 def _rows(tensors: Mapping[str, Tensor], block: tuple[int, int]) -> Iterator[tuple[str, Row]]:

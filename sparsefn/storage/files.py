@@ -104,7 +104,7 @@ def load(path: PathLike, *, like: Tree = None) -> Tree:
     """
     if Path(path).is_dir():
         tree = _read_folder(Path(path))
-    elif is_gguf(path) or Path(path).suffix.lower() == ".gguf":
+    elif is_gguf(path):
         tree = _all_of(read_gguf(path, None if like is None else trees.named(like)))
     else:
         tree = _read(path)

@@ -65,6 +65,26 @@ def test_the_converters_file_comes_back_as_the_model(tmp_path):
     torch.testing.assert_close(sf.load(file, like=halves), halves, rtol=0, atol=0)
 
 
+def test_a_tied_head_that_is_stored_twice_loads_into_its_model(tmp_path):
+    model, file = lively("gpt_neox", tie_word_embeddings=True), tmp_path / "m.gguf"
+    sf.export.gguf(model, sf.params(model), file, tokenizer=byte_level(), check="tensors")
+    sf.load_into(model, sf.load(file))
+    torch.testing.assert_close(sf.load(file, like=sf.params(model)), sf.params(model))
+
+
+def test_a_file_that_is_no_model_gives_its_tensors(tmp_path):
+    tensors = {"blk.0.x": torch.randn(2, 3, 4, 5), "counts": torch.tensor([[2**40, 1]])}
+    writer = gguf.GGUFWriter(file := tmp_path / "tensors", "llama")
+    writer.add_custom_alignment(64)
+    for name, tensor in tensors.items():
+        writer.add_tensor(name, tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    torch.testing.assert_close(sf.load(file), tensors, rtol=0, atol=0)
+
+
 def test_another_architecture_keeps_its_names_unless_like_has_the_weights(tmp_path):
     model = lively("granite")
     file = converted(model, tmp_path / "m.gguf", "granite", change=with_rotary_pairs)
@@ -85,6 +105,8 @@ def test_llama_cpps_own_file_loads_into_the_model(scheme, ours, tmp_path):
     )
     found, before = sf.load(file), distance(file, model).median()
     assert isinstance(found["model.layers.0.self_attn.q_proj.weight"], sf.Compressed) == ours
+    row = sf.analysis.checkpoint(file)["model.layers.0.self_attn.q_proj.weight"]
+    assert (row["format"], row["bits"]) == (("Q4_K", 4.5) if ours else ("IQ3_S", 3.4375))
     sf.load_into(model, found)
     assert distance(file, model).median() < before / 3
 

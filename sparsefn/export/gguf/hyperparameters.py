@@ -92,7 +92,8 @@ def _add_window(found: Hyperparameters, config: Any, name: str) -> None:
         if kinds != [_SLIDING if (at + 1) % period else _FULL for at in range(len(kinds))]:
             raise _refusal(name, f"layer_types={kinds}", "Its full layers come at even intervals")
         found.values["attention.sliding_window"] = window or config.max_position_embeddings
-        found.values["attention.sliding_window_pattern"] = period
+        if period != ARCHITECTURES[name].period:  # Ollama has another type for this key
+            found.values["attention.sliding_window_pattern"] = period
         if not is_mixed:
             found.notes.append(f"llama.cpp's {name} may need both sliding and full layers to run")
     elif window and window < config.max_position_embeddings and _SLIDING in kinds:

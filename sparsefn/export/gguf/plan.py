@@ -6,8 +6,8 @@ import collections
 import functools
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -124,13 +124,11 @@ class FilePlan:
             tensors |= {name: (types[one.leaf], self.shapes[name]) for name in one.tensors}
             if one.block is not None:
                 weights[types[one.leaf]] += sum(math.prod(self.shapes[n]) for n in one.tensors)
-        usual = max(weights, key=weights.__getitem__, default="F32")
-        name = (file_type or _MIXES.get(usual, usual)).upper()
+        name = (file_type or max(weights, key=weights.__getitem__, default="F32")).upper()
+        name = _MIXES.get(name, name)
         number = package().LlamaFileType["ALL_F32" if name == "F32" else f"MOSTLY_{name}"]
-        metadata = {
-            **self.metadata,
-            FILE_TYPE: self.metadata.get(FILE_TYPE, typed("", int(number))),
-        }
+        metadata = dict(self.metadata)
+        metadata.setdefault(FILE_TYPE, typed(FILE_TYPE, int(number)))
         return writer_after_header(path, metadata, tensors)
 
 
@@ -160,7 +158,7 @@ def plan_file(
     if len(dtypes := set(plan.dtypes.values())) == 1:
         new[reading.DTYPE] = str(dtypes.pop())
     kept |= {key: typed(key, value) for key, value in (new | metadata).items() if value != []}
-    return FilePlan(**{**vars(plan), "metadata": kept})
+    return replace(plan, metadata=kept)
 
 
 def plan_tensors(model: Any) -> FilePlan:
@@ -231,7 +229,7 @@ def _plan(
     derived: Mapping[str, Tensor],
     metadata: Mapping[str, Typed],
     notes: Sequence[str],
-    quantized: frozenset[str] | set[str] = frozenset(),
+    quantized: Container[str] = (),
 ) -> FilePlan:
     """`quantized` has the tensors that a template shows need not be F32."""
     matrices: dict[str, Matrix] = {}

@@ -38,6 +38,7 @@ class Architecture:
         transposed: the matrices of a block are `[in, out]`.
         shifted_norms: the norms multiply by one plus their weight.
         sliding: it has layers with a sliding window among its full ones "always", or as an "option".
+        period: by default, every so many layers have full attention.
         head: the head is "optional" and else tied, "required" even if tied, or always "tied".
         wide_depth: with this many blocks, scores are scaled by the model's width for each head.
     """
@@ -57,6 +58,7 @@ class Architecture:
     transposed: bool = False
     shifted_norms: bool = False
     sliding: str | None = None
+    period: int = 1
     head: str = "optional"
     wide_depth: int | None = None
 
@@ -139,6 +141,7 @@ ARCHITECTURES = {
         _GEMMA,
         shifted_norms=True,
         sliding="always",
+        period=2,
         head="tied",
         wide_depth=46,
     ),
@@ -148,6 +151,7 @@ ARCHITECTURES = {
         {**_GEMMA, "attn_logit_softcapping": (None,)},
         shifted_norms=True,
         sliding="option",
+        period=6,
         wide_depth=62,
     ),
     "phi3": Architecture(

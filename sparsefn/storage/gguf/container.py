@@ -73,8 +73,9 @@ def package() -> Any:
 
 
 def is_gguf(path: PathLike) -> bool:
-    """Whether `path` is a file that begins as GGUF does."""
-    return Path(path).is_file() and head(Path(path), len(_MAGIC)) == _MAGIC
+    """Whether `path` is a file that begins as GGUF does, or that is named so and may be damaged."""
+    path = Path(path)
+    return path.is_file() and (path.suffix.lower() == ".gguf" or head(path, len(_MAGIC)) == _MAGIC)
 
 
 def tensor_bytes(kind: str, shape: tuple[int, ...]) -> int:
@@ -105,7 +106,9 @@ def parse_header(path: Path) -> Header:
     """The header of one file, whatever follows it."""
     with path.open("rb") as file:
         if file.read(len(_MAGIC)) != _MAGIC:
-            raise ValueError(f"{path} is no GGUF file: it begins with {head(path, 8)!r}.")
+            raise ValueError(
+                f"{path} is no GGUF file: it begins with {head(path, 8)!r}. Copy or download it again."
+            )
         version = int.from_bytes(file.read(4), "little")
         if version not in _VERSIONS:
             raise ValueError(

@@ -79,7 +79,8 @@ class _Search:
         self.sample = functools.lru_cache(64)(self._sample)
         counts = (f"{header.architecture}.attention.head_count{kv}" for kv in ("", "_kv"))
         values = (header.metadata.get(key, 1) for key in counts)
-        self.heads = {1, *(n for x in values for n in (x if isinstance(x, list) else [x]) if n)}
+        by_layer = (n for x in values for n in (x if isinstance(x, list) else [x]))
+        self.heads = {1, *(n for n in by_layer if type(n) is int and n > 0)}
         known = {name: one for one, name in package().MODEL_ARCH_NAMES.items()}
         blocks = min(max(filter(None, self.free.values()), default=0) + 1, len(self.free))
         one = known.get(header.architecture)

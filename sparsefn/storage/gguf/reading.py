@@ -17,9 +17,9 @@ from sparsefn.formats.compressed import Compressed
 from sparsefn.formats.gguf import TYPES
 from sparsefn.formats.gguf_blocks import from_blocks
 from sparsefn.storage.compressed_tensors import LazyLeaves, Leaf, with_found_mask
-from sparsefn.storage.gguf.architectures import ARCHITECTURES, Architecture, Sizes
+from sparsefn.storage.gguf.architectures import ARCHITECTURES, HEAD, Architecture, Sizes
 from sparsefn.storage.gguf.container import Header, damaged, read_header
-from sparsefn.storage.gguf.floats import FLOATS, decoded
+from sparsefn.storage.gguf.floats import FLOATS, INTEGERS, decoded
 from sparsefn.storage.gguf.matching import matched
 from sparsefn.storage.gguf.placement import Placement, is_derived
 
@@ -89,7 +89,14 @@ def _by_leaf(header: Header, like: Mapping[str, Leaf] | None) -> dict[str, Place
     by_leaf: dict[str, Placement] = {}
     for one in placements:
         by_leaf.setdefault(one.leaf, one)
+    if like and HEAD not in like and _has_copied_head(header):
+        by_leaf.pop(HEAD, None)
     return by_leaf
+
+
+def _has_copied_head(header: Header) -> bool:
+    head, table = (header.tensors.get(f"{role}.weight") for role in ("output", "token_embd"))
+    return bool(head and table and head.type == table.type and head.read().equal(table.read()))
 
 
 def _is_blank(leaf: Leaf) -> bool:
@@ -102,10 +109,9 @@ def _known_placements(header: Header, names: Collection[str]) -> list[Placement]
     try:
         if PLACEMENTS in metadata:
             possible = [Placement(*fields) for fields in json.loads(metadata[PLACEMENTS])]
-        elif architecture is not None:
-            body = (
-                architecture.body_among(names) if names else metadata.get(BODY, architecture.body)
-            )
+        elif architecture is not None and f"{header.architecture}.block_count" in metadata:
+            own = metadata.get(BODY, architecture.body)
+            body = architecture.body_among(names) if names else own
             possible = _in_table(header, architecture, body)
         else:
             return None
@@ -114,12 +120,13 @@ def _known_placements(header: Header, names: Collection[str]) -> list[Placement]
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise damaged(header.path, cause) from error
     placed = {name for one in found for name in one.tensors}
-    if spare := [name for name in header.tensors if name not in placed and not is_derived(name)]:
+    spare = [name for name in header.tensors if name not in placed and not is_derived(name)]
+    if inner := [name for name in spare if name.startswith("blk.")]:
         raise ValueError(
-            f"{header.path} has {format_names(spare)}, which transformers' {header.architecture} has "
+            f"{header.path} has {format_names(inner)}, which transformers' {header.architecture} has "
             "no place for. It is damaged, or it is no plain language model."
         )
-    return found
+    return found + [Placement(name, [name]) for name in spare]  # such as a reranker's classifier
 
 
 def _in_table(header: Header, architecture: Architecture, body: str) -> list[Placement]:
@@ -160,6 +167,8 @@ def _checked_leaf(header: Header, one: Placement, dtype: torch.dtype) -> Leaf:
 def _leaf(header: Header, one: Placement, dtype: torch.dtype) -> Leaf:
     entries = [header.tensors[name] for name in one.tensors]
     shape, kinds = entries[0].shape, {entry.type for entry in entries}
+    if integers := INTEGERS.get(entries[0].type):
+        return read_floats(header, one, integers)
     if not one.is_matrix(shape):
         return read_floats(header, one, dtype)
     if len(kinds) == 1 and (kind := entries[0].type) in TYPES:
