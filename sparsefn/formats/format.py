@@ -265,6 +265,19 @@ class Format(ABC):
             grid["zero_point"] = grid["zero_point"].round()
         return grid
 
+    def hold(self, wanted: Grid, shared: Grid) -> Grid:
+        """Returns the grid nearest to `wanted` that the format can hold.
+
+        Args:
+            wanted: any floats, for the parts of a `plain_grid`.
+            shared: a grid of the same blocks. Parts that serve several of them stay as they are.
+        """
+        if "tensor_scale" in shared:
+            wanted = {**wanted, "scale": wanted["scale"] / shared["tensor_scale"]}
+        if "zero_point" in wanted:
+            wanted = {**wanted, "zero_point": wanted["zero_point"].clamp(*self.limits)}
+        return {**shared, **self.snap(wanted)}
+
     # Rounding.
 
     def encode(self, values: Tensor, grid: Grid) -> Tensor:
@@ -425,6 +438,15 @@ def step_size(grid: Grid) -> Tensor | float:
     if "tensor_scale" in grid:
         return grid["scale"] * grid["tensor_scale"]
     return grid.get("scale", 1.0)
+
+
+def plain_grid(grid: Grid) -> Grid:
+    """`grid` with its two levels of scales, and of offsets, multiplied into one."""
+    plain = {key: grid[key] for key in ("scale", "zero_point", "offset") if key in grid}
+    for key, factor in ("scale", "tensor_scale"), ("scale", "sub_scale"), ("offset", "sub_offset"):
+        if factor in grid:
+            plain[key] = plain[key] * grid[factor]
+    return plain
 
 
 def in_steps(values: Tensor, grid: Grid) -> Tensor:

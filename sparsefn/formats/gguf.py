@@ -11,12 +11,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsefn.base.dtypes import downcast, upcast
+from sparsefn.base.dtypes import downcast
 from sparsefn.base.layout import Layout
 from sparsefn.formats import search
 from sparsefn.formats.float_bits import look_up
 from sparsefn.formats.floating import float16
-from sparsefn.formats.format import Format, Grid, with_gradient_of
+from sparsefn.formats.format import Format, Grid, plain_grid, with_gradient_of
 from sparsefn.formats.packing import pack, unpack
 
 Name = Literal[
@@ -219,7 +219,7 @@ class GGUF(_Levels):
 
     def fit_blocks(self, values: Tensor, counts: Tensor | None, free: Grid | None) -> Grid:
         if free is None:
-            free = search.search(self.uncoupled, values, counts)
+            free = search.search(self, values, counts)
         return self.snap({**free, "scale": self.round_scale(free["scale"])})
 
     def pack_grid(self, grid: Grid) -> Grid:
@@ -270,7 +270,7 @@ class SuperBlocks(GGUF):
             return grid
         axis = 2 if grid["sub_scale"].shape[2] > 1 else 4
         size = self.group // self.sub_blocks
-        return {key: part.repeat_interleave(size, axis) for key, part in _products(grid).items()}
+        return {key: part.repeat_interleave(size, axis) for key, part in plain_grid(grid).items()}
 
     def cover(self, low: Tensor, high: Tensor) -> Grid:
         raise ValueError(f"{self.name} is for weights. Give activations sf.formats.gguf('Q8_0').")
@@ -283,7 +283,7 @@ class SuperBlocks(GGUF):
     def fit_blocks(self, values: Tensor, counts: Tensor | None, free: Grid | None) -> Grid:
         searches = free is None
         if free is None:
-            free = search.search(self.uncoupled, values, counts, ceiling=True)
+            free = search.search(self, values, counts)
         grid, (bottom, top) = {}, self._sub_limits
         for key, part in free.items():
             low, high = part.amin(0, True), part.amax(0, True)
@@ -291,11 +291,15 @@ class SuperBlocks(GGUF):
             grid[f"sub_{key}"] = part / (grid[key] + (grid[key] == 0))
         if searches:
             tried = self._neighbours(grid)
-            errors = search.least_error(self, values, counts, _products({**grid, **tried}))
+            errors = search.errors_on(self, values, counts, plain_grid({**grid, **tried}))
             grid |= search.best_of(tried, errors)
         # Zeros are exact on any scale, and this one lets them grow.
         is_blank = (free["scale"] == 0) & self.has_zero
         return self.snap({**grid, "sub_scale": grid["sub_scale"].where(~is_blank, top)})
+
+    def hold(self, wanted: Grid, shared: Grid) -> Grid:
+        subs = {f"sub_{key}": search.ratio(part, shared[key]) for key, part in wanted.items()}
+        return {**shared, **self.snap(subs)}
 
     def _neighbours(self, grid: Grid) -> Grid:
         """The integers next to those of each sub-block, in all their combinations, stacked."""
@@ -326,11 +330,6 @@ class SuperBlocks(GGUF):
     def grid_bytes(self, blocks: tuple[int, ...], float_bytes: int) -> int:
         outer = super().grid_bytes(blocks, float_bytes)
         return outer + outer // 2 * self.sub_blocks * self.sub_bits // 8
-
-
-def _products(grid: Grid) -> Grid:
-    """The scale, and any offset, of each sub-block. They are exact in float32."""
-    return {key: upcast(grid[key]) * grid[f"sub_{key}"] for key in grid if f"sub_{key}" in grid}
 
 
 def _packed(numbers: Tensor, bits: int, signed: bool) -> Tensor:

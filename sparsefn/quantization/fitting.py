@@ -16,6 +16,7 @@ from sparsefn.base.sharding import gather_full, is_sharded
 from sparsefn.base.trees import Leaves
 from sparsefn.formats.floating import NVFP4
 from sparsefn.formats.format import Format, Grid, Span, block_span, checked_span
+from sparsefn.formats.search import ratio
 from sparsefn.quantization import sharded
 from sparsefn.quantization.scales import Sample, Scales, least_error_span
 
@@ -141,6 +142,8 @@ def _fit_by_format(
         counts = None if counts is None else upcast(counts).permute(2, 1, 0).contiguous()
         if usual is not None:
             values = values + usual * (values.abs().amax((0, 1)) == 0)
+        if scales is None and counts is None:
+            counts = _by_magnitude(values)
         if scales is None or scales.span is least_error_span:
             return format.fit_blocks(values, counts, None)
         plain, span = format.uncoupled, block_span(format, values, (0,))
@@ -162,6 +165,12 @@ def _fit_by_format(
         part = torch.cat([some[key] for some in grids], 1).T.reshape(stack, outputs, -1)
         grid[key] = (part.mT if layout.transposed else part).reshape(shape).contiguous()
     return grid
+
+
+def _by_magnitude(values: Tensor) -> Tensor:
+    """An importance with no data: large weights tend to meet large inputs, and so count for more."""
+    energy = ratio(values, values.abs().amax(0)).square()
+    return 3 + ratio(energy, energy.mean(0))
 
 
 def _search_in_chunks(
