@@ -34,6 +34,7 @@ SECTIONS = {
     "parity": ("parity.run", "data", "only"),
     "analysis": ("analysis.run",),
     "tuning": ("tuning.run", "data", "only"),
+    "gguf": ("gguf.run", "data", "work", "only"),
     "scaling": ("scaling.run", "only"),
 }
 
@@ -48,8 +49,14 @@ if __name__ == "__main__":
         default=Path("data"),
         help="a folder with sst-2/, wikitext-2/ and recipes/",
     )
+    parser.add_argument(
+        "--work",
+        type=Path,
+        default=Path("build/gguf"),
+        help="where gguf keeps what it has measured",
+    )
     args = parser.parse_args()
-    args.data = args.data.resolve()
+    args.data, args.work = args.data.resolve(), args.work.resolve()
     os.environ["PYTHONPATH"] = str(
         Path(__file__).resolve().parents[1]
     )  # for sections that start processes

@@ -1,4 +1,4 @@
-"""`sparsefn compress`: from a model's files to a folder that serves, in memory or streamed."""
+"""`sparsefn compress`: from a model's files to a folder or a GGUF file, in memory or streamed."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from sparsefn.base.memory import free_bytes
 from sparsefn.base.progress import logging_every_stage, print_line
 from sparsefn.base.table import Table
 from sparsefn.cli import evaluation, language_model, machine, summary, windows
+from sparsefn.cli.gguf_output import GgufOutput
 from sparsefn.cli.language_model import Source
 from sparsefn.cli.records import Document
 from sparsefn.core.finalize import finalize
@@ -28,6 +29,7 @@ from sparsefn.export.huggingface.plan import plan_folder
 from sparsefn.export.huggingface.ranges import needs_ranges
 from sparsefn.export.huggingface.schemes import language_weights
 from sparsefn.formats.compressed import Compressed
+from sparsefn.models.batches import calls_of
 from sparsefn.models.graph import record_operations
 from sparsefn.models.state import by_own_name
 from sparsefn.oneshot.block_files import BlockFiles
@@ -40,7 +42,7 @@ from sparsefn.storage.files import load, save
 from sparsefn.storage.shards import Checkpoint
 
 PROGRESS = ".sparsefn-progress"
-"""In the output folder, the work that an interrupted run goes on from."""
+"""In the output folder, or after the name of a file: the work that an interrupted run goes on from."""
 
 _COPIES = (
     4  # of the model's size: the dense one, the solved one, its codes, and the folder reloaded
@@ -64,6 +66,7 @@ class Job:
         documents: with none, the model writes its own.
         stream: None decides by the memory that is free.
         inputs: the files and folders that the output may not replace.
+        gguf: None if the output is a folder. If it has choices to make, `recipe` only stands in.
     """
 
     source: Source
@@ -79,23 +82,36 @@ class Job:
     out: Path
     overwrite: bool
     inputs: Sequence[Path]
+    gguf: GgufOutput | None = None
+
+    @property
+    def progress(self) -> Path:
+        return self.out.with_name(self.out.name + PROGRESS) if self.gguf else self.out / PROGRESS
+
+    @property
+    def solves(self) -> bool:
+        return not (isinstance(self.solver, Solver) and self.solver.solve is None)
 
 
 def compress(job: Job) -> Table:
-    """Writes the folder, and returns its quality and size beside the dense model's.
+    """Writes the output, and returns its quality and size beside the dense model's.
 
     All that can be refused is refused before the long work.
     """
     source, length = job.source, language_model.usable_length(job.source.empty, job.length)
     text = _given_text(job, length)
-    work = job.out / PROGRESS / _job_key(job, text)
+    work = job.progress / _job_key(job, text)
     probe = text[0][0][:, :_PROBE] if text else _probe_tokens(source, length)
-    inputs = [*job.inputs, source.folder]
-    check_destination(
-        job.out, source.tokenizer, job.recipe.to_yaml(), overwrite=job.overwrite, inputs=inputs
-    )
+    if not job.gguf:
+        options: dict[str, Any] = {
+            "overwrite": job.overwrite,
+            "inputs": [*job.inputs, source.folder],
+        }
+        check_destination(job.out, source.tokenizer, job.recipe.to_yaml(), **options)
     model, tx, planned = _rehearsed(job, probe, resumes=work.exists())
-    runs_for_ranges = needs_ranges(plan_folder(model, planned, job.kv_cache))
+    if job.gguf:
+        job.gguf.require_held(model, planned)
+    runs_for_ranges = not job.gguf and needs_ranges(plan_folder(model, planned, job.kv_cache))
     streams, notes = model is source.empty, summary.weight_notes(model, planned, job.reasons)
     if streams and job.out.exists() and job.out.samefile(source.folder):
         raise ValueError(
@@ -108,16 +124,21 @@ def compress(job: Job) -> Table:
         how = "one block at a time" if streams else "in memory"
         print_line(f"Compressing {source.name} on {job.device}, {how}")
         calibration, tests = text or _own_text(job, model, length, work if streams else None)
+        if job.gguf and job.gguf.choices:
+            tx = _with_chosen_types(job, job.gguf, model, calibration, work if streams else None)
         if streams:
             written = _streamed(job, tx, calibration, work / "blocks", runs_for_ranges)
         else:
             written = _in_memory(job, model, tx, calibration)
-        compare = evaluation.folder_comparison(source, model, job.out, job.device)
-        tally = compare(tests, "Testing the folder")
+        comparison = evaluation.gguf_comparison if job.gguf else evaluation.folder_comparison
+        compare = comparison(source, model, job.out, job.device)
+        tally = compare(tests, "Testing the file" if job.gguf else "Testing the folder")
         del compare
     before = analysis.checkpoint(source.folder) if streams else analysis.layers(model)
     sizes = [before.summary, analysis.checkpoint(job.out).summary]
-    shutil.rmtree(job.out / PROGRESS, ignore_errors=True)
+    if job.gguf:  # with its tokenizer
+        sizes[1] = {**sizes[1], "bytes": job.out.stat().st_size}
+    shutil.rmtree(job.progress, ignore_errors=True)
     facts = {
         "calibration_windows": len(calibration),
         "test_windows": len(tests),
@@ -171,8 +192,18 @@ def _rehearsed(job: Job, probe: Tensor, resumes: bool) -> tuple[Any, Transform, 
     return model, tx, by_own_name(model, _solved(model, tx, [probe], nearest()))
 
 
+def _with_chosen_types(
+    job: Job, gguf: GgufOutput, model: Any, calibration: list[Tensor], work: Path | None
+) -> Transform:
+    load = evaluation.dense_runner(job.source, model, job.device).load
+    data = Calibration(model, calls_of(model, calibration), load, job.device)
+    return gguf.chosen_recipe(data, job.solves, work).build(model)
+
+
 def _in_memory(job: Job, model: Any, tx: Transform, calibration: list[Tensor]) -> Table:
     small = _solved(model, tx, calibration, job.solver)
+    if job.gguf:
+        return job.gguf.write(model, by_own_name(model, small), job.out, job.overwrite, job.inputs)
     return export.huggingface(
         model,
         small,
@@ -196,6 +227,8 @@ def _streamed(
     options: dict[str, Any] = {"batches": calibration, "solver": job.solver, "device": device}
     oneshot_checkpoint(tx, source.empty, source.folder, blocks, **options)
     leaves, free = BlockFiles(blocks), free_bytes(torch.device("cpu"))
+    if job.gguf:
+        return job.gguf.write(source.empty, leaves, job.out, job.overwrite, job.inputs)
     return write_folder(
         source.empty,
         leaves,
@@ -223,9 +256,8 @@ def _own_text(job: Job, model: Any, length: int, work: Path | None) -> Windows:
         calibration, tests = load(work / "text.safetensors")
         return calibration, tests
     few = evaluation.own_test_windows(job.samples)
-    only_ranges = isinstance(job.solver, Solver) and job.solver.solve is None
     runner = evaluation.writing_runner(job.source, model, job.device)
-    counts = [few if only_ranges else job.samples, few]
+    counts = [job.samples if job.solves else few, few]
     calibration, tests = windows.own_windows(runner, job.source.tokenizer, counts, length, _SEED)
     if work is not None:
         save(work / "text.safetensors", [calibration, tests])
@@ -244,4 +276,5 @@ def _job_key(job: Job, text: Windows | None) -> str:
     tokens = text and [window.tolist() for window in text[0]]
     solver = job.solver and job.solver.name
     parts = [stamps, job.recipe.to_yaml(), solver, job.samples, job.length, tokens]
+    parts += [job.gguf.choices] if job.gguf else []
     return f"{zlib.crc32(repr(parts).encode()):08x}"

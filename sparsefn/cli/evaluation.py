@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsefn.base import trees
 from sparsefn.base.dtypes import upcast
@@ -23,12 +23,16 @@ from sparsefn.cli.quality import Predictor, Tally
 from sparsefn.cli.records import Document
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models.isolation import own_tensors
+from sparsefn.models.language_model import tower_names
 from sparsefn.models.pretrained import blank_model
 from sparsefn.models.runner import Load, Runner
 from sparsefn.models.sites import activation_hooks
 from sparsefn.oneshot.from_checkpoint import checkpoint_loader
-from sparsefn.storage.compressed_tensors import read_folder
+from sparsefn.storage.compressed_tensors import LazyLeaves, read_folder
 from sparsefn.storage.files import load
+from sparsefn.storage.gguf.architectures import HEAD
+from sparsefn.storage.gguf.container import is_gguf
+from sparsefn.storage.gguf.reading import read_gguf
 from sparsefn.storage.shards import INDEX, Checkpoint
 
 Compare = Callable[[Sequence[Tensor], str], Tally]
@@ -61,7 +65,10 @@ def evaluate(
             raise ValueError(f"{name} has fewer than two tokens. Pass more text.")
     if stream is None:
         stream = not machine.fits(_COPIES * source.size, device)
-    if Path(small).is_file() or Path(small, INDEX).is_file():
+    if is_gguf(small) or (Path(small).suffix.lower() == ".gguf" and not Path(small).is_dir()):
+        model = source.empty if stream else source.load(device)
+        compare = gguf_comparison(source, model, Path(small), device)
+    elif Path(small).is_file() or Path(small, INDEX).is_file():
         model, compare = _tree_comparison(source, Path(small), device, stream)
     else:
         folder = language_model.model_folder(small)
@@ -126,6 +133,28 @@ def folder_comparison(source: Source, model: Any, folder: Path, device: torch.de
     return functools.partial(quality.compare_streamed, dense_runner(source, model, device), runner)
 
 
+def gguf_comparison(source: Source, model: Any, file: Path, device: torch.device) -> Compare:
+    """Runs both in float32, as llama.cpp does: bfloat16 alone would do more harm than Q8_0."""
+    dense, small = (blank_model(source.empty.config).float() for _ in range(2))
+    reference = runner_on(dense, {}, device, dense_runner(source, model, device).load)
+    like = LazyLeaves({name: functools.partial(reference.load, name) for name in source.leaves})
+    leaves, towers = read_gguf(file, like), tower_names(small)
+    if HEAD in leaves:  # llama.cpp's file of a tied model may hold the head again, in another type
+        small.get_output_embeddings().weight = nn.Parameter(small.get_parameter(HEAD).detach())
+    own = {name: leaf for name, leaf in own_tensors(small).items() if name in leaves}
+    wanted = own | {name: x for name, x in small.named_parameters() if name not in towers}
+    if problem := describe_mismatch(leaves, wanted):
+        raise ValueError(
+            f"{file} is not made from {source.name}: it {problem}. Name a GGUF file of this model."
+        )
+    runner = runner_on(small, leaves, device, source.read, weights_only=True)
+    if model is source.empty or not machine.fits(2 * source.size, device):
+        return functools.partial(quality.compare_streamed, reference, runner)
+    decoded = dataclasses.replace(runner, load=functools.cache(runner.load))
+    pair = Predictor.of(dense, reference), Predictor.of(small, decoded)
+    return functools.partial(quality.compare_loaded, *pair)
+
+
 def runner_on(
     model: Any,
     leaves: Mapping[str, Tensor | Compressed],
@@ -148,7 +177,7 @@ def runner_on(
 
     def read(name: str) -> Tensor:
         if own[name] not in given:
-            return own[name].clone() if others is None else others(name)
+            return own[name].clone() if others is None else others(name).to(own[name].dtype)
         leaf = leaves[given[own[name]]]
         values = leaf.moved(device).dense() if isinstance(leaf, Compressed) else leaf
         return values.to(own[name].dtype)

@@ -5,12 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
+
+import pydantic
 
 from sparsefn import recipes
 from sparsefn.export.huggingface.schemes import language_weights, scheme
 from sparsefn.recipes.documents import call
 from sparsefn.solving.solvers import Rescaling, Solver, refit
+from sparsefn.tuning.gguf_types import scheme_named
 
 SOLVERS: dict[str, Any] = {
     **dict.fromkeys(["default", "refit"], "refit"),
@@ -19,6 +23,13 @@ SOLVERS: dict[str, Any] = {
 }
 """Each name that `--solver` takes, and that solver in a recipe."""
 _DEFAULT_SCHEME = "W4A16"
+_BYTES = pydantic.TypeAdapter(pydantic.ByteSize)
+_NOT_FOR_GGUF = {
+    "bits": "pass a --scheme such as Q4_K_M, or a --size such as 90MB",
+    "group": "each of its types has its own blocks. Leave that out",
+    "sparsity": "it stores zeros as it stores other weights, and is no faster. Pass a lower --size",
+    "kv-cache": "llama.cpp quantizes its cache as it runs. Pass it --cache-type-k and --cache-type-v",
+}
 
 
 @dataclass(frozen=True)
@@ -36,13 +47,39 @@ class Flags:
     ignore: tuple[str, ...]
     embeddings: bool
     solver: str | None
+    size: str | None = None
     unreached: tuple[str, ...] = ()
+
+    def require_suited(self, is_gguf: bool, template: Path | None, kv_cache: object) -> None:
+        """Raises if a flag does not go with the kind of output."""
+        if not is_gguf:
+            given = {"--size": self.size, "--template": template}
+            given[f"--scheme {self.scheme}"] = self.scheme if _is_llama_cpps(self.scheme) else None
+            for flag in (flag for flag, value in given.items() if value is not None):
+                raise ValueError(f"{flag} goes with a GGUF file. End the name of --out with .gguf.")
+            return
+        for name, why in _NOT_FOR_GGUF.items():
+            if (kv_cache if name == "kv-cache" else getattr(self, name)) is not None:
+                raise ValueError(f"--{name} does not go with a GGUF file: {why}.")
+        if self.scheme is not None and self.size is not None:
+            raise ValueError("pass either --scheme or --size, as a scheme has its own size")
+        if self.scheme is not None:
+            scheme_named(self.scheme)
+        self.size_in_bytes()
+
+    def size_in_bytes(self) -> int | None:
+        try:
+            return None if self.size is None else int(_BYTES.validate_python(self.size))
+        except pydantic.ValidationError:
+            raise ValueError(
+                f"--size must be like 90MB, 4.2GB or 8GiB, not {self.size!r}"
+            ) from None
 
     def recipe(self) -> recipes.Recipe:
         """It prunes, quantizes or does both. With no flag for either, it quantizes to 4 bits."""
         if self.scheme is not None and self.bits is not None:
             raise ValueError("pass either --scheme or --bits, which stands for a scheme like W4A16")
-        ignore = {"ignore": names} if (names := self._ignored()) else {}
+        ignore = {"ignore": names} if (names := self.ignored()) else {}
         links = []
         if self.sparsity is not None:
             where = call("language_weights", **ignore) if ignore else "language_weights"
@@ -77,8 +114,8 @@ class Flags:
         """
         unreached = dict.fromkeys(self.unreached, "in float: text alone does not reach it")
         if not (settings := self._scheme()):
-            return language_weights(model, self._ignored())[1] | unreached
-        chosen = scheme(model, **settings, ignore=self._ignored())
+            return language_weights(model, self.ignored())[1] | unreached
+        chosen = scheme(model, **settings, ignore=self.ignored())
         shapes = ((layout, model.get_parameter(n).shape) for n, layout in chosen.where.items())
         widths = sorted({layout.features(shape)[1] for layout, shape in shapes})
         if self.group and all(width % self.group for width in widths):
@@ -102,13 +139,17 @@ class Flags:
             raise ValueError(f"--solver must be one of {', '.join(SOLVERS)}, not {self.solver!r}")
         return SOLVERS[name]
 
-    def _ignored(self) -> list[str]:
+    def ignored(self) -> list[str]:
         """Commas separate names, but may be part of a regular expression."""
         lists = ([x] if x.startswith("re:") and "{" in x else x.split(",") for x in self.ignore)
         given = [name.strip() for names in lists for name in names if name.strip()]
         # A layer's own name, such as down_proj, stands for that layer in every block.
         anywhere = [f"*.{name}" for name in given if re.fullmatch(r"[a-z_][\w.]*", name)]
         return [*given, *anywhere, *self.unreached]
+
+
+def _is_llama_cpps(scheme: str | None) -> bool:
+    return bool(scheme and re.match(r"I?Q\d_", scheme.upper()))
 
 
 def _pruning(sparsity: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import json
 import math
@@ -21,7 +22,9 @@ from sparsefn.models.checkpoint_names import converted
 from sparsefn.models.huggingface import is_causal_language_model
 from sparsefn.models.pretrained import blank_model, missing_tensors, model_class
 from sparsefn.models.runner import Load
+from sparsefn.models.state import persistent_tensors
 from sparsefn.oneshot.from_checkpoint import checkpoint_loader
+from sparsefn.storage.compressed_tensors import LazyLeaves
 from sparsefn.storage.shards import Checkpoint
 
 # A repository may hold the same weights again in other formats, and in folders of their own.
@@ -49,6 +52,13 @@ class Source:
     def size(self) -> int:
         """The bytes of its parameters."""
         return sum(leaf.nbytes for leaf in self.empty.parameters())
+
+    @property
+    def leaves(self) -> LazyLeaves:
+        """The tensors that a checkpoint of it holds, each read when it is asked for."""
+        stored = set(persistent_tensors(self.empty).values())
+        own = (*self.empty.named_parameters(), *self.empty.named_buffers())
+        return LazyLeaves({n: functools.partial(self.read, n) for n, x in own if x in stored})
 
     def load(self, device: torch.device, dtype: torch.dtype | None = None) -> Any:
         """The model with its weights, as transformers loads it."""

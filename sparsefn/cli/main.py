@@ -2,8 +2,10 @@
 
 import dataclasses
 import enum
+import functools
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -25,7 +27,9 @@ from sparsefn.cli import (
     windows,
 )
 from sparsefn.cli.documents import read_documents
+from sparsefn.cli.gguf_output import GgufOutput
 from sparsefn.cli.records import Document
+from sparsefn.export.gguf.file import check_destination as check_file_destination
 from sparsefn.export.huggingface.folder import check_destination
 from sparsefn.export.huggingface.schemes import language_weights
 from sparsefn.recipes.documents import parse
@@ -75,7 +79,8 @@ _OUT_OF_MEMORY = (
     "out of memory. For a language model, pass --stream, or lower --samples or --length. "
     "Compressing takes less with --solver fast, and least with --solver nearest."
 )
-_SCHEMES = "Such as W4A16 (the default), W8A8, FP8_DYNAMIC, FP8_BLOCK, NVFP4 or MXFP4."
+_SCHEMES = "Such as W4A16 (the default), W8A8, FP8_DYNAMIC, FP8_BLOCK, NVFP4 or MXFP4. For GGUF, "
+_SCHEMES += "llama.cpp's names, such as Q4_K_M, Q4_0 or Q8_0."
 _DATA = "Text, JSON, JSON Lines, CSV, Parquet or a saved data set."
 Texts = Annotated[
     list[Path] | None,
@@ -86,8 +91,17 @@ Texts = Annotated[
 @app.command()
 def compress(
     model: Model,
-    out: Annotated[Path, typer.Option(help="The folder to write, for vLLM or transformers.")],
+    out: Annotated[
+        Path, typer.Option(help="A folder for vLLM or transformers, or a .gguf file for llama.cpp.")
+    ],
     scheme: Annotated[str | None, typer.Option(help=_SCHEMES)] = None,
+    size: Annotated[
+        str | None, typer.Option(help="The most that a GGUF file may take, such as 90MB.")
+    ] = None,
+    template: Annotated[
+        Path | None,
+        typer.Option(help="A GGUF file of this model, if sparsefn does not know its architecture."),
+    ] = None,
     bits: Annotated[
         int | None, typer.Option(min=2, max=8, help="Of each weight, in place of --scheme.")
     ] = None,
@@ -121,16 +135,24 @@ def compress(
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Compress a language model in one shot to a folder that serves, and measure what was lost."""
-    asked = flags.Flags(scheme, bits, group, sparsity, tuple(ignore or ()), embeddings, solver)
+    """Compress a language model in one shot to a folder or a GGUF file, and measure what was lost."""
+    asked = flags.Flags(
+        scheme, bits, group, sparsity, tuple(ignore or ()), embeddings, solver, size
+    )
+    is_gguf = out.suffix.lower() == ".gguf"
+    asked.require_suited(is_gguf, template, kv_cache)
     if overrides and recipe is None:
         raise ValueError("--set changes a recipe. Pass --recipe, or leave it out.")
     plan = asked.recipe() if recipe is None else asked.beside(_recipe(recipe, overrides))
-    inputs = [Path(model), *(data or ()), *filter(None, [recipe])]
-    check_destination(out, recipe="", overwrite=overwrite, inputs=inputs)
+    inputs = [Path(model), *(data or ()), *filter(None, [recipe, template])]
+    check = check_file_destination if is_gguf else functools.partial(check_destination, recipe="")
+    check(out, overwrite=overwrite, inputs=inputs)
     documents = [one for texts in _documents(data, column).values() for one in texts]
     source, where = language_model.open_model(model), machine.chosen_device(device)
-    if recipe is None:
+    gguf = GgufOutput.of(source, asked, template, recipe is not None) if is_gguf else None
+    if gguf is not None:
+        plan, reasons = plan if recipe else gguf.smallest_recipe(), gguf.reasons
+    elif recipe is None:
         asked = dataclasses.replace(asked, unreached=compression.unreached_weights(source, where))
         plan, reasons = asked.recipe(), asked.reasons(source.empty)
     else:
@@ -149,6 +171,7 @@ def compress(
         out=out,
         overwrite=overwrite,
         inputs=inputs,
+        gguf=gguf,
     )
     table = compression.compress(job)
     typer.echo(table.to_json() if as_json else summary.described(table))
@@ -176,7 +199,7 @@ def evaluate(
 
 @app.command()
 def inspect(
-    path: Annotated[Path, typer.Argument(help="A safetensors file, or a folder of them.")],
+    path: Annotated[Path, typer.Argument(help="A GGUF or safetensors file, or a folder.")],
     as_json: Json = False,
 ) -> None:
     """Sparsity, bits and bytes by layer."""
@@ -278,6 +301,7 @@ def main(arguments: list[str] | None = None) -> int:
             raise
         if message := " ".join((error.format_message() if usage else str(error)).split()):  # type: ignore[attr-defined]
             message = message.replace("overwrite=True", "--overwrite")
+            message = re.sub(r"\btemplate=", "--template", message)
             print(f"sparsefn: {message}", file=sys.stderr)
         return 2 if usage else 1
 

@@ -47,7 +47,10 @@ def summary_table(
         "after": {"perplexity": figures["perplexity"], **after, **distances},
     }
     lists = {"float": _by_text(notes[0]), "notes": _by_text(notes[1], written.column("note"))}
-    return Table(rows, f"Wrote {out}", {**facts, "loads_in": written.summary["loads_in"], **lists})
+    own = {
+        key: written.summary[key] for key in ("loads_in", "types", "note") if key in written.summary
+    }
+    return Table(rows, f"Wrote {out}", {**facts, **own, **lists})
 
 
 def described(table: Table) -> str:
@@ -56,14 +59,23 @@ def described(table: Table) -> str:
     lines = [
         repr(Table(table, table.title)),
         f"Calibrated on {facts['calibration_windows']} windows of {facts['text']}, and tested on "
-        f"{facts['test_windows']} more, with the folder reloaded.",
-        f"It loads in {facts['loads_in']}"
-        + ("." if "vLLM" in facts["loads_in"] else ", and not in vLLM: the notes say why."),
+        f"{facts['test_windows']} more, with the {'file' if 'types' in facts else 'folder'} reloaded.",
+        _where_it_loads(facts),
     ]
     for key, heading in _LISTS.items():
         lines += [f"{heading}:"] if facts[key] else []
         lines += [f"  {_patterns(names)}: {note}" for note, names in facts[key].items()]
     return "\n".join(lines)
+
+
+def _where_it_loads(facts: Mapping[str, Any]) -> str:
+    line = f"It loads in {facts['loads_in']}"
+    if "types" not in facts:
+        return line + ("." if "vLLM" in line else ", and not in vLLM: the notes say why.")
+    types = ", ".join(f"{count} in {kind}" for kind, count in facts["types"].items())
+    return f"{line}. Its matrices: {types}." + (
+        f" Note: {facts['note']}." if "note" in facts else ""
+    )
 
 
 def _by_text(*notes: Notes) -> dict[str, list[str]]:

@@ -44,4 +44,7 @@ def allocate(errors: Tensor, costs: Tensor, budget: float) -> list[int]:
     )
     if result.x is None:
         return cheapest.tolist()
-    return torch.from_numpy(result.x).view(layers, options).argmax(1).tolist()
+    choice = torch.from_numpy(result.x).view(layers, options).argmax(1)
+    if (over := float(extra.gather(1, choice[:, None]).sum()) - spare) > 0:  # by its tolerances
+        return allocate(errors, costs, budget - 2 * over - 1e-4 * spare)
+    return choice.tolist()

@@ -76,8 +76,9 @@ def predicted_errors(
     of_inputs = {name: torch.zeros(len(options[name]), dtype=torch.float64) for name in layouts}
 
     def note(name: str, values: Tensor, gradient: Tensor) -> None:
+        changes = {one: _change(one, values, gradient) for one in set(roundings[name].values())}
         for at, rounding in roundings[name].items():
-            of_inputs[name][at] += squared_change(rounding, values, gradient)
+            of_inputs[name][at] += changes[rounding]
 
     goals = {
         name: Goal(name, tuple(data.model.get_parameter(name).shape), layout, pieces=layout.stack)
@@ -129,6 +130,13 @@ def _pieces(call: Call, size: int) -> list[Call]:
         trees.map_tensors(lambda x, at=at: x[at : at + rows, :size], call)  # type: ignore[misc]
         for at in range(0, shape[0], rows)
     ]
+
+
+def _change(rounding: Activation, values: Tensor, gradient: Tensor) -> float:
+    """With scales of its own, each token's error is independent, and so is a sample."""
+    if rounding.dynamic == (-1,):
+        values, gradient = (x.reshape(-1, x.shape[-1]) for x in (values, gradient))
+    return squared_change(rounding, values, gradient)
 
 
 def _even(weight: Tensor) -> Fisher:
