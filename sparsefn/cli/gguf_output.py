@@ -47,7 +47,8 @@ class GgufOutput:
     @staticmethod
     def of(source: Source, asked: Flags, template: Path | None, has_recipe: bool) -> GgufOutput:
         """Raises if llama.cpp would not run the model, or no file has the size that is asked for."""
-        plan = plan_file(source.empty, source.tokenizer, template, source.leaves)
+        tokenizer = None if template else source.tokenizer  # a template has its own
+        plan = plan_file(source.empty, tokenizer, template, source.leaves)
         floats = "F16" if source.empty.dtype == torch.float32 else None
         reasons, choices = _kept_in_float(source.empty, plan, asked.ignored()), None
         scheme = asked.scheme and scheme_named(asked.scheme)
@@ -95,7 +96,7 @@ class GgufOutput:
             model,
             leaves,
             out,
-            tokenizer=self.source.tokenizer,
+            tokenizer=None if self.template else self.source.tokenizer,
             template=self.template,
             floats=self.floats,
             overwrite=overwrite,

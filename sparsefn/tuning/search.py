@@ -81,9 +81,9 @@ def tune(
 ) -> Tuned:
     """Searches for each layer's sparsity and format, to meet a budget of accuracy, size or speed.
 
-    It predicts each option's error from the diagonal of the Fisher matrix, picks one option per layer
-    with an integer program, compresses by `sf.oneshot`, and evaluates the result. With `max_drop` alone
-    it bisects for a small model. With another budget it finds the best model within that.
+    It weighs the error that each option leaves after the solver by the Fisher matrix, picks one option
+    per layer with an integer program, compresses by `sf.oneshot`, and evaluates the result. With
+    `max_drop` alone it bisects for a small model. With another budget it finds the best model within that.
 
     With a `target` it chooses each layer's input format too, and `max_drop` alone asks for as much of
     the model in int8 as that allows. Each trial that passes in `sf.apply` is exported, and its score
