@@ -55,8 +55,8 @@ def writer_after_header(
     gguf = package()
     writer = gguf.GGUFWriter(path, metadata["general.architecture"].value)
     writer.kv_data[0].clear()
-    for key, (value, kind, item) in {**metadata, _CHECKSUM: typed(_CHECKSUM, 0)}.items():
-        writer.add_key_value(key, value, kind, item)
+    for key, one in {**metadata, _CHECKSUM: typed(_CHECKSUM, 0)}.items():
+        writer.add_key_value(key, *one)
     for name, (kind, shape) in tensors.items():
         size, number = tensor_bytes(kind, tuple(shape)), gguf.GGMLQuantizationType[kind]
         writer.add_tensor_info(name, shape, np.dtype(np.float32), size, number)

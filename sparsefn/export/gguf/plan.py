@@ -96,7 +96,7 @@ class FilePlan:
     @functools.cached_property
     def tensors_of(self) -> dict[str, list[str]]:
         """By leaf, its names in the file."""
-        found = collections.defaultdict(list)
+        found: dict[str, list[str]] = collections.defaultdict(list)
         for one in self.placements:
             found[one.leaf] += one.tensors
         return dict(found)
@@ -192,7 +192,7 @@ def plan_tensors(model: Any) -> FilePlan:
         )
     if HEAD not in slots and architecture.head == "required":
         placements.append(Placement(placements[0].leaf, ["output.weight"]))
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for one in placements:
         whole = one.oriented(slots[one.leaf].detach().to("meta"))
         parts = whole.chunk(len(one.tensors), row_axis(whole.shape))

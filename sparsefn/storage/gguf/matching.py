@@ -133,7 +133,8 @@ class _Search:
         """`one` with the tensors that hold its rows in turn, if there are such."""
         rows = replace(one, change="none").oriented(weight)
         axis = row_axis(rows.shape)
-        left, tensors = one.reordered(torch.arange(rows.shape[axis])), []
+        left = one.reordered(torch.arange(rows.shape[axis]))
+        tensors: list[str] = []
         while len(left):
             among = one.tensors[len(tensors) :][:1] if one.tensors else candidates
             holders = [n for n in among if n not in tensors and self._holds(n, one, rows, left)]

@@ -77,7 +77,7 @@ class Placement:
     def split(self, rows: Tensor, shapes: Sequence[Sequence[int]]) -> Sequence[Tensor]:
         """The floats or bytes of each tensor, given the `shapes` of those."""
         axis = row_axis(rows.shape)
-        return self.reordered(rows).split([shape[axis] for shape in shapes], axis)
+        return torch.split(self.reordered(rows), [shape[axis] for shape in shapes], axis)
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor:
         """Undoes `split`."""
@@ -115,5 +115,5 @@ def grouped_qkv(heads: int) -> tuple[int, int, int]:
 
 def _swapped(rows: Tensor, outer: int, first: int, second: int) -> Tensor:
     axis = row_axis(rows.shape)
-    parts = rows.unflatten(axis, (outer, first, second, -1))
+    parts = torch.unflatten(rows, axis, (outer, first, second, -1))
     return parts.transpose(axis + 1, axis + 2).reshape(rows.shape)

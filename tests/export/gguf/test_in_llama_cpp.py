@@ -106,7 +106,7 @@ def test_a_quantized_file_gives_the_logits_of_its_leaves(family, dtype, tmp_path
     sf.export.gguf(model, small, file, tokenizer=byte_level())
     before = distance(file, model.float()).median()
     sf.load_into(model, small)
-    # What remains is llama.cpp's rounding of activations to 8 bits.
+    # What remains is llama.cpp's own rounding of activations.
     assert distance(file, model).median() < before / 4
 
 
@@ -118,7 +118,19 @@ def test_every_type_runs_in_every_matrix(name, tmp_path):
     table = sf.export.gguf(model, small, file, tokenizer=byte_level())
     assert list(table.column("kernel").values()) == [name] * 6
     sf.load_into(model, small)
-    assert distance(file, model).median() < 0.04
+    # On so few tokens it runs its integer kernels, where BLAS would decode the weights.
+    assert distance(file, model, text=TEXT[:24]).median() < 0.04
+
+
+def test_the_lowest_code_of_eight_bits_runs_as_it_is(tmp_path):
+    model, file = lively("llama"), tmp_path / "m.gguf"
+    small = quantized(model, sf.formats.integer(8, group=32))
+    for leaf in small.values():
+        if isinstance(leaf, sf.Compressed):
+            leaf.values[leaf.values < -100] = -128  # which llama.cpp's own files never have
+    sf.export.gguf(model, small, file, tokenizer=byte_level())
+    sf.load_into(model, small)
+    assert distance(file, model, text=TEXT[:24]).median() < 0.04
 
 
 @pytest.mark.parametrize("bos", [False, True], ids=["no bos", "bos"])
