@@ -130,4 +130,4 @@ def _rounded_dynamically(values: Tensor, format: Format, axes: tuple[int, ...]) 
 
 def _covering(values: Tensor, format: Format, axes: tuple[int, ...]) -> Grid:
     finite, axes = values.nan_to_num(0.0, 0.0, 0.0), axes or tuple(range(values.ndim))
-    return format.cover(*block_span(format, finite, axes))
+    return format.cover_dynamically(*block_span(format, finite, axes))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -41,7 +42,9 @@ def fp8(
 def mxfp4() -> Format:
     """The Open Compute Project's MXFP4: 4-bit floats up to 6, with a power of two for each 32.
 
-    A block's scale is `2^(floor(log2(max |w|)) - 2)` (Rouhani et al., 2023, arXiv:2310.10537).
+    A block's scale is `2^(floor(log2(max |w|)) - 2)` (Rouhani et al., 2023, arXiv:2310.10537). A
+    search may double or halve it. For an activation it is doubled if the largest value would be 7 or
+    more, as compressed-tensors does.
 
     Returns:
         The format.
@@ -116,6 +119,8 @@ _TYPES = {
 }
 _LEAST_E4M3 = 2.0**-9
 _ROUNDS_UP_SOONER = 0.15 * _LEAST_E4M3
+# As close as FP8's own steps. At 1.5 the largest value lands on 4, below the wide gap up to 6.
+_NVFP4_RATIOS = tuple(2 ** (step / 11) for step in sorted(range(-6, 9), key=abs))
 
 
 def _nearest_float(values: Tensor, kind: _FloatType) -> Tensor:
@@ -201,6 +206,15 @@ class MXFP4(_ByteScaled):
         # The specification lines up the exponents with that of the top level, and may clip a little.
         return {"scale": self.round_scale(upcast(high).maximum(-upcast(low)) / 4.0)}
 
+    def cover_dynamically(self, low: Tensor, high: Tensor) -> Grid:
+        size = upcast(high).maximum(-upcast(low))
+        scale = self.round_scale(size / 4.0)
+        return {"scale": scale.where(size < 7 * scale, 2 * scale)}
+
+    @property
+    def search_ratios(self) -> tuple[float, ...]:
+        return 1.0, 2.0, 0.5
+
     def round_scale(self, scale: Tensor) -> Tensor:
         return floor_power_of_two(scale).clamp(2.0**-126, 2.0**127)
 
@@ -221,6 +235,14 @@ class NVFP4(_ByteScaled):
     @property
     def uncoupled(self) -> Format:
         return _FLOAT_SCALED_FP4
+
+    @property
+    def search_ratios(self) -> tuple[float, ...]:
+        return _NVFP4_RATIOS
+
+    def under(self, tensor_scale: Tensor) -> Format:
+        """This format with its tensor scale fixed, which leaves each block to itself."""
+        return _NVFP4Under(bits=4, group=16, levels="e2m1", scale="e4m3", fixed=tensor_scale)
 
     def cover(self, low: Tensor, high: Tensor) -> Grid:
         size = upcast(high).maximum(-upcast(low))
@@ -248,6 +270,18 @@ class NVFP4(_ByteScaled):
     def round_scale(self, scale: Tensor) -> Tensor:
         kind = _TYPES["e4m3"]
         return _nearest_float(scale.clamp(_LEAST_E4M3, kind.largest), kind)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class _NVFP4Under(NVFP4):
+    fixed: Tensor
+
+    @property
+    def uncoupled(self) -> Format:
+        return self
+
+    def cover(self, low: Tensor, high: Tensor) -> Grid:
+        return self.cover_under(low, high, self.fixed)
 
 
 _FLOAT_SCALED_FP4 = Minifloat(bits=4, group=16, levels="e2m1")

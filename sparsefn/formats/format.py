@@ -175,6 +175,11 @@ class Format(ABC):
         return False
 
     @property
+    def search_ratios(self) -> tuple[float, ...] | None:
+        """If a block has few scales worth trying, the multiples of its range that give them all."""
+        return None
+
+    @property
     def has_free_scale(self) -> bool:
         """Whether a scale may be any float, so that a solver may refit it."""
         return not self.overrides("round_scale", "cover")
@@ -232,6 +237,15 @@ class Format(ABC):
             Each part as `[sub-blocks, blocks]`, or as `[1, blocks]` if the sub-blocks share it.
         """
         raise NotImplementedError
+
+    def cover_dynamically(self, low: Tensor, high: Tensor) -> Grid:
+        """`cover` for an activation, as a runtime works it out at each call.
+
+        Args:
+            low: the low end of each block's range.
+            high: the high end of each block's range.
+        """
+        return self.cover(low, high)
 
     def _least_scale(self, low: Tensor, high: Tensor) -> Tensor:
         return high.maximum(-low) / self.limits[1]

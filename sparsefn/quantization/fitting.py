@@ -52,6 +52,12 @@ def fit_grid(
         return fit(weight.detach(), layout)
     default = least_error_span if format.needs_search else None
     span = (scales.span if scales else default) if format.grid_keys else None
+    searched = format
+    if span is least_error_span and isinstance(format, NVFP4):  # among the scales that it can store
+        if tensor_scale is None:
+            largest = upcast(gather_full(weight.detach().abs().amax()))
+            tensor_scale = format.tensor_scale(max(format.search_ratios) * largest)
+        searched = format.under(tensor_scale)
 
     def block_ranges(values: Tensor, layout: Layout) -> Span:
         tiles = layout.tile(values, format.block)
@@ -62,7 +68,7 @@ def fit_grid(
         if counts is None and tiles.numel() > values.numel():
             counts = torch.ones_like(values)  # the padding of a short block counts for nothing
         counts = None if counts is None else layout.tile(counts, format.block)
-        return _search_in_chunks(span, Sample(tiles, WITHIN_BLOCK, low, high, counts), format)
+        return _search_in_chunks(span, Sample(tiles, WITHIN_BLOCK, low, high, counts), searched)
 
     def cover(low: Tensor, high: Tensor) -> Grid:
         if lasting:

@@ -159,7 +159,7 @@ def least_error_span(sample: Sample, format: Format) -> Span:
     sample = sample._replace(values=upcast(sample.values))
     span = upcast(sample.low), upcast(sample.high)
     if format.symmetric:
-        for ratios in (_COARSE, _FINE):
+        for ratios in [format.search_ratios] if format.search_ratios else (_COARSE, _FINE):
             span = _best(sample, format, span, ratios, ratios)
         return span
     for ratios in (_COARSE, _FINE):  # the tails may differ, so each end moves on its own

@@ -190,3 +190,30 @@ def test_the_lowest_signed_code_survives_a_file():
 def test_a_bad_format_says_what_to_write(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("format", [F.nvfp4(), F.mxfp4()], ids=lambda format: format.name)
+def test_the_search_of_fp4_finds_the_best_scale_that_can_be_stored(format):
+    w = torch.randn(32, 64)
+    tx = sf.quantize("*", format, scales=sf.scales.least_squares())
+    leaf = sf.finalize(tx, *sf.oneshot(tx, {"w": w}))["w"]
+    stored = torch.arange(1, 127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    steps = (
+        stored * leaf.grid["tensor_scale"] if format == F.nvfp4() else 2.0 ** torch.arange(-9, 9)
+    )
+    blocks, levels = w.view(-1, format.group, 1, 1), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    least = (blocks.abs() - steps[:, None] * levels).square().amin(3).sum(1).amin(1).sum()
+    assert (leaf.dense() - w).square().sum() < 1.005 * least
+
+
+@pytest.mark.slow
+def test_mxfp4_rounds_activations_as_compressed_tensors_does():
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+    from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
+
+    x = torch.randn(1, 16, 64) * torch.logspace(-3, 3, 16)[:, None]
+    arguments = preset_name_to_scheme("MXFP4", ["Linear"]).input_activations
+    scale, zero_point = compute_dynamic_scales_and_zp(x, arguments, torch.nn.Identity())
+    expected = fake_quantize(x, scale, zero_point, arguments)
+    assert sf.Activation(format=F.mxfp4(), dynamic=(-1,))(x).equal(expected)
