@@ -1,6 +1,6 @@
-"""The float model to compare a compressed one with, folded and rescaled as that one is.
+"""The float model to compare a compressed one with, folded, rotated and rescaled as that one is.
 
-Folding a BatchNorm, SmoothQuant and AWQ change weights and activations without changing the function.
+Folding a BatchNorm, rotating and rescaling change weights and activations without changing the function.
 They are recognised in the compressed weights and applied to the float ones, which keeps the float
 model's function whatever factors are found.
 """
@@ -22,15 +22,18 @@ from sparsefn.core.finalize import finalize
 from sparsefn.models import state as model_state
 from sparsefn.models.batches import Call
 from sparsefn.models.graph import Operation
+from sparsefn.models.layer_call import factor_positions
 from sparsefn.models.runner import Runner
 from sparsefn.models.weights import all_weights, product_names
 from sparsefn.oneshot.calibration import Calibration
-from sparsefn.oneshot.reparametrize import rescale_inputs
+from sparsefn.oneshot.reparametrize import NotReparametrizable, rescale_inputs, rotate_channels
 from sparsefn.oneshot.run import oneshot
+from sparsefn.oneshot.structure import UNCHANGED, Gain, gain_of
 from sparsefn.quantization.folding import fold_batch_norm
 from sparsefn.solving.problem import Goal
 
 _ERROR_LEFT = 0.9  # factors count as a rescaling if they leave at most this share of the error
+_UNRELATED = 0.3  # a rotated weight has a smaller cosine with the one that it came from
 
 
 def rescaled_like(compressed: Runner, names: Sequence[str], call: Call) -> Runner:
@@ -51,15 +54,29 @@ def rescaled_like(compressed: Runner, names: Sequence[str], call: Call) -> Runne
     def matrix(runner: Runner, name: str) -> Tensor:
         return goals[name].matrices(upcast(runner.load(name)).to(exact.device))[0]
 
-    if all(_column_factors(matrix(exact, n), matrix(compressed, n)) is None for n in goals):
-        return exact
+    def likeness(runner: Runner) -> Tensor:
+        pairs = ((matrix(runner, n).flatten(), matrix(compressed, n).flatten()) for n in goals)
+        return torch.stack([torch.cosine_similarity(*pair, dim=0) for pair in pairs])
+
     assert exact.device is not None
     data = Calibration(model, [call], exact.load, exact.device)
+    params = {name: exact.load(name) for name, _ in model.named_parameters()}
+    if goals and (unrelated := likeness(exact) < _UNRELATED).any():
+        with contextlib.suppress(NotReparametrizable):
+            rotated = rotate_channels(params, {}, data)
+            if (likeness(replace(exact, load=rotated[1].dense))[unrelated] > _UNRELATED).all():
+                params, data = rotated
+                exact = replace(exact, load=data.dense)
+    if all(_column_factors(matrix(exact, n), matrix(compressed, n)) is None for n in goals):
+        return exact
 
     def factors_for(floats: list[Tensor], statistics: Any, readers: list[Goal]) -> Tensor:
         given = None
         if gain := _gain_before(readers[0].name, data):  # it is not rounded, so its ratio is exact
-            given = upcast(exact.load(gain)).to(floats[0]) / compressed.load(gain).to(floats[0])
+            old, new = (
+                one.load(gain.name).to(floats[0]) + gain.offset for one in (exact, compressed)
+            )
+            given = old / new
         # One reader is enough to show them. Another may have had its rows rescaled too.
         for before, goal in zip(floats, readers, strict=True):
             factors = _column_factors(before[0], matrix(compressed, goal.name), given)
@@ -67,7 +84,6 @@ def rescaled_like(compressed: Runner, names: Sequence[str], call: Call) -> Runne
                 return factors
         return torch.ones_like(floats[0][0, 0])
 
-    params = {name: exact.load(name) for name, _ in model.named_parameters()}
     with contextlib.suppress(ValueError):  # no solver could have rescaled this model either
         exact = replace(exact, load=rescale_inputs(factors_for, params, goals, data)[1].dense)
     return exact
@@ -84,13 +100,13 @@ def _has_folded_norm(compressed: Runner) -> bool:
     return False
 
 
-def _gain_before(name: str, data: Calibration) -> str | None:
+def _gain_before(name: str, data: Calibration) -> Gain | None:
     """The vector by which a norm last multiplied the input of this layer, if there is one."""
-    source = next(op for op in data.operations if op.weight == name).operands[0]
-    while isinstance(source, Operation) and not source.leaves:
-        source = source.operands[0] if source.operands else None
-    vector = source.leaves[0] if isinstance(source, Operation) else None
-    return vector if vector and data.dense(vector).ndim == 1 else None
+    layer = next(operation for operation in data.operations if operation.weight == name)
+    source = layer.operands[factor_positions(layer.name)[0]]
+    while isinstance(source, Operation) and source.name in UNCHANGED:
+        source = source.operands[0]
+    return next(iter(gain_of(source)), None) if isinstance(source, Operation) else None
 
 
 def _column_factors(before: Tensor, after: Tensor, factors: Tensor | None = None) -> Tensor | None:

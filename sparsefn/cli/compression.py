@@ -37,7 +37,7 @@ from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.from_checkpoint import oneshot_checkpoint
 from sparsefn.oneshot.run import oneshot
 from sparsefn.oneshot.streamable import NotStreamable, planned_leaves, require_streaming_solver
-from sparsefn.solving.solvers import Rescaling, Solver, nearest
+from sparsefn.solving.solvers import Reparametrization, Solver, nearest
 from sparsefn.storage.files import load, save
 from sparsefn.storage.shards import Checkpoint
 
@@ -71,7 +71,7 @@ class Job:
 
     source: Source
     recipe: recipes.Recipe
-    solver: Solver | Rescaling | None
+    solver: Solver | Reparametrization | None
     reasons: Mapping[str, str]
     kv_cache: Literal["fp8"] | None
     documents: Sequence[Document]

@@ -13,7 +13,7 @@ import pydantic
 from sparsefn import recipes
 from sparsefn.export.huggingface.schemes import language_weights, scheme
 from sparsefn.recipes.documents import call
-from sparsefn.solving.solvers import Rescaling, Solver, refit
+from sparsefn.solving.solvers import Reparametrization, Solver, refit
 from sparsefn.tuning.gguf_types import scheme_named
 
 SOLVERS: dict[str, Any] = {
@@ -99,7 +99,7 @@ class Flags:
                 raise ValueError(f"pass either --recipe or --{field.name}, not both")
         return recipe
 
-    def chosen_solver(self, recipe: recipes.Recipe) -> Solver | Rescaling | None:
+    def chosen_solver(self, recipe: recipes.Recipe) -> Solver | Reparametrization | None:
         """The one that `--solver` names, or else the recipe's. None is the default one."""
         if self.solver is not None:
             recipe = recipes.load({"solver": self._solver_node(), "chain": []})

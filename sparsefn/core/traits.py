@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from sparsefn.base.schedules import Schedule
+from sparsefn.formats.format import Format
 
 OTHERS = "*"
 """In `HostSettings.schedules`, the parameter groups that no other key names."""
@@ -46,6 +47,8 @@ class Traits:
             the shards of FSDP.
         rescales: its view multiplies each weight by a factor that does not depend on that weight,
             so a solver can work back from the view.
+        activation_formats: the formats that it rounds activations to, which the default of
+            `sf.oneshot` prepares a language model for.
         sparsity_schedules: the sparsities that it aims for at each step, for `sparsefn recipe plot`.
         host: the learning rates and weight decays that a recipe sets.
 
@@ -66,3 +69,4 @@ class Traits:
     rescales: bool = False
     sparsity_schedules: tuple[Schedule, ...] = ()
     host: HostSettings | None = None
+    activation_formats: tuple[Format, ...] = ()

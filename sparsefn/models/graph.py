@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ class Operation:
     operands: list[Operation | str | None]
     shapes: list[tuple[int, ...]]  # of the operands, then of the result
     users: list[Operation | None]  # None is the model's output
+    parts: list[int] = field(default_factory=list)  # which result of its call each operand is
 
     @property
     def site(self) -> str | None:
@@ -68,13 +69,15 @@ class _Recorder:
     def __init__(self, leaves: Leaves) -> None:
         self.operations: list[Operation] = []
         self.makers: Any = WeakIdKeyDictionary()
+        self.parts: Any = WeakIdKeyDictionary()
         for name, leaf in leaves.items():
             self.makers[leaf] = name
 
     def trace(self, name: str, label: str | None, operands: list[Tensor], out: Any) -> None:
         if results := tensors_in([out]):
             shapes = [tuple(tensor.shape) for tensor in [*operands, results[0]]]
-            operation = Operation(name, label, [self.makers.get(x) for x in operands], shapes, [])
+            makers, parts = map(self.makers.get, operands), [self.parts.get(x, 0) for x in operands]
+            operation = Operation(name, label, list(makers), shapes, [], parts)
             if (
                 operation.site is None
                 and operands
@@ -84,8 +87,8 @@ class _Recorder:
                 return  # such as dropout in eval mode
             _note_use(operation.operands, operation)
             self.operations.append(operation)
-            for result in results:
-                self.makers[result] = operation
+            for part, result in enumerate(results):
+                self.makers[result], self.parts[result] = operation, part
 
     def finished(self, out: Any) -> list[Operation]:
         _note_use([self.makers.get(result) for result in output_tensors(out).values()], None)

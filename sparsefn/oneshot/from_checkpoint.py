@@ -40,7 +40,7 @@ from sparsefn.oneshot.streamable import (
 from sparsefn.oneshot.structure import reworked_layers
 from sparsefn.quantization.weights import require_finite
 from sparsefn.solving.problem import Goal, Solution
-from sparsefn.solving.solvers import Rescaling, Solver, nearest, refit
+from sparsefn.solving.solvers import Reparametrization, Solver, nearest, refit
 from sparsefn.storage.files import is_ours, load, save
 from sparsefn.storage.shards import Checkpoint
 
@@ -54,7 +54,7 @@ def oneshot_checkpoint(
     destination: str | os.PathLike[str],
     *,
     batches: Iterable[Any] | None = None,
-    solver: Solver | Rescaling | None = None,
+    solver: Solver | Reparametrization | None = None,
     device: torch.device | str = "cpu",
 ) -> None:
     """Compresses a checkpoint that does not fit in memory, from files to files.

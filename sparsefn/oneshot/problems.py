@@ -19,7 +19,7 @@ from sparsefn.oneshot.structure import running_times
 from sparsefn.pruning.target import MaskTarget
 from sparsefn.quantization.target import GridTarget
 from sparsefn.solving.problem import Goal
-from sparsefn.solving.solvers import Rescaling, Solver
+from sparsefn.solving.solvers import Reparametrization, Solver
 
 Targets = dict[str, MaskTarget | GridTarget]
 
@@ -160,14 +160,14 @@ def tied_heads(goals: Mapping[str, Goal], data: Calibration) -> dict[str, Goal]:
 
 
 def require_solver(solver: object) -> None:
-    if not isinstance(solver, Solver | Rescaling):
+    if not isinstance(solver, Solver | Reparametrization):
         raise TypeError(
             "solver must be the result of calling one of sf.solvers, or sf.solvers.Solver(name, fn) "
             f"for a function of your own, not {solver!r}"
         )
 
 
-def require_work(solver: Solver | Rescaling, plan: Plan, rounds_activations: bool) -> None:
+def require_work(solver: Solver | Reparametrization, plan: Plan, rounds_activations: bool) -> None:
     """Raises unless a solver that the user named will run on all that it was named for."""
     if plan.viewed_earlier:
         raise ValueError(

@@ -39,13 +39,18 @@ from sparsefn.oneshot.problems import (
     solvable,
     tied_heads,
 )
-from sparsefn.oneshot.reparametrize import changes_output, rescale_inputs
+from sparsefn.oneshot.reparametrize import (
+    changes_output,
+    equalized_where_it_pays,
+    may_equalize,
+    reparametrized,
+)
 from sparsefn.oneshot.self_generation import generated
 from sparsefn.oneshot.solutions import Solutions
 from sparsefn.oneshot.solve_layers import solved_layers
 from sparsefn.oneshot.structure import reworked_layers, running_times
 from sparsefn.solving.problem import Goal
-from sparsefn.solving.solvers import Rescaling, Solver, refit
+from sparsefn.solving.solvers import Reparametrization, Solver, refit
 
 _HELD_OUT = 4  # one call in so many
 
@@ -57,7 +62,7 @@ def oneshot(
     model: nn.Module | None = None,
     batches: Iterable[Any] | None = None,
     buffers: Leaves | None = None,
-    solver: Solver | Rescaling | None = None,
+    solver: Solver | Reparametrization | None = None,
     device: torch.device | str | None = None,
     seed: int | Tensor = 0,
     trainable: Selector | None = None,
@@ -110,7 +115,7 @@ def oneshot(
         init = functools.partial(init, model=model, example=data.calls[0][0] or data.calls[0][1])
         if buffers and folds:  # they take their statistics from the module
             init = functools.partial(_while_holding, model, {**given, **buffers}, init)
-    elif solver is not None and (isinstance(solver, Rescaling) or solver.solve):
+    elif solver is not None and (isinstance(solver, Reparametrization) or solver.solve):
         raise ValueError("a solver needs data: pass model= and batches=, or leave solver= out")
     state = init(given)
     require_oneshot_hooks(tx.links, given, state)
@@ -139,15 +144,19 @@ def _calibrate(
     params: Leaves,
     state: State,
     data: Calibration,
-    named: Solver | Rescaling | None,
+    named: Solver | Reparametrization | None,
     seed: int,
 ) -> tuple[Leaves, State]:
     """The stages of a run with data: reparametrize, solve, and then call each link's hook."""
     solver = named or refit()
-    if isinstance(solver, Rescaling):
+    if isinstance(solver, Reparametrization):
         plan = _plan(links, params, state, data, solver, strict=True)[0]
-        params, data = rescale_inputs(solver.factors, params, plan.goals, data)
-        solver = solver.then
+        while isinstance(solver, Reparametrization):
+            params, data = reparametrized(solver, params, plan.goals, data)
+            solver = solver.then
+    elif named is None and may_equalize(links, data):
+        plan = _plan(links, params, state, data, solver, strict=False)[0]
+        params, data = equalized_where_it_pays(links, params, plan.goals, data)
     if solver.solve is None:
         return apply_oneshot(links, params, state, data)
     plan, unsolved, plain_state = _plan(links, params, state, data, solver, strict=named is solver)
@@ -207,7 +216,7 @@ def _plan(
     params: Leaves,
     state: State,
     data: Calibration,
-    solver: Solver | Rescaling,
+    solver: Solver | Reparametrization,
     strict: bool,
 ) -> tuple[Plan, Leaves, State]:
     """Runs the links with no solver, to learn what they ask of one.

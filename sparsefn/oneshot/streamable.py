@@ -26,7 +26,7 @@ from sparsefn.oneshot.problems import (
     targets_of,
 )
 from sparsefn.pruning.target import MaskTarget
-from sparsefn.solving.solvers import Rescaling, Solver
+from sparsefn.solving.solvers import Reparametrization, Solver
 
 _NEITHER = "is no pruner by magnitude and no quantizer"
 
@@ -35,10 +35,10 @@ class NotStreamable(ValueError):
     """The work needs the whole model in memory."""
 
 
-def require_streaming_solver(solver: Solver | Rescaling) -> Solver:
+def require_streaming_solver(solver: Solver | Reparametrization) -> Solver:
     """Returns `solver`, and raises if it needs more than one layer at a time."""
     require_solver(solver)
-    if isinstance(solver, Rescaling) or solver.generates:
+    if isinstance(solver, Reparametrization) or solver.generates:
         raise NotStreamable(
             f"the solver {solver.name} needs the whole model in memory. Choose another."
         )
@@ -96,7 +96,7 @@ def blank_leaves(links: Links, params: Leaves, data: Calibration) -> dict[str, C
 
 
 def planned_leaves(
-    links: Links, data: Calibration, solver: Solver | Rescaling | None
+    links: Links, data: Calibration, solver: Solver | Reparametrization | None
 ) -> dict[str, Tensor | Compressed]:
     """The leaves that a streamed run will give, with their formats and no values.
 

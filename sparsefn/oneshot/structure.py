@@ -1,14 +1,59 @@
-"""What a model's operations say about its layers: when each runs, and what its output is added to."""
+"""What a model's operations say about its layers: when each runs, and what is before and after it."""
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Iterable
+from typing import NamedTuple
 
+from sparsefn.base.layout import Layout
 from sparsefn.models.graph import Operation
 
 UNCHANGED = frozenset("view reshape contiguous to type_as dropout clone".split())
 """Operations that leave each value, and their order, as they are."""
+MOVING = UNCHANGED | frozenset(
+    """float type transpose permute flatten unflatten squeeze unsqueeze expand repeat repeat_interleave
+    split chunk unbind __getitem__""".split()
+)
+"""Operations that only move, copy or leave out values of their first operand."""
+LINEAR = frozenset(["linear", "addmm"])
+PRODUCT = frozenset(["mul", "__mul__", "__rmul__"])
+SUM = frozenset(["add", "add_", "__add__", "__radd__", "__iadd__"])
+NORMS = frozenset(["layer_norm", "rms_norm"])
+
+
+class Gain(NamedTuple):
+    """A leaf that scales each feature of an activation, after `offset` is added to it."""
+
+    name: str
+    offset: int = 0
+
+
+def gain_of(operation: Operation) -> list[Gain]:
+    """The gain and any bias of a norm, or the vector in a product. Empty if there is no such leaf."""
+    pairs = zip(operation.operands, operation.shapes, strict=False)
+    vectors = [_as_gain(operand) for operand, shape in pairs if shape == operation.shapes[-1][-1:]]
+    gains = [gain for gain in vectors if gain]
+    is_whole = operation.name in NORMS | PRODUCT and len(gains) == len(operation.operands) - 1
+    return gains if is_whole else []
+
+
+def _as_gain(source: Operation | str | None) -> Gain | None:
+    """Through casts, and the number that some norms add. That it is 1 shows when the model is run."""
+    offset = 0
+    while isinstance(source, Operation) and source.only_user:
+        if source.name in SUM and len(source.operands) == 1:
+            offset += 1
+        elif source.name not in MOVING:
+            return None
+        source = source.operands[0]
+    return Gain(source, offset) if isinstance(source, str) else None
+
+
+def used_once(operations: list[Operation]) -> set[str]:
+    """The leaves that go into just one operation."""
+    uses = collections.Counter(name for operation in operations for name in operation.leaves)
+    return {name for name, count in uses.items() if count == 1}
 
 
 def running_times(operations: list[Operation]) -> dict[str, list[int]]:
@@ -41,3 +86,8 @@ def residual_partners(operations: list[Operation]) -> dict[str, str]:
             if isinstance(stream, Operation) and stream.label:
                 partners[layer.weight] = stream.label
     return partners
+
+
+def feature_axis(layout: Layout | None, side: str) -> int:
+    """The axis of a linear layer's "inputs" or "outputs". A vector, with no layout, has only one."""
+    return -1 if layout is None or layout.transposed == (side == "outputs") else -2

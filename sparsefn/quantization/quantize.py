@@ -139,12 +139,17 @@ def _checked_timing(
 def quantizer_link(
     name: str, quantizer: WeightQuantizer | ActivationQuantizer, **hooks: Any
 ) -> Transform:
+    given = quantizer.selection.setting if isinstance(quantizer, ActivationQuantizer) else None
     return Transform(
         quantizer.init,
         quantizer.update,
         name=name,
         stage="quantize",
-        traits=Traits(passes_updates=True, straight_through=not quantizer.timing.learns),
+        traits=Traits(
+            passes_updates=True,
+            straight_through=not quantizer.timing.learns,
+            activation_formats=tuple(filter(None, setting_values(given))),
+        ),
         check=quantizer.check,
         claims=quantizer.claims,
         oneshot=quantizer.oneshot,

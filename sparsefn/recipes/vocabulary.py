@@ -98,7 +98,7 @@ RESULTS: dict[str, Any] = {
     "ramp": ramps.Ramp,
     "format": Format,
     "scales": scales.Scales,
-    "solver": solvers.Solver | solvers.Rescaling,
+    "solver": solvers.Solver | solvers.Reparametrization,
 }
 """The type that the functions of each kind return. A setting of that type is written as a call."""
 

@@ -1,4 +1,4 @@
-"""The factors of SmoothQuant and AWQ: one for each input, which its weights are multiplied by."""
+"""The factors of rescalings: one for each input, which its weights are multiplied by."""
 
 from __future__ import annotations
 
@@ -9,6 +9,25 @@ from sparsefn.base.matmul import multiply
 from sparsefn.solving.problem import Goal, Statistics
 
 _POWERS = 20
+_FLOOR = 0.01  # of a typical input's energy, so that one which was idle is not blown up
+
+
+def equalize(
+    strength: float, weights: list[Tensor], statistics: Statistics, goals: list[Goal]
+) -> Tensor:
+    """`(rms(x) / rms(w))^(strength / 2)` for each input, relative to the median.
+
+    Values that share a scale get noise in proportion to their energy. So rounding either side costs
+    `sum(x^2 / f^2) * sum(w^2 * f^2)`, which by Cauchy-Schwarz is least at strength 1.
+    """
+
+    def floored(energy: Tensor) -> Tensor:
+        typical = energy.where(energy > 0, torch.nan).nanmedian().nan_to_num(1.0)
+        return energy / typical + _FLOOR
+
+    inputs = statistics.gram[0].diagonal()
+    columns = torch.stack([weight.square().sum((0, 1)) for weight in weights]).sum(0)
+    return (floored(inputs) / floored(columns)) ** (strength / 4)
 
 
 def smoothquant(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from torch import Tensor
@@ -19,14 +19,18 @@ from sparsefn.solving.wanda import solve_wanda
 
 __all__ = [
     "Goal",
+    "Reparametrization",
     "Rescaling",
+    "Rotation",
     "Solution",
     "Solver",
     "Statistics",
     "awq",
+    "equalize",
     "gptq",
     "nearest",
     "refit",
+    "rotate",
     "smoothquant",
     "sparsegpt",
     "wanda",
@@ -79,31 +83,23 @@ class Solver:
             raise ValueError(f"needs is a tuple of any of {get_args(Need)}, not {self.needs!r}")
 
 
-@dataclass(frozen=True)
-class Rescaling:
-    """A stage before solving, which rescales the inputs of layers and their weights the other way.
+class Reparametrization:
+    """A stage before solving: other weights for the same function, which are easier to compress.
 
-    The model computes the same function afterwards. Pass it to `sf.oneshot` as `solver=`.
+    `Rescaling` and `Rotation` are the two kinds. Pass one to `sf.oneshot` as `solver=`.
 
     Attributes:
         name: what error messages call it.
-        factors: `(weights, statistics, goals) -> factors`, for the layers that share one input.
-            Each input feature is divided by its factor, and its weights are multiplied by it.
-        then: the solver that runs on the rescaled model.
+        then: the solver that runs afterwards, or another stage.
         needs: as in `Solver`, for this stage and `then` together.
 
-    >>> def mean_sizes(weights, statistics, goals):
-    ...     return statistics.sizes[0, 0].clamp(min=1e-4)
-    >>> solver = sf.solvers.Rescaling("equalize", mean_sizes, sf.solvers.gptq())
+    >>> isinstance(sf.solvers.rotate(then=sf.solvers.awq()), sf.solvers.Reparametrization)
+    True
     """
 
     name: str
-    factors: Callable[[list[Tensor], Statistics, list[Goal]], Tensor]
-    then: Solver
-    needs: tuple[Need, ...] = ()
-
-    def __post_init__(self) -> None:
-        _require_plain(self.then)
+    then: Solver | Reparametrization
+    needs: tuple[Need, ...]
 
     @property
     def chooses_masks(self) -> bool:
@@ -114,6 +110,55 @@ class Rescaling:
     def solve(self) -> Callable[[Tensor, Statistics, Goal], Solution] | None:
         """That of `then`."""
         return self.then.solve
+
+
+@dataclass(frozen=True)
+class Rescaling(Reparametrization):
+    """A stage before solving, which rescales the inputs of layers and their weights the other way.
+
+    The model computes the same function afterwards. Pass it to `sf.oneshot` as `solver=`.
+
+    Attributes:
+        name: what error messages call it.
+        factors: `(weights, statistics, goals) -> factors`, for the layers that share one input.
+            Each input feature is divided by its factor, and its weights are multiplied by it.
+        then: the solver that runs on the rescaled model.
+        needs: as in `Solver`, for this stage and `then` together.
+        sampled: a few samples of the batches are enough for `factors`.
+
+    >>> def mean_sizes(weights, statistics, goals):
+    ...     return statistics.sizes[0, 0].clamp(min=1e-4)
+    >>> solver = sf.solvers.Rescaling("by mean size", mean_sizes, sf.solvers.gptq())
+    """
+
+    name: str
+    factors: Callable[[list[Tensor], Statistics, list[Goal]], Tensor]
+    then: Solver
+    needs: tuple[Need, ...] = ()
+    sampled: bool = False
+
+    def __post_init__(self) -> None:
+        _require_plain(self.then)
+
+
+@dataclass(frozen=True)
+class Rotation(Reparametrization):
+    """A stage before solving, which rotates the residual stream and the values of each attention head.
+
+    The model computes the same function afterwards. `rotate` makes one.
+
+    Attributes:
+        name: what error messages call it.
+        then: the solver, or the rescaling, that runs on the rotated model.
+        needs: as in `Solver`, for this stage and `then` together.
+
+    >>> sf.solvers.rotate(then=sf.solvers.gptq()).name
+    'rotate, gptq'
+    """
+
+    name: str
+    then: Solver | Rescaling
+    needs: tuple[Need, ...] = ()
 
 
 def refit(effort: Literal["fast", "default", "thorough"] = "default") -> Solver:
@@ -259,6 +304,53 @@ def awq(*, then: Solver | None = None) -> Rescaling:
     >>> _ = sf.oneshot(tx, sf.params(model), model=model, batches=batches, solver=solver)
     """
     return _rescaling("awq", rescaling.awq, "quantize", then)
+
+
+def equalize(strength: float = 1.0, *, then: Solver | None = None) -> Rescaling:
+    """Shares the outliers of inputs with their weights, so that rounding both costs least.
+
+    Input `j` is divided by `(rms(x_j) / rms(w_j))^(strength / 2)`. The default does this for a
+    language model whose activations are rounded to integers or to 4-bit floats.
+
+    Args:
+        strength: from 0 to 1. Less suits weights that have fewer bits than their inputs.
+        then: the solver to run afterwards. By default it is `refit()`.
+
+    Returns:
+        A value for `solver=` of `sf.oneshot`.
+
+    >>> model = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.Linear(8, 4))
+    >>> batches = [torch.randn(64, 8)]
+    >>> int8 = sf.formats.integer(8)
+    >>> tx, solver = sf.quantize("*", int8, activations=int8), sf.solvers.equalize()
+    >>> _ = sf.oneshot(tx, sf.params(model), model=model, batches=batches, solver=solver)
+    """
+    require_within("strength", strength, 0, 1)
+    factors = functools.partial(rescaling.equalize, strength)
+    stage = _rescaling("equalize", factors, "quantize", refit() if then is None else then)
+    return replace(stage, sampled=True)
+
+
+def rotate(*, then: Solver | Rescaling | None = None) -> Rotation:
+    """QuaRot's rotations that fold into the weights, which spread each outlier over all channels.
+
+    The residual stream and the values of each attention head turn by randomized Hadamard matrices.
+    A stream stays as it is under a tied head, or behind norms that write to it. See Ashkboos et al.,
+    2024, arXiv:2404.00456.
+
+    Args:
+        then: the solver or the rescaling to run afterwards. By default it is `refit()`.
+
+    Returns:
+        A value for `solver=` of `sf.oneshot`.
+
+    >>> sf.solvers.rotate(then=sf.solvers.equalize(then=sf.solvers.gptq())).name
+    'rotate, equalize, gptq'
+    """
+    then = refit() if then is None else then
+    if not isinstance(then, Rescaling):
+        _require_plain(then)
+    return Rotation(f"rotate, {then.name}", then, ("quantize", *then.needs))
 
 
 def _rescaling(

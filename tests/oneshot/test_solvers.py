@@ -492,12 +492,12 @@ def test_bad_batches_are_refused(batch, message):
         solved(nn.Linear(4, 4), [batch], None, sf.prune("weight", 0.5))
 
 
-class OnePlusNorm(nn.LayerNorm):
+class SquaredGainNorm(nn.LayerNorm):
     def forward(self, x):
-        return nn.functional.layer_norm(x, self.normalized_shape, self.weight + 1, self.bias)
+        return nn.functional.layer_norm(x, self.normalized_shape, self.weight**2, self.bias)
 
 
-@pytest.mark.parametrize("norm", [OnePlusNorm(16), nn.LayerNorm((4, 16))])
+@pytest.mark.parametrize("norm", [SquaredGainNorm(16), nn.LayerNorm((4, 16))])
 def test_a_norm_that_cannot_take_the_factors_is_not_rescaled(norm):
     with pytest.raises(ValueError, match="can be rescaled"):
         solved(
