@@ -26,11 +26,12 @@ from sparsefn.models.layer_call import factor_positions
 from sparsefn.models.runner import Runner
 from sparsefn.models.weights import all_weights, product_names
 from sparsefn.oneshot.calibration import Calibration
-from sparsefn.oneshot.reparametrize import NotReparametrizable, rescale_inputs, rotate_channels
+from sparsefn.oneshot.reparametrize import NotReparametrizable, reparametrized, rotate_channels
 from sparsefn.oneshot.run import oneshot
 from sparsefn.oneshot.structure import UNCHANGED, Gain, gain_of
 from sparsefn.quantization.folding import fold_batch_norm
 from sparsefn.solving.problem import Goal
+from sparsefn.solving.solvers import Rescaling, nearest
 
 _ERROR_LEFT = 0.9  # factors count as a rescaling if they leave at most this share of the error
 _UNRELATED = 0.3  # a rotated weight has a smaller cosine with the one that it came from
@@ -85,7 +86,8 @@ def rescaled_like(compressed: Runner, names: Sequence[str], call: Call) -> Runne
         return torch.ones_like(floats[0][0, 0])
 
     with contextlib.suppress(ValueError):  # no solver could have rescaled this model either
-        exact = replace(exact, load=rescale_inputs(factors_for, params, goals, data)[1].dense)
+        stage = Rescaling("as compressed", factors_for, nearest())
+        exact = replace(exact, load=reparametrized(stage, params, goals, data)[1].dense)
     return exact
 
 

@@ -62,7 +62,7 @@ def fingerprint(call: Arguments) -> dict[str, int]:
         _stamps(call.files),
         [call.params, config],
         [call.goals, activations],
-        call.solver,
+        dataclasses.replace(call.solver, equalizes=False),  # earlier runs go on without it
         batches,
     )
     return {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 from collections.abc import Iterable
@@ -31,6 +32,7 @@ from sparsefn.oneshot.problems import (
     solvable,
     tied_heads,
 )
+from sparsefn.oneshot.reparametrize import Edits, edited, equalizing_edits, may_equalize
 from sparsefn.oneshot.solve_layers import solved_alone, solved_layers, with_shared_scales
 from sparsefn.oneshot.streamable import (
     blank_leaves,
@@ -97,6 +99,10 @@ def oneshot_checkpoint(
     layers = (
         solvable(goals, embedding_names(model)) | tied_heads(goals, data) if solver.solve else {}
     )
+    if solver.equalizes and may_equalize(tx.links, data):
+        edits = equalizing_edits(tx.links, params, layers, data)
+        if not _began_without(edits, folder, read):
+            data = replace(data, dense=(read := functools.partial(edited, edits, read)))
     blanks = blank_leaves(tx.links, params, data)
     activations = {name: leaf.activations for name, leaf in blanks.items() if leaf.activations}
     if named and solver.solve:
@@ -142,6 +148,14 @@ def oneshot_checkpoint(
             shards.add(name, shipped(name, solved))
             del solved
     shards.finish(stored)
+
+
+def _began_without(edits: Edits, folder: Path, read: Load) -> bool:
+    """Whether `folder` holds a leaf as it was, as from a release that did not equalize."""
+    shards = BlockFiles(folder)
+    copied = (name for name in edits if name in shards and isinstance(shards[name], Tensor))
+    first = next((name for name in copied if not edited(edits, read, name).equal(read(name))), None)
+    return first is not None and dense(shards[first]).equal(read(first))
 
 
 def _without_data(leaf: Tensor, goal: Goal) -> Solution:

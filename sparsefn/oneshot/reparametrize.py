@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from sparsefn.base.dtypes import downcast, upcast
+from sparsefn.base.dtypes import compute_dtype, downcast, upcast
 from sparsefn.base.layout import Layout
 from sparsefn.base.progress import print_line, progress
 from sparsefn.base.trees import Leaves
@@ -16,7 +17,7 @@ from sparsefn.core.link import Links
 from sparsefn.models.huggingface import is_causal_language_model
 from sparsefn.models.outputs import main_output
 from sparsefn.models.parametrized import parametrized_weights
-from sparsefn.models.runner import Runner
+from sparsefn.models.runner import Load, Runner
 from sparsefn.models.weights import all_weights
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.junctions import Junction, junctions
@@ -24,8 +25,8 @@ from sparsefn.oneshot.layerwise import layer_statistics
 from sparsefn.oneshot.rotation import rotated_stream, rotated_values
 from sparsefn.oneshot.stream import NotRotatable
 from sparsefn.oneshot.structure import feature_axis
-from sparsefn.solving.problem import Goal, Statistics
-from sparsefn.solving.solvers import Reparametrization, Rescaling, equalize, nearest
+from sparsefn.solving.problem import Goal
+from sparsefn.solving.solvers import Reparametrization, Rescaling, equalize
 
 _SPARSE = 0.05  # a weight with a greater share of zeros has been pruned
 
@@ -34,13 +35,27 @@ class NotReparametrizable(ValueError):
     """The stage does not suit this model."""
 
 
+Edits = dict[str, list[Callable[[Tensor], Tensor]]]
+"""By leaf, the changes to make to it in turn. They are small, so a checkpoint can take them as it is read."""
+
+
 def reparametrized(
     stage: Reparametrization, params: Leaves, goals: Mapping[str, Goal], data: Calibration
 ) -> tuple[Leaves, Calibration]:
     """Runs one stage. Returns the new parameters, and `data` with those as its dense model."""
     if isinstance(stage, Rescaling):
-        return rescale_inputs(stage.factors, params, goals, data, sampled=stage.sampled)
+        return with_edits(rescaling_edits(stage, params, goals, data), params, data)
     return rotate_channels(params, goals, data)
+
+
+def with_edits(edits: Edits, params: Leaves, data: Calibration) -> tuple[Leaves, Calibration]:
+    """The edited parameters, and `data` with those as its dense model."""
+    result = params | {name: edited(edits, data.dense, name) for name in edits}
+    return result, replace(data, dense=data.loader(result)) if edits else data
+
+
+def edited(edits: Edits, load: Load, name: str) -> Tensor:
+    return functools.reduce(lambda leaf, edit: edit(leaf), edits.get(name, ()), load(name))
 
 
 def may_equalize(links: Links, data: Calibration) -> bool:
@@ -48,21 +63,20 @@ def may_equalize(links: Links, data: Calibration) -> bool:
     return is_causal_language_model(data.model) and _coarse_bits(links) is not None
 
 
-def equalized_where_it_pays(
+def equalizing_edits(
     links: Links, params: Leaves, goals: Mapping[str, Goal], data: Calibration
-) -> tuple[Leaves, Calibration]:
-    """The default's stage. It leaves the model as it is unless that `may_equalize`, and can be."""
-    bits = _coarse_bits(links)
+) -> Edits:
+    """The default's stage, for a chain that `may_equalize`. A model that it does not suit gets none."""
+    bits = _coarse_bits(links) or 0
     goals = {name: goal for name, goal in goals.items() if goal.format}
-    if bits is None or not goals or any(goal.has_grid for goal in goals.values()):
-        return params, data
+    if any(goal.has_grid for goal in goals.values()):
+        return {}
     # Weights that are coarser than their inputs have less room for those inputs' outliers.
     are_coarser = any(goal.format and goal.format.bits < bits for goal in goals.values())
     try:
-        stage = equalize(0.5 if are_coarser else 1.0, then=nearest())
-        return reparametrized(stage, params, goals, data)
+        return rescaling_edits(equalize(0.5 if are_coarser else 1.0), params, goals, data)
     except NotReparametrizable:
-        return params, data
+        return {}
 
 
 def _coarse_bits(links: Links) -> int | None:
@@ -71,14 +85,13 @@ def _coarse_bits(links: Links) -> int | None:
     return min((f.bits for f in formats if f.bits < 8 or f.integer_bits == 8), default=None)
 
 
-def rescale_inputs(
-    factors_for: Callable[[list[Tensor], Statistics, list[Goal]], Tensor],
-    params: Leaves,
-    goals: Mapping[str, Goal],
-    data: Calibration,
-    sampled: bool = False,
-) -> tuple[Leaves, Calibration]:
-    """Divides the inputs of layers by factors, and multiplies their weights by the same."""
+def rescaling_edits(
+    stage: Rescaling, params: Leaves, goals: Mapping[str, Goal], data: Calibration
+) -> Edits:
+    """Divides the inputs of layers by factors, and multiplies their weights by the same.
+
+    Only the shapes and dtypes of `params` are read.
+    """
     layouts = _plain_layouts(data, goals)
     found = {
         next(name for name in junction.readers if params[name].ndim == 2): junction
@@ -91,17 +104,21 @@ def rescale_inputs(
             "norm's weight, a gated product or attention. Leave smoothquant, awq or equalize out."
         )
     firsts = {n: goals.get(n) or Goal(n, tuple(params[n].shape), layouts[n]) for n in found}
-    seen = replace(data, calls=data.sample(0)) if sampled and data.group is None else data
+    seen = replace(data, calls=data.sample(0)) if stage.sampled and data.group is None else data
     layers = layer_statistics(seen, firsts, data.runner(), sizes=True)
-    result = dict(params)
+    edits: Edits = {}
+    load = functools.partial(edited, edits, data.dense)
     for first, _, statistics in progress(layers, "Rescaling inputs", len(found)):
         junction = found[first.name]
         chosen = [
             replace(goals[n], pattern=None, held=None) for n in junction.readers if n in goals
         ]
-        weights = [goal.matrices(upcast(result[goal.name]).to(data.device)) for goal in chosen]
-        result |= _rescaled(junction, factors_for(weights, statistics, chosen), result, layouts)
-    return _checked(result, data, "rescaling inputs against their weights")
+        weights = [goal.matrices(upcast(load(goal.name)).to(data.device)) for goal in chosen]
+        factors = stage.factors(weights, statistics, chosen).cpu()
+        for name, edit in _edits_at(junction, factors, load, layouts):
+            edits.setdefault(name, []).append(edit)
+    _require_same_output(data, params, load, "rescaling inputs against their weights")
+    return edits
 
 
 def _is_selected(
@@ -114,34 +131,34 @@ def _is_selected(
     return all(name in goals for name in [*(experts or readers), *writers])
 
 
-def _rescaled(
-    junction: Junction, factors: Tensor, params: Leaves, layouts: Mapping[str, Layout]
-) -> Leaves:
-    """The leaves of `junction`. Features that come from one row take the geometric mean of theirs."""
+def _edits_at(
+    junction: Junction, factors: Tensor, load: Load, layouts: Mapping[str, Layout]
+) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
+    """Features that come from one row of the sources take the geometric mean of their factors."""
     readers, sources, rows = junction
-    first, changed = params[sources[0].name], {}
-    rows, factors = rows.to(first.device), factors.to(upcast(first[:0]))
+    first, offset = load(sources[0].name), sources[0].offset
     count = first.shape[feature_axis(layouts.get(sources[0].name), "outputs")]
-    shares = factors.new_zeros(count).index_add_(0, rows, factors.log())
-    by_row = (shares / rows.bincount(minlength=count).clamp(min=1)).exp()
-
-    def along(vector: Tensor, name: str, side: str) -> Tensor:
-        vector = vector.to(params[name].device)
-        return vector if feature_axis(layouts.get(name), side) == -1 else vector[:, None]
-
+    logs = factors.new_zeros(count).index_add_(0, rows, factors.log())
+    by_row = (logs / rows.bincount(minlength=count).clamp(min=1)).exp()
+    if offset:  # a gain near -1 has few digits left, so the factors are those that it can hold
+        held = upcast(_scaled(1 / by_row, -1, offset, first)) + offset
+        ratios = ((upcast(first) + offset) / held).cpu()
+        by_row = ratios.where(ratios.isfinite(), 1.0)
     for name, offset in sources:
-        before = upcast(params[name]) + offset
-        changed[name] = downcast(
-            before / along(by_row, name, "outputs") - offset, params[name].dtype
-        )
-        if offset:  # a gain near -1 has few digits left, so the readers undo what it really became
-            became = before / (upcast(changed[name]) + offset)
-            by_row = became.where(became.isfinite(), by_row)
+        axis = feature_axis(layouts.get(name), "outputs")
+        yield name, functools.partial(_scaled, 1 / by_row, axis, offset)
     for name in readers:
-        changed[name] = downcast(
-            params[name] * along(by_row[rows], name, "inputs"), params[name].dtype
+        yield (
+            name,
+            functools.partial(_scaled, by_row[rows], feature_axis(layouts[name], "inputs"), 0),
         )
-    return changed
+
+
+def _scaled(factors: Tensor, axis: int, offset: int, leaf: Tensor) -> Tensor:
+    along = (factors if axis == -1 else factors[:, None]).to(leaf.device, compute_dtype(leaf))
+    return downcast(
+        (upcast(leaf) + offset) * along - offset if offset else leaf * along, leaf.dtype
+    )
 
 
 def rotate_channels(
@@ -165,7 +182,8 @@ def rotate_channels(
                 f"residual stream, {cause}. Leave rotate out."
             ) from None
         print_line(f"Rotating attention's values, but not the residual stream: {cause}")
-    return _checked(result, data, "rotating")
+    _require_same_output(data, params, load := data.loader(result), "rotating")
+    return result, replace(data, dense=load)
 
 
 def _plain_layouts(data: Calibration, goals: Mapping[str, Goal]) -> dict[str, Layout]:
@@ -175,14 +193,12 @@ def _plain_layouts(data: Calibration, goals: Mapping[str, Goal]) -> dict[str, La
     return {name: layout for name, layout in layouts.items() if name not in computed}
 
 
-def _checked(params: Leaves, data: Calibration, action: str) -> tuple[Leaves, Calibration]:
-    changed = replace(data, dense=data.loader(params))
-    if changes_output(data, params, changed.runner()):
+def _require_same_output(data: Calibration, params: Leaves, load: Load, action: str) -> None:
+    if changes_output(data, params, data.runner(load)):
         raise NotReparametrizable(
             f"{action} changes this model's output, so some leaf has a use that could not be "
             "followed. Leave that stage out of solver=."
         )
-    return params, changed
 
 
 def changes_output(data: Calibration, params: Leaves, changed: Runner) -> bool:

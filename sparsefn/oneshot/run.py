@@ -41,16 +41,17 @@ from sparsefn.oneshot.problems import (
 )
 from sparsefn.oneshot.reparametrize import (
     changes_output,
-    equalized_where_it_pays,
+    equalizing_edits,
     may_equalize,
     reparametrized,
+    with_edits,
 )
 from sparsefn.oneshot.self_generation import generated
 from sparsefn.oneshot.solutions import Solutions
 from sparsefn.oneshot.solve_layers import solved_layers
 from sparsefn.oneshot.structure import reworked_layers, running_times
 from sparsefn.solving.problem import Goal
-from sparsefn.solving.solvers import Reparametrization, Solver, refit
+from sparsefn.solving.solvers import Reparametrization, Rescaling, Solver, refit
 
 _HELD_OUT = 4  # one call in so many
 
@@ -149,14 +150,7 @@ def _calibrate(
 ) -> tuple[Leaves, State]:
     """The stages of a run with data: reparametrize, solve, and then call each link's hook."""
     solver = named or refit()
-    if isinstance(solver, Reparametrization):
-        plan = _plan(links, params, state, data, solver, strict=True)[0]
-        while isinstance(solver, Reparametrization):
-            params, data = reparametrized(solver, params, plan.goals, data)
-            solver = solver.then
-    elif named is None and may_equalize(links, data):
-        plan = _plan(links, params, state, data, solver, strict=False)[0]
-        params, data = equalized_where_it_pays(links, params, plan.goals, data)
+    params, data, solver = _reparametrize(links, params, state, data, solver)
     if solver.solve is None:
         return apply_oneshot(links, params, state, data)
     plan, unsolved, plain_state = _plan(links, params, state, data, solver, strict=named is solver)
@@ -205,6 +199,26 @@ def _calibrate(
         return result
     nearest = apply_oneshot(links, params, state, data, finished=finished)
     return min(result, nearest, key=lambda one: Observer(data, links, *one).distance(held_out))
+
+
+def _reparametrize(
+    links: Links,
+    params: Leaves,
+    state: State,
+    data: Calibration,
+    solver: Solver | Reparametrization,
+) -> tuple[Leaves, Calibration, Solver]:
+    """Runs the stages before the solver: those that were named, and any that it asks for."""
+    is_named, is_rescaled = isinstance(solver, Reparametrization), False
+    planned = functools.partial(_plan, links, params, state, data, solver, strict=is_named)
+    goals = planned()[0].goals if is_named else {}
+    while isinstance(solver, Reparametrization):
+        params, data = reparametrized(solver, params, goals, data)
+        solver, is_rescaled = solver.then, isinstance(solver, Rescaling)
+    if solver.equalizes and not is_rescaled and may_equalize(links, data):
+        edits = equalizing_edits(links, params, goals or planned()[0].goals, data)
+        params, data = with_edits(edits, params, data)
+    return params, data, solver
 
 
 def _on_activations(link: Link) -> bool:

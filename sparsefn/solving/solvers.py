@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
 from torch import Tensor
@@ -59,6 +59,8 @@ class Solver:
         follows_dense: run the dense model alongside, which gives the statistics a `drift`.
         evens_rows: let no row of the input count for much more than a typical one.
         generates: have a language model write this many times the batches' tokens, as more data.
+        equalizes: run `equalize` first on a causal language model, if its activations are rounded to
+            integers or to 4-bit floats.
 
     >>> def by_input_energy(weight, statistics, goal):
     ...     energy = statistics.gram.diagonal(dim1=1, dim2=2)[:, None]
@@ -73,6 +75,7 @@ class Solver:
     follows_dense: bool = False
     evens_rows: bool = False
     generates: int = 0
+    equalizes: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not (self.solve is None or callable(self.solve)):
@@ -161,7 +164,9 @@ class Rotation(Reparametrization):
     needs: tuple[Need, ...] = ()
 
 
-def refit(effort: Literal["fast", "default", "thorough"] = "default") -> Solver:
+def refit(
+    effort: Literal["fast", "default", "thorough"] = "default", *, equalizes: bool = True
+) -> Solver:
     """Fits each layer to give the dense model's output from the compressed model's input.
 
     This is the default. It refits the weight by least squares, prunes it by ADMM (Boza, 2024), and
@@ -170,6 +175,7 @@ def refit(effort: Literal["fast", "default", "thorough"] = "default") -> Solver:
     Args:
         effort: "fast" does not run the dense model. "thorough" iterates longer, and has a language
             model write more calibration text.
+        equalizes: as in `Solver`. With False, no leaf changes that the chain does not select.
 
     Returns:
         A value for `solver=` of `sf.oneshot`.
@@ -181,11 +187,12 @@ def refit(effort: Literal["fast", "default", "thorough"] = "default") -> Solver:
     if effort not in _EFFORTS:
         raise ValueError(f"effort must be 'fast', 'default' or 'thorough', not {effort!r}")
     return Solver(
-        f"refit {effort}",
+        f"refit {effort}" if equalizes else f"refit {effort} alone",
         functools.partial(refitting.refit, _EFFORTS[effort]),
         chooses_masks=True,
         follows_dense=effort != "fast",
         evens_rows=True,
+        equalizes=equalizes,
         generates=4 * (effort == "thorough"),
     )
 
@@ -309,7 +316,7 @@ def awq(*, then: Solver | None = None) -> Rescaling:
 def equalize(strength: float = 1.0, *, then: Solver | None = None) -> Rescaling:
     """Shares the outliers of inputs with their weights, so that rounding both costs least.
 
-    Input `j` is divided by `(rms(x_j) / rms(w_j))^(strength / 2)`. The default does this for a
+    Input `j` is divided by `(rms(x_j) / rms(w_j))^(strength / 2)`. `refit` does this itself for a
     language model whose activations are rounded to integers or to 4-bit floats.
 
     Args:
@@ -339,7 +346,8 @@ def rotate(*, then: Solver | Rescaling | None = None) -> Rotation:
     2024, arXiv:2404.00456.
 
     Args:
-        then: the solver or the rescaling to run afterwards. By default it is `refit()`.
+        then: the solver or the rescaling to run afterwards. By default it is `refit()`, which
+            equalizes the rotated model.
 
     Returns:
         A value for `solver=` of `sf.oneshot`.

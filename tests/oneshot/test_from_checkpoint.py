@@ -51,6 +51,20 @@ def test_static_activations_are_calibrated_as_in_memory(at, tmp_path):
     assert_same(sf.apply(forward, small)(batches[0]), sf.apply(forward, expected)(batches[0]))
 
 
+def test_a_run_that_began_without_equalizing_goes_on_without(tmp_path):
+    _, empty, tx, batches, _ = prepared("llama", tmp_path)
+
+    def run(solver):
+        sf.oneshot_checkpoint(
+            tx, empty, tmp_path / "dense", tmp_path / "small", batches=batches, solver=solver
+        )
+        return sf.dense(sf.load(tmp_path / "small"))
+
+    whole = run(dataclasses.replace(sf.solvers.refit(), equalizes=False))
+    max((tmp_path / "small").glob("shard-*")).unlink()
+    assert_same(run(None), whole)
+
+
 def test_an_interrupted_run_goes_on_from_its_last_block(tmp_path):
     _, empty, tx, batches, _ = prepared("llama", tmp_path)
     solved, stop = [], 10

@@ -164,7 +164,7 @@ def test_each_layer_is_compared_in_its_new_basis(family):
 def test_a_rotated_model_loads_and_exports(tied, tmp_path):
     model = trained("llama", tied=tied)
     tx = sf.export.scheme(model, "W8A8").tx
-    small = sf.finalize(tx, *compressed(model, tx, S.rotate(then=S.equalize())))
+    small = sf.finalize(tx, *compressed(model, tx, S.rotate()))
     sf.export.huggingface(model, small, tmp_path / "small")
     dense, served = (
         model(IDS).logits,
@@ -190,7 +190,7 @@ def test_a_model_with_nothing_to_rotate_is_refused():
 def test_a_rotation_never_refills_a_pruned_checkpoint():
     model = trained("llama")
     model.model.layers[1].mlp.up_proj.weight.data[:, ::2] = 0
-    with pytest.raises(ValueError, match="up_proj.weight' has zeros"):
+    with pytest.raises(ValueError, match=r"up_proj\.weight' has zeros"):
         compressed(model, chain(model), ROTATE)
 
 
