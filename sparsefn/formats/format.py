@@ -239,7 +239,7 @@ class Format(ABC):
         raise NotImplementedError
 
     def cover_dynamically(self, low: Tensor, high: Tensor) -> Grid:
-        """`cover` for an activation, as a runtime works it out at each call.
+        """Returns `cover` for an activation, as a runtime works it out at each call.
 
         Args:
             low: the low end of each block's range.
