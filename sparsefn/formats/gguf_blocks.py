@@ -132,6 +132,7 @@ def as_gguf(leaf: Compressed) -> Compressed | None:
     """The leaf with its own codes in the format that `gguf_type` gives, or None if none holds it.
 
     Scales and offsets are rounded to float16, so it is lossless just if `dense()` stays the same.
+    Beside a rounded offset, zeros are only nearly zero, and the mask is dropped.
     """
     format, layout = gguf_type(leaf.format), leaf.layout
     if format is None or leaf.format is None or format.describe_misfit(leaf.shape, layout):

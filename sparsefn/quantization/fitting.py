@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sparsefn.base.chunking import CHUNK, chunk_slices
@@ -21,6 +22,7 @@ from sparsefn.quantization import sharded
 from sparsefn.quantization.scales import Sample, Scales, least_error_span
 
 _AT_ONCE, _AT_ONCE_ON_A_GPU = CHUNK // 8, CHUNK * 16  # a search holds many tries for each value
+_VECTORS = 64  # floats in the four vectors that a CPU sums at once
 _LEAST_TYPICAL = 2.0**-9  # the least block scale of NVFP4, and so twice its finest step
 
 
@@ -160,12 +162,19 @@ def _fit_by_format(
         low = low.clamp(max=0) if format.sub_blocks > 1 else low  # their offsets share one sign
         return format.fit_blocks(values, counts, plain.cover(low, high))
 
+    def in_whole_vectors(*some: Tensor) -> Grid:
+        # torch sums the columns past its last vector in another order, and a shard has other ones there.
+        grid = fit(*(F.pad(x, (0, 0, 0, 0, 0, -len(x) % _VECTORS)) for x in some))
+        return {key: part[:, : len(some[0])] for key, part in grid.items()}
+
     given = [blocks(leaf) for leaf in (weight, importance) if leaf is not None]
     if torch.compiler.is_compiling():
         grids = [fit(*given)]
     else:
         size = (_AT_ONCE if weight.is_cpu else _AT_ONCE_ON_A_GPU) // format.group
-        grids = [fit(*some) for some in zip(*(x.split(size) for x in given), strict=True)]
+        grids = [
+            in_whole_vectors(*some) for some in zip(*(x.split(size) for x in given), strict=True)
+        ]
     grid = {}
     for key, shape in format.grid_shapes(weight.shape, layout).items():
         part = torch.cat([some[key] for some in grids], 1).T.reshape(stack, outputs, -1)

@@ -129,6 +129,17 @@ def empty_shards(_):
         assert_same(map_tensors(gather_full, sf.oneshot(tx, parts)), sf.oneshot(tx, params))
 
 
+def gguf_types(_):
+    params = {"wide": torch.randn(7, 1024), "one block": torch.randn(2, 256)}
+    for mesh, placements in layouts():
+        parts = map_tensors(placer(mesh, placements), params)
+        for name in ("Q4_K", "IQ4_NL"):
+            tx = sf.quantize("*", F.gguf(name))
+            found, alone = sf.oneshot(tx, parts), sf.oneshot(tx, params)
+            assert_same(map_tensors(gather_full, found), alone)
+            assert_same(map_tensors(gather_full, tx.view(*found)), tx.view(*alone))
+
+
 def clipping(_):
     tx = sf.chain(
         sf.clip_by_global_norm(1.0),

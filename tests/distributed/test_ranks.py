@@ -19,7 +19,7 @@ LOOPBACK = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0
 CHECKS = {
     2: """data_parallel attached fsdp_in_practice errors_on_all_ranks tensor_parallel_step calibration
     no_gathering saving""".split(),
-    3: "resuming sharded empty_shards clipping attached".split(),
+    3: "resuming sharded empty_shards gguf_types clipping attached".split(),
     4: "sharded clipping attached".split(),
 }
 

@@ -10,6 +10,7 @@ from sparsefn.formats.gguf import TYPES
 from sparsefn.formats.gguf_blocks import as_gguf, from_blocks, gguf_type, to_blocks
 from sparsefn.formats.packing import stored_bytes
 from tests.contract.laws import through_a_file
+from tests.devices import simulated
 
 gguf = pytest.importorskip("gguf")
 
@@ -198,6 +199,93 @@ def test_a_type_with_no_zero_level_refuses_a_pruned_leaf(name):
 def test_a_weight_that_is_not_whole_blocks_is_refused(shape, message):
     with pytest.raises(ValueError, match=message):
         rounded(randn(*shape), F.gguf("Q4_K"))
+
+
+@pytest.mark.parametrize("solver", ["refit", "sparsegpt", "wanda"])
+def test_solvers_prune_and_round_together(solver):
+    model = nn.Linear(256, 4, bias=False)
+    weights = sf.weights(model)
+    pruner = sf.prune(weights, 0.5, pattern=sf.patterns.n_of_m(2, 4))
+    tx, solver = (
+        sf.chain(pruner, sf.quantize(weights, F.gguf("Q3_K"))),
+        getattr(sf.solvers, solver)(),
+    )
+    solved = sf.oneshot(tx, sf.params(model), model=model, batches=[randn(64, 256)], solver=solver)
+    leaf = sf.finalize(tx, *solved)["weight"]
+    assert ((leaf.dense().view(-1, 4) == 0).sum(1) >= 2).all()
+    assert_ships_as_it_is(leaf)
+
+
+def test_a_solver_s_scales_must_be_ones_that_the_type_holds():
+    def solve(weight, statistics, goal):
+        grid = {"scale": goal.fit(weight, None)["scale"] * 1.0001}
+        return sf.solvers.Solution(goal.format.round(weight, goal.spread(grid)), None, grid)
+
+    model, solver = nn.Linear(32, 4), sf.solvers.Solver("mine", solve)
+    tx = sf.quantize(sf.weights(model), F.gguf("Q4_0"))
+    with pytest.raises(ValueError, match="scales that Q4_0 cannot hold"):
+        sf.oneshot(tx, sf.params(model), model=model, batches=[randn(8, 32)], solver=solver)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Q4_K", "IQ4_NL"])
+def test_a_compiled_step_rounds_as_an_eager_one_and_passes_the_gradient_straight(name):
+    tx, params = sf.chain(sf.sgd(1.0), sf.quantize("w", F.gguf(name))), {"w": randn(8, 256)}
+    state = tx.init(params)
+    view = tx.view(params, state)["w"]
+    expected = params["w"] - view
+    step = sf.make_step(lambda view: view["w"].square().sum() / 2, tx)
+    after, _, _ = step(params, state)
+    # Sums in another order may tip a scale over to the next float16.
+    assert torch.isclose(after["w"], expected, atol=1e-5).float().mean() > 0.95
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "IQ4_NL"])
+def test_solving_assumes_no_cpu(name):
+    model, x = nn.Linear(256, 4, bias=False), randn(64, 256)
+    tx = sf.quantize(sf.weights(model), F.gguf(name))
+    with simulated.simulating() as device:
+        model.weight = nn.Parameter(model.weight.detach().to(device))
+        solved = sf.oneshot(tx, sf.params(model), model=model, batches=[x.to(device)])
+        leaf = sf.finalize(tx, *solved)["weight"].moved("cpu")
+    assert_ships_as_it_is(leaf)
+
+
+def test_a_recipe_names_a_type():
+    recipe = sf.recipes.load("{sparsefn: 1, chain: [quantize: {format: {gguf: {name: Q5_K}}}]}")
+    model = nn.Linear(256, 4)
+    tx = recipe.build(model, optimizer=False)
+    assert sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))["weight"].format == F.gguf("Q5_K")
+    assert F.gguf("Q5_K").recipe_call() == ("gguf", {"name": "Q5_K"})
+
+
+def test_activations_take_the_types_with_one_level_of_scales():
+    x = randn(3, 64)
+    blocks = gguf.quantize(x.numpy(), gguf.GGMLQuantizationType.Q8_0)
+    found = sf.Activation(format=F.gguf("Q8_0"), dynamic=(-1,))(x)
+    assert (found == their_values(torch.from_numpy(blocks), "Q8_0")).float().mean() > 0.97
+    with pytest.raises(ValueError, match="Q4_K is for weights"):
+        sf.Activation(format=F.gguf("Q4_K"), dynamic=(-1,))(randn(3, 256))
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_K", "IQ4_XS"])
+@pytest.mark.parametrize("target", ["module", pytest.param("onnx", marks=pytest.mark.slow)])
+def test_other_exports_run_an_embedding_and_a_layer(name, target, tmp_path):
+    model, ids = (
+        nn.Sequential(nn.Embedding(9, 512), nn.Linear(512, 8)).eval(),
+        torch.arange(9)[None],
+    )
+    tx = sf.quantize(sf.weights(model, include=["0.weight", "1.weight"]), F.gguf(name))
+    small = sf.finalize(tx, *sf.oneshot(tx, sf.params(model)))
+    if target == "module":
+        found = sf.export.module(model, small)(ids)
+    else:
+        runtime = pytest.importorskip("onnxruntime")
+        sf.export.onnx(model, small, ids, tmp_path / "m.onnx", input_names=["ids"])
+        session = runtime.InferenceSession(tmp_path / "m.onnx")
+        found = torch.from_numpy(session.run(None, {"ids": ids.numpy()})[0])
+    expected = torch.func.functional_call(model, sf.dense(small), ids)
+    assert (found - expected).norm() < 0.02 * expected.norm()
 
 
 def test_an_unknown_name_is_refused_with_those_that_are_known():

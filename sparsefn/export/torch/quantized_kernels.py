@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -14,6 +15,7 @@ from sparsefn.export.integers import IntegerWeight, grid_by_output
 from sparsefn.export.torch.activation_quantizer import ActivationQuantizer
 from sparsefn.export.torch.saturation import Remainder, saturates, split_codes
 from sparsefn.formats.compressed import Compressed
+from sparsefn.formats.format import plain_grid
 from sparsefn.torch_compat import kernels
 from sparsefn.torch_compat.modules import buffer_table
 
@@ -112,26 +114,18 @@ class Lookup(nn.Module):
         assert leaf.format is not None
         self.format, self.dtype = leaf.format, leaf.dtype
         self.register_buffer("codes", leaf.values.clone())
+        if self.format.sub_blocks > 1:
+            leaf = dataclasses.replace(leaf, grid=plain_grid(leaf.grid))
+        self.keys = tuple(leaf.grid)
         for key, part in leaf.grid.items():
             self.register_buffer(key, grid_by_output(leaf, key) if part.ndim else part.clone())
 
     def forward(self, values: Tensor, bias: None) -> Tensor:
         width = self.codes.shape[1]
-        groups = torch.arange(width, device=values.device) // (self.format.group or width)
-        parts = {key: getattr(self, key) for key in self.format.grid_keys}
-        if self.format.sub_blocks > 1:  # each block of the rows as a tile of its own
-            tiles = (1, -1, 1, width // (self.format.group or width))
-            grid = {
-                k: F.embedding(values, p).view(*tiles, p.shape[1] // tiles[3], 1, 1)
-                for k, p in parts.items()
-            }
-            grid = {
-                k: p.view(*values.shape, width) for k, p in self.format.expand_grid(grid).items()
-            }
-        else:
-            grid = {
-                k: F.embedding(values, p)[..., groups] if p.ndim else p for k, p in parts.items()
-            }
+        size = (self.format.group or width) // self.format.sub_blocks
+        groups = torch.arange(width, device=values.device) // size
+        parts = {key: getattr(self, key) for key in self.keys}
+        grid = {k: F.embedding(values, p)[..., groups] if p.ndim else p for k, p in parts.items()}
         levels = self.format.from_codes(F.embedding(values, self.codes))
         return self.format.decode(levels, grid, self.dtype)
 
