@@ -29,7 +29,7 @@ from sparsefn.storage.gguf.architectures import ARCHITECTURES, HEAD
 from sparsefn.storage.gguf.container import package, read_header, tensor_bytes
 from sparsefn.storage.gguf.floats import FLOATS, decoded
 from sparsefn.storage.gguf.matching import matched
-from sparsefn.storage.gguf.placement import Placement, is_derived, row_axis
+from sparsefn.storage.gguf.placement import Placement, is_derived
 
 FILE_TYPE = "general.file_type"
 # Of the names that llama.cpp shows for a file, the usual one for each type.
@@ -37,8 +37,8 @@ _MIXES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 # These say how a template was quantized, split or aligned, or that it was ours.
 _NOT_INHERITED = ("quantize.", "split.", "sparsefn.", "general.alignment", "general.quantized_by")
 _OWN_KEYS = ("general.architecture", "general.alignment", "sparsefn.", "split.")
-# llama.cpp multiplies by these, or looks rows up in them. Other kinds of tensor must be F32.
-_PRODUCTS = ("attn_", "ffn_", "token_embd", "position_embd", "output", "ssm_in", "ssm_out", "ssm_x")
+# Parts of the names of weights that llama.cpp neither multiplies by nor looks rows up in: they are F32.
+_NO_PRODUCTS = ("norm", "conv1d", "conv.conv", "_mix_", "altup", "laurel")
 
 
 class Matrix(NamedTuple):
@@ -158,7 +158,8 @@ def plan_file(
     if len(dtypes := set(plan.dtypes.values())) == 1:
         new[reading.DTYPE] = str(dtypes.pop())
     kept |= {key: typed(key, value) for key, value in (new | metadata).items() if value != []}
-    return replace(plan, metadata=kept)
+    towers = ["the file has only the text part"] if language_model.tower_names(model) else []
+    return replace(plan, metadata=kept, notes=[*plan.notes, *towers])
 
 
 def plan_tensors(model: Any) -> FilePlan:
@@ -195,7 +196,7 @@ def plan_tensors(model: Any) -> FilePlan:
     shapes: dict[str, tuple[int, ...]] = {}
     for one in placements:
         whole = one.oriented(slots[one.leaf].detach().to("meta"))
-        parts = whole.chunk(len(one.tensors), row_axis(whole.shape))
+        parts = whole.chunk(len(one.tensors), one.row_axis(whole.shape))
         shapes |= {n: tuple(part.shape) for n, part in zip(one.tensors, parts, strict=True)}
     values = {"general.architecture": name, "general.type": "model", **found.values}
     values |= {reading.BODY: body} if body != architecture.body else {}
@@ -234,9 +235,9 @@ def _plan(
     """`quantized` has the tensors that a template shows need not be F32."""
     matrices: dict[str, Matrix] = {}
     for one in placements:
-        slot, is_weight = slots[one.leaf], one.tensors[0].endswith(".weight")
-        is_product = one.role.startswith(_PRODUCTS) and "norm" not in one.role and is_weight
-        if one.is_matrix(slot.shape) and (is_product or one.tensors[0] in quantized):
+        slot, name = slots[one.leaf], one.tensors[0]
+        is_product = name.endswith(".weight") and not any(part in name for part in _NO_PRODUCTS)
+        if one.is_matrix(slot.shape) and (is_product or name in quantized):
             shape = tuple(one.oriented(slot.detach().to("meta")).shape)
             matrices.setdefault(one.leaf, Matrix(one.role, one.block, shape, one.layout(shape)))
     dtypes = {one.leaf: slots[one.leaf].dtype for one in placements}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -27,7 +28,6 @@ from sparsefn.storage.gguf.placement import (
     grouped_qkv,
     is_derived,
     rotary_pairs,
-    row_axis,
 )
 
 _SAMPLED_ROWS = 48
@@ -48,7 +48,7 @@ def matched(
     """
     search = _Search(header)
     # A weight goes before its bias, and one whose name is known before those that must take the rest.
-    names = sorted(names, key=lambda name: (name.endswith(".bias"), not search.named(name)))
+    names = sorted(names, key=lambda name: (name.endswith("bias"), not search.named(name)))
     for name in progress(names, f"Matching {header.path.name}"):
         if not search.place(name, weights[name]) and name not in optional:
             raise ValueError(
@@ -110,8 +110,8 @@ class _Search:
         return False
 
     def _arrangements(self, name: str, weight: Tensor) -> Iterator[Placement]:
-        layer = self.by_leaf.get(name.removesuffix(".bias") + ".weight")
-        if name.endswith(".bias") and layer is not None:  # its values may all be alike
+        layer = self.by_leaf.get(re.sub(r"\.bias$", ".weight", name).removesuffix("_bias"))
+        if name.endswith("bias") and layer is not None:  # its values may all be alike
             biases = [one.removesuffix(".weight") + ".bias" for one in layer.tensors]
             yield Placement(name, biases, swap=layer.swap)
             return
@@ -119,9 +119,9 @@ class _Search:
         for change, shape, transposed in itertools.product(CHANGES, shapes, (False, True)):
             sizes = weight.squeeze().shape if shape else weight.shape
             if len(sizes) > transposed:
-                rows = sizes[-1] if transposed else sizes[row_axis(sizes)]
-                for swap in self._swaps(rows):
-                    yield Placement(name, [], transposed, swap, change, shape)
+                one = Placement(name, [], transposed, None, change, shape)
+                rows = sizes[-1] if transposed else sizes[one.row_axis(sizes)]
+                yield from (replace(one, swap=swap) for swap in self._swaps(rows))
 
     def _swaps(self, rows: int) -> list[Sequence[int] | None]:
         swaps = [(1, rows // 2, 2)]  # gate and up in turn
@@ -132,7 +132,7 @@ class _Search:
     def _fit(self, one: Placement, weight: Tensor, candidates: Sequence[str]) -> Placement | None:
         """`one` with the tensors that hold its rows in turn, if there are such."""
         rows = replace(one, change="none").oriented(weight)
-        axis = row_axis(rows.shape)
+        axis = one.row_axis(rows.shape)
         left = one.reordered(torch.arange(rows.shape[axis]))
         tensors: list[str] = []
         while len(left):
@@ -148,21 +148,21 @@ class _Search:
         """Whether the tensor `name` has the first of the `rows` that `numbers` lists."""
         if name not in self.free or len((entry := self.header.tensors[name]).shape) != rows.ndim:
             return False
-        axis = row_axis(rows.shape)
+        axis = one.row_axis(rows.shape)
         shape = (*rows.shape[:axis], min(len(numbers), entry.shape[axis]), *rows.shape[axis + 1 :])
         if entry.shape != shape:
             return False
-        chosen, theirs = self.sample(name)
+        chosen, theirs = self.sample(name, axis)
         ours = CHANGES[one.change][0](rows.index_select(axis, numbers[chosen]).float())
         bits = 8 * entry.nbytes / math.prod(entry.shape)
         allowed = min(_MOST_ERROR, _FLOAT_ERROR + _ROUNDING_ERROR / 2**bits)
         return bool((ours - theirs).norm() <= allowed * theirs.norm())
 
-    def _sample(self, name: str) -> tuple[Tensor, Tensor]:
+    def _sample(self, name: str, axis: int) -> tuple[Tensor, Tensor]:
         """The numbers of some rows of a tensor, and their values."""
         entry = self.header.tensors[name]
-        if len(entry.shape) == 1:
-            return torch.arange(entry.shape[0]), decoded(entry.read(), entry.type)
+        if axis == len(entry.shape) - 1:
+            return torch.arange(entry.shape[axis]), decoded(entry.read(), entry.type)
         generator = torch.Generator().manual_seed(0)
         chosen = torch.randperm(entry.shape[-2], generator=generator)[:_SAMPLED_ROWS]
         return chosen, decoded(entry.read()[..., chosen, :], entry.type)

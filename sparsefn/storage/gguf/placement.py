@@ -51,9 +51,14 @@ class Placement:
     def block(self) -> int | None:
         return block_of(self.tensors[0])
 
+    def row_axis(self, shape: Sequence[int]) -> int:
+        """The axis of the outputs in the file. A vector, or a stack of biases, has a value for each."""
+        return len(shape) - 1 if self.leaf.endswith("bias") else max(0, len(shape) - 2)
+
     def is_matrix(self, shape: Sequence[int]) -> bool:
         """Whether the leaf is a matrix or a stack of them, whose codes a file can hold as they are."""
-        return len(shape) in (2, 3) and self.change == "none" and self.shape is None
+        is_unchanged = self.change == "none" and self.shape is None
+        return is_unchanged and len(shape) in (2, 3) and self.row_axis(shape) == len(shape) - 2
 
     def layout(self, shape: Sequence[int]) -> Layout:
         """The layout of a matrix or a stack of them."""
@@ -72,25 +77,25 @@ class Placement:
         return (weight if self.shape is None else weight.reshape(*self.shape)).contiguous()
 
     def reordered(self, rows: Tensor) -> Tensor:
-        return rows if self.swap is None else _swapped(rows, *self.swap)
+        return rows if self.swap is None else self._swapped(rows, *self.swap)
 
     def split(self, rows: Tensor, shapes: Sequence[Sequence[int]]) -> Sequence[Tensor]:
         """The floats or bytes of each tensor, given the `shapes` of those."""
-        axis = row_axis(rows.shape)
+        axis = self.row_axis(rows.shape)
         return torch.split(self.reordered(rows), [shape[axis] for shape in shapes], axis)
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor:
         """Undoes `split`."""
-        rows = torch.cat(list(parts), row_axis(parts[0].shape)) if parts[1:] else parts[0]
+        rows = torch.cat(list(parts), self.row_axis(parts[0].shape)) if parts[1:] else parts[0]
         if self.swap is None:
             return rows
         outer, first, second = self.swap
-        return _swapped(rows, outer, second, first)
+        return self._swapped(rows, outer, second, first)
 
-
-def row_axis(shape: Sequence[int]) -> int:
-    """The axis of the outputs. A vector, such as a bias, has a value for each."""
-    return max(0, len(shape) - 2)
+    def _swapped(self, rows: Tensor, outer: int, first: int, second: int) -> Tensor:
+        axis = self.row_axis(rows.shape)
+        parts = torch.unflatten(rows, axis, (outer, first, second, -1))
+        return parts.transpose(axis + 1, axis + 2).reshape(rows.shape)
 
 
 def block_of(name: str) -> int | None:
@@ -111,9 +116,3 @@ def rotary_pairs(rows: int, heads: int) -> tuple[int, int, int]:
 def grouped_qkv(heads: int) -> tuple[int, int, int]:
     """The `swap` from a query, key and value for each head to all queries, all keys and all values."""
     return 1, heads, 3
-
-
-def _swapped(rows: Tensor, outer: int, first: int, second: int) -> Tensor:
-    axis = row_axis(rows.shape)
-    parts = torch.unflatten(rows, axis, (outer, first, second, -1))
-    return parts.transpose(axis + 1, axis + 2).reshape(rows.shape)

@@ -202,9 +202,12 @@ def test_a_model_with_no_head_is_refused(model, file):
         export(model.model, sf.params(model.model), file)
 
 
-def test_a_window_that_llama_cpp_lacks_is_noted(file):
-    model = lively("mistral", sliding_window=16)
-    assert "after 16 tokens" in export(model, sf.params(model), file).summary["note"]
+@pytest.mark.parametrize(
+    ("family", "note"), [("mistral", "after 16 tokens"), ("gemma3_vision", "only the text part")]
+)
+def test_what_the_file_lacks_of_the_model_is_noted(family, note, file):
+    model = lively(family, sliding_window=16)
+    assert note in export(model, sf.params(model), file).summary["note"]
 
 
 def test_the_tokenizer_brings_its_template_its_stops_and_the_padding(model, file):
