@@ -24,8 +24,12 @@ from sparsefn.cli import windows
 from sparsefn.storage.gguf.container import read_header
 
 MODELS = {"smollm2": language.SMOLLM2, "gpt2": "openai-community/gpt2"}
-THEIRS = "IQ3_XXS Q2_K IQ3_M Q3_K_M IQ4_XS IQ4_NL Q4_K_M Q5_K_S Q5_K_M Q6_K".split()
-SIZES = ("Q2_K", "Q3_K_M", "IQ4_NL", "Q5_K_S", "Q6_K")  # 2.6 to 6.6 bits a weight
+THEIRS = ("IQ3_XXS", "Q2_K", "Q3_K_M", "IQ4_NL", "Q4_K_M", "Q5_K_M", "Q6_K")
+# From 2.6 to 6.6 bits a weight, by name. Few of SmolLM2's rows can take less than 4.5.
+SIZES = {
+    "smollm2": ("Q2_K", "IQ4_NL", "Q4_K_M", "Q5_K_M", "Q6_K"),
+    "gpt2": ("Q2_K", "Q3_K_M", "IQ4_NL", "Q5_K_M", "Q6_K"),
+}
 CHUNKS = {"WikiText": 12, "code": 6}
 THREADS = torch.get_num_threads()
 PICTURE = Path(__file__).resolve().parents[1] / "docs" / "gguf.png"
@@ -176,9 +180,10 @@ def plot(results):
 
 
 def run(data, work, only=None):
-    labels, results = (THEIRS, [f"ours-{peer}" for peer in SIZES]), {}
+    results = {}
     for short, name in MODELS.items():
         bench = Bench(name, data, work / short)
+        labels = THEIRS, [f"ours-{peer}" for peer in SIZES[short]]
         for label in (*labels[0], *labels[1]):
             if any(fnmatch.fnmatch(f"{short}/{label}", pattern) for pattern in only or ["*"]):
                 bench.result(label)

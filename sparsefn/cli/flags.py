@@ -20,6 +20,7 @@ SOLVERS: dict[str, Any] = {
     **dict.fromkeys(["default", "refit"], "refit"),
     **{effort: call("refit", effort=effort) for effort in ("fast", "thorough")},
     **{name: name for name in ("nearest", "gptq", "sparsegpt", "wanda", "awq", "smoothquant")},
+    **{name: name for name in ("rotate", "equalize")},
 }
 """Each name that `--solver` takes, and that solver in a recipe."""
 _DEFAULT_SCHEME = "W4A16"

@@ -163,6 +163,13 @@ def test_a_streamed_run_resumes_and_writes_the_same_bytes(dtype, command, monkey
     assert Path("small.gguf").read_bytes() == Path("whole.gguf").read_bytes()
 
 
+@pytest.mark.parametrize("solver", ["rotate", "awq"])
+def test_a_reparametrized_model_is_written_whole(solver, command):
+    saved("llama", num_hidden_layers=1)
+    table = command(f"{GIVEN} --out small.gguf --scheme Q8_0 --solver {solver}")
+    assert table["rows"]["after"]["kl"] < 0.01
+
+
 def test_the_printed_quality_is_the_files(command, monkeypatch):
     saved("llama", num_hidden_layers=1)
 
