@@ -24,6 +24,7 @@ SECTIONS = {
     "refresh": ("refresh.run", "only"),
     "formats": ("formats.run",),
     "w4a4": ("low_bits.run", "only"),
+    "low-bits": ("low_bits.one_shot", "data", "only"),
     "w8a8": ("static.run", "data", "only"),
     "calibration": ("static.timing",),
     "language": ("language.run", "data", "only"),

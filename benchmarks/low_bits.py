@@ -1,23 +1,38 @@
-"""4-bit weights and activations on Fashion-MNIST, beside float and brevitas on the same batches.
+"""Few bits for weights and activations: trained beside brevitas, and in one shot beside llmcompressor.
 
-Every weight has 4 bits and a scale per output. Every layer's input has 4 bits, but the image has 8.
+On Fashion-MNIST, every weight has 4 bits and a scale per output. Every layer's input has 4 bits, but
+the image has 8. A language model takes llmcompressor's schemes as they are.
 """
 
+import argparse
+import copy
 import importlib.util
+import inspect
 import tempfile
 import time
 from pathlib import Path
 
 import torch
+import transformers as hf
 from rich.progress import track
 from torch import nn
 
 import sparsefn as sf
+from benchmarks import language
 from benchmarks.timing import show
 from examples.fashion_mnist import BATCH, DATA, accuracy, network, read, train
+from sparsefn.models.runner import Runner
 
 STEPS = 3000
 RATE = sf.schedules.warmup(sf.schedules.cosine(1e-2, STEPS), STEPS // 30)
+BLOCKS = {"NVFP4": 16, "MXFP4": 32, "W8A8": 64}  # of the peer's Hadamard matrices
+SOLVERS = {
+    "default": None,
+    "alone": sf.solvers.refit(equalizes=False),
+    "rotate": sf.solvers.rotate(),
+    "equalize+nearest": sf.solvers.equalize(then=sf.solvers.nearest()),
+}
+RECIPES = ("smoothquant", "spinquant", "smoothquant+quip")  # each before the peer's GPTQ
 
 
 def ours(model, images, labels, quantized=True):
@@ -87,3 +102,76 @@ def run(only=None):
             seconds = time.perf_counter() - began
             rows.append((name, 100 * accuracy(predict, *read(DATA, "t10k")), seconds))
     show("W4A4 on Fashion-MNIST", ("training", "accuracy, %", "seconds"), rows)
+
+
+def sparsefn(model, batches, scheme, solver):
+    tx = sf.export.scheme(model, scheme).tx
+    result = sf.oneshot(tx, sf.params(model), model=model, batches=batches, solver=SOLVERS[solver])
+    runner = Runner.of(model, sf.finalize(tx, *result))
+    return lambda ids: runner.run(((ids,), {}))
+
+
+def llmcompressor(model, batches, scheme, recipe):
+    """SmoothQuant also gets the MLP's last layer. QuIP's transform of the inputs is work at run time."""
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers import transform
+    from llmcompressor.modifiers.quantization import GPTQModifier
+
+    mappings = [
+        [["re:.*q_proj", "re:.*k_proj", "re:.*v_proj"], "re:.*input_layernorm"],
+        [["re:.*gate_proj", "re:.*up_proj"], "re:.*post_attention_layernorm"],
+        [["re:.*down_proj"], "re:.*up_proj"],
+    ]
+    hadamard = {"transform_type": "hadamard", "transform_block_size": BLOCKS[scheme]}
+    stages = {
+        "smoothquant": transform.SmoothQuantModifier(smoothing_strength=0.5, mappings=mappings),
+        "spinquant": transform.SpinQuantModifier(**hadamard),
+        "quip": transform.QuIPModifier(rotations=["v"], **hadamard),
+    }
+    group = preset_name_to_scheme(scheme, ["Linear"])
+    if scheme == "NVFP4":  # in steps as fine as FP8's: its default takes seven times as many
+        group.weights.observer, group.weights.observer_kwargs = "nvfp4_expanded_mse", {"grid": 30.0}
+    gptq = GPTQModifier(config_groups={"all": group}, ignore=["lm_head"])
+    rows = [{"input_ids": ids[0].tolist(), "attention_mask": [1] * ids.shape[1]} for ids in batches]
+    oneshot(
+        model=(model := copy.deepcopy(model)),
+        dataset=Dataset.from_list(rows),
+        recipe=[*map(stages.get, recipe.split("+")), gptq],
+        max_seq_length=language.LENGTH,
+        num_calibration_samples=len(rows),
+    )
+    return model
+
+
+@torch.no_grad()
+def one_shot(data, only=None):
+    """`only` holds pairs such as "NVFP4/default" and "W8A8/spinquant"."""
+    dense = hf.AutoModelForCausalLM.from_pretrained(language.SMOLLM2, dtype=torch.float32)
+    source = "".join(inspect.getsourcelines(argparse)[0][149:])
+    code = hf.AutoTokenizer.from_pretrained(language.SMOLLM2)(
+        source, return_tensors="pt", verbose=False
+    )
+    tests = [
+        torch.cat(language.windows(data, "test")[::3]),
+        code.input_ids[0, : 5 * language.LENGTH].view(5, -1),
+    ]
+    wanted = [Runner.of(dense).run(((ids,), {})).logits for ids in tests]
+    batches, rows = language.windows(data, "valid"), []
+    methods = [*SOLVERS, *(RECIPES if importlib.util.find_spec("llmcompressor") else ())]
+    for pair in only or [f"{scheme}/{method}" for scheme in BLOCKS for method in methods]:
+        (scheme, method), began = pair.split("/"), time.process_time()
+        predict = (sparsefn if method in SOLVERS else llmcompressor)(dense, batches, scheme, method)
+        seconds = time.process_time() - began
+        found = (predict(ids).logits for ids in tests)
+        rows.append(
+            (scheme, method, *(f"{one:.4f}" for one in map(mean_kl, wanted, found)), seconds)
+        )
+        print(*rows[-1], flush=True)
+    show(language.SMOLLM2, ("scheme", "method", "KL, WikiText", "KL, code", "seconds"), rows)
+
+
+def mean_kl(dense, compressed):
+    pairs = ((p.log_softmax(-1), q.log_softmax(-1)) for p, q in zip(dense, compressed, strict=True))
+    return sum(float((p.exp() * (p - q)).sum(-1).mean()) for p, q in pairs) / len(dense)
