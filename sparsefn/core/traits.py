@@ -47,7 +47,7 @@ class Traits:
             the shards of FSDP.
         rescales: its view multiplies each weight by a factor that does not depend on that weight,
             so a solver can work back from the view.
-        activation_formats: the formats that it rounds activations to, which the default of
+        activation_formats: the formats that it rounds layers' inputs to, which the default of
             `sf.oneshot` prepares a language model for.
         sparsity_schedules: the sparsities that it aims for at each step, for `sparsefn recipe plot`.
         host: the learning rates and weight decays that a recipe sets.

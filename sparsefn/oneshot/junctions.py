@@ -12,7 +12,15 @@ from sparsefn.base.layout import Layout
 from sparsefn.base.trees import Leaves
 from sparsefn.models.graph import Operation
 from sparsefn.oneshot.calibration import Calibration
-from sparsefn.oneshot.structure import LINEAR, PRODUCT, UNCHANGED, Gain, gain_of, used_once
+from sparsefn.oneshot.structure import (
+    LINEAR,
+    PRODUCT,
+    UNCHANGED,
+    Gain,
+    gain_of,
+    used_once,
+    value_users,
+)
 from sparsefn.oneshot.value_heads import value_heads
 
 _READING = LINEAR | {"matmul", "__matmul__"}
@@ -79,7 +87,7 @@ def _readers(
     Only a whole stack of experts may read `routed` rows, as a separate one may not have run.
     """
     found = []
-    for user in operation.users:
+    for user in value_users(operation):
         if user is None:
             return []
         if user.kind == "output":

@@ -59,8 +59,13 @@ def edited(edits: Edits, load: Load, name: str) -> Tensor:
 
 
 def may_equalize(links: Links, data: Calibration) -> bool:
-    """Whether these are a language model and roundings of its activations that outliers harm."""
-    return is_causal_language_model(data.model) and _coarse_bits(links) is not None
+    """Whether these are a language model and roundings of its activations that outliers harm.
+
+    No other link may work on activations, as a threshold would mean something else afterwards.
+    """
+    probing = [link.traits for link in links.values() if link.probes]
+    only_round = all(traits.activation_formats or traits.training_only for traits in probing)
+    return is_causal_language_model(data.model) and only_round and _coarse_bits(links) is not None
 
 
 def equalizing_edits(

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from sparsefn.models.graph import Operation
-from sparsefn.oneshot.structure import MOVING, NORMS, PRODUCT, SUM, Gain, gain_of
+from sparsefn.oneshot.structure import MOVING, NORMS, PRODUCT, SUM, Gain, gain_of, value_users
 
-_LINEAR = MOVING | SUM | {"sub", "__sub__", "neg", "sum", "mean", "cat", "index_add_", "zeros_like"}
+_LINEAR = MOVING | SUM | {"sub", "__sub__", "neg", "sum", "mean", "cat", "index_add_"}
 _SCALING = PRODUCT | {"mul_", "div", "__truediv__"}
 _SQUARES = ("pow", "__pow__", "square")
 _STATISTICS = ("mean", "sum", "var", "norm")
@@ -25,13 +25,13 @@ class Stream:
     Attributes:
         writers: the layers whose outputs are added to it.
         added: the leaves that are added to it as they are: embeddings, and biases.
-        readers: the layers that read it, each with the gain and any bias of the norm between.
+        readers: the layers that read it, by the gain and any bias of the norm between.
     """
 
     width: int
     writers: set[str] = field(default_factory=set)
     added: set[str] = field(default_factory=set)
-    readers: dict[Operation, tuple[Gain, ...]] = field(default_factory=dict)
+    readers: dict[tuple[Gain, ...], list[Operation]] = field(default_factory=dict)
 
 
 def residual_stream(operations: list[Operation]) -> Stream:
@@ -46,8 +46,9 @@ def residual_stream(operations: list[Operation]) -> Stream:
             if other not in seen:
                 seen.add(other)
                 waiting.append(other)
-    if tied := sorted({reader.weight for reader in stream.readers} & stream.added):
-        raise NotRotatable(f"the head is tied to {tied[0]!r}")
+    read = {reader.weight for readers in stream.readers.values() for reader in readers}
+    if tied := read & stream.added:
+        raise NotRotatable(f"the head is tied to {min(tied)!r}")
     return stream
 
 
@@ -56,18 +57,15 @@ def _sources(operation: Operation, stream: Stream) -> Iterator[Operation]:
     if operation.name == "embedding" and operation.leaves:
         stream.added.update(operation.leaves)
         return
-    if operation.kind == "output" and not operation.name.startswith("conv"):
+    if _is_linear_layer(operation):
         stream.writers.add(operation.weight)
         stream.added.update(name for name in operation.leaves if name != operation.weight)
         return
+    if operation.name in ("zeros_like", "new_zeros", "zeros"):  # what experts add their outputs to
+        return
     pairs = list(zip(operation.operands, operation.shapes, strict=False))
-    pairs = (
-        pairs[:1]
-        if operation.name in MOVING
-        else pairs[::2]
-        if "index" in operation.name
-        else pairs
-    )
+    if operation.name in MOVING or operation.name == "index_add_":
+        del pairs[1 : None if operation.name in MOVING else 2]  # their indices
     wide = [operand for operand, shape in pairs if shape[-1:] not in ((), (1,))]
     commutes = operation.name in _LINEAR or (operation.name in _SCALING | NORMS and len(wide) == 1)
     if gains := gain_of(operation):
@@ -79,19 +77,19 @@ def _sources(operation: Operation, stream: Stream) -> Iterator[Operation]:
             stream.added.add(operand)
         elif operand is not None:
             yield operand
-        elif operation.name != "index_add_":
+        else:
             raise NotRotatable("it takes in the model's input, or a buffer")
 
 
 def _users(operation: Operation, stream: Stream) -> Iterator[Operation]:
     """The operations after this one that carry the stream too. It notes the readers among them."""
-    for user in operation.users:
+    for user in value_users(operation):
         if user is None:
             raise NotRotatable("it is the model's output")
-        if _is_reader(user):
-            stream.readers[user] = ()
+        if _is_linear_layer(user):
+            stream.readers.setdefault((), []).append(user)
         elif (gains := gain_of(user)) and (readers := _only_readers(user)):
-            stream.readers |= dict.fromkeys(readers, tuple(gains))
+            stream.readers[tuple(gains)] = readers
         elif not _is_statistic(user):
             yield user
 
@@ -99,10 +97,8 @@ def _users(operation: Operation, stream: Stream) -> Iterator[Operation]:
 def _only_readers(operation: Operation) -> list[Operation]:
     """The layers that read this result, or none if anything else does."""
     found = []
-    for user in operation.users:
-        if user is not None and user.name in ("zeros_like", "new_zeros"):
-            continue
-        more = [user] if user and _is_reader(user) else []
+    for user in value_users(operation):
+        more = [user] if user and _is_linear_layer(user) else []
         if user and user.name in MOVING and user.shapes[-1][-1:] == operation.shapes[-1][-1:]:
             more = _only_readers(user)
         if not more:
@@ -111,7 +107,7 @@ def _only_readers(operation: Operation) -> list[Operation]:
     return found
 
 
-def _is_reader(operation: Operation) -> bool:
+def _is_linear_layer(operation: Operation) -> bool:
     return operation.kind == "output" and not operation.name.startswith("conv")
 
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from sparsefn.base.layout import Layout
 from sparsefn.models.graph import Operation
 
-UNCHANGED = frozenset("view reshape contiguous to type_as dropout clone".split())
+UNCHANGED = frozenset("view reshape contiguous to type type_as float dropout clone".split())
 """Operations that leave each value, and their order, as they are."""
 MOVING = UNCHANGED | frozenset(
-    """float type transpose permute flatten unflatten squeeze unsqueeze expand repeat repeat_interleave
+    """transpose permute flatten unflatten squeeze unsqueeze expand repeat repeat_interleave
     split chunk unbind __getitem__""".split()
 )
 """Operations that only move, copy or leave out values of their first operand."""
@@ -48,6 +48,18 @@ def _as_gain(source: Operation | str | None) -> Gain | None:
             return None
         source = source.operands[0]
     return Gain(source, offset) if isinstance(source, str) else None
+
+
+def value_users(operation: Operation) -> list[Operation | None]:
+    """Its users, but for those that take only its dtype or its shape, as `type_as` does."""
+
+    def takes_values(user: Operation) -> bool:
+        is_first = user.operands[0] is operation
+        return user.name not in ("zeros_like", "new_zeros") and (
+            is_first or user.name not in MOVING
+        )
+
+    return [user for user in operation.users if user is None or takes_values(user)]
 
 
 def used_once(operations: list[Operation]) -> set[str]:

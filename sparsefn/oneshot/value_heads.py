@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ def value_heads(data: Calibration) -> list[ValueHeads]:
     Attention averages over tokens, so the numbers arrive as they were, however a model packs them.
     """
     found = [pair for operation in data.operations if (pair := _attention_before(operation))]
+    writers = collections.Counter(writer for writer, _, _ in found)
+    found = [pair for pair in found if writers[pair[0]] == 1]  # later layers may share values
     if not found:
         return []
     arrived: dict[str, Tensor] = {}

@@ -139,7 +139,9 @@ def _checked_timing(
 def quantizer_link(
     name: str, quantizer: WeightQuantizer | ActivationQuantizer, **hooks: Any
 ) -> Transform:
-    given = quantizer.selection.setting if isinstance(quantizer, ActivationQuantizer) else None
+    given = None
+    if isinstance(quantizer, ActivationQuantizer) and "inputs" in quantizer.selection.at:
+        given = quantizer.selection.setting
     return Transform(
         quantizer.init,
         quantizer.update,

@@ -10,6 +10,7 @@ from torch.func import functional_call
 
 import sparsefn as sf
 from sparsefn.base.trees import map_tensors
+from tests import families
 from tests.contract.catalogue import CHAINS, STEPS
 from tests.devices import simulated
 from tests.support import INT4, INT8, MODEL, WEIGHTS, assert_near, batch, loss_fn, train
@@ -136,3 +137,16 @@ def test_channels_are_found_and_cut_there(device):
 
     x = batch()[0]
     assert_near(run(model_on(device), x.to(device)), run(MODEL, x))
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
+def test_reparametrizing_agrees_with_the_cpu(family, device):
+    model = families.tiny(family, torch.float32, tie_word_embeddings=False)
+    tx = sf.quantize(sf.weights(model), INT8)
+    solver = sf.solvers.rotate(then=sf.solvers.equalize(then=sf.solvers.nearest()))
+    solve = functools.partial(sf.oneshot, tx, solver=solver)
+    wanted = solve(sf.params(model), model=model, batches=[families.IDS])[0]
+    sent = solve(sf.params(model), model=model, batches=[families.IDS], device=device)[0]
+    assert_near(sent, wanted, 1e-3)
+    found = solve(to(device, sf.params(model)), model=model, batches=[families.IDS])[0]
+    assert_near(to("cpu", found), wanted, 1e-3)

@@ -82,6 +82,13 @@ def test_only_values_turn_under_a_tied_head_post_norms_or_a_tower(family, tied):
     assert {name.split(".")[-2] for name in changed(model, params)} == {"v_proj", "o_proj"}
 
 
+def test_casts_between_half_and_single_floats_do_not_stop_a_rotation():
+    model = trained("qwen3_5", torch.bfloat16)
+    params, _ = compressed(model, chain(model), ROTATE)
+    assert "model.embed_tokens.weight" in changed(model, params)
+    assert distance(model, params) < 0.03
+
+
 def test_values_are_found_in_a_fused_layer_of_half_floats():
     model = trained("gpt_neox", torch.bfloat16, tied=True)
     params, _ = compressed(model, chain(model), ROTATE)
@@ -149,6 +156,12 @@ def test_the_default_equalizes_where_outliers_harm_the_activations(weights, inpu
     model = trained("llama", num_hidden_layers=1)
     params, _ = compressed(model, chain(model, weights, inputs), None)
     assert ("model.layers.0.input_layernorm.weight" in changed(model, params)) == expected
+
+
+def test_the_default_does_not_move_activations_against_their_threshold():
+    model = trained("llama", num_hidden_layers=1)
+    tx = sf.chain(sf.threshold_activations(sf.weights(model), 0.1), chain(model))
+    assert changed(model, compressed(model, tx, None)[0]) <= {*sf.weights(model)}
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
