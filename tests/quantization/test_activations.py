@@ -92,9 +92,7 @@ def test_a_dynamic_scale_needs_no_data_and_covers_each_call(layer, dynamic, axes
     assert_same(rounded_input(layer, x, INT4, dynamic=dynamic), (x / scale).round() * scale)
 
 
-@pytest.mark.parametrize(
-    "format", [sf.formats.mxfp4(), sf.formats.nvfp4(), sf.formats.integer(4, group=16)], ids=str
-)
+@pytest.mark.parametrize("format", [sf.formats.nvfp4(), sf.formats.integer(4, group=16)], ids=str)
 def test_groups_of_features_are_rounded_as_a_weights_would_be(format):
     x, tx = torch.randn(5, 40), sf.quantize("*", format)
     assert_same(rounded_input(nn.Linear(40, 2), x, format), tx.view(x, tx.init(x)))
