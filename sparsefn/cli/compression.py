@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import shutil
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -29,15 +30,16 @@ from sparsefn.export.huggingface.plan import plan_folder
 from sparsefn.export.huggingface.ranges import needs_ranges
 from sparsefn.export.huggingface.schemes import language_weights
 from sparsefn.formats.compressed import Compressed
-from sparsefn.models.batches import calls_of
 from sparsefn.models.graph import record_operations
 from sparsefn.models.state import by_own_name
+from sparsefn.models.tokenizer import sample_text
 from sparsefn.oneshot.block_files import BlockFiles
-from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.calibration import Blend, Calibration
 from sparsefn.oneshot.from_checkpoint import oneshot_checkpoint
 from sparsefn.oneshot.run import oneshot
+from sparsefn.oneshot.self_generation import blended, own_text
 from sparsefn.oneshot.streamable import NotStreamable, planned_leaves, require_streaming_solver
-from sparsefn.solving.solvers import Reparametrization, Solver, nearest
+from sparsefn.solving.solvers import Reparametrization, Solver, nearest, refit
 from sparsefn.storage.files import load, save
 from sparsefn.storage.shards import Checkpoint
 
@@ -123,7 +125,7 @@ def compress(job: Job) -> Table:
     with logging_every_stage():
         how = "one block at a time" if streams else "in memory"
         print_line(f"Compressing {source.name} on {job.device}, {how}")
-        calibration, tests = text or _own_text(job, model, length, work if streams else None)
+        calibration, tests = _blend(job, model, text, length, work if streams else None)
         if job.gguf and job.gguf.choices:
             tx = _with_chosen_types(job, job.gguf, model, calibration, work if streams else None)
         if streams:
@@ -139,9 +141,11 @@ def compress(job: Job) -> Table:
     if job.gguf:  # with its tokenizer
         sizes[1] = {**sizes[1], "bytes": job.out.stat().st_size}
     shutil.rmtree(job.progress, ignore_errors=True)
+    own_tokens = sum(map(torch.numel, calibration.own))
     facts = {
-        "calibration_windows": len(calibration),
-        "test_windows": len(tests),
+        "calibration_windows": len(text[0]) if text else own_tokens // length,
+        "test_windows": sum(map(torch.numel, tests)) // length,
+        "own_tokens": own_tokens,
         "text": "--data" if text else evaluation.OWN_TEXT,
         "streamed": streams,
     }
@@ -193,14 +197,13 @@ def _rehearsed(job: Job, probe: Tensor, resumes: bool) -> tuple[Any, Transform, 
 
 
 def _with_chosen_types(
-    job: Job, gguf: GgufOutput, model: Any, calibration: list[Tensor], work: Path | None
+    job: Job, gguf: GgufOutput, model: Any, calibration: Blend, work: Path | None
 ) -> Transform:
-    load = evaluation.dense_runner(job.source, model, job.device).load
-    data = Calibration(model, calls_of(model, calibration), load, job.device)
+    data = evaluation.dense_calibration(job.source, model, job.device).holding(calibration)
     return gguf.chosen_recipe(data, job.solves, work).build(model)
 
 
-def _in_memory(job: Job, model: Any, tx: Transform, calibration: list[Tensor]) -> Table:
+def _in_memory(job: Job, model: Any, tx: Transform, calibration: Blend) -> Table:
     small = _solved(model, tx, calibration, job.solver)
     if job.gguf:
         return job.gguf.write(model, by_own_name(model, small), job.out, job.overwrite, job.inputs)
@@ -215,14 +218,12 @@ def _in_memory(job: Job, model: Any, tx: Transform, calibration: list[Tensor]) -
     )
 
 
-def _solved(model: Any, tx: Transform, batches: list[Tensor], solver: Any) -> trees.Tree:
+def _solved(model: Any, tx: Transform, batches: Iterable[Any], solver: Any) -> trees.Tree:
     params = dict(model.named_parameters())
     return finalize(tx, *oneshot(tx, params, model=model, batches=batches, solver=solver))
 
 
-def _streamed(
-    job: Job, tx: Transform, calibration: list[Tensor], blocks: Path, runs: bool
-) -> Table:
+def _streamed(job: Job, tx: Transform, calibration: Blend, blocks: Path, runs: bool) -> Table:
     source, device = job.source, job.device
     options: dict[str, Any] = {"batches": calibration, "solver": job.solver, "device": device}
     oneshot_checkpoint(tx, source.empty, source.folder, blocks, **options)
@@ -250,22 +251,34 @@ def _given_text(job: Job, length: int) -> Windows | None:
     return windows.split_windows(found, job.samples, length, "--data")
 
 
-def _own_text(job: Job, model: Any, length: int, work: Path | None) -> Windows:
-    """What the model writes. It is kept in `work`, as a resumed run needs the very same tokens."""
+def _blend(
+    job: Job, model: Any, text: Windows | None, length: int, work: Path | None
+) -> tuple[Blend, list[Tensor]]:
+    """What to calibrate on, and held-out text of its kind.
+
+    What the model writes is kept in `work`, as a resumed run needs the very same tokens.
+    """
+    given, tests = text or (None, [])
+    data = evaluation.dense_calibration(job.source, model, job.device).holding(given)
+    tokenizer = job.source.tokenizer
     if work is not None and (work / "text.safetensors").is_file():
-        calibration, tests = load(work / "text.safetensors")
-        return calibration, tests
-    few = evaluation.own_test_windows(job.samples)
-    runner = evaluation.writing_runner(job.source, model, job.device)
-    counts = [job.samples if job.solves else few, few]
-    calibration, tests = windows.own_windows(runner, job.source.tokenizer, counts, length, _SEED)
-    if work is not None:
-        save(work / "text.safetensors", [calibration, tests])
-    return calibration, tests
+        own, own_tests = load(work / "text.safetensors")
+    elif text:
+        generates = (job.solver or refit()).generates
+        own, own_tests = blended(data, generates, _SEED, tokenizer).blend.own, []
+    else:
+        few = evaluation.own_test_windows(job.samples)
+        tokens = length * (few + (job.samples if job.solves else few))
+        rows = torch.cat(own_text(data, tokens, _SEED, tokenizer, length))
+        held = math.ceil(few * length / rows.shape[1])
+        own, own_tests = list(rows[held:].split(max(1, length // rows.shape[1]))), [rows[:held]]
+    if work is not None and own:
+        save(work / "text.safetensors", [own, own_tests])
+    return Blend(data.given, own), tests or own_tests
 
 
 def _probe_tokens(source: Source, length: int) -> Tensor:
-    texts = [language_model.sample_text(source.tokenizer)] * _PROBE
+    texts = [sample_text(source.tokenizer)] * _PROBE
     return windows.windows_of(source.tokenizer, texts, length, 1)[0][:, :_PROBE]
 
 

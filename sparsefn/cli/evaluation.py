@@ -12,8 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from sparsefn.base import trees
-from sparsefn.base.dtypes import upcast
-from sparsefn.base.matmul import has_bfloat16
 from sparsefn.base.progress import logging_every_stage, spinner
 from sparsefn.base.table import Table
 from sparsefn.base.validation import describe_mismatch
@@ -27,7 +25,9 @@ from sparsefn.models.language_model import tower_names
 from sparsefn.models.pretrained import blank_model
 from sparsefn.models.runner import Load, Runner
 from sparsefn.models.sites import activation_hooks
+from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.from_checkpoint import checkpoint_loader
+from sparsefn.oneshot.self_generation import own_text
 from sparsefn.storage.compressed_tensors import LazyLeaves, read_folder
 from sparsefn.storage.files import load
 from sparsefn.storage.gguf.architectures import HEAD
@@ -41,7 +41,6 @@ Compare = Callable[[Sequence[Tensor], str], Tally]
 OWN_TEXT = "the model's own text"
 _COPIES = 3  # of the model's size: the dense one, and the other both packed and decoded
 _OWN_SHARE = 4  # writing a window takes several times as long as testing on it
-_WORTH_A_COPY = 2**25  # bytes
 _SEED = 1  # `compress` calibrates on the text of another
 
 
@@ -76,12 +75,11 @@ def evaluate(
         compare = folder_comparison(source, model, folder, device)
     with logging_every_stage():
         if not tests:
-            counts = [own_test_windows(samples)]
-            writer = writing_runner(source, model, device)
-            (tests[OWN_TEXT],) = windows.own_windows(
-                writer, source.tokenizer, counts, length, _SEED
+            data, tokens = (
+                dense_calibration(source, model, device),
+                own_test_windows(samples) * length,
             )
-            del writer
+            tests[OWN_TEXT] = own_text(data, tokens, _SEED, source.tokenizer, length)
         rows = {name: compare(found, f"Testing on {name}").row() for name, found in tests.items()}
     return Table(rows, f"{small} against {source.name}")
 
@@ -98,20 +96,9 @@ def dense_runner(source: Source, model: Any, device: torch.device) -> Runner:
     return Runner.of(model, None, device)
 
 
-def writing_runner(source: Source, model: Any, device: torch.device) -> Runner:
-    """`dense_runner` for a token at a time, with a copy in float32 where that saves converting."""
-    runner = dense_runner(source, model, device)
-    is_emulated = device.type == "cpu" and not (
-        model.dtype == torch.bfloat16 and has_bfloat16(device)
-    )
-    if model is source.empty or not is_emulated or source.size < _WORTH_A_COPY:
-        return runner
-
-    def widened(name: str) -> Tensor:
-        return upcast(leaf) if (leaf := runner.load(name)).is_floating_point() else leaf
-
-    fits = machine.fits(2 * source.size, device)
-    return dataclasses.replace(runner, load=functools.cache(widened)) if fits else runner
+def dense_calibration(source: Source, model: Any, device: torch.device) -> Calibration:
+    """The model of `dense_runner`, with no calls yet."""
+    return Calibration(model, [], dense_runner(source, model, device).load, device)
 
 
 def folder_comparison(source: Source, model: Any, folder: Path, device: torch.device) -> Compare:

@@ -23,6 +23,7 @@ from sparsefn.models.huggingface import is_causal_language_model
 from sparsefn.models.pretrained import blank_model, missing_tensors, model_class
 from sparsefn.models.runner import Load
 from sparsefn.models.state import persistent_tensors
+from sparsefn.models.tokenizer import can_encode
 from sparsefn.oneshot.from_checkpoint import checkpoint_loader
 from sparsefn.storage.compressed_tensors import LazyLeaves
 from sparsefn.storage.shards import Checkpoint
@@ -118,22 +119,16 @@ def load_tokenizer(name: str, folder: Path) -> Any:
     hf, missing = _transformers(), f"{name} has no tokenizer. Save one there with save_pretrained."
     try:
         tokenizer = hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if not _encodes(tokenizer) and (folder / "tokenizer.json").is_file():
+        if not can_encode(tokenizer) and (folder / "tokenizer.json").is_file():
             # For some models transformers builds the family's own kind, whatever the file holds.
             tokenizer = hf.PreTrainedTokenizerFast.from_pretrained(folder)
     except (ValueError, OSError, TypeError) as error:
         raise ValueError(f"{missing} ({error})") from error
-    if not _encodes(tokenizer):  # some load with no files, and are empty
+    if not can_encode(tokenizer):  # some load with no files, and are empty
         raise ValueError(missing)
     if not tokenizer.chat_template and (file := folder / "chat_template.json").is_file():
         tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
     return tokenizer
-
-
-def sample_text(tokenizer: Any) -> str:
-    """A few tokens from the middle of the vocabulary."""
-    middle = len(tokenizer) // 2
-    return str(tokenizer.decode(list(range(middle, min(middle + 4, len(tokenizer))))))
 
 
 def load_model(folder: Path, config: Any, dtype: torch.dtype | None = None) -> Any:
@@ -171,11 +166,6 @@ def exported_weights(model: Any, folder: Path) -> Tree:
         name: loaded.get_parameter(name).detach().to(leaf.dtype)
         for name, leaf in model.named_parameters()
     }
-
-
-def _encodes(tokenizer: Any) -> bool:
-    tokens = tokenizer(sample_text(tokenizer), add_special_tokens=False).input_ids
-    return not set(tokens) <= set(tokenizer.all_special_ids)
 
 
 def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:

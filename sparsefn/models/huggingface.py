@@ -6,8 +6,10 @@ Every function accepts any module, and gives a neutral answer for one that is no
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import re
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,6 +23,7 @@ HEAD_COUNT = re.compile(r"(?!.*(dim|size|group|per))(.*heads?|nh|h)")
 """The names under which modules and configs store a number of attention heads."""
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values")
+_PLACEHOLDER = re.compile(r"(image|video|audio|vision|boi|eoi)\w*_token_(id|index)")
 _CONFIG_WIDTHS = frozenset(
     """intermediate_size n_inner hidden_dim d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_sizes
     embedding_size ffn_hidden_size""".split()
@@ -72,9 +75,56 @@ def cache_keyword(model: nn.Module) -> str | None:
     return next((key for key in _CACHE_ARGUMENTS if key in _arguments(model)), None)
 
 
+def preallocate(cache: Any, length: int) -> None:
+    """Makes a KV cache grow in place up to `length` tokens. It would copy itself for each one.
+
+    Layers of other kinds, such as sliding or recurrent ones, stay as they are.
+    """
+    for layer in getattr(cache, "layers", ()):
+        if type(layer).__name__ == "DynamicLayer" and getattr(layer.keys, "ndim", 0) == 4:
+            held = layer.keys, layer.values
+            rooms = [x.new_empty(*x.shape[:2], length, x.shape[3]) for x in held]
+            layer.update = functools.partial(_append, weakref.proxy(layer), rooms)
+            layer.keys = layer.keys[:, :, :0]
+            layer.update(*held)
+
+
+def _append(
+    layer: Any, rooms: list[Tensor], keys: Tensor, values: Tensor, *_: Any, **__: Any
+) -> tuple[Tensor, Tensor]:
+    start = layer.keys.shape[2]
+    end = start + keys.shape[2]
+    rooms[0][:, :, start:end], rooms[1][:, :, start:end] = keys, values
+    layer.keys, layer.values = (room[:, :, :end] for room in rooms)
+    return layer.keys, layer.values
+
+
+def end_tokens(model: nn.Module) -> set[int]:
+    """The tokens with which the model's configs say that a text ends."""
+    configs = text_config(model), getattr(model, "generation_config", None)
+    found = [getattr(config, "eos_token_id", None) for config in configs]
+    return {t for one in found for t in (one if isinstance(one, list) else [one]) if t is not None}
+
+
+def placeholder_tokens(model: nn.Module) -> set[int]:
+    """The tokens that stand for a picture or a sound, or that mark its ends."""
+    fields = vars(getattr(model, "config", model)).items()
+    return {value for key, value in fields if _PLACEHOLDER.fullmatch(key) and type(value) is int}
+
+
+def text_config(model: Any) -> Any:
+    """The config of a language model, or of the one inside a multimodal model."""
+    return model.config.get_text_config()
+
+
 def has_adapters(model: nn.Module) -> bool:
     """Whether PEFT has put adapters in the model."""
     return bool(getattr(model, "peft_config", None))
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model to which a wrapper of PEFT passes its keywords, or `model` itself."""
+    return getattr(model, "get_base_model", lambda: model)()
 
 
 def is_cache(value: Any) -> bool:

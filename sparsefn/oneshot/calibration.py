@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -27,10 +27,23 @@ _LIGHT = 2**24  # a call that computes fewer values is not worth cutting
 
 
 @dataclass(frozen=True)
+class Blend:
+    """The user's calls, and batches of tokens that the model wrote. It serves as `batches=`."""
+
+    given: Sequence[Call]
+    own: Sequence[Tensor]
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from (args or kwargs for args, kwargs in self.given)
+        yield from ({"input_ids": ids} for ids in self.own)
+
+
+@dataclass(frozen=True)
 class Calibration:
     """A model, calls of it, and where they run. `dense` gives each leaf by name.
 
-    With a `group`, every rank has all the calls, and runs its share of them.
+    With a `group`, every rank has all the calls, and runs its share of them. `own` are those of
+    the calls whose text the model wrote.
     """
 
     model: nn.Module
@@ -38,11 +51,12 @@ class Calibration:
     dense: Load
     device: torch.device
     group: collectives.ProcessGroup = None
+    own: Sequence[Call] = ()
 
     @staticmethod
     def of(
         model: nn.Module,
-        batches: Iterable[Any],
+        batches: Iterable[Any] | None,
         params: Leaves,
         device: torch.device | str | None = None,
     ) -> Calibration:
@@ -50,12 +64,30 @@ class Calibration:
         home = next(iter(params.values() or model.parameters())).device
         load = leaf_loader(model, params)
         require_statistics(model, params)
-        return Calibration(model, calls_of(model, batches), load, torch.device(device or home))
+        return Calibration(model, [], load, torch.device(device or home)).holding(batches)
+
+    def holding(self, batches: Iterable[Any] | None) -> Calibration:
+        """The same model with other calls, or with none."""
+        if not isinstance(batches, Blend):
+            batches = Blend([] if batches is None else calls_of(self.model, batches), ())
+        own: list[Call] = [((), {"input_ids": ids}) for ids in batches.own]
+        return replace(self, calls=[*batches.given, *own], own=own)
+
+    @property
+    def given(self) -> list[Call]:
+        """The user's calls."""
+        own = set(map(id, self.own))
+        return [call for call in self.calls if id(call) not in own]
+
+    @property
+    def blend(self) -> Blend:
+        """The calls as `batches=` for later runs, which then write nothing."""
+        return Blend(self.given, [kwargs["input_ids"] for _, kwargs in self.own])
 
     @functools.cached_property
     def operations(self) -> list[Operation]:
-        """Those of the largest call, which runs any loop the most times."""
-        return record_operations(self.runner(), max(self.calls, key=_size))
+        """Those of the user's largest call, which runs any loop the most times."""
+        return record_operations(self.runner(), max(self.given or self.calls, key=_size))
 
     @functools.cached_property
     def training_only(self) -> set[str]:

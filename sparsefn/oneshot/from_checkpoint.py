@@ -18,14 +18,14 @@ from sparsefn.base.progress import print_line, progress
 from sparsefn.base.validation import describe_mismatch, format_names
 from sparsefn.core.transform import Transform
 from sparsefn.formats.compressed import Compressed, dense, require_finite_leaves
-from sparsefn.models.batches import calls_of
 from sparsefn.models.checkpoint_names import converted
+from sparsefn.models.huggingface import is_causal_language_model
 from sparsefn.models.runner import Load
 from sparsefn.models.sites import site_name
 from sparsefn.models.state import persistent_tensors
 from sparsefn.models.weights import embedding_names
 from sparsefn.oneshot.block_files import BlockFiles
-from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.calibration import Blend, Calibration
 from sparsefn.oneshot.fingerprint import PARTS, Arguments, fingerprint, first_release_fingerprint
 from sparsefn.oneshot.problems import (
     require_work,
@@ -33,6 +33,7 @@ from sparsefn.oneshot.problems import (
     tied_heads,
 )
 from sparsefn.oneshot.reparametrize import Edits, edited, equalizing_edits, may_equalize
+from sparsefn.oneshot.self_generation import blended
 from sparsefn.oneshot.solve_layers import solved_alone, solved_layers, with_shared_scales
 from sparsefn.oneshot.streamable import (
     blank_leaves,
@@ -46,7 +47,7 @@ from sparsefn.solving.solvers import Reparametrization, Solver, nearest, refit
 from sparsefn.storage.files import is_ours, load, save
 from sparsefn.storage.shards import Checkpoint
 
-_RUN = "run.safetensors"
+_RUN, _TEXT = "run.safetensors", "text.safetensors"
 
 
 def oneshot_checkpoint(
@@ -58,6 +59,7 @@ def oneshot_checkpoint(
     batches: Iterable[Any] | None = None,
     solver: Solver | Reparametrization | None = None,
     device: torch.device | str = "cpu",
+    tokenizer: Any = None,
 ) -> None:
     """Compresses a checkpoint that does not fit in memory, from files to files.
 
@@ -73,8 +75,10 @@ def oneshot_checkpoint(
         destination: a new or empty folder, for `sf.load` to read. One that holds anything but the
             work of this same call is refused.
         batches: calibration data, as in `sf.oneshot`.
-        solver: one of `sf.solvers`. By default `refit()`, or with no batches `nearest()`.
+        solver: one of `sf.solvers`. By default `refit()`, or with no batches `nearest()`. If you
+            name one and give no batches, a causal language model writes its own.
         device: where to run the model and solve.
+        tokenizer: as in `sf.oneshot`.
 
     >>> import safetensors.torch, tempfile
     >>> model = torch.nn.Linear(8, 4)
@@ -86,7 +90,7 @@ def oneshot_checkpoint(
     """
     named, solver = solver, solver or (nearest() if batches is None else refit())
     solver = require_streaming_solver(solver)
-    if solver.solve and batches is None:
+    if solver.solve and batches is None and not is_causal_language_model(model):
         raise ValueError("a solver needs data: pass batches=, or leave solver= out")
     checkpoint, folder = Checkpoint(Path(source)), Path(destination)
     read, stored = checkpoint_loader(model, checkpoint)
@@ -94,8 +98,12 @@ def oneshot_checkpoint(
     plan = plan_from_shapes(tx.links, params)
     goals = plan.goals
     _require_ours(folder)
-    calls = [] if batches is None else calls_of(model, batches)
-    data = Calibration(model, calls, read, torch.device(device))
+    data = Calibration(model, [], read, torch.device(device)).holding(batches)
+    calls = data.given if (is_writing := not data.own) else data.calls
+    if is_writing and solver.solve:
+        is_kept = (folder / _TEXT).is_file()
+        data = data.holding(Blend(calls, load(folder / _TEXT))) if is_kept else data
+        data = blended(data, solver.generates, 0, tokenizer)
     layers = (
         solvable(goals, embedding_names(model)) | tied_heads(goals, data) if solver.solve else {}
     )
@@ -108,7 +116,10 @@ def oneshot_checkpoint(
     if named and solver.solve:
         require_work(solver, replace(plan, goals=layers), bool(activations))
     config = getattr(model, "config", None)
-    _claim(folder, Arguments(checkpoint.files, goals, activations, solver, params, config, calls))
+    plain = replace(solver, generates=0)  # earlier runs, which wrote no text, go on too
+    _claim(folder, Arguments(checkpoint.files, goals, activations, plain, params, config, calls))
+    if is_writing and data.own:
+        save(folder / _TEXT, data.blend.own)  # a resumed run needs the very same tokens
     shards = BlockFiles(folder)
     if layers and not named:  # as in memory, the default rounds what it cannot solve
         reworked = set(reworked_layers(data.operations, layers))

@@ -22,7 +22,7 @@ from sparsefn.core.link import Link, Links
 from sparsefn.core.phases import compute_view, enter_contexts, probe_hooks
 from sparsefn.core.transform import Transform
 from sparsefn.models.batches import Call
-from sparsefn.models.huggingface import can_generate
+from sparsefn.models.huggingface import can_generate, is_causal_language_model
 from sparsefn.models.isolation import run_swapped
 from sparsefn.models.weight_norm import fold_norms, match_norms, norm_names, unfold_norms
 from sparsefn.models.weights import embedding_names, product_names, weights
@@ -46,7 +46,7 @@ from sparsefn.oneshot.reparametrize import (
     reparametrized,
     with_edits,
 )
-from sparsefn.oneshot.self_generation import generated
+from sparsefn.oneshot.self_generation import blended
 from sparsefn.oneshot.solutions import Solutions
 from sparsefn.oneshot.solve_layers import solved_layers
 from sparsefn.oneshot.structure import reworked_layers, running_times
@@ -68,11 +68,14 @@ def oneshot(
     seed: int | Tensor = 0,
     trainable: Selector | None = None,
     group: collectives.ProcessGroup = None,
+    tokenizer: Any = None,
 ) -> tuple[Tree, State]:
     """Compresses a trained model with no training: masks go to their targets, and scales are fixed.
 
     With calibration data, a solver chooses the masks and scales layer by layer, and adjusts the
     remaining weights. With none, pruners use their own scores and weights go to the nearest level.
+    A causal language model of transformers needs no batches, as it writes its own text. The default
+    solver adds such text to any batches, so that the result holds on other kinds than theirs.
 
     Args:
         tx: the chain of pruners and quantizers. It may hold an optimizer too.
@@ -88,6 +91,8 @@ def oneshot(
         seed: as in `tx.init`.
         trainable: as in `tx.init`, for training on from the result.
         group: ranks that each make this same call. They share the batches, and all get the result.
+        tokenizer: with it, a language model writes more kinds of text, and chats. By default it is the
+            one that is stored with the model's files, if there is one.
 
     Returns:
         `(params, state)`, to pass to `sf.finalize` or to train further with the same `tx`.
@@ -98,8 +103,13 @@ def oneshot(
     >>> sf.finalize(tx, params, state)["weight"]
     Compressed((4, 8), torch.float32, 50.0% pruned)
     """
-    if (model is None) != (batches is None):
-        raise ValueError("calibration needs both model= and batches=")
+    if (model is None) != (batches is None) and (
+        model is None or not is_causal_language_model(model)
+    ):
+        raise ValueError(
+            "calibration needs both model= and batches=. Only a causal language model of "
+            "transformers writes its own."
+        )
     if solver is not None:
         require_solver(solver)
     own = trees.tensors(params)
@@ -109,10 +119,12 @@ def oneshot(
     buffers = {name: leaf.detach() for name, leaf in trees.tensors(buffers or {}).items()}
     folds = {k: link for k, link in tx.links.items() if link.traits.rescales and link.probes}
     init: Callable[..., State] = functools.partial(tx.init, seed=seed, trainable=trainable)
-    data = None
-    if model is not None and batches is not None:
+    data, generates = None, (solver or refit()).generates
+    blend = functools.partial(blended, multiple=generates, tokenizer=tokenizer)
+    if model is not None:
         require_unsharded(given, "calibration")
         data = Calibration.of(model, batches, {**given, **buffers}, device).shared_by(group)
+        data = data if data.calls else blend(data, seed=int(seed))
         init = functools.partial(init, model=model, example=data.calls[0][0] or data.calls[0][1])
         if buffers and folds:  # they take their statistics from the module
             init = functools.partial(_while_holding, model, {**given, **buffers}, init)
@@ -124,6 +136,7 @@ def oneshot(
     if data is None:
         leaves, state = apply_oneshot(tx.links, given, state, None)
     else:
+        data = blend(data, seed=int(seed))
         # A link that reaches into the module, as skip_layers does, is in force while it runs.
         shipped = {key: link for key, link in tx.links.items() if not link.traits.training_only}
         contexts = {key: link for key, link in shipped.items() if link.context}
@@ -180,14 +193,13 @@ def _calibrate(
         corrected = dict(corrected_layers(plan.goals, Observer(data, {}, params, {}), factors))
         return apply_oneshot(links, params, state, data, corrected, plan, finished)
     calls, held_out = _hold_out(data.calls) if only_bytes else (data.calls, ())
-    more = generated(data, solver.generates, seed) if solver.generates else []
     solved = Solutions(plan.goals)
     norms = norm_names(params)
 
     def load(name: str) -> Tensor:
         return solved.weight(name) if name in solved else unsolved.get(name, data.dense(name))
 
-    solving = dataclasses.replace(data, calls=[*calls, *more])
+    solving = dataclasses.replace(data, calls=calls)
     runner = data.runner(load, probe_hooks(in_force, params, params, state)[0])
     layers = solved_layers(solver, plan.goals, solving, runner, factors, partly=bool(held_out))
     for name, solution in layers:

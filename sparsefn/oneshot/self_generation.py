@@ -1,189 +1,193 @@
-"""Calibration text that a language model writes itself, as plain text or as chats."""
+"""Calibration text that a language model writes itself: what kinds, and how much."""
 
 from __future__ import annotations
 
-import collections
-import functools
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from sparsefn.base.matmul import has_bfloat16
-from sparsefn.base.progress import progress
+from sparsefn.base import collectives
+from sparsefn.base.progress import logging_every_stage, print_line
 from sparsefn.models import huggingface
-from sparsefn.models.batches import Call
-from sparsefn.models.runner import Runner
-from sparsefn.oneshot.calibration import Calibration
+from sparsefn.models.tokenizer import (
+    chat_text,
+    special_tokens,
+    start_tokens,
+    stored_tokenizer,
+    tokens_of,
+)
+from sparsefn.oneshot import openings
+from sparsefn.oneshot.calibration import Blend, Calibration, ordered_by_content
+from sparsefn.oneshot.decoding import Script, Turn, written
 
-_PROMPT, _LENGTH = 16, 96  # short texts keep the cache small, and cover more subjects
-_ROWS_IN_A_CALL = 8
-_FEWEST_ROWS, _MOST_ROWS = 8, 256  # that are written together
-_CACHE_BYTES, _CACHE_SHARE = 2**28, 1 / 8  # the cache may take so much, or so much of the model
+_LENGTH = 128  # short texts keep the KV cache small, and cover more subjects
+_PROMPT_SHARE = 8  # a piece of the user's text is one part in so many of its continuation
+_ROWS_IN_A_CALL = _FEWEST_CALLS = 8
+_ENOUGH, _PLENTY = 2**14, 2**18  # tokens
+_MARK = "sparsefnmark"
 
 
-class Turn(NamedTuple):
-    """One speaker's part of a chat: the most tokens in it, and the template's tokens after it."""
+def blended(data: Calibration, multiple: float, seed: int, tokenizer: Any = None) -> Calibration:
+    """`data` with text that its model writes, `multiple` times as much as the user gave.
 
-    most: int
-    closing: Sequence[int]
-
-
-@dataclass(frozen=True)
-class Script:
-    """What is fixed in one text. The model writes the rest.
-
-    Attributes:
-        opening: the tokens that it begins with.
-        turns: they follow one another in a cycle. With none, the text has no end.
+    Few tokens count as enough, and very many as plenty. With none, the model writes those too.
+    A finished blend stays as it is, but for a `multiple` of 0, which keeps to the user's calls.
     """
+    if data.given and not multiple:
+        return data.holding(Blend(data.given, ())) if data.own else data
+    if data.own or not huggingface.is_causal_language_model(data.model):
+        return data
+    width = getattr(huggingface.text_config(data.model), "hidden_size", None) or _ENOUGH
+    enough = min(_ENOUGH, max(256, width**2 // 16))  # a narrow model has little to estimate
+    tokens = multiple * min(max(enough, len(_given_tokens(data))), _PLENTY)
+    try:
+        text = own_text(data, math.ceil(tokens + enough * (not data.given)), seed, tokenizer)
+    except CannotWrite as error:
+        if not data.given:
+            raise
+        with logging_every_stage():
+            print_line(f"Calibrating on the batches alone: {error}")
+        return data
+    return data.holding(Blend(data.given, text))
 
-    opening: Sequence[int]
-    turns: Sequence[Turn] = ()
+
+class CannotWrite(ValueError):
+    """The model does not run on tokens alone, or gives no probabilities."""
 
 
-def generated(data: Calibration, multiple: int, seed: int) -> list[Call]:
-    """Continuations of pieces of the batches, with `multiple` times their tokens in all.
+def own_text(
+    data: Calibration, tokens: int, seed: int, tokenizer: Any = None, longest: int = _LENGTH
+) -> list[Tensor]:
+    """At least so many tokens of the dense model's own, as batches `[texts, length]` on the CPU.
 
-    There are none unless the model is a causal language model of transformers.
+    If they outnumber the user's, some continue pieces of those, to keep that kind at half of all.
     """
-    model = data.model
-    firsts = [args[0] if args else kwargs.get("input_ids") for args, kwargs in data.calls]
-    texts = [text for text in firsts if isinstance(text, Tensor)]
-    if not huggingface.is_causal_language_model(model) or len(texts) < len(firsts):
-        return []
-    tokens = torch.cat([text.flatten() for text in texts])
-    length = min(_LENGTH, max(text.shape[-1] for text in texts))
-    prompt, generator = max(1, length * _PROMPT // _LENGTH), torch.Generator().manual_seed(seed)
-    count = -(-multiple * len(tokens) // length)
-    starts = torch.randint(len(tokens) - prompt + 1, (count,), generator=generator)
-
-    @functools.cache
-    def load(name: str) -> Tensor:
-        leaf = data.dense(name).to(data.device)
-        halved = leaf.dtype == torch.float32 and name in parameters and has_bfloat16(data.device)
-        return leaf.bfloat16() if halved else leaf
-
-    parameters = dict(model.named_parameters())
-    scripts = [Script(opening) for opening in tokens.unfold(0, prompt, 1)[starts].tolist()]
-    text = written(data.runner(load), scripts, length, generator, ends=end_tokens(model))
-    return [((), {"input_ids": rows}) for rows in text.split(_ROWS_IN_A_CALL)]
+    context = getattr(huggingface.text_config(data.model), "max_position_embeddings", None) or 0
+    length = min(longest, _LENGTH, 2 * math.isqrt(tokens), context if context > 1 else _LENGTH)
+    count, generator = math.ceil(tokens / length), torch.Generator().manual_seed(seed)
+    tokenizer = stored_tokenizer(data.model) if tokenizer is None else _text_tokenizer(tokenizer)
+    failure, text = "", torch.zeros(0)
+    try:
+        scripts, ends, banned = _scripts(data, tokenizer, count, length, generator)
+        draws = torch.rand(count, length, generator=generator, device="cpu")
+        text = written(data, scripts, draws, ends=sorted(ends), banned=sorted(banned))
+    except Exception as error:  # a model may raise anything at inputs that it is not made for
+        failure = str(error) or type(error).__name__
+    if data.group is not None:
+        failure = max(collectives.all_gather_text(failure, data.group))
+    if failure:
+        raise CannotWrite(f"{type(data.model).__name__} cannot write calibration text: {failure}")
+    return list(data.total(text).split(max(1, min(_ROWS_IN_A_CALL, count // _FEWEST_CALLS))))
 
 
-def written(
-    runner: Runner,
-    scripts: Sequence[Script],
+def _text_tokenizer(given: Any) -> Any:
+    tokenizer = getattr(given, "tokenizer", given)  # that of a processor
+    if not hasattr(tokenizer, "all_special_ids"):
+        raise TypeError(f"tokenizer= takes one of transformers, not a {type(given).__name__}")
+    return tokenizer
+
+
+def _scripts(
+    data: Calibration, tokenizer: Any, count: int, length: int, generator: torch.Generator
+) -> tuple[list[Script], set[int], set[int]]:
+    """What is fixed in each text, the tokens that end a turn, and those never to be written."""
+    model, config = data.model, huggingface.text_config(data.model)
+    vocabulary, banned = config.vocab_size, huggingface.placeholder_tokens(model)
+    if tokenizer is None:
+        # No token is known to end a turn, so a chat model finds its own way into its format.
+        bos = getattr(config, "bos_token_id", None)
+        start, ends = [bos] if bos is not None and 0 <= bos < vocabulary else [], set[int]()
+    else:
+        start, special = start_tokens(tokenizer), special_tokens(tokenizer)
+        chat = _chat_script(tokenizer, length)
+        ends = huggingface.end_tokens(model) | ({tokenizer.eos_token_id} - {None})
+        ends |= special.intersection(turn.closing[0] for turn in (chat.turns if chat else ()))
+        banned |= (special - ends).union(range(len(tokenizer), vocabulary))
+    ordinary = sorted(set(range(vocabulary)) - banned - ends)
+    firsts = torch.randint(len(ordinary), (count,), generator=generator, device="cpu").tolist()
+    plain = (Script([*start, ordinary[first]]) for first in firsts)
+    if tokenizer is None:
+        kinds = [plain, plain, plain, itertools.repeat(Script(start)) if start else plain]
+    else:
+        kinds = _kinds(tokenizer, plain, chat, length, generator)
+    pieces = _pieces(data, banned, count, length, generator)
+    scripts = [next(kinds[at % len(kinds)]) for at in range(count - len(pieces))]
+    scripts += [Script([*start, *piece]) for piece in pieces]
+    return scripts, ends, banned
+
+
+def _kinds(
+    tokenizer: Any,
+    plain: Iterator[Script],
+    chat: Script | None,
     length: int,
     generator: torch.Generator,
-    *,
-    ends: Sequence[int] = (),
-    banned: Sequence[int] = (),
-) -> Tensor:
-    """A text of `length` tokens for each script, by plain sampling, as rows on the CPU.
+) -> list[Iterator[Script]]:
+    """The kinds of text that take turns. One that is listed twice has twice the share."""
+    special = special_tokens(tokenizer)
 
-    Many are written at once, with a KV cache. The model's own `generate` would draw on torch's global
-    generator, and could not put a template's tokens between the turns.
+    def opened(texts: Sequence[str], script: Script) -> Iterator[Script]:
+        order = torch.randperm(len(texts), generator=generator, device="cpu").tolist()
+        found = [tokens_of(tokenizer, texts[at])[: length // 4] for at in order]
+        known = [tokens for tokens in found if tokens and special.isdisjoint(tokens)]
+        scripts = [replace(script, opening=[*script.opening, *tokens]) for tokens in known]
+        return itertools.cycle(scripts or [script]) if scripts or script.turns else plain
 
-    Args:
-        ends: the tokens that end a turn. A text with no turns never gets one.
-        banned: the tokens that the model may not choose.
-    """
-    draws = torch.rand(len(scripts), length, generator=generator)
-    size = math.ceil(len(scripts) / math.ceil(len(scripts) / _rows_together(runner.model, length)))
-    texts: list[list[int]] = [[] for _ in scripts]
-    groups = [slice(at, at + size) for at in range(0, len(scripts), size)]
-    steps = (
-        _write(runner, scripts[rows], draws[rows], texts[rows], ends, banned) for rows in groups
+    bare = Script(start_tokens(tokenizer))
+    code, languages, numbers, prose = (
+        opened(texts, bare)
+        for texts in (openings.CODE, openings.LANGUAGES, openings.NUMBERS, openings.PROSE)
     )
-    for _ in progress(itertools.chain.from_iterable(steps), "Writing text", len(groups) * length):
-        pass
-    return torch.tensor(texts)
+    asked, free = (
+        (opened(openings.REQUESTS, chat), itertools.repeat(chat)) if chat else (plain,) * 2
+    )
+    return [plain, asked, code, languages, numbers, plain, free, code, languages, prose]
 
 
-def end_tokens(model: nn.Module) -> list[int]:
-    """The tokens with which the model's config says that a text ends."""
-    found = getattr(_text_config(model), "eos_token_id", None)
-    return [] if found is None else [found] if isinstance(found, int) else list(found)
+def _pieces(
+    data: Calibration, banned: set[int], count: int, length: int, generator: torch.Generator
+) -> list[list[int]]:
+    """Pieces of the user's text to continue."""
+    tokens, size = _given_tokens(data), max(1, length // _PROMPT_SHARE)
+    tokens = tokens[~torch.isin(tokens, tokens.new_tensor(sorted(banned)))]
+    pieces = tokens[: len(tokens) // size * size].view(-1, size)
+    order = torch.randperm(len(pieces), generator=generator, device="cpu")
+    return pieces[order[: max(0, count - len(tokens) // length) // 2]].tolist()
 
 
-def _write(
-    runner: Runner,
-    scripts: Sequence[Script],
-    draws: Tensor,
-    texts: list[list[int]],
-    ends: Sequence[int],
-    banned: Sequence[int],
-) -> Iterator[None]:
-    """Appends a token to each of `texts` for each column of `draws`, and yields after each column."""
-    options = huggingface.decoding_options(runner.model)
-    writers = [_Writer(script, ends) for script in scripts]
-    endless = torch.tensor([not script.turns for script in scripts])[:, None]
-    cache: dict[str, Any] = {}
-    for column in draws.T:
-        sampled = [0] * len(texts)
-        if not all(writer.fixed for writer in writers) or cache:
-            ids = torch.tensor([text[-1:] for text in texts] if cache else texts)
-            out = runner.run(((), {"input_ids": ids, **options, **cache}))
-            cache = huggingface.cache_argument(runner.model, out)
-            sampled = _sampled(out.logits[:, -1].float(), column, endless, ends, banned)
-        for text, writer, token in zip(texts, writers, sampled, strict=True):
-            text.append(writer.next(token))
-        yield
+def _given_tokens(data: Calibration) -> Tensor:
+    calls = ordered_by_content(data.given)
+    firsts = [args[0] if args else kwargs.get("input_ids") for args, kwargs in calls]
+    texts = [
+        x.flatten().cpu() for x in firsts if isinstance(x, Tensor) and not x.is_floating_point()
+    ]
+    return torch.cat([torch.zeros(0, dtype=torch.int64, device="cpu"), *texts])
 
 
-def _sampled(
-    logits: Tensor, draws: Tensor, endless: Tensor, ends: Sequence[int], banned: Sequence[int]
-) -> list[int]:
-    """The token of each row at which its cumulative probability passes its draw."""
-    ends, banned = ([t for t in tokens if 0 <= t < logits.shape[1]] for tokens in (ends, banned))
-    logits[:, banned] = -torch.inf
-    logits[:, ends] = logits[:, ends].masked_fill(endless.to(logits.device), -torch.inf)
-    below = logits.softmax(1).cumsum_(1)
-    if not below[:, -1].isfinite().all():
-        raise ValueError(
-            "the model's logits are NaN or infinite, so it cannot write text. Check its weights; if "
-            "it overflows in float16, save it in bfloat16 or float32."
-        )
-    chosen = torch.searchsorted(below, draws.to(below.device)[:, None] * below[:, -1:], right=True)
-    return chosen.clamp(max=below.shape[1] - 1).flatten().tolist()
-
-
-class _Writer:
-    """Follows one script. `fixed` has the tokens that come next whatever the model would say."""
-
-    def __init__(self, script: Script, ends: Sequence[int]) -> None:
-        self.fixed, self.ends = collections.deque(script.opening), ends
-        self.turns = itertools.cycle(script.turns)
-        self.turn, self.said = next(self.turns, None), 0
-
-    def next(self, sampled: int) -> int:
-        if not self.fixed and self.turn and (sampled in self.ends or self.said >= self.turn.most):
-            self.fixed.extend(self.turn.closing)
-            self.turn, self.said = next(self.turns), 0
-        if self.fixed:
-            return self.fixed.popleft()
-        self.said += 1
-        return sampled
-
-
-def _rows_together(model: nn.Module, length: int) -> int:
-    """As many as their KV cache and their logits leave room for. Each step reads every weight."""
-    config = _text_config(model)
-
-    def size(key: str, default: int) -> int:
-        return value if isinstance(value := getattr(config, key, None), int) and value else default
-
-    heads = size("num_attention_heads", 1)
-    width = size("num_key_value_heads", heads) * size("head_dim", size("hidden_size", 0) // heads)
-    values = 2 * size("num_hidden_layers", 1) * width * length
-    row = values * next(model.parameters()).itemsize + 12 * size("vocab_size", 1)
-    room = max(_CACHE_BYTES, _CACHE_SHARE * sum(leaf.nbytes for leaf in model.parameters()))
-    return min(_MOST_ROWS, max(_FEWEST_ROWS, int(room // row)))
-
-
-def _text_config(model: Any) -> Any:
-    return model.config.get_text_config()
+def _chat_script(tokenizer: Any, length: int) -> Script | None:
+    """The template's own tokens around the turns, as it writes them around marks."""
+    if not tokenizer.chat_template:
+        return None
+    roles = ("user", "assistant", "user")
+    messages = [{"role": role, "content": f"{_MARK}{at}"} for at, role in enumerate(roles)]
+    try:
+        parts = re.split(rf"{_MARK}\d", chat_text(tokenizer, messages))
+    except ValueError:
+        return None  # it wants more than messages
+    if len(parts) <= len(roles):
+        return None  # it writes no chat of several turns
+    # A space before a message belongs to that message's first token.
+    opening, asked, answered = (tokens_of(tokenizer, part.rstrip(" ")) for part in parts[:3])
+    if opening[:1] != [tokenizer.bos_token_id]:
+        opening = start_tokens(tokenizer) + opening
+    if len(opening) > length // 2:  # a long system prompt would leave the model nothing to write
+        opening = opening[:1] + opening[len(opening) - length // 4 :]
+    if not (opening and asked and answered):
+        return None
+    return Script(opening, [Turn(max(1, length // 4), asked), Turn(length, answered)])

@@ -38,7 +38,7 @@ class NotStreamable(ValueError):
 def require_streaming_solver(solver: Solver | Reparametrization) -> Solver:
     """Returns `solver`, and raises if it needs more than one layer at a time."""
     require_solver(solver)
-    if isinstance(solver, Reparametrization) or solver.generates:
+    if isinstance(solver, Reparametrization):
         raise NotStreamable(
             f"the solver {solver.name} needs the whole model in memory. Choose another."
         )

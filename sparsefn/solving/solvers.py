@@ -74,7 +74,7 @@ class Solver:
     chooses_masks: bool = False
     follows_dense: bool = False
     evens_rows: bool = False
-    generates: int = 0
+    generates: float = 0
     equalizes: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -103,6 +103,11 @@ class Reparametrization:
     name: str
     then: Solver | Reparametrization
     needs: tuple[Need, ...]
+
+    @property
+    def generates(self) -> float:
+        """That of `then`."""
+        return self.then.generates
 
     @property
     def chooses_masks(self) -> bool:
@@ -193,7 +198,7 @@ def refit(
         follows_dense=effort != "fast",
         evens_rows=True,
         equalizes=equalizes,
-        generates=4 * (effort == "thorough"),
+        generates=4 if effort == "thorough" else 0.5,
     )
 
 

@@ -3,11 +3,8 @@ import torch
 
 from sparsefn.cli import windows
 from sparsefn.cli.records import Chat
-from sparsefn.cli.windows import own_windows, split_windows, windows_of
-from sparsefn.models.runner import Runner
-from sparsefn.oneshot import self_generation
-from tests.cli.folders import ASSISTANT, BOS, END, USER, logits, tokenizer, words
-from tests.families import tiny
+from sparsefn.cli.windows import split_windows, windows_of
+from tests.cli.folders import ASSISTANT, BOS, END, USER, tokenizer, words
 
 
 def listed(found):
@@ -67,24 +64,3 @@ def test_no_window_is_both_calibrated_and_tested_on():
     calibration, tests = split_windows(list(torch.arange(80).view(20, 1, 4)), 4, 4, "text")
     starts = [[int(window[0, 0]) for window in some] for some in (calibration, tests)]
     assert starts == [[8, 28, 48, 68], [0, 20, 40, 60]]
-
-
-@pytest.mark.parametrize("family", ["llama", "mamba"])
-def test_the_model_writes_its_own_plain_texts_and_chats(family, monkeypatch):
-    model, steps = tiny(family, torch.float32), []
-    model.get_output_embeddings().weight.data *= 1000  # so that it is sure of each token
-    model.register_forward_pre_hook(
-        lambda _, args, kwargs: steps.append(kwargs["input_ids"].shape), with_kwargs=True
-    )
-    found = own_windows(Runner.of(model), tokenizer(), [3, 1], 16, 0)
-    assert [len(some) for some in found] == [3, 1]
-    assert steps[1:] == [(4, 1)] * (len(steps) - 1)  # all at once, with a cache
-    text = torch.cat(found[0] + found[1])
-    plain, chats = text[::2], text[1::2]
-    assert (plain[:, 0] == BOS).all()
-    assert torch.equal(logits(model, plain)[:, 1:-1, 13:].argmax(2) + 13, plain[:, 2:])
-    for row in chats.tolist():
-        assert row[:2] == [BOS, USER]
-        assert row[row.index(END) + 1] == ASSISTANT
-    monkeypatch.setattr(self_generation, "_MOST_ROWS", 2)
-    assert listed(own_windows(Runner.of(model), tokenizer(), [4], 16, 0)[0]) == text.tolist()

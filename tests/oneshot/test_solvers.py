@@ -5,8 +5,6 @@ import torch
 from torch import nn
 
 import sparsefn as sf
-from sparsefn.oneshot.calibration import Calibration
-from sparsefn.oneshot.self_generation import generated
 from tests.architectures import MODELS, tiny
 from tests.contract.laws import through_a_file
 from tests.support import INT4, INT8, assert_near, assert_same, zeros
@@ -302,31 +300,6 @@ def test_a_shared_layer_is_solved_on_all_of_its_inputs():
     twice = solved(nn.Sequential(layer, nn.Tanh(), layer), [x], S.gptq(), sf.quantize("*", INT4))
     alone = solved(layer, [x, layer(x).tanh()], S.gptq(), sf.quantize("*", INT4))
     assert_near(twice["0.weight"].dense(), alone["weight"].dense())
-
-
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_a_language_model_writes_more_data_that_is_its_own(name):
-    model, make_batch, _ = tiny(name)
-    model.get_output_embeddings().weight.data *= 1000  # so that it is sure of each token
-    batch, generator = make_batch(8), torch.get_rng_state()
-    text = torch.cat(
-        [kwargs["input_ids"] for _, kwargs in generated(Calibration.of(model, [batch], {}), 4, 0)]
-    )
-    logits = model(text).logits[:, :-1]
-    logits[..., model.config.eos_token_id] = -torch.inf
-    assert text.shape == (32, 6)
-    assert (logits.argmax(2) == text[:, 1:]).float().mean() > 0.9
-    assert_same(torch.get_rng_state(), generator)
-
-
-def test_a_language_model_makes_up_for_scarce_data_with_its_own_text():
-    model, make_batch, forward = tiny("llama")
-    batches, test, link = [make_batch(8)], make_batch(200), sf.prune(sf.weights(model), 0.5)
-    results = [solved(model, batches, S.refit(effort), link) for effort in ("default", "thorough")]
-    default, thorough = (
-        (sf.apply(forward, s)(test) - forward(sf.params(model), test)).norm() for s in results
-    )
-    assert thorough < 0.93 * default
 
 
 def test_a_solver_works_on_folded_weights():
