@@ -22,6 +22,7 @@ from sparsefn.formats import Format
 from sparsefn.formats.packing import stored_bytes
 from sparsefn.models import state as model_state
 from sparsefn.models.batches import require_several
+from sparsefn.models.huggingface import is_causal_language_model
 from sparsefn.models.weights import embedding_names, product_names, recurrent_names, weights
 from sparsefn.recipes.recipe import Recipe
 from sparsefn.tuning import options
@@ -62,7 +63,7 @@ def tune(
     model: nn.Module,
     evaluate: Evaluate,
     *,
-    batches: Iterable[Any],
+    batches: Iterable[Any] | None = None,
     max_drop: float | None = None,
     max_bytes: float | None = None,
     max_bits: float | None = None,
@@ -78,6 +79,7 @@ def tune(
     trials: int = 10,
     time_limit: float | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
 ) -> Tuned:
     """Searches for each layer's sparsity and format, to meet a budget of accuracy, size or speed.
 
@@ -93,7 +95,8 @@ def tune(
         model: the trained module. It runs in eval mode, and is not changed.
         evaluate: `(forward) -> score`, where `forward` is called as the model is. Higher is better,
             so negate a loss. A trial that scores NaN fails.
-        batches: calibration data, as for `sf.oneshot`. It is read once and kept.
+        batches: calibration data, as for `sf.oneshot`. It is read once and kept. A causal language
+            model adds text of its own, once for all trials, and so needs none.
         max_drop: the most that the score may fall, in its own units. Beside another budget, it only
             rejects trials.
         max_bytes: the largest size of the file that `sf.save` writes.
@@ -119,6 +122,7 @@ def tune(
         trials: the most compressed models to evaluate.
         time_limit: the seconds after which no further trial starts.
         checkpoint: a file in which progress is kept. The same call resumes from it.
+        tokenizer: for the text that a language model writes, as in `sf.oneshot`.
 
     Returns:
         A named tuple `(small, recipe, trials)`: the finalized tree, a recipe that reproduces it, and a
@@ -152,9 +156,11 @@ def tune(
     for_speed = target is not None or activations is not None
     candidates = _options(kind, formats, activations, sparsities, runs_in)
     solver, record = solver or (None if for_speed else "refit"), Checkpoint(checkpoint)
-    kept_batches = list(require_several(batches))
+    if batches is None and not is_causal_language_model(model):
+        raise ValueError("pass batches=. Only a causal language model can write its own data.")
+    kept_batches = None if batches is None else list(require_several(batches))
     for selector in _selectors(model, where, kind):
-        space = SearchSpace(model, kept_batches, selector, candidates, solver, runs_in)
+        space = SearchSpace(model, kept_batches, selector, candidates, solver, runs_in, tokenizer)
         if record.adopts(space.fingerprint(max_drop, limits, aim)):
             break
     else:

@@ -26,10 +26,12 @@ from sparsefn.models.sites import activation_hooks
 from sparsefn.models.weights import all_weights, embedding_names
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.run import oneshot
+from sparsefn.oneshot.self_generation import blended
 from sparsefn.oneshot.structure import running_times
 from sparsefn.quantization import scales
 from sparsefn.quantization.quantize import quantize_activations
 from sparsefn.recipes.recipe import Recipe
+from sparsefn.solving.solvers import refit
 from sparsefn.tuning import latency, options
 from sparsefn.tuning.allocating import allocate
 from sparsefn.tuning.prediction import Roundings, predicted_errors
@@ -42,6 +44,7 @@ class SearchSpace:
     """The layers and their options. A `choice` is a list with the index of one option per layer.
 
     Attributes:
+        given: the user's batches alone.
         options: what each layer is offered.
         taken: for each layer, what each of those comes to, as not every layer or target takes them all.
         rows: for each layer, its row in the integer program. Layers with one row get one option.
@@ -50,27 +53,36 @@ class SearchSpace:
     def __init__(
         self,
         model: nn.Module,
-        batches: list[Any],
+        batches: list[Any] | None,
         where: Selector,
         choices: list[options.Option],
         solver: Any,
         target: Target | None = None,
+        tokenizer: Any = None,
     ) -> None:
         self.model, self.batches, self.options, self.solver = model, batches, choices, solver
-        self.data = Calibration.of(model, batches, {})
+        self.given, self.tokenizer = Calibration.of(model, batches, {}), tokenizer
         known = all_weights(model)
         self.layouts = {
             n: known.layout_of(n) for n in select_weights(where, dict(model.named_parameters()))
         }
         self.embeddings = embedding_names(model)
         self.sizes = torch.tensor(
-            [self.data.dense(name).numel() for name in self.layouts], dtype=torch.float64
+            [self.given.dense(name).numel() for name in self.layouts], dtype=torch.float64
         )
         self.count = int(self.sizes.sum())
         self.target, named = target, solver and Recipe({"solver": solver}).solver
         self.solves = named is not None and named.solve is not None
+        self.generates = (named or refit()).generates
         self.may_float = any(not o.activations or o.dynamic for o in choices)
         self.rows = _shared_rows(self.layouts, len({option[1:] for option in choices}) > 1)
+
+    @functools.cached_property
+    def data(self) -> Calibration:
+        """The batches with a language model's own text, which is written once for all trials."""
+        # A solver that takes none of that text is still chosen for by it.
+        multiple = self.generates or refit().generates * bool(self.given.calls)
+        return blended(self.given, multiple, 0, self.tokenizer)
 
     @functools.cached_property
     def taken(self) -> dict[str, list[options.Option]]:
@@ -96,7 +108,7 @@ class SearchSpace:
             fit = getattr(scales, rule)() if rule else None
             tx = quantize_activations(where, format, dynamic=dynamic, scales=fit)
             params = model_state.params(self.model)
-            small = finalize(tx, *oneshot(tx, params, model=self.model, batches=self.batches))
+            small = finalize(tx, *oneshot(tx, params, model=self.model, batches=self.data.blend))
             self._require_support(small)
             for name, rounding in activation_hooks(small).items():
                 found[name] |= {at: rounding for at, has in enumerate(wanted[name]) if has}
@@ -109,7 +121,7 @@ class SearchSpace:
         products = running_times(self.data.operations).keys() - self.embeddings if rounds else set()
 
         def runnable(name: str, option: options.Option) -> options.Option:
-            is_matrix = self.data.dense(name).ndim == 2  # no runtime has a dynamic convolution
+            is_matrix = self.given.dense(name).ndim == 2  # no runtime has a dynamic convolution
             takes_it = name in products and (is_matrix or not option.dynamic)
             return option if takes_it else option.with_float_input
 
@@ -124,7 +136,7 @@ class SearchSpace:
 
     def fingerprint(self, *settings: Any) -> int:
         """A checksum of the model, the data and the settings. Stored searches hold it."""
-        tensors = [*self.float_leaves(), *trees.tensors(list(self.data.calls)).values()]
+        tensors = [*self.float_leaves(), *trees.tensors(list(self.given.calls)).values()]
         sums = [f"{float(x.detach().double().abs().sum()):.6g}" for x in tensors]
         facts = [sums, list(self.layouts), self.options, self.solver, settings]
         facts += [self.target.name] if self.target else []
@@ -149,7 +161,7 @@ class SearchSpace:
         """
         if kind == "work":
             sizes = self.costs(None)
-            return self._times() + sizes / sum(self.data.dense(n).nbytes for n in self.layouts)
+            return self._times() + sizes / sum(self.given.dense(n).nbytes for n in self.layouts)
         if kind == "seconds" and self.target:
             return self._times() * self.float_seconds
         if kind == "seconds":
@@ -159,13 +171,13 @@ class SearchSpace:
             return self.sizes[:, None] - self.sizes.outer(sparsities).round()
         in_file = kind == "bytes"
         rows = [
-            [o.bytes(self.data.dense(n), layout) + in_file * o.header(n) for o in self.taken[n]]
+            [o.bytes(self.given.dense(n), layout) + in_file * o.header(n) for o in self.taken[n]]
             for n, layout in self.layouts.items()
         ]
         return torch.tensor(rows, dtype=torch.float64)
 
     def _times(self) -> Tensor:
-        shapes = {name: tuple(self.data.dense(name).shape) for name in self.layouts}
+        shapes = {name: tuple(self.given.dense(name).shape) for name in self.layouts}
         shares = work_shares(self.data.operations, self.layouts, shapes)
         rows = [[shares[n] * relative_time(o) for o in taken] for n, taken in self.taken.items()]
         return torch.tensor(rows, dtype=torch.float64)
@@ -173,7 +185,7 @@ class SearchSpace:
     @functools.cached_property
     def example(self) -> Call:
         """What exports are traced and timed on. Unlike a call for calibration, it keeps its padding."""
-        return call_of(self.model, self.batches[0])
+        return call_of(self.model, self.batches[0]) if self.batches else self.data.calls[0]
 
     @functools.cached_property
     def float_seconds(self) -> float:
@@ -207,7 +219,7 @@ class SearchSpace:
             floats = costs[:, self.options.index(plain)] if plain in self.options else costs.amax(1)
             return limit - max(0.0, whole - float(floats.sum()))
         others = sum(map(stored_bytes, self.float_leaves())) - sum(
-            self.data.dense(n).nbytes for n in self.layouts
+            self.given.dense(n).nbytes for n in self.layouts
         )
         names = [name for name, _ in (*self.model.named_parameters(), *self.model.named_buffers())]
         return limit - others - sum(100 + 3 * len(name) for name in names)
@@ -219,7 +231,9 @@ class SearchSpace:
     def compressed(self, choice: list[int]) -> Tree:
         recipe = self.recipe(choice)
         tx, params = recipe.build(self.model), model_state.params(self.model)
-        result = oneshot(tx, params, model=self.model, batches=self.batches, solver=recipe.solver)
+        result = oneshot(
+            tx, params, model=self.model, batches=self.data.blend, solver=recipe.solver
+        )
         return finalize(tx, *result, buffers=model_state.buffers(self.model))
 
     def measured(self, small: Tree, choice: list[int], kind: str | None) -> dict[str, Any]:

@@ -7,9 +7,11 @@ from torch import nn
 
 import sparsefn as sf
 from sparsefn.models.outputs import main_output
-from sparsefn.tuning import latency
+from sparsefn.oneshot import self_generation
+from sparsefn.tuning import latency, search_space
 from sparsefn.tuning.allocating import allocate
 from tests import architectures
+from tests.families import IDS, tiny
 from tests.support import assert_same
 
 integer = sf.formats.integer
@@ -279,3 +281,30 @@ def test_layers_that_a_server_fuses_get_one_format(name):
     assert len(set(formats.values())) > 1
     for fused in (r"0\.self_attn\.[qkv]_", r"1\.self_attn\.[qkv]_", r"0\.mlp\.(gate|up)_|experts"):
         assert len({format for name, format in formats.items() if re.search(fused, name)}) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batches", [None, [IDS]], ids=["alone", "blended"])
+def test_a_language_model_is_weighed_on_its_own_text_which_it_writes_once(batches, monkeypatch):
+    model, writings, weighed = tiny("llama", torch.float32, num_hidden_layers=1), [], []
+    write, predict = self_generation.own_text, search_space.predicted_errors
+    monkeypatch.setattr(self_generation, "own_text", lambda *a: writings.append(1) or write(*a))
+    monkeypatch.setattr(
+        search_space, "predicted_errors", lambda *a: weighed.append(a[0]) or predict(*a)
+    )
+
+    def evaluate(forward):
+        return -float((forward(IDS).logits - model(IDS).logits).norm())
+
+    options = {"batches": batches, "max_drop": 5, "trials": 2, "aim": 1, **QUICK}
+    small, recipe, trials = sf.tune(model, evaluate, **options)
+    assert (len(trials), len(writings)) == (2, 1)
+    assert (len(weighed[0].given), bool(weighed[0].own)) == (len(batches or ()), True)
+    tx = recipe.build(model)
+    again = sf.oneshot(tx, sf.params(model), model=model, batches=batches, solver=recipe.solver)
+    assert_same(sf.dense(sf.finalize(tx, *again)), sf.dense(small))
+
+
+def test_any_other_model_needs_batches(task):
+    with pytest.raises(ValueError, match="pass batches="):
+        sf.tune(*task[:2], max_bits=4)
