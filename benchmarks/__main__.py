@@ -27,8 +27,9 @@ SECTIONS = {
     "low-bits": ("low_bits.one_shot", "data", "only"),
     "w8a8": ("static.run", "data", "only"),
     "calibration": ("static.timing",),
-    "language": ("language.run", "data", "only"),
+    "language": ("language.run", "data", "only", "model"),
     "carry-over": ("carry_over.run", "data", "only"),
+    "shift": ("carry_over.shift", "data", "only"),
     "streaming": ("streaming.run", "only"),
     "inference": ("inference.run", "data", "only"),
     "int8-speed": ("int8_speed.run", "data", "only"),
@@ -56,6 +57,7 @@ if __name__ == "__main__":
         default=Path("build/gguf"),
         help="where gguf keeps what it has measured",
     )
+    parser.add_argument("--model", help="another language model for the section language")
     args = parser.parse_args()
     args.data, args.work = args.data.resolve(), args.work.resolve()
     os.environ["PYTHONPATH"] = str(

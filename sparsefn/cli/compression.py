@@ -19,7 +19,7 @@ from sparsefn.base import trees
 from sparsefn.base.memory import free_bytes
 from sparsefn.base.progress import logging_every_stage, print_line
 from sparsefn.base.table import Table
-from sparsefn.cli import evaluation, language_model, machine, summary, windows
+from sparsefn.cli import evaluation, language_model, machine, other_texts, summary, windows
 from sparsefn.cli.gguf_output import GgufOutput
 from sparsefn.cli.language_model import Source
 from sparsefn.cli.records import Document
@@ -135,6 +135,7 @@ def compress(job: Job) -> Table:
         comparison = evaluation.gguf_comparison if job.gguf else evaluation.folder_comparison
         compare = comparison(source, model, job.out, job.device)
         tally = compare(tests, "Testing the file" if job.gguf else "Testing the folder")
+        others = other_texts.figures_on(compare, source.tokenizer, length, job.samples)
         del compare
     before = analysis.checkpoint(source.folder) if streams else analysis.layers(model)
     sizes = [before.summary, analysis.checkpoint(job.out).summary]
@@ -148,6 +149,7 @@ def compress(job: Job) -> Table:
         "own_tokens": own_tokens,
         "text": "--data" if text else evaluation.OWN_TEXT,
         "streamed": streams,
+        **others,
     }
     return summary.summary_table(job.out, tally, sizes, facts, notes, written)
 

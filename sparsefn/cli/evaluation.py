@@ -15,7 +15,7 @@ from sparsefn.base import trees
 from sparsefn.base.progress import logging_every_stage, spinner
 from sparsefn.base.table import Table
 from sparsefn.base.validation import describe_mismatch
-from sparsefn.cli import language_model, machine, quality, windows
+from sparsefn.cli import language_model, machine, other_texts, quality, windows
 from sparsefn.cli.language_model import Source
 from sparsefn.cli.quality import Predictor, Tally
 from sparsefn.cli.records import Document
@@ -53,7 +53,7 @@ def evaluate(
     device: torch.device,
     stream: bool | None,
 ) -> Table:
-    """A row of figures for each text. With none, the dense model writes one."""
+    """A row of figures for each text. With none, the dense model writes one, and others stand by it."""
     length = language_model.usable_length(source.empty, length)
     tests = {}
     for name, documents in texts.items():
@@ -81,7 +81,8 @@ def evaluate(
             )
             tests[OWN_TEXT] = own_text(data, tokens, _SEED, source.tokenizer, length)
         rows = {name: compare(found, f"Testing on {name}").row() for name, found in tests.items()}
-    return Table(rows, f"{small} against {source.name}")
+        others = {} if texts else other_texts.figures_on(compare, source.tokenizer, length, samples)
+    return Table(rows, f"{small} against {source.name}", others)
 
 
 def own_test_windows(samples: int) -> int:

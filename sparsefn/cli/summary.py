@@ -10,6 +10,7 @@ from typing import Any
 
 from sparsefn.base.table import Table
 from sparsefn.base.validation import format_names
+from sparsefn.cli import other_texts
 from sparsefn.cli.quality import Tally
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models.weights import all_weights
@@ -58,14 +59,21 @@ def described(table: Table) -> str:
     facts = table.summary
     lines = [
         repr(Table(table, table.title)),
-        f"Calibrated on {facts['calibration_windows']} windows of {facts['text']}, and tested on "
-        f"{facts['test_windows']} more, with the {'file' if 'types' in facts else 'folder'} reloaded.",
+        f"Calibrated on {_calibration(facts)}. The rows are for {facts['test_windows']} more windows "
+        f"of {facts['text']}, with the {'file' if 'types' in facts else 'folder'} reloaded.",
+        *other_texts.described(facts),
         _where_it_loads(facts),
     ]
     for key, heading in _LISTS.items():
         lines += [f"{heading}:"] if facts[key] else []
         lines += [f"  {_patterns(names)}: {note}" for note, names in facts[key].items()]
     return "\n".join(lines)
+
+
+def _calibration(facts: Mapping[str, Any]) -> str:
+    text = f"{facts['calibration_windows']} windows of {facts['text']}"
+    is_blend = facts["own_tokens"] and facts["text"] == "--data"
+    return f"{text} and {facts['own_tokens']:,} tokens that the model wrote" if is_blend else text
 
 
 def _where_it_loads(facts: Mapping[str, Any]) -> str:

@@ -8,11 +8,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import sparsefn as sf
-from sparsefn.cli import compression, machine
+from sparsefn.cli import compression, machine, other_texts
 from sparsefn.cli.main import main
 from sparsefn.cli.windows import split_windows, windows_of
 from sparsefn.oneshot import solve_layers
-from tests.cli.folders import logits, saved, tokenizer
+from tests.cli.folders import BOS, logits, saved, tokenizer, words
 from tests.families import IDS
 
 pytestmark = pytest.mark.slow
@@ -72,11 +72,27 @@ def test_the_summary_says_what_stayed_in_float_and_the_log_shows_progress(comman
     assert ("\r" in log, "\x1b" in log) == (False, False)
 
 
+@pytest.mark.parametrize("line", [GIVEN, OWN], ids=["data", "no data"])
+def test_the_summary_gives_texts_of_other_kinds(line, command, capsys, monkeypatch):
+    model, ids = saved("llama", dtype=torch.float32), torch.tensor([[BOS, 20, 50, 30, 90]])
+    texts = {"code": [words(ids[0, 1:])]}
+    assert main(f"{line} --out first".split()) == 0
+    assert "On Python source, which it was not calibrated on: KL" in capsys.readouterr().out
+    monkeypatch.setattr(other_texts, "_texts", lambda: texts)
+    summary = command(f"{line} --out small")["summary"]
+    p, q = (
+        logits(one, ids)[0, :-1].log_softmax(1) for one in (model, model.from_pretrained("small"))
+    )
+    assert summary["code_kl"] == pytest.approx(float((p.exp() * (p - q)).sum(1).mean()), 1e-2)
+    assert summary["own_tokens"] > 0
+    assert "manual_kl" not in summary
+
+
 def test_the_printed_perplexity_is_the_folders_own_on_other_text(command, monkeypatch):
     model, seen = saved("llama", dtype=torch.float32), []
 
     def solve(*args, batches, **options):
-        seen.extend(batch.tolist() for batch in batches)
+        seen.extend(args[0].tolist() for args, _ in batches.given)
         return sf.oneshot(*args, batches=batches, **options)
 
     def export(*args, **options):  # and then the files change, behind the command's back
