@@ -105,7 +105,7 @@ def fake_quantize(values: Tensor, format: Format, grid: Grid) -> Tensor:
     if grid and grid["scale"].requires_grad:
         inside = clipped.detach() == values.detach()
         slope = levels - zero - torch.where(inside, in_steps(values.detach(), fixed), 0.0)
-        slope = slope.where(step != 0, 0.0)
+        slope = slope.where(fixed["scale"] != 0, 0.0)
         if format.masks_zeros:
             slope = slope.where(values != 0, 0.0)
         clipped = clipped + (slope * (step_size(grid) - step)).to(values.dtype)

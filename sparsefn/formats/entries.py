@@ -67,7 +67,7 @@ def from_entry(entry: dict[str, Any]) -> Format:
     format = _BUILT_IN.get((bits, symmetric, levels, scale))
     if "table" in fields:
         format = Codebook(fields.pop("table"), symmetric=bool(symmetric), levels=str(levels))
-    has_other_blocks = isinstance(format, GGUF) and (group, outputs) != format.block[1::-1]
+    has_other_blocks = isinstance(format, GGUF) and (group, outputs) != (format.group, 1)
     if format is None or format.bits != bits or len(fields) != len(_FIELDS) or has_other_blocks:
         raise ValueError(f"there is no format of {bits!r} bits like {str(entry)[:120]}")
     return dataclasses.replace(format, group=group, outputs=outputs)

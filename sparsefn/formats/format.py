@@ -456,7 +456,7 @@ def step_size(grid: Grid) -> Tensor | float:
 
 def plain_grid(grid: Grid) -> Grid:
     """`grid` with its two levels of scales, and of offsets, multiplied into one."""
-    plain = {key: grid[key] for key in ("scale", "zero_point", "offset") if key in grid}
+    plain: Grid = {key: grid[key] for key in ("scale", "zero_point", "offset") if key in grid}
     for key, factor in ("scale", "tensor_scale"), ("scale", "sub_scale"), ("offset", "sub_offset"):
         if factor in grid:
             plain[key] = plain[key] * grid[factor]

@@ -337,7 +337,7 @@ def _packed(numbers: Tensor, bits: int, signed: bool) -> Tensor:
 
 
 def _unpacked(packed: Tensor, bits: int, count: int, signed: bool) -> Tensor:
-    return unpack(packed, bits, count).short() - signed * 2 ** (bits - 1)
+    return unpack(packed, bits, count).short() - (signed << bits - 1)
 
 
 TYPES: dict[str, GGUF] = {

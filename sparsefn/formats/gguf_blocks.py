@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsefn.base.layout import Layout
 from sparsefn.formats.compressed import Compressed
-from sparsefn.formats.format import Format
+from sparsefn.formats.format import Format, Grid
 from sparsefn.formats.gguf import GGUF, TYPES
 
 
@@ -90,12 +90,13 @@ def from_blocks(
     shape = (*stack, inputs, outputs) if layout.transposed else (*stack, outputs, inputs)
     shapes = {"codes": layout.tiled_shape(shape, format.block), **format.grid_shapes(shape, layout)}
 
-    rest, fields = blocks.reshape(-1, format.block_bytes), {}
+    rest = blocks.reshape(-1, format.block_bytes)
+    fields: Grid = {}
     pairs = 12 if _SIX_BIT_PAIRS in _PLANES[name] else 2 * format.sub_blocks
     counts = {"codes": format.group, "sub_scale": format.sub_blocks, "pairs": pairs}
     for plane in _PLANES[name]:
         size = counts.get(plane.field, 2) * plane.width // 8
-        fields[plane.field] = fields.get(plane.field, 0) | _split(rest[:, :size], plane)
+        fields[plane.field] = _split(rest[:, :size], plane) | fields.get(plane.field, 0)
         rest = rest[:, size:]
     if (both := fields.pop("pairs", None)) is not None:
         both = _unfolded(both) if _SIX_BIT_PAIRS in _PLANES[name] else both
@@ -181,14 +182,14 @@ def _from_bytes(format: GGUF, key: str, field: Tensor) -> Tensor:
 
 
 def _joined(numbers: Tensor, plane: _Plane) -> Tensor:
-    digits = (numbers >> plane.low) & (2**plane.width - 1)
+    digits = (numbers >> plane.low) & ((1 << plane.width) - 1)
     places = digits.reshape(len(numbers), -1, 8 // plane.width, plane.run)
     return (places << _shifts(plane, numbers)).sum(2, dtype=torch.uint8).flatten(1)
 
 
 def _split(joined: Tensor, plane: _Plane) -> Tensor:
     places = joined.reshape(len(joined), -1, 1, plane.run) >> _shifts(plane, joined)
-    return (places & (2**plane.width - 1)).flatten(1) << plane.low
+    return (places & ((1 << plane.width) - 1)).flatten(1) << plane.low
 
 
 def _shifts(plane: _Plane, like: Tensor) -> Tensor:

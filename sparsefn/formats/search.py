@@ -8,6 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from sparsefn.base.dtypes import to_device
 from sparsefn.formats.format import Format, Grid
 
 _TRIES = 16
@@ -40,6 +41,9 @@ def proposals(format: Format, values: Tensor) -> Grid:
         numbers = torch.linspace(least, most, count, dtype=values.dtype, device=values.device)
         return numbers.view(-1, *[1] * low.ndim)
 
+    if format.search_ratios:
+        ratios = to_device(torch.tensor(format.search_ratios, dtype=values.dtype), values.device)
+        return {"scale": high.maximum(-low) / top * ratios.view(-1, *[1] * low.ndim)}
     if format.symmetric:
         peak = high.where(high > -low, low)
         # With a negative scale, the side that has more levels can serve the larger extreme.

@@ -25,7 +25,7 @@ from sparsefn.formats.format import Format, Grid, require_fit, require_zero
 from sparsefn.models.weight_norm import fold_norms
 from sparsefn.quantization import sharded
 from sparsefn.quantization.fitting import fit_grid, shared_tensor_scales
-from sparsefn.quantization.scales import Scales
+from sparsefn.quantization.scales import Scales, min_max
 from sparsefn.quantization.target import GridTarget
 from sparsefn.quantization.timing import Timing, with_learned_scale
 
@@ -67,7 +67,8 @@ class WeightQuantizer:
             raise ValueError(
                 f"{flat[0]!r} has no output and input axes. Leave it out of the selector."
             )
-        state = {**self.timing.first(step), "weights": self._fitted(selection, viewed())}
+        is_used = self.timing.learns or self._averages or self.timing.freeze is not None
+        state = {**self.timing.first(step), "weights": self._fitted(selection, viewed(), is_used)}
         if self.timing.freeze is not None:
             state["fixed"] = state["step"] >= self.timing.freeze
         if unchanged := [
@@ -238,22 +239,20 @@ class WeightQuantizer:
         is_coupled = any("tensor_scale" in format.grid_keys for format, _ in selection.values())
         return shared_tensor_scales(selection, load) if is_coupled and self._refits(state) else {}
 
-    def _fitted(self, selection: Selection, params: Leaves) -> State:
+    def _fitted(self, selection: Selection, params: Leaves, is_used: bool = True) -> State:
+        """Grids for the state. One that only holds a place there is not worth a GGUF type's search."""
         if given := self.given:
             return {
                 name: {format.name: _placed(name, given[name], params[name], format, layout)}
                 for name, (format, layout) in selection.items()
             }
         params = fold_norms(params)
-        shared = shared_tensor_scales(selection, params.__getitem__)
-        return {
-            name: {
-                format.name: fit_grid(
-                    params[name], format, layout, self.scales, tensor_scale=shared.get(name)
-                )
-            }
-            for name, (format, layout) in selection.items()
-        }
+        shared, grids = shared_tensor_scales(selection, params.__getitem__), {}
+        for name, (format, layout) in selection.items():
+            scales = self.scales if is_used or not format.overrides("fit_blocks") else min_max()
+            grid = fit_grid(params[name], format, layout, scales, tensor_scale=shared.get(name))
+            grids[name] = {format.name: grid}
+        return grids
 
 
 def _placed(name: str, grid: Grid, weight: Tensor, format: Format, layout: Layout) -> Grid:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import sparsefn as sf
+from sparsefn.formats.entries import from_entry, to_entry
 from sparsefn.formats.gguf import TYPES
 from sparsefn.formats.gguf_blocks import as_gguf, from_blocks, gguf_type, to_blocks
 from sparsefn.formats.packing import stored_bytes
@@ -249,6 +250,13 @@ def test_solving_assumes_no_cpu(name):
         solved = sf.oneshot(tx, sf.params(model), model=model, batches=[x.to(device)])
         leaf = sf.finalize(tx, *solved)["weight"].moved("cpu")
     assert_ships_as_it_is(leaf)
+
+
+def test_a_file_whose_entry_does_not_fit_its_type_is_refused():
+    for change in {"group": 32}, {"outputs": 2}, {"bits": 5}:
+        entry = to_entry(F.gguf("Q4_K"), "w", ()) | change
+        with pytest.raises(ValueError, match="there is no format"):
+            from_entry(entry)
 
 
 def test_a_recipe_names_a_type():
