@@ -79,7 +79,7 @@ def distilbert(data):
 
 def smollm(data, budget):
     model = hf.AutoModelForCausalLM.from_pretrained(language.SMOLLM2, dtype=torch.float32)
-    batches, tests = language.windows(data, "valid"), language.windows(data, "test")
+    batches, texts = language.windows(data, "valid"), language.scored_texts(data)
     weights = sf.weights(model)
     limit, tx = {
         "max_bits": (3.5, sf.quantize(weights, sf.formats.integer(3, group=64))),
@@ -98,16 +98,12 @@ def smollm(data, budget):
         ),
     }
     for name, make in makers.items():
-        began, loaded = time.perf_counter(), copy.deepcopy(model)
-        small, seconds = make(), time.perf_counter() - began
+        began, loaded = time.process_time(), copy.deepcopy(model)
+        small, seconds = make(), time.process_time() - began
         sf.load_into(loaded, small)
         size = sum(sf.analysis.layers(model, small).column("bytes")[key] for key in weights)
-        print(
-            budget,
-            name,
-            f"{size:,} bytes, perplexity {language.perplexity(loaded, tests):.2f}, {seconds:.0f} s",
-            flush=True,
-        )
+        found = (f"{x} {language.divergence(model, loaded, texts[x]):.3f}" for x in texts)
+        print(budget, name, f"{size:,} bytes, KL", *found, f"{seconds:.0f} s", flush=True)
 
 
 def run(data, only=None):

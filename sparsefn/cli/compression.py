@@ -290,6 +290,6 @@ def _job_key(job: Job, text: Windows | None) -> str:
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     tokens = text and [window.tolist() for window in text[0]]
     solver = job.solver and job.solver.name
-    parts = [stamps, job.recipe.to_yaml(), solver, job.samples, job.length, tokens]
+    parts: list[Any] = [stamps, job.recipe.to_yaml(), solver, job.samples, job.length, tokens]
     parts += [job.gguf.choices] if job.gguf else []
     return f"{zlib.crc32(repr(parts).encode()):08x}"

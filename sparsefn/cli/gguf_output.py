@@ -55,9 +55,8 @@ class GgufOutput:
         if not has_recipe:
             names = [name for name in plan.matrices if name not in reasons]
             if not names:
-                raise ValueError(
-                    f"no matrix of {source.name} can be quantized: {next(iter(reasons.values()))}."
-                )
+                causes = "; or ".join(dict.fromkeys(reasons[name] for name in plan.matrices))
+                raise ValueError(f"no matrix of {source.name} can be quantized, as {causes}.")
             choices = choices_for(plan, names, floats, scheme, asked.size_in_bytes())
             plain = f"llama.cpp's {scheme} leaves it in float too"
             reasons |= {name: plain for name in names if name not in choices.offers}
@@ -118,8 +117,8 @@ def _kept_in_float(model: Any, plan: FilePlan, ignore: list[str]) -> dict[str, s
     reasons = {}
     for name, leaf in model.named_parameters():
         if name not in plan.tensors_of:
-            continue
-        if (matrix := plan.matrices.get(name)) is None:
+            reasons[name] = "text alone does not reach it, so the file leaves it out"
+        elif (matrix := plan.matrices.get(name)) is None:
             reasons[name] = "llama.cpp takes it only in float"
         elif matrix.is_router:
             reasons[name] = "it is a router"

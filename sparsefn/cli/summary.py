@@ -48,7 +48,7 @@ def summary_table(
         "after": {"perplexity": figures["perplexity"], **after, **distances},
     }
     lists = {"float": _by_text(notes[0]), "notes": _by_text(notes[1], written.column("note"))}
-    own = {
+    own: dict[str, Any] = {
         key: written.summary[key] for key in ("loads_in", "types", "note") if key in written.summary
     }
     return Table(rows, f"Wrote {out}", {**facts, **own, **lists})

@@ -79,24 +79,34 @@ def fisher_factors(
     def watching(name: str) -> Tensor:
         if name not in goals:
             return load(name)
-        leaf: Tensor = _Watched.apply(anchor, functools.partial(load, name), name, add)  # type: ignore[no-untyped-call]
+        leaf: Tensor = _Watched.apply(anchor, functools.partial(load, name), name, add)
         return leaf
 
     @torch.enable_grad()
-    def accumulate(call: Call, seed: int) -> None:
+    def accumulate(call: Call) -> None:
         with saving:
             out = main_output(Runner(model, watching, hooks, data.device).forward(call))
         watching.cache_clear()
         if out is None:
             raise ValueError("the model gives no floating output by which to weigh its layers")
         if out.requires_grad:
-            probe = random_gradient(upcast(out.detach()), is_language, seed)
+            probe = _probe(out.detach(), is_language, generator)
             torch.autograd.grad(out, anchor, probe, allow_unused=True)
 
     calls = list(data.calls) * max(1, _LEAST_PASSES // len(data.calls))
-    for seed, call in enumerate(progress(calls, "Weighing layers")):
-        run_in_eval_mode(model, functools.partial(accumulate, call, seed))
+    for call in progress(calls, "Weighing layers"):
+        run_in_eval_mode(model, functools.partial(accumulate, call))
     return found
+
+
+def _probe(out: Tensor, is_language: bool, generator: torch.Generator) -> Tensor:
+    """A random gradient of `out`, made in chunks, as a large vocabulary's logits are many."""
+    rows = out.reshape(-1, *out.shape[-1:])
+    probe = torch.empty_like(rows)
+    for span in chunk_slices(rows, 0):
+        seed = int(torch.randint(2**31, (), generator=generator))
+        probe[span] = random_gradient(upcast(rows[span]), is_language, seed)
+    return probe.view(out.shape)
 
 
 class _Watched(torch.autograd.Function):

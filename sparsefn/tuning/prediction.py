@@ -37,7 +37,7 @@ from sparsefn.tuning.options import Option
 
 _SAMPLED_WEIGHTS = 2**14  # weights of a layer on which its options are tried
 _MOST_CALLS, _TOKENS, _TOKENS_IN_A_CALL = 16, 4096, 512
-_MOST_LOGITS = 2**25  # of one call, as the backward pass holds several copies
+_MOST_LOGITS = 2**25  # of one call
 _DAMPING = 0.02
 _FLOOR = 0.01  # of a typical input's energy, added to each
 

@@ -4,6 +4,9 @@ import tokenizers
 import torch
 import transformers as hf
 
+from sparsefn.cli import machine
+from sparsefn.cli.main import main
+from sparsefn.oneshot import solve_layers
 from tests.families import VOCABULARY, tiny
 
 BOS, END, USER, ASSISTANT = 1, 2, 3, 4
@@ -37,6 +40,28 @@ def saved(family, folder="model", **changes):
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return model
+
+
+def interrupted(line, layers, monkeypatch):
+    """Runs a command with little memory, until so many layers are solved. Lists those solved later."""
+    solve, solved = solve_layers._solved, []
+
+    def counted(*args):
+        solved.append(args[3].name)
+        return solve(*args)
+
+    def stopping(*args):
+        if len(solved) == layers:
+            raise KeyboardInterrupt
+        return counted(*args)
+
+    with monkeypatch.context() as short:
+        short.setattr(solve_layers, "_solved", stopping)
+        short.setattr(machine, "free_bytes", lambda device: 10**6)
+        assert main(line.split()) == 130
+    solved.clear()
+    monkeypatch.setattr(solve_layers, "_solved", counted)
+    return solved
 
 
 @torch.no_grad()

@@ -11,8 +11,7 @@ import sparsefn as sf
 from sparsefn.cli import compression, machine, other_texts
 from sparsefn.cli.main import main
 from sparsefn.cli.windows import split_windows, windows_of
-from sparsefn.oneshot import solve_layers
-from tests.cli.folders import BOS, logits, saved, tokenizer, words
+from tests.cli.folders import BOS, interrupted, logits, saved, tokenizer, words
 from tests.families import IDS
 
 pytestmark = pytest.mark.slow
@@ -116,20 +115,8 @@ def test_the_printed_perplexity_is_the_folders_own_on_other_text(command, monkey
 
 def test_a_model_that_does_not_fit_is_streamed_and_goes_on_when_interrupted(command, monkeypatch):
     saved("mixtral")
-    solve, solved, stop = solve_layers._solved, [], 8
-
-    def counted(*args):
-        if len(solved) == stop:
-            raise KeyboardInterrupt
-        solved.append(args[3].name)
-        return solve(*args)
-
-    monkeypatch.setattr(solve_layers, "_solved", counted)
-    with monkeypatch.context() as short:
-        short.setattr(machine, "free_bytes", lambda device: 10**6)
-        assert main(f"{OWN} --out small".split()) == 130
+    solved = interrupted(f"{OWN} --out small", 8, monkeypatch)
     assert [file.name for file in Path("small").iterdir()] == [compression.PROGRESS]
-    solved, stop = [], None
     assert command(f"{OWN} --out small")["summary"]["streamed"]
     assert "Resuming: 6 of 12 layers" in command.log
     assert "Writing text" not in command.log

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 import sparsefn as sf
-from sparsefn.cli import gguf_output, machine
+from sparsefn.cli import gguf_output
 from sparsefn.cli.main import main
-from sparsefn.oneshot import solve_layers
 from sparsefn.tuning.gguf_types import SCHEMES
 from tests import llama_cpp
+from tests.cli.folders import interrupted
 from tests.llama_cpp import needs_llama_cpp
 
 pytestmark = pytest.mark.slow
@@ -142,20 +142,8 @@ def test_routers_and_ignored_layers_stay_in_float_and_a_recipe_is_followed(comma
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_streamed_run_resumes_and_writes_the_same_bytes(dtype, command, monkeypatch):
     saved("qwen2", dtype)
-    solve, solved, stop = solve_layers._solved, [], 10
-
-    def counted(*args):
-        if len(solved) == stop:
-            raise KeyboardInterrupt
-        solved.append(args[3].name)
-        return solve(*args)
-
-    monkeypatch.setattr(solve_layers, "_solved", counted)
-    with monkeypatch.context() as short:
-        short.setattr(machine, "free_bytes", lambda device: 10**6)
-        assert main(f"compress model {SHORT} --out small.gguf".split()) == 130
+    solved = interrupted(f"compress model {SHORT} --out small.gguf", 10, monkeypatch)
     assert [file.name for file in Path().glob("small*")] == ["small.gguf.sparsefn-progress"]
-    solved, stop = [], None
     assert command(f"compress model {SHORT} --out small.gguf")["summary"]["streamed"]
     assert (len(solved), "Weighing layers" in command.log) == (7, False)
     assert [file.name for file in Path().glob("small*")] == ["small.gguf"]
