@@ -152,3 +152,36 @@ def test_a_streamed_model_writes_the_same_text(batches, tmp_path):
     link = sf.quantize(sf.weights(model), INT4)
     sf.oneshot_checkpoint(link, empty, file, tmp_path / "small", batches=batches, solver=solver)
     assert same(compressed(model, batches=batches), sf.load(tmp_path / "small"))
+
+
+def test_a_tower_is_solved_on_the_pictures_beside_text_that_has_none():
+    model = tiny("llava", torch.float32)
+    ids = torch.cat([torch.full((8, 4), 10), IDS.view(8, 6)], 1)
+    batch = {"input_ids": ids, "pixel_values": torch.randn(8, 3, 28, 28)}
+    link = sf.quantize(sf.weights(model, exclude="*vision_tower*"), INT4)
+    alone = dataclasses.replace(sf.solvers.refit(), generates=0)
+    ours, plain = (compressed(model, link, batches=[batch], solver=one) for one in (None, alone))
+    projector, layer = (
+        "model.multi_modal_projector.linear_1",
+        "model.language_model.layers.0.mlp.up_proj",
+    )
+    assert same(*({"w": one[f"{projector}.weight"]} for one in (ours, plain)))
+    assert not same(*({"w": one[f"{layer}.weight"]} for one in (ours, plain)))
+
+
+def test_activations_are_calibrated_on_the_blend():
+    model, int8 = tiny("llama", torch.float32, num_hidden_layers=1), sf.formats.integer(8)
+    link, batch = (
+        sf.quantize_activations(sf.weights(model), int8),
+        torch.full((1, 8), 20),
+    )
+    blend = blended(Calibration.of(model, [batch], {}), 0.5, 0).blend
+    ours, listed, narrow = (
+        distance(model, compressed(model, link, **options), IDS)
+        for options in (
+            {"batches": [batch]},
+            {"batches": list(blend), "solver": sf.solvers.nearest()},
+            {"batches": [batch], "solver": sf.solvers.nearest()},
+        )
+    )
+    assert ours == listed < narrow / 2
