@@ -19,7 +19,7 @@ from sparsefn.base import trees
 from sparsefn.base.memory import free_bytes
 from sparsefn.base.progress import logging_every_stage, print_line
 from sparsefn.base.table import Table
-from sparsefn.cli import evaluation, language_model, machine, other_texts, summary, windows
+from sparsefn.cli import evaluation, machine, other_texts, summary, windows
 from sparsefn.cli.gguf_output import GgufOutput
 from sparsefn.cli.language_model import Source
 from sparsefn.cli.records import Document
@@ -31,6 +31,7 @@ from sparsefn.export.huggingface.ranges import needs_ranges
 from sparsefn.export.huggingface.schemes import language_weights
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models.graph import record_operations
+from sparsefn.models.huggingface import usable_length
 from sparsefn.models.state import by_own_name
 from sparsefn.models.tokenizer import sample_text
 from sparsefn.oneshot.block_files import BlockFiles
@@ -100,7 +101,7 @@ def compress(job: Job) -> Table:
 
     All that can be refused is refused before the long work.
     """
-    source, length = job.source, language_model.usable_length(job.source.empty, job.length)
+    source, length = job.source, usable_length(job.source.empty, job.length)
     text = _given_text(job, length)
     work = job.progress / _job_key(job, text)
     probe = text[0][0][:, :_PROBE] if text else _probe_tokens(source, length)
@@ -135,7 +136,7 @@ def compress(job: Job) -> Table:
         comparison = evaluation.gguf_comparison if job.gguf else evaluation.folder_comparison
         compare = comparison(source, model, job.out, job.device)
         tally = compare(tests, "Testing the file" if job.gguf else "Testing the folder")
-        others = other_texts.figures_on(compare, source.tokenizer, length, job.samples)
+        others = other_texts.figures_on(compare, source, length, job.samples)
         del compare
     before = analysis.checkpoint(source.folder) if streams else analysis.layers(model)
     sizes = [before.summary, analysis.checkpoint(job.out).summary]

@@ -20,6 +20,7 @@ from sparsefn.cli.language_model import Source
 from sparsefn.cli.quality import Predictor, Tally
 from sparsefn.cli.records import Document
 from sparsefn.formats.compressed import Compressed
+from sparsefn.models.huggingface import usable_length
 from sparsefn.models.isolation import own_tensors
 from sparsefn.models.language_model import tower_names
 from sparsefn.models.pretrained import blank_model
@@ -54,7 +55,7 @@ def evaluate(
     stream: bool | None,
 ) -> Table:
     """A row of figures for each text. With none, the dense model writes one, and others stand by it."""
-    length = language_model.usable_length(source.empty, length)
+    length = usable_length(source.empty, length)
     tests = {}
     for name, documents in texts.items():
         tests[name] = windows.spread(
@@ -81,7 +82,7 @@ def evaluate(
             )
             tests[OWN_TEXT] = own_text(data, tokens, _SEED, source.tokenizer, length)
         rows = {name: compare(found, f"Testing on {name}").row() for name, found in tests.items()}
-        others = {} if texts else other_texts.figures_on(compare, source.tokenizer, length, samples)
+        others = {} if texts else other_texts.figures_on(compare, source, length, samples)
     return Table(rows, f"{small} against {source.name}", others)
 
 

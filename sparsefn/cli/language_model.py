@@ -153,12 +153,6 @@ def load_decoded(folder: Path, config: Any, device: torch.device) -> Any:
     return model
 
 
-def usable_length(model: Any, length: int) -> int:
-    """`length`, or the most tokens that the model takes if those are fewer."""
-    most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return min(length, most) if most and most > 1 else length
-
-
 def exported_weights(model: Any, folder: Path) -> Tree:
     """The weights of a folder that transformers loads, in floats."""
     loaded = load_decoded(folder, load_config(folder), torch.device("cpu"))

@@ -32,6 +32,7 @@ from sparsefn.cli.records import Document
 from sparsefn.export.gguf.file import check_destination as check_file_destination
 from sparsefn.export.huggingface.folder import check_destination
 from sparsefn.export.huggingface.schemes import language_weights
+from sparsefn.models.huggingface import usable_length
 from sparsefn.recipes.documents import parse
 from sparsefn.reporting.page import REPORT
 from sparsefn.reporting.page import report as make_report
@@ -228,7 +229,7 @@ def report(
     batches = None
     if data is not None:
         tokenizer = language_model.load_tokenizer(model, folder)
-        length = language_model.usable_length(loaded, length)
+        length = usable_length(loaded, length)
         found = windows.windows_of(tokenizer, read_documents(data), length, 2 * samples)
         batches = windows.split_windows(found, samples, length, str(data))[0]
     page = make_report(loaded, tree, batches=batches, stored=stored, title=model)

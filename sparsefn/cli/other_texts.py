@@ -10,8 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
+from sparsefn.cli.language_model import Source
 from sparsefn.cli.quality import Tally
 from sparsefn.cli.windows import spread, windows_of
+from sparsefn.models.huggingface import text_config
+from sparsefn.models.tokenizer import known_tokens
 
 KINDS = {"code": "Python source", "manual": "Python's manual"}
 """There are two, so that one differs from the user's text whatever that is."""
@@ -22,12 +25,14 @@ _MOST_TOKENS = 2**11  # of each kind
 
 
 def figures_on(
-    compare: Callable[[Sequence[Tensor], str], Tally], tokenizer: Any, length: int, samples: int
+    compare: Callable[[Sequence[Tensor], str], Tally], source: Source, length: int, samples: int
 ) -> dict[str, float]:
     """Perplexity and KL divergence on each kind, under keys such as `code_kl`."""
     figures, count = {}, min(samples, max(1, _MOST_TOKENS // length))
+    tokenizer, vocabulary = source.tokenizer, text_config(source.empty).vocab_size
     for kind, texts in _texts().items():
-        if tests := spread(windows_of(tokenizer, texts, length, count), count):
+        known = [tokens for text in texts if (tokens := known_tokens(tokenizer, text, vocabulary))]
+        if known and (tests := spread(windows_of(tokenizer, known, length, count), count)):
             row = compare(tests, f"Testing on {KINDS[kind]}").row()
             figures |= {f"{kind}_{key}": row[key] for key in _FIGURES}
     return figures

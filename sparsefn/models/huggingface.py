@@ -23,6 +23,7 @@ HEAD_COUNT = re.compile(r"(?!.*(dim|size|group|per))(.*heads?|nh|h)")
 """The names under which modules and configs store a number of attention heads."""
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values")
+_STATES = ("cache_params", "state")  # of Mamba and of RWKV
 _PLACEHOLDER = re.compile(r"(image|video|audio|vision|boi|eoi)\w*_token_(id|index)")
 _CONFIG_WIDTHS = frozenset(
     """intermediate_size n_inner hidden_dim d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_sizes
@@ -65,8 +66,8 @@ def decoding_options(model: nn.Module) -> dict[str, Any]:
 
 
 def cache_argument(model: nn.Module, out: Mapping[str, Any]) -> dict[str, Any]:
-    """The KV cache in an output, under the keyword by which the model takes it back."""
-    key = cache_keyword(model)
+    """The KV cache or recurrent state in an output, under the keyword that the model takes it by."""
+    key = cache_keyword(model) or next(filter(_arguments(model).__contains__, _STATES), None)
     return {key: out[key]} if key and key in out else {}
 
 
@@ -110,6 +111,13 @@ def placeholder_tokens(model: nn.Module) -> set[int]:
     """The tokens that stand for a picture or a sound, or that mark its ends."""
     fields = vars(getattr(model, "config", model)).items()
     return {value for key, value in fields if _PLACEHOLDER.fullmatch(key) and type(value) is int}
+
+
+def usable_length(model: nn.Module, length: int) -> int:
+    """`length`, or the most tokens that the model takes if those are fewer."""
+    config = text_config(model)
+    most = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return min(length, most) if most and most > 1 else length
 
 
 def text_config(model: Any) -> Any:

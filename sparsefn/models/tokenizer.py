@@ -36,6 +36,14 @@ def tokens_of(tokenizer: Any, text: str) -> list[int]:
     return list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
 
+def known_tokens(tokenizer: Any, text: str, vocabulary: int) -> list[int]:
+    """Those tokens of a text of ours that the model has. A special-purpose one may have none."""
+    try:
+        return [token for token in tokens_of(tokenizer, text) if token < vocabulary]
+    except Exception:  # what tokenizers raises for an unknown word where it has no token for those
+        return []
+
+
 def special_tokens(tokenizer: Any) -> set[int]:
     added = {at for at, token in tokenizer.added_tokens_decoder.items() if token.special}
     return added.union(tokenizer.all_special_ids)

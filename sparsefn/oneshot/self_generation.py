@@ -17,6 +17,7 @@ from sparsefn.base.progress import logging_every_stage, print_line
 from sparsefn.models import huggingface
 from sparsefn.models.tokenizer import (
     chat_text,
+    known_tokens,
     special_tokens,
     start_tokens,
     stored_tokenizer,
@@ -68,8 +69,7 @@ def own_text(
 
     If they outnumber the user's, some continue pieces of those, to keep that kind at half of all.
     """
-    context = getattr(huggingface.text_config(data.model), "max_position_embeddings", None) or 0
-    length = min(longest, _LENGTH, 2 * math.isqrt(tokens), context if context > 1 else _LENGTH)
+    length = huggingface.usable_length(data.model, min(longest, _LENGTH, 2 * math.isqrt(tokens)))
     count, generator = math.ceil(tokens / length), torch.Generator().manual_seed(seed)
     tokenizer = stored_tokenizer(data.model) if tokenizer is None else _text_tokenizer(tokenizer)
     failure, text = "", torch.zeros(0)
@@ -105,7 +105,7 @@ def _scripts(
         start, ends = [bos] if bos is not None and 0 <= bos < vocabulary else [], set[int]()
     else:
         start, special = start_tokens(tokenizer), special_tokens(tokenizer)
-        chat = _chat_script(tokenizer, length)
+        chat = _chat_script(tokenizer, vocabulary, length)
         ends = huggingface.end_tokens(model) | ({tokenizer.eos_token_id} - {None})
         ends |= special.intersection(turn.closing[0] for turn in (chat.turns if chat else ()))
         banned |= (special - ends).union(range(len(tokenizer), vocabulary))
@@ -115,7 +115,7 @@ def _scripts(
     if tokenizer is None:
         kinds = [plain, plain, plain, itertools.repeat(Script(start)) if start else plain]
     else:
-        kinds = _kinds(tokenizer, plain, chat, length, generator)
+        kinds = _kinds(tokenizer, plain, chat, vocabulary, length, generator)
     pieces = _pieces(data, banned, count, length, generator)
     scripts = [next(kinds[at % len(kinds)]) for at in range(count - len(pieces))]
     scripts += [Script([*start, *piece]) for piece in pieces]
@@ -126,6 +126,7 @@ def _kinds(
     tokenizer: Any,
     plain: Iterator[Script],
     chat: Script | None,
+    vocabulary: int,
     length: int,
     generator: torch.Generator,
 ) -> list[Iterator[Script]]:
@@ -134,7 +135,7 @@ def _kinds(
 
     def opened(texts: Sequence[str], script: Script) -> Iterator[Script]:
         order = torch.randperm(len(texts), generator=generator, device="cpu").tolist()
-        found = [tokens_of(tokenizer, texts[at])[: length // 4] for at in order]
+        found = [known_tokens(tokenizer, texts[at], vocabulary)[: length // 4] for at in order]
         known = [tokens for tokens in found if tokens and special.isdisjoint(tokens)]
         scripts = [replace(script, opening=[*script.opening, *tokens]) for tokens in known]
         return itertools.cycle(scripts or [script]) if scripts or script.turns else plain
@@ -170,7 +171,7 @@ def _given_tokens(data: Calibration) -> Tensor:
     return torch.cat([torch.zeros(0, dtype=torch.int64, device="cpu"), *texts])
 
 
-def _chat_script(tokenizer: Any, length: int) -> Script | None:
+def _chat_script(tokenizer: Any, vocabulary: int, length: int) -> Script | None:
     """The template's own tokens around the turns, as it writes them around marks."""
     if not tokenizer.chat_template:
         return None
@@ -188,6 +189,6 @@ def _chat_script(tokenizer: Any, length: int) -> Script | None:
         opening = start_tokens(tokenizer) + opening
     if len(opening) > length // 2:  # a long system prompt would leave the model nothing to write
         opening = opening[:1] + opening[len(opening) - length // 4 :]
-    if not (opening and asked and answered):
+    if not (opening and asked and answered) or max(*opening, *asked, *answered) >= vocabulary:
         return None
     return Script(opening, [Turn(max(1, length // 4), asked), Turn(length, answered)])

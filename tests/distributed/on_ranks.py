@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import traceback
+import unittest.mock
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,9 @@ from torch.utils.checkpoint import checkpoint
 import sparsefn as sf
 from sparsefn.base.sharding import gather_full
 from sparsefn.base.trees import map_tensors
+from sparsefn.oneshot import decoding
+from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.self_generation import blended
 from tests.support import (
     INT4,
     INT8,
@@ -286,6 +290,19 @@ def fsdp_in_practice(folder):
     assert_same(map_tensors(gather_full, found), map_tensors(gather_full, tree))
     with pytest.raises(ValueError, match=r"distributed\.save"):
         sf.save(folder / "leaf", tree)
+
+
+def own_text(_):
+    from tests.families import tiny  # which imports transformers, slowly
+
+    alone = Calibration.of(tiny("llama", num_hidden_layers=1), None, {})
+    for most in (8, 256):  # with the larger, one rank has nothing to write
+        with unittest.mock.patch.object(decoding, "_MOST_ROWS", most):
+            shared, wanted = (
+                blended(data, 0.5, 0).blend.own
+                for data in (alone.shared_by(dist.group.WORLD), alone)
+            )
+        assert_same(shared, wanted)
 
 
 def errors_on_all_ranks(_):

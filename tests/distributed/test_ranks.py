@@ -18,7 +18,7 @@ LOOPBACK = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0
 # By the number of ranks, in order: two save and are killed, and three resume.
 CHECKS = {
     2: """data_parallel attached fsdp_in_practice errors_on_all_ranks tensor_parallel_step calibration
-    no_gathering saving""".split(),
+    own_text no_gathering saving""".split(),
     3: "resuming sharded empty_shards gguf_types clipping attached".split(),
     4: "sharded clipping attached".split(),
 }

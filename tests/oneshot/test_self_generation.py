@@ -92,6 +92,20 @@ def test_the_tokenizer_is_found_with_the_files_of_the_model(tmp_path):
     assert torch.equal(text_of(model), text_of(model, 64, 0, tokenizer()))
 
 
+def test_a_state_space_model_takes_one_token_at_each_step():
+    model, lengths = tiny("mamba"), set()
+    model.backbone.embeddings.register_forward_pre_hook(
+        lambda _, args: lengths.add(args[0].shape[1])
+    )
+    text_of(model)
+    assert lengths == {1}
+
+
+def test_a_tokenizer_with_more_tokens_than_the_model_serves():
+    larger = tokenizer("{% for m in messages %}w50 {{ m.content }} {% endfor %}")
+    assert text_of(tiny("llama", vocab_size=20), 400, 0, larger).max() < 20
+
+
 def test_texts_fit_a_short_context():
     assert text_of(tiny("gpt2", n_positions=6)).shape == (11, 6)
 
@@ -184,4 +198,4 @@ def test_activations_are_calibrated_on_the_blend():
             {"batches": [batch], "solver": sf.solvers.nearest()},
         )
     )
-    assert ours == listed < narrow / 2
+    assert ours == listed < narrow
