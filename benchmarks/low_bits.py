@@ -4,10 +4,8 @@ On Fashion-MNIST, every weight has 4 bits and a scale per output. Every layer's 
 the image has 8. A language model takes llmcompressor's schemes as they are.
 """
 
-import argparse
 import copy
 import importlib.util
-import inspect
 import tempfile
 import time
 from pathlib import Path
@@ -28,7 +26,7 @@ RATE = sf.schedules.warmup(sf.schedules.cosine(1e-2, STEPS), STEPS // 30)
 BLOCKS = {"NVFP4": 16, "MXFP4": 32, "W8A8": 64}  # of the peer's Hadamard matrices
 SOLVERS = {
     "default": None,
-    "alone": sf.solvers.refit(equalizes=False),
+    "unequalized": sf.solvers.refit(equalizes=False),
     "rotate": sf.solvers.rotate(),
     "equalize+nearest": sf.solvers.equalize(then=sf.solvers.nearest()),
 }
@@ -149,14 +147,7 @@ def llmcompressor(model, batches, scheme, recipe):
 def one_shot(data, only=None):
     """`only` holds pairs such as "NVFP4/default" and "W8A8/spinquant"."""
     dense = hf.AutoModelForCausalLM.from_pretrained(language.SMOLLM2, dtype=torch.float32)
-    source = "".join(inspect.getsourcelines(argparse)[0][149:])
-    code = hf.AutoTokenizer.from_pretrained(language.SMOLLM2)(
-        source, return_tensors="pt", verbose=False
-    )
-    tests = [
-        torch.cat(language.windows(data, "test")[::3]),
-        code.input_ids[0, : 5 * language.LENGTH].view(5, -1),
-    ]
+    tests = [torch.cat(windows) for windows in language.scored_texts(data).values()]
     wanted = [Runner.of(dense).run(((ids,), {})).logits for ids in tests]
     batches, rows = language.windows(data, "valid"), []
     methods = [*SOLVERS, *(RECIPES if importlib.util.find_spec("llmcompressor") else ())]
@@ -166,12 +157,12 @@ def one_shot(data, only=None):
         seconds = time.process_time() - began
         found = (predict(ids).logits for ids in tests)
         rows.append(
-            (scheme, method, *(f"{one:.4f}" for one in map(mean_kl, wanted, found)), seconds)
+            (
+                scheme,
+                method,
+                *(f"{one:.4f}" for one in map(language.mean_kl, wanted, found)),
+                seconds,
+            )
         )
         print(*rows[-1], flush=True)
     show(language.SMOLLM2, ("scheme", "method", "KL, WikiText", "KL, code", "seconds"), rows)
-
-
-def mean_kl(dense, compressed):
-    pairs = ((p.log_softmax(-1), q.log_softmax(-1)) for p, q in zip(dense, compressed, strict=True))
-    return sum(float((p.exp() * (p - q)).sum(-1).mean()) for p, q in pairs) / len(dense)
