@@ -28,7 +28,8 @@ def figures_on(
     compare: Callable[[Sequence[Tensor], str], Tally], source: Source, length: int, samples: int
 ) -> dict[str, float]:
     """Perplexity and KL divergence on each kind, under keys such as `code_kl`."""
-    figures, count = {}, min(samples, max(1, _MOST_TOKENS // length))
+    figures: dict[str, float] = {}
+    count = min(samples, max(1, _MOST_TOKENS // length))
     tokenizer, vocabulary = source.tokenizer, text_config(source.empty).vocab_size
     for kind, texts in _texts().items():
         known = [tokens for text in texts if (tokens := known_tokens(tokenizer, text, vocabulary))]
