@@ -54,11 +54,13 @@ class Coupled:
 
     Attributes:
         normed: a norm takes statistics across them, so a unit matters even when nothing reads it.
+        residual: they are a transformer's residual stream, or the width of an embedding.
     """
 
     number: int
     cuts: tuple[Cut, ...]
     normed: bool = False
+    residual: bool = False
     pattern: Pattern = field(default_factory=Pattern)
     weights: int = field(init=False)
     _masked: tuple[Cut, ...] = field(init=False, repr=False)
