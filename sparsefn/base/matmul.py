@@ -52,6 +52,13 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and any(_cpu().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
 
 
+def fastest_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """That in which to run a model of `dtype`, where its results need not be exact."""
+    if has_bfloat16(device):
+        return torch.bfloat16
+    return torch.float32 if device.type == "cpu" else dtype
+
+
 def has_int8(device: torch.device) -> bool:
     """Whether int8 products are fast and exact. Older x86 kernels saturate at 16 bits."""
     if device.type == "cuda":

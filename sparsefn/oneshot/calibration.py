@@ -79,6 +79,16 @@ class Calibration:
         own = set(map(id, self.own))
         return [call for call in self.calls if id(call) not in own]
 
+    @functools.cached_property
+    def given_tokens(self) -> Tensor:
+        """The user's text as one row on the CPU, whatever the order of the batches."""
+        calls = ordered_by_content(self.given)
+        firsts = [args[0] if args else kwargs.get("input_ids") for args, kwargs in calls]
+        texts = [
+            x.flatten().cpu() for x in firsts if isinstance(x, Tensor) and not x.is_floating_point()
+        ]
+        return torch.cat([torch.zeros(0, dtype=torch.int64, device="cpu"), *texts])
+
     @property
     def blend(self) -> Blend:
         """The calls as `batches=` for later runs, which then write nothing."""

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sparsefn.base.matmul import has_bfloat16
+from sparsefn.base.matmul import fastest_dtype
 from sparsefn.base.memory import free_bytes
 from sparsefn.base.progress import progress
 from sparsefn.models import huggingface
@@ -69,7 +69,7 @@ def written(
         banned: the tokens that the model may not choose.
     """
     count, length = draws.shape
-    dtype = _fastest_dtype(next(data.model.parameters()).dtype, data.device)
+    dtype = fastest_dtype(next(data.model.parameters()).dtype, data.device)
     size = math.ceil(count / math.ceil(count / _rows_together(data.model, length, dtype.itemsize)))
     groups = data.share([slice(at, at + size) for at in range(0, count, size)])
     texts, step = torch.zeros_like(draws, dtype=torch.int64), _stepper(data, dtype)
@@ -81,15 +81,6 @@ def written(
         for _ in progress(itertools.chain(*steps), "Writing text", len(groups) * length):
             pass
     return texts
-
-
-def _fastest_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """Sampled text need not be exact."""
-    if dtype == torch.float16 and device.type != "cpu":
-        return dtype
-    if has_bfloat16(device):
-        return torch.bfloat16
-    return torch.float32 if device.type == "cpu" else dtype
 
 
 def _stepper(data: Calibration, dtype: torch.dtype) -> Step:

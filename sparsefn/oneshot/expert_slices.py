@@ -30,7 +30,7 @@ def solved_in_slices(
     stack, outputs, inputs = weight.shape
     room = 1 if weight.is_cpu else _ON_A_GPU
     size = max(room * _MOST_OF_A_HEAD // inputs, 2 * inputs)
-    if outputs > 2 * size and _has_independent_rows(goal):
+    if outputs > 2 * size and statistics.output_hessian is None and _has_independent_rows(goal):
         parts = []
         for start in range(0, outputs, size):
             rows, drift = weight[:, start : start + size], statistics.drift

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.dtypes import upcast
+from sparsefn.base.matmul import fastest_dtype
 from sparsefn.base.trees import Leaves
 from sparsefn.models import huggingface
 from sparsefn.models.batches import Call
 from sparsefn.models.isolation import run_in_eval_mode
 from sparsefn.models.outputs import main_output, random_gradient
-from sparsefn.models.runner import Runner
+from sparsefn.models.runner import Load, Runner
 from sparsefn.models.tap import Hook
+from sparsefn.oneshot.calibration import Calibration
 
 Watcher = Callable[[Tensor, Tensor], Tensor]
 """From an activation and its gradient to an observation, which adds over calls."""
@@ -43,6 +45,20 @@ def gradient_hooks(
         return values
 
     return {site: functools.partial(watch, site) for site in sites}, anchor
+
+
+def quick_loader(data: Calibration) -> Load:
+    """The dense leaves for a language model's backward pass, in the fastest dtype that serves it."""
+    parameters = dict(data.model.named_parameters())
+    # Gradients underflow in float16.
+    dtype = fastest_dtype(torch.float32, data.device)
+
+    def load(name: str) -> Tensor:
+        leaf = data.dense(name).to(data.device)
+        is_cast = name in parameters and leaf.is_floating_point()
+        return leaf.to(dtype if is_cast else leaf.dtype, copy=leaf.is_inference())
+
+    return load
 
 
 def watch_gradients(

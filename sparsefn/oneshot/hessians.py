@@ -57,7 +57,7 @@ class HessianAccumulator:
                 error is not None
             ):  # an outlier that was clipped here is still one in the dense model
                 norms = norms.maximum(_row_norms(error))
-            weighted = x * _row_weights(norms, stream) if self.evens_rows else x
+            weighted = x * row_weights(norms, stream) if self.evens_rows else x
             self._add_inputs(matrices, x, weighted)
             if error is not None:
                 self._add_drift(weight, error, stream_error, weighted)
@@ -95,7 +95,7 @@ class HessianAccumulator:
         return Statistics(gram, self.rows, drift, sizes)
 
 
-def _row_weights(norms: Tensor, residual: Tensor | None) -> Tensor:
+def row_weights(norms: Tensor, residual: Tensor | None = None) -> Tensor:
     """How much each row counts. A few tokens of a language model are thousands of times the rest."""
     shares = 1 / (1 + _relative(norms).square() / _CAP)
     if residual is not None:  # the next norm will divide this row's error by as much

@@ -50,7 +50,6 @@ from sparsefn.oneshot.self_generation import blended
 from sparsefn.oneshot.solutions import Solutions
 from sparsefn.oneshot.solve_layers import solved_layers
 from sparsefn.oneshot.structure import reworked_layers, running_times
-from sparsefn.solving.problem import Goal
 from sparsefn.solving.solvers import Reparametrization, Rescaling, Solver, refit
 
 _HELD_OUT = 4  # one call in so many
@@ -187,7 +186,7 @@ def _calibrate(
         if not (link.traits.training_only or link.traits.rescales)
     }
     factors = _view_factors(links, params, state, plan)
-    only_bytes = bool(in_force) and all(map(_only_rounds_to_bytes, plan.goals.values()))
+    only_bytes = bool(in_force) and all(goal.only_rounds_to_bytes for goal in plan.goals.values())
     only_integers = all(goal.format and goal.format.integer_bits for goal in plan.goals.values())
     if only_bytes and only_integers and named is None and not can_generate(data.model):
         corrected = dict(corrected_layers(plan.goals, Observer(data, {}, params, {}), factors))
@@ -283,12 +282,6 @@ def _known_layers(data: Calibration) -> dict[str, Layout]:
     """The layouts of the layers that run, and whose kind `sf.weights` knows."""
     names = product_names(data.model) & running_times(data.operations).keys()
     return dict(weights(data.model, include=lambda name, leaf: name in names)) if names else {}
-
-
-def _only_rounds_to_bytes(goal: Goal) -> bool:
-    return (
-        not goal.pattern and goal.held is None and goal.format is not None and goal.format.bits >= 8
-    )
 
 
 def _hold_out(calls: Sequence[Call]) -> tuple[Sequence[Call], Sequence[Call]]:

@@ -24,7 +24,7 @@ from sparsefn.models.tokenizer import (
     tokens_of,
 )
 from sparsefn.oneshot import openings
-from sparsefn.oneshot.calibration import Blend, Calibration, ordered_by_content
+from sparsefn.oneshot.calibration import Blend, Calibration
 from sparsefn.oneshot.decoding import Script, Turn, written
 
 _LENGTH = 128  # short texts keep the KV cache small, and cover more subjects
@@ -46,7 +46,7 @@ def blended(data: Calibration, multiple: float, seed: int, tokenizer: Any = None
         return data
     width = getattr(huggingface.text_config(data.model), "hidden_size", None) or _ENOUGH
     enough = min(_ENOUGH, max(256, width**2 // 16))  # a narrow model has little to estimate
-    tokens = multiple * min(max(enough, len(_given_tokens(data))), _PLENTY)
+    tokens = multiple * min(max(enough, len(data.given_tokens)), _PLENTY)
     try:
         text = own_text(data, math.ceil(tokens + enough * (not data.given)), seed, tokenizer)
     except CannotWrite as error:
@@ -155,20 +155,11 @@ def _pieces(
     data: Calibration, banned: set[int], count: int, length: int, generator: torch.Generator
 ) -> list[list[int]]:
     """Pieces of the user's text to continue."""
-    tokens, size = _given_tokens(data), max(1, length // _PROMPT_SHARE)
+    tokens, size = data.given_tokens, max(1, length // _PROMPT_SHARE)
     tokens = tokens[~torch.isin(tokens, tokens.new_tensor(sorted(banned)))]
     pieces = tokens[: len(tokens) // size * size].view(-1, size)
     order = torch.randperm(len(pieces), generator=generator, device="cpu")
     return pieces[order[: max(0, count - len(tokens) // length) // 2]].tolist()
-
-
-def _given_tokens(data: Calibration) -> Tensor:
-    calls = ordered_by_content(data.given)
-    firsts = [args[0] if args else kwargs.get("input_ids") for args, kwargs in calls]
-    texts = [
-        x.flatten().cpu() for x in firsts if isinstance(x, Tensor) and not x.is_floating_point()
-    ]
-    return torch.cat([torch.zeros(0, dtype=torch.int64, device="cpu"), *texts])
 
 
 def _chat_script(tokenizer: Any, vocabulary: int, length: int) -> Script | None:

@@ -17,6 +17,7 @@ from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.expert_slices import solved_in_slices
 from sparsefn.oneshot.experts import per_row, with_rare_experts_fed
 from sparsefn.oneshot.layerwise import Layer, layer_statistics
+from sparsefn.oneshot.output_hessians import output_hessians
 from sparsefn.oneshot.problems import tied_heads
 from sparsefn.quantization.fitting import shared_tensor_scales
 from sparsefn.quantization.weights import require_finite
@@ -52,6 +53,7 @@ def solved_layers(
     compressed = replace(compressed, rough=coarse and solver.evens_rows)
     options = {"follows_dense": solver.follows_dense, "evens_rows": solver.evens_rows}
     unseen = {name: None for name in goals if name not in done}
+    of_outputs = output_hessians(data, {n: goals[n] for n in unseen}, solver.weighs_outputs)
     # A tied head comes first, on the dense model's inputs, as all layers read it as their embedding.
     heads, dense = tied_heads(goals, data), replace(data.runner(), rough=compressed.rough)
     stages = [
@@ -67,6 +69,8 @@ def solved_layers(
     def solved(layer: Layer) -> tuple[str, Solution]:
         goal, weight, statistics = layer
         del unseen[goal.name]
+        if (blocks := of_outputs.pop(goal.name, None)) is not None and len(weight) == 1:
+            statistics = statistics._replace(output_hessian=blocks.to(weight))
         like, factor = data.dense(goal.name).new_empty(0), factors.get(goal.name)
 
         def solve(weight: Tensor, statistics: Statistics, goal: Goal) -> Solution:

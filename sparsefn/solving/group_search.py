@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.chunking import CHUNK
-from sparsefn.base.matmul import multiply
 from sparsefn.formats.format import Format, Grid, plain_grid
 from sparsefn.formats.search import proposals
 from sparsefn.quantization.scales import Scales
 from sparsefn.solving.grids import by_group, decode_group, from_groups, group_width, refit_group
 from sparsefn.solving.problem import Goal
-from sparsefn.solving.sweeps import columns, error_feedback, from_columns, in_order, reordered
+from sparsefn.solving.sweeps import columns, feedback_of, from_columns, in_order, reordered
+from sparsefn.solving.wavefront import Tiles, Wavefront
 
 _WIDEST = 32  # in wider groups the tries differ too little to pay for a coarser act-order
 _FINALISTS = 4  # the tries whose scales are refitted before one is chosen
@@ -40,34 +40,34 @@ def has_small_groups(goal: Goal) -> bool:
 
 
 def sweep_groups(
-    target: Tensor, hessian: Tensor, kept: Tensor | None, goal: Goal
+    target: Tensor, hessian: Tensor, output_hessian: Tensor | None, kept: Tensor | None, goal: Goal
 ) -> tuple[Tensor, Grid]:
     """Returns `target` rounded, with zeros where it is not `kept`, and its grid."""
-    assert goal.format is not None
-    width = group_width(goal)
+    format, width = goal.format, group_width(goal)
+    assert format is not None
     groups, order = _orders(hessian.diagonal(dim1=1, dim2=2), width, goal)
-    feedback, costs = error_feedback(reordered(hessian, order))
+    front = Wavefront(reordered(hessian, order), output_hessian, width)
     first = by_group(goal.fit(target, _WITH_HEADROOM), goal)
-    parts = {key: in_order(part, groups) for key, part in first.items()}
-    solved, kept = columns(target, order), None if kept is None else columns(kept, order)
-    errors = torch.empty_like(solved)
-    stack, inputs, outputs = solved.shape
-    at_once = max(1, CHUNK // (8 * stack * width)) if solved.is_cpu else outputs
-    for index, start in enumerate(range(0, inputs, width)):
-        within = slice(start, start + width)
-        if start:
-            solved[:, within] += multiply(feedback[:, :start, within].mT, errors[:, :start])
-        group = _group(goal.format, feedback[:, within, within], costs[:, None, within])
-        for some in (slice(at, at + at_once) for at in range(0, outputs, at_once)):
-            values = solved[:, within, some]
-            own = {key: part[:, index, None, some] for key, part in parts.items()}
-            grid, rounded = group.best(values, None if kept is None else kept[:, within, some], own)
-            errors[:, within, some] = group.errors_of @ (values - rounded)
-            values.copy_(rounded)
+    parts = {key: front.arranged(in_order(part, groups)) for key, part in first.items()}
+    kept = None if kept is None else front.arranged(columns(kept, order))
+
+    def round_tiles(tiles: Tiles, values: Tensor, upper: Tensor) -> Tensor:
+        group, of_grid = _group(format, upper), tiles.by_group(width)
+        grid = {key: of_grid.of(part) for key, part in parts.items()}
+        mask, (stack, _, outputs) = None if kept is None else tiles.of(kept), values.shape
+        at_once = max(1, CHUNK // (8 * stack * width)) if values.is_cpu else outputs
+        for some in ((..., slice(at, at + at_once)) for at in range(0, outputs, at_once)):
+            own = {key: part[some] for key, part in grid.items()}
+            best, values[some] = group.best(values[some], None if mask is None else mask[some], own)
             for key, part in own.items():
-                part.copy_(grid[key])
-    parts = {key: in_order(part, groups.argsort()) for key, part in parts.items()}
-    return from_columns(solved, order), from_groups(parts, goal)
+                part.copy_(best[key])
+        for key, part in parts.items():
+            of_grid.write(part, grid[key])
+        return values
+
+    solved = front.sweep(front.arranged(columns(target, order)), round_tiles)
+    found = {key: in_order(front.restored(x), groups.argsort()) for key, x in parts.items()}
+    return from_columns(front.restored(solved), order), from_groups(found, goal)
 
 
 def _orders(diagonal: Tensor, width: int, goal: Goal) -> tuple[Tensor, Tensor]:
@@ -143,8 +143,7 @@ class _Group(NamedTuple):
         return torch.cat(levels, 1), errors
 
 
-def _group(format: Format, feedback: Tensor, costs: Tensor) -> _Group:
-    into = feedback.mT.contiguous()
-    identity = torch.eye(into.shape[1], dtype=into.dtype, device=into.device)
-    errors_of = torch.linalg.solve_triangular(-into, identity, upper=False, unitriangular=True)
-    return _Group(format, into, errors_of, costs)
+def _group(format: Format, upper: Tensor) -> _Group:
+    diagonal = upper.diagonal(dim1=1, dim2=2)[:, None]
+    into = feedback_of(upper).mT.contiguous()
+    return _Group(format, into, (upper / diagonal).mT, diagonal.square())

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparsefn.base.layout import Layout
 from sparsefn.base.masks import apply_mask
+from sparsefn.base.matmul import multiply
 from sparsefn.base.schedules import as_float64
 from sparsefn.formats.format import Format, Grid
 from sparsefn.pruning import budgets
@@ -30,6 +31,9 @@ class Statistics(NamedTuple):
         drift: the sum of `(wanted - x W^T)^T x`, where `wanted` is the output that would bring the
             compressed model back to the dense one. None if the dense model was not run.
         sizes: the mean and the largest magnitude of each input, stacked. Only a `Rescaling` gets it.
+        output_hessian: how errors of the outputs count in the model's own output, as the diagonal
+            blocks `[blocks, size, size]` of their Hessian. None unless the solver `weighs_outputs`
+            and this is a linear layer of a causal language model.
 
     >>> x = torch.ones(5, 2)
     >>> statistics = sf.solvers.Statistics((x.T @ x)[None], torch.tensor([5]))
@@ -39,6 +43,7 @@ class Statistics(NamedTuple):
     rows: Tensor
     drift: Tensor | None = None
     sizes: Tensor | None = None
+    output_hessian: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,12 @@ class Goal:
     def has_grid(self) -> bool:
         """Whether all of the grid is fixed, so that only the codes are left to choose."""
         return "scale" in (self.fixed or {})
+
+    @property
+    def only_rounds_to_bytes(self) -> bool:
+        """Whether nothing is pruned and the codes have eight bits or more, which loses little."""
+        is_dense = self.pattern is None and self.held is None
+        return is_dense and self.format is not None and self.format.bits >= 8
 
     def matrices(self, leaf: Tensor) -> Tensor:
         """Reshapes a tensor that is shaped like the leaf into the stack of matrices.
@@ -223,6 +234,13 @@ class Solution(NamedTuple):
     weight: Tensor
     mask: Tensor | None = None
     grid: Grid | None = None
+
+
+def across_outputs(blocks: Tensor | None, matrix: Tensor) -> Tensor:
+    """`F @ matrix` for a stack of one matrix, where `F` has these diagonal blocks or is the identity."""
+    if blocks is None:
+        return matrix
+    return multiply(blocks, matrix.reshape(len(blocks), -1, matrix.shape[2])).view(matrix.shape)
 
 
 def zeros_lowest(weight: Tensor, scores: Tensor) -> Tensor:

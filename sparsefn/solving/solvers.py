@@ -61,6 +61,8 @@ class Solver:
         generates: have a language model write this many times the batches' tokens, as more data.
         equalizes: run `equalize` first on a causal language model, if its activations are rounded to
             integers or to 4-bit floats.
+        weighs_outputs: give the statistics an `output_hessian`, from backward passes on this many
+            times the tokens that were generated.
 
     >>> def by_input_energy(weight, statistics, goal):
     ...     energy = statistics.gram.diagonal(dim1=1, dim2=2)[:, None]
@@ -76,6 +78,7 @@ class Solver:
     evens_rows: bool = False
     generates: float = 0
     equalizes: bool = field(default=False, repr=False)
+    weighs_outputs: float = field(default=0, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not (self.solve is None or callable(self.solve)):
@@ -198,6 +201,7 @@ def refit(
         follows_dense=effort != "fast",
         evens_rows=True,
         equalizes=equalizes,
+        weighs_outputs={"fast": 0, "default": 1, "thorough": 0.5}[effort],
         generates=4 if effort == "thorough" else 0.5,
     )
 

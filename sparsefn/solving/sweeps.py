@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from sparsefn.base.matmul import multiply
-from sparsefn.formats.format import Grid
+from sparsefn.formats.format import Format, Grid
 from sparsefn.solving.problem import Goal
+
+BLOCK = 32
+"""The columns that are rounded between two updates of all the later ones."""
 
 RoundColumn = Callable[[int, Tensor], Tensor]
 """Takes a column's index, and its values with the rest of its block. Returns its final values."""
@@ -50,11 +53,21 @@ def error_feedback(hessian: Tensor) -> tuple[Tensor, Tensor]:
     With `U` the upper Cholesky factor of the inverse Hessian, these are `-U[i, j] / U[i, i]` and
     `1 / U[i, i]^2` (Frantar et al., 2023).
     """
-    upper = torch.linalg.cholesky(hessian.flip(1, 2)).flip(1, 2)
-    identity = torch.eye(hessian.shape[1], dtype=hessian.dtype, device=hessian.device)
-    diagonal = upper.diagonal(dim1=1, dim2=2)
-    inverse = torch.linalg.solve_triangular(upper, identity, upper=True)
-    return (-inverse * diagonal[:, :, None]).contiguous(), diagonal.square()
+    upper = upper_factor(hessian)
+    return feedback_of(upper), upper.diagonal(dim1=1, dim2=2).square()
+
+
+def upper_factor(hessian: Tensor) -> Tensor:
+    """The upper triangular `R` for which `R R^T` is the Hessian."""
+    upper: Tensor = torch.linalg.cholesky(hessian.flip(1, 2)).flip(1, 2)
+    return upper
+
+
+def feedback_of(upper: Tensor) -> Tensor:
+    """The first result of `error_feedback`, from the Hessian's `upper_factor`."""
+    identity = torch.eye(upper.shape[1], dtype=upper.dtype, device=upper.device)
+    inverse: Tensor = torch.linalg.solve_triangular(upper, identity, upper=True)
+    return (-inverse * upper.diagonal(dim1=1, dim2=2)[:, :, None]).contiguous()
 
 
 def sweep(
@@ -62,7 +75,7 @@ def sweep(
     feedback: Tensor,
     round_column: RoundColumn,
     before: Tensor | None = None,
-    block: int = 32,
+    block: int = BLOCK,
 ) -> Tensor:
     """Rounds the columns of `values` in turn, in place.
 
@@ -89,8 +102,13 @@ def column_rounder(
     goal: Goal, grid: Grid | None, order: Tensor, kept: Tensor | None
 ) -> RoundColumn:
     """Zeroes what is not `kept`, which is laid out as `columns`, and rounds the rest onto `grid`."""
-    format, spread = goal.format, goal.spread(grid) if grid else {}
-    parts = {key: columns(part, order).split(1, 1) for key, part in spread.items()}
+    spread = goal.spread(grid) if grid else {}
+    return rounder_onto(goal.format, {k: columns(part, order) for k, part in spread.items()}, kept)
+
+
+def rounder_onto(format: Format | None, grid: Grid, kept: Tensor | None) -> RoundColumn:
+    """`column_rounder` for a grid that is spread already, and laid out as `kept` is."""
+    parts = {key: part.split(1, 1) for key, part in grid.items()}
     masks = None if kept is None else kept.split(1, 1)
 
     def round_column(at: int, values: Tensor) -> Tensor:

@@ -92,7 +92,7 @@ def test_a_refit_keeps_the_codes_and_lowers_the_loss(format):
 def test_searching_within_the_sweep_beats_searching_before_it(format):
     target, hessian, goal = layer(format)
     assert has_small_groups(goal)
-    found, grid = sweep_groups(target, hessian, None, goal)
+    found, grid = sweep_groups(target, hessian, None, None, goal)
     assert_meets(goal, found, grid)
     order = act_order(hessian.diagonal(dim1=1, dim2=2), goal)
     feedback, costs = error_feedback(reordered(hessian, order))
@@ -107,7 +107,7 @@ def test_every_layout_keeps_its_zeros_and_stays_on_its_grid(format, kind):
     target, hessian, goal = layer(format, *LAYOUTS[kind])
     kept = (target.abs() > 0.3).float()
     kept[:, :, :32] = 0
-    weight, grid = sweep_groups(target * kept, hessian, kept, goal)
+    weight, grid = sweep_groups(target * kept, hessian, None, kept, goal)
     refitted = refit_scales(weight, grid, target * kept, hessian, goal)
     for found, own in (weight, grid), refitted:
         assert_meets(goal, found, own)
