@@ -38,3 +38,20 @@ def random_gradient(out: Tensor, is_language: bool, seed: int) -> Tensor:
     chances = out.softmax(-1)
     signs *= chances.sqrt()
     return signs - chances * signs.sum(-1, keepdim=True)
+
+
+def sampled_gradient(logits: Tensor, seed: int) -> Tensor:
+    """The gradient of the cross-entropy for tokens that are drawn from the logits themselves.
+
+    It has the covariance of `random_gradient` and heavier tails, and is much quicker to draw.
+    """
+    chances, generator = logits.softmax(-1), torch.Generator().manual_seed(seed)
+    draws = torch.rand(logits.shape[:-1], generator=generator, device="cpu").to(logits.device)
+    tokens = drawn_tokens(chances.cumsum(-1, dtype=torch.float32), draws)[..., None]
+    return chances.scatter_(-1, tokens, chances.gather(-1, tokens) - 1)
+
+
+def drawn_tokens(cumulative: Tensor, draws: Tensor) -> Tensor:
+    """The token of each row at which its `cumulative` probability passes its uniform draw."""
+    chosen = torch.searchsorted(cumulative, draws[..., None] * cumulative[..., -1:], right=True)
+    return chosen[..., 0].clamp(max=cumulative.shape[-1] - 1)

@@ -19,7 +19,8 @@ from sparsefn.base.trees import Leaves
 from sparsefn.models import huggingface
 from sparsefn.models.idle_activations import move_to_file
 from sparsefn.models.isolation import run_in_eval_mode
-from sparsefn.models.outputs import main_output, random_gradient
+from sparsefn.models.language_model import head_layer
+from sparsefn.models.outputs import main_output, sampled_gradient
 from sparsefn.models.runner import Runner
 from sparsefn.models.saved_tensors import reloading
 from sparsefn.oneshot.calibration import Calibration
@@ -30,7 +31,6 @@ from sparsefn.solving.problem import Goal
 _PASS = 512  # tokens
 # A layer that widens its input gives heads, or channels that are all but independent.
 _LARGEST_BLOCK, _LARGEST_WHERE_IT_WIDENS, _SMALLEST_BLOCK = 1024, 128, 16
-_MOST_WIDENING = 16  # beyond it is a head, whose outputs are tokens
 _DAMPING, _DAMPING_FOR_SCARCITY = 0.2, 2.0  # the second is times a block's size over the tokens
 _FLOOR = 0.01  # of a block's mean energy, added to each output's
 
@@ -41,8 +41,12 @@ def output_hessians(data: Calibration, goals: Mapping[str, Goal], share: float) 
     There are none unless the model has written text. The gradients are taken on `share` times as many
     tokens as that has.
     """
-    shapes = {name: shape for name, goal in goals.items() if (shape := _blocks(goal))}
-    if not (shapes and data.own and share):
+    if not (data.own and share):
+        return {}
+    head = getattr(head_layer(data.model), "weight", None)  # most tokens get next to no gradient
+    layers = (name for name, leaf in data.model.named_parameters() if leaf is not head)
+    shapes = {name: shape for name in layers if name in goals and (shape := _blocks(goals[name]))}
+    if not shapes:
         return {}
     passes = _passes(data, share)
     try:
@@ -72,8 +76,7 @@ def _blocks(goal: Goal) -> tuple[int, int, int] | None:
     outputs, inputs = goal.layout.features(goal.shape)
     largest = _LARGEST_BLOCK if outputs <= 2 * inputs else _LARGEST_WHERE_IT_WIDENS
     size = max(size for size in range(1, largest + 1) if outputs % size == 0)
-    is_worthwhile = size >= _SMALLEST_BLOCK and outputs <= _MOST_WIDENING * inputs
-    return (outputs // size, size, size) if is_worthwhile else None
+    return (outputs // size, size, size) if size >= _SMALLEST_BLOCK else None
 
 
 def _passes(data: Calibration, share: float) -> list[Tensor]:
@@ -117,7 +120,7 @@ def _sums(
             runner = Runner(data.model, load, hooks, data.device)
             logits = main_output(runner.forward(((), {"input_ids": ids})))
         if logits is not None and logits.requires_grad:
-            probe = random_gradient(logits.detach(), is_language=True, seed=seed)
+            probe = sampled_gradient(logits.detach(), seed)
             torch.autograd.grad(logits, anchor, probe, allow_unused=True)
 
     for seed, ids in progress(data.share(list(enumerate(passes))), "Weighing outputs"):
