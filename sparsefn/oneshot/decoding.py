@@ -22,6 +22,7 @@ from sparsefn.base.memory import free_bytes
 from sparsefn.base.progress import progress
 from sparsefn.models import huggingface
 from sparsefn.models.isolation import in_eval_mode, run_swapped
+from sparsefn.models.outputs import drawn_tokens
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.torch_compat.modules import uncompiled
 
@@ -147,8 +148,7 @@ def _sampled(
             "the model's logits are NaN or infinite, so it cannot write text. Check its weights; if "
             "it overflows in float16, save it in bfloat16 or float32."
         )
-    chosen = torch.searchsorted(below, draws.to(below.device)[:, None] * below[:, -1:], right=True)
-    return chosen.clamp(max=below.shape[1] - 1).flatten().tolist()
+    return drawn_tokens(below, draws.to(below.device)).tolist()
 
 
 class _Writer:

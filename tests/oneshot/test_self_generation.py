@@ -17,7 +17,7 @@ INT4 = sf.formats.integer(4)
 
 @pytest.fixture
 def exact(monkeypatch):
-    monkeypatch.setattr(decoding, "has_bfloat16", lambda device: False)
+    monkeypatch.setattr(decoding, "fastest_dtype", lambda dtype, device: torch.float32)
 
 
 def text_of(model, tokens=64, seed=0, *args):
