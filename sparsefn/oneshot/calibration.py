@@ -17,6 +17,7 @@ from sparsefn.base.trees import Leaves, map_tensors, tensors
 from sparsefn.models.batch_norm import require_statistics
 from sparsefn.models.batches import Call, calls_of
 from sparsefn.models.graph import Operation, record_operations
+from sparsefn.models.huggingface import placeholder_tokens
 from sparsefn.models.runner import Load, Runner, leaf_loader
 from sparsefn.models.tap import Hook
 from sparsefn.oneshot.structure import running_times
@@ -88,6 +89,14 @@ class Calibration:
             x.flatten().cpu() for x in firsts if isinstance(x, Tensor) and not x.is_floating_point()
         ]
         return torch.cat([torch.zeros(0, dtype=torch.int64, device="cpu"), *texts])
+
+    @property
+    def given_rows(self) -> Tensor:
+        """The user's text in rows as long as the model's own, with no placeholders for pictures."""
+        tokens, length = self.given_tokens, self.blend.own[0].shape[1]
+        placeholders = tokens.new_tensor(sorted(placeholder_tokens(self.model)))
+        tokens = tokens[~torch.isin(tokens, placeholders)]
+        return tokens[: len(tokens) // length * length].view(-1, length)
 
     @property
     def blend(self) -> Blend:

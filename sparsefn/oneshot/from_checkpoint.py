@@ -116,7 +116,8 @@ def oneshot_checkpoint(
     if named and solver.solve:
         require_work(solver, replace(plan, goals=layers), bool(activations))
     config = getattr(model, "config", None)
-    plain = replace(solver, generates=0, weighs_outputs=0)  # earlier runs did neither, and go on
+    # Earlier runs did none of these, and go on.
+    plain = replace(solver, generates=0, weighs_outputs=0, distills=False)
     _claim(folder, Arguments(checkpoint.files, goals, activations, plain, params, config, calls))
     if is_writing and data.own:
         save(folder / _TEXT, data.blend.own)  # a resumed run needs the very same tokens

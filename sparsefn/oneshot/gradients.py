@@ -47,14 +47,14 @@ def gradient_hooks(
     return {site: functools.partial(watch, site) for site in sites}, anchor
 
 
-def quick_loader(data: Calibration) -> Load:
-    """The dense leaves for a language model's backward pass, in the fastest dtype that serves it."""
+def quick_loader(data: Calibration, source: Load | None = None) -> Load:
+    """The dense leaves, or those of `source`, in the fastest dtype that serves a backward pass."""
     parameters = dict(data.model.named_parameters())
     # Gradients underflow in float16.
     dtype = fastest_dtype(torch.float32, data.device)
 
     def load(name: str) -> Tensor:
-        leaf = data.dense(name).to(data.device)
+        leaf = (source or data.dense)(name).to(data.device)
         is_cast = name in parameters and leaf.is_floating_point()
         return leaf.to(dtype if is_cast else leaf.dtype, copy=leaf.is_inference())
 

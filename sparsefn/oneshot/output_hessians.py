@@ -16,7 +16,6 @@ from sparsefn.base.dtypes import upcast
 from sparsefn.base.matmul import multiply_roughly
 from sparsefn.base.progress import logging_every_stage, print_line, progress
 from sparsefn.base.trees import Leaves
-from sparsefn.models import huggingface
 from sparsefn.models.idle_activations import move_to_file
 from sparsefn.models.isolation import run_in_eval_mode
 from sparsefn.models.language_model import head_layer
@@ -81,14 +80,10 @@ def _blocks(goal: Goal) -> tuple[int, int, int] | None:
 
 def _passes(data: Calibration, share: float) -> list[Tensor]:
     """Batches of tokens, of which up to half are pieces of the user's text."""
-    own = torch.cat(list(data.blend.own))
-    given, length = data.given_tokens, own.shape[1]
-    placeholders = given.new_tensor(sorted(huggingface.placeholder_tokens(data.model)))
-    given = given[~torch.isin(given, placeholders)]
-    given = given[: len(given) // length * length].view(-1, length)
+    own, given = torch.cat(list(data.blend.own)), data.given_rows
     count, generator = max(1, round(share * len(own))), torch.Generator().manual_seed(0)
     given = given[torch.randperm(len(given), generator=generator, device="cpu")[: count // 2]]
-    return list(torch.cat([given, own[: count - len(given)]]).split(max(1, _PASS // length)))
+    return list(torch.cat([given, own[: count - len(given)]]).split(max(1, _PASS // own.shape[1])))
 
 
 @torch.inference_mode(False)

@@ -28,6 +28,7 @@ from sparsefn.models.weight_norm import fold_norms, match_norms, norm_names, unf
 from sparsefn.models.weights import embedding_names, product_names, weights
 from sparsefn.oneshot.bias_correction import corrected_layers
 from sparsefn.oneshot.calibration import Calibration, ordered_by_content
+from sparsefn.oneshot.end_to_end import distilled
 from sparsefn.oneshot.link_hooks import apply_oneshot, require_oneshot_hooks, same_tensors
 from sparsefn.oneshot.observer import Observer
 from sparsefn.oneshot.problems import (
@@ -205,7 +206,10 @@ def _calibrate(
         solved.add(name, solution)  # where `load` finds it for the next layer
         if (norm := norms.get(name)) is not None:
             unsolved[norm] = match_norms({name: solution.weight, norm: unsolved[norm]}, {})[norm]
-    result = apply_oneshot(links, params, state, data, solved.decoded(), plan, finished)
+    solutions, vectors = solved.decoded(), dict[str, Tensor]()
+    if solver.distills and not (factors or norms):
+        solutions, vectors = distilled(solutions, plan.goals, data, runner)
+    result = apply_oneshot(links, params | vectors, state, data, solutions, plan, finished)
     if not held_out:
         return result
     nearest = apply_oneshot(links, params, state, data, finished=finished)

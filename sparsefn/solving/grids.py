@@ -29,12 +29,8 @@ def refit_scales(
     weight: Tensor, grid: Grid, target: Tensor, hessian: Tensor, goal: Goal
 ) -> tuple[Tensor, Grid]:
     """Least-squares scales and offsets for these codes, one group after another."""
-    format = None if goal.has_grid else goal.format
-    if format is None or format.outputs != 1 or goal.scales:
-        return weight, grid
-    if not (
-        format.has_free_scale or format.overrides("round_scale")
-    ):  # only `cover` knows its scales
+    format = goal.format
+    if format is None or format.outputs != 1 or not goal.has_movable_scales:
         return weight, grid
     parts, width = by_group(grid, goal), group_width(goal)
     solved, wanted = weight.mT.clone(memory_format=torch.contiguous_format), target.mT

@@ -93,6 +93,14 @@ class Goal:
         return "scale" in (self.fixed or {})
 
     @property
+    def has_movable_scales(self) -> bool:
+        """Whether a solver may move the scales from where `fit` puts them."""
+        if self.format is None or self.has_grid or self.scales:
+            return False
+        # Of any other format, only `cover` knows the scales.
+        return self.format.has_free_scale or self.format.overrides("round_scale")
+
+    @property
     def only_rounds_to_bytes(self) -> bool:
         """Whether nothing is pruned and the codes have eight bits or more, which loses little."""
         is_dense = self.pattern is None and self.held is None

@@ -63,6 +63,8 @@ class Solver:
             integers or to 4-bit floats.
         weighs_outputs: give the statistics an `output_hessian`, from backward passes on this many
             times the tokens that were generated.
+        distills: afterwards train a language model's scales, norms and unrounded weights on its KL
+            divergence from the dense one. Codes and masks stay. Streaming leaves this out.
 
     >>> def by_input_energy(weight, statistics, goal):
     ...     energy = statistics.gram.diagonal(dim1=1, dim2=2)[:, None]
@@ -79,6 +81,7 @@ class Solver:
     generates: float = 0
     equalizes: bool = field(default=False, repr=False)
     weighs_outputs: float = field(default=0, repr=False)
+    distills: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not (self.solve is None or callable(self.solve)):
@@ -181,9 +184,10 @@ def refit(
     rounds it by GPTQ's sweep on searched scales.
 
     Args:
-        effort: "fast" does not run the dense model. "thorough" iterates longer, and has a language
-            model write more calibration text.
-        equalizes: as in `Solver`. With False, no leaf changes that the chain does not select.
+        effort: "fast" does not run the dense model. "thorough" iterates longer. With it a language
+            model writes more calibration text, and has its scales and norms trained end to end.
+        equalizes: as in `Solver`. With False, no leaf changes that the chain does not select, unless
+            the effort is "thorough".
 
     Returns:
         A value for `solver=` of `sf.oneshot`.
@@ -202,6 +206,7 @@ def refit(
         evens_rows=True,
         equalizes=equalizes,
         weighs_outputs={"fast": 0, "default": 1, "thorough": 0.5}[effort],
+        distills=effort == "thorough",
         generates=4 if effort == "thorough" else 0.5,
     )
 

@@ -60,6 +60,6 @@ def test_inference_mode_changes_nothing():
 
 def test_a_model_with_no_gradient_is_solved_without_them(capsys):
     model = tiny("llama")
-    model.model.norm.register_forward_hook(lambda _, args, out: out.exp().mul_(2))
+    model.model.norm.register_forward_hook(lambda _, args, out: torch.igamma(out.exp(), out.exp()))
     assert not hessians_of(model)
     assert "no gradient" in capsys.readouterr().err

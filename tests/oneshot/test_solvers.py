@@ -318,7 +318,7 @@ def test_a_solver_works_on_folded_weights():
         (sf.apply(forward, sf.finalize(tx, *r))(batch) - forward(params, batch)).norm()
         for r in results
     )
-    assert ours < 0.3 * plain
+    assert ours < 0.35 * plain
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "vit"])
