@@ -112,6 +112,7 @@ def _scripts(
     ordinary = sorted(set(range(vocabulary)) - banned - ends)
     firsts = torch.randint(len(ordinary), (count,), generator=generator, device="cpu").tolist()
     plain = (Script([*start, ordinary[first]]) for first in firsts)
+    kinds: list[Iterator[Script]]
     if tokenizer is None:
         kinds = [plain, plain, plain, itertools.repeat(Script(start)) if start else plain]
     else:

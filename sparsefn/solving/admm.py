@@ -86,7 +86,8 @@ def fit_kept(
         return across_outputs(output_hessian, multiply(values, hessian)).mul_(kept)
 
     def dot(first: Tensor, second: Tensor) -> Tensor:
-        return torch.linalg.vecdot(first, second)[..., None].sum(coupled, True)
+        by_output: Tensor = torch.linalg.vecdot(first, second)
+        return by_output[..., None].sum(coupled, True)
 
     values, tiny = start * kept, torch.finfo(start.dtype).tiny
     residual = curved(target - values)

@@ -98,7 +98,7 @@ class Goal:
         if self.format is None or self.has_grid or self.scales:
             return False
         # Of any other format, only `cover` knows the scales.
-        return self.format.has_free_scale or self.format.overrides("round_scale")
+        return self.format.has_free_scale or bool(self.format.overrides("round_scale"))
 
     @property
     def only_rounds_to_bytes(self) -> bool:

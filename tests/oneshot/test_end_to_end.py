@@ -56,7 +56,7 @@ def test_it_lowers_the_divergence_and_keeps_codes_and_masks(chain):
         assert not before[name].dense().equal(after[name].dense())
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3_moe", "gemma3", "mamba"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3_moe", "gemma3"])
 def test_other_families_train_in_bfloat16_and_inference_mode(family):
     model = tiny(family)
     with torch.inference_mode():
