@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +44,7 @@ class LayerCall(NamedTuple):
         name: the leaf that the weight comes from, where the caller knows it.
         offset: where the weight starts in that leaf, or None if it is a copy.
         residual: what the output will be added to, where the caller knows it.
+        wanted: in a larger model's call, it gives the `output_rows` that a smaller one's should have.
     """
 
     func: Any
@@ -54,6 +55,7 @@ class LayerCall(NamedTuple):
     name: str = ""
     offset: int | None = None
     residual: Tensor | None = None
+    wanted: Callable[[], Tensor | None] | None = None
 
     @property
     def operation(self) -> str:
@@ -140,6 +142,16 @@ class LayerCall(NamedTuple):
         out = multiply(x.reshape(1, -1, x.shape[-1]), (weight.T if is_linear else weight)[None])
         out = out.view(*x.shape[:-1], -1)
         return out if bias is None else out.add_(bias)
+
+    def output_rows(self, rough: bool = False) -> Tensor | None:
+        """The output as `[rows, outputs]`, or None unless one matrix gives all of it."""
+        if self.is_convolution and self.groups == 1:
+            out = self.run().movedim(1 - self.weight.ndim, -1)
+        elif self.weight.ndim == 2 and not self.weight_is_left and self.operation != "einsum":
+            out = self.run_fast(rough)
+        else:
+            return None
+        return out.reshape(-1, out.shape[-1])  # type: ignore[no-any-return]
 
 
 def _is_faster_in_float32(x: Tensor, weight: Tensor) -> bool:

@@ -20,6 +20,7 @@ from sparsefn.models.graph import Operation, record_operations
 from sparsefn.models.huggingface import placeholder_tokens
 from sparsefn.models.runner import Load, Runner, leaf_loader
 from sparsefn.models.tap import Hook
+from sparsefn.oneshot.original import Original
 from sparsefn.oneshot.structure import running_times
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ class Blend:
 
     given: Sequence[Call]
     own: Sequence[Tensor]
+    original: Original | None = None
 
     def __iter__(self) -> Iterator[Any]:
         yield from (args or kwargs for args, kwargs in self.given)
@@ -44,7 +46,7 @@ class Calibration:
     """A model, calls of it, and where they run. `dense` gives each leaf by name.
 
     With a `group`, every rank has all the calls, and runs its share of them. `own` are those of
-    the calls whose text the model wrote.
+    the calls whose text the model wrote. If it was cut from an `original`, solvers follow that one.
     """
 
     model: nn.Module
@@ -53,6 +55,7 @@ class Calibration:
     device: torch.device
     group: collectives.ProcessGroup = None
     own: Sequence[Call] = ()
+    original: Original | None = None
 
     @staticmethod
     def of(
@@ -72,7 +75,8 @@ class Calibration:
         if not isinstance(batches, Blend):
             batches = Blend([] if batches is None else calls_of(self.model, batches), ())
         own: list[Call] = [((), {"input_ids": ids}) for ids in batches.own]
-        return replace(self, calls=[*batches.given, *own], own=own)
+        original = batches.original or self.original
+        return replace(self, calls=[*batches.given, *own], own=own, original=original)
 
     @property
     def given(self) -> list[Call]:
@@ -101,7 +105,7 @@ class Calibration:
     @property
     def blend(self) -> Blend:
         """The calls as `batches=` for later runs, which then write nothing."""
-        return Blend(self.given, [kwargs["input_ids"] for _, kwargs in self.own])
+        return Blend(self.given, [kwargs["input_ids"] for _, kwargs in self.own], self.original)
 
     @functools.cached_property
     def operations(self) -> list[Operation]:

@@ -172,7 +172,9 @@ def _scales(solution: Solution, goal: Goal, device: torch.device) -> _Trainable:
 
     def on_scales(change: Tensor) -> Solution:
         grid = format.snap({**start, "scale": start["scale"] * (1 + change)})
-        moved = layout.untile(format.decode(format.from_codes(codes), grid, change.dtype), goal.shape)
+        moved = layout.untile(
+            format.decode(format.from_codes(codes), grid, change.dtype), goal.shape
+        )
         return Solution(moved if kept is None else moved * kept, solution.mask, grid)
 
     return _Trainable(torch.zeros_like(start["scale"]), _SCALE_RATE, on_scales)

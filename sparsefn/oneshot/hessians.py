@@ -40,12 +40,16 @@ class HessianAccumulator:
             if len(weight) == 1 and call.residual.numel() == rows * weight.shape[1]:
                 stream = upcast(dense.residual).reshape(1, rows, -1)
                 stream_error = stream - call.residual.reshape(1, rows, -1)
-        dense_rows = None if dense is None else rows_of(dense, goal)
+        shortfall = None if dense is None else _shortfall(call, dense, stream_error)
+        dense_rows = None if dense is None or dense.wanted else rows_of(dense, goal)
         for matrices, x in rows_of(call, goal):
             x = upcast(x)
             error = None if dense_rows is None else upcast(next(dense_rows)[1]) - x
             if x.numel() == 0:
                 continue
+            missed = None
+            if shortfall is not None:
+                missed, shortfall = shortfall[:, : x.shape[1]], shortfall[:, x.shape[1] :]
             norms = _row_norms(x)
             finite = (norms if error is None else norms + error.sum(2, True)).isfinite()
             if not finite.all():
@@ -61,6 +65,9 @@ class HessianAccumulator:
             self._add_inputs(matrices, x, weighted)
             if error is not None:
                 self._add_drift(weight, error, stream_error, weighted)
+            elif missed is not None:
+                drift = multiply_roughly(missed.nan_to_num(0, 0, 0).mT, weighted)
+                self.output_drift = _plus(self.output_drift, drift)
 
     def _add_inputs(self, matrices: slice, x: Tensor, weighted: Tensor) -> None:
         for start in range(0, x.shape[2], _BAND):  # the lower half mirrors the upper
@@ -93,6 +100,15 @@ class HessianAccumulator:
         for part in gram.split(max(1, _MOST_MIRRORED // gram[0].numel())):
             part += part.triu(1).mT
         return Statistics(gram, self.rows, drift, sizes)
+
+
+def _shortfall(call: LayerCall, original: LayerCall, stream_error: Tensor | None) -> Tensor | None:
+    """What the output and the stream that it joins lack of those of a larger model, by row."""
+    wanted = original.wanted() if original.wanted else None
+    own = None if wanted is None else call.output_rows()
+    if wanted is None or own is None or wanted.shape != own.shape:
+        return None
+    return _plus((upcast(wanted) - own)[None], stream_error)
 
 
 def row_weights(norms: Tensor, residual: Tensor | None = None) -> Tensor:

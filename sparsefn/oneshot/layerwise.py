@@ -50,9 +50,11 @@ def layer_statistics(
     # Every call runs through the same leaves from one stop to the next, so they are read once.
     current, dense = functools.cache(compressed.load), functools.cache(data.runner().load)
     runners = [replace(compressed, load=current)]
-    if follows_dense:
-        runners.append(replace(compressed, load=dense, hooks={}))
     partners = residual_partners(data.operations) if follows_dense else {}
+    if follows_dense and data.original is not None:
+        runners.append(data.original.in_names_of(compressed, partners))
+    elif follows_dense:
+        runners.append(replace(compressed, load=dense, hooks={}))
     left = {name: None for name in goals if name not in done}
     layers = _PendingLayers(dense, evens_rows, sizes)
     if data.group is not None and len(data.calls) < data.group.size():
@@ -137,7 +139,9 @@ class _PendingLayers:
             return True
         # A router may send the two models' rows to different experts.
         shapes = [[call and call.input.shape for call in row] for row in by_runner]
-        paired = once and not goal.layout.stack_axis and shapes[1:] == shapes[:1]
+        is_original = any(call and call.wanted for call in by_runner[-1])
+        paired = once and not goal.layout.stack_axis and (is_original or shapes[1:] == shapes[:1])
+        shareable &= not is_original  # each layer then has a drift of its own
         for at, call in enumerate(by_runner[0]):
             if call is not None:
                 sums.add(goal, weight, call, by_runner[1][at] if paired else None)

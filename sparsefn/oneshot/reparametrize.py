@@ -51,7 +51,7 @@ def reparametrized(
 def with_edits(edits: Edits, params: Leaves, data: Calibration) -> tuple[Leaves, Calibration]:
     """The edited parameters, and `data` with those as its dense model."""
     result = params | {name: edited(edits, data.dense, name) for name in edits}
-    return result, replace(data, dense=data.loader(result)) if edits else data
+    return result, replace(data, dense=data.loader(result), original=None) if edits else data
 
 
 def edited(edits: Edits, load: Load, name: str) -> Tensor:
@@ -188,7 +188,7 @@ def rotate_channels(
             ) from None
         print_line(f"Rotating attention's values, but not the residual stream: {cause}")
     _require_same_output(data, params, load := data.loader(result), "rotating")
-    return result, replace(data, dense=load)
+    return result, replace(data, dense=load, original=None)
 
 
 def _plain_layouts(data: Calibration, goals: Mapping[str, Goal]) -> dict[str, Layout]:
