@@ -25,15 +25,16 @@ HEAD_COUNT = re.compile(r"(?!.*(dim|size|group|per))(.*heads?|nh|h)")
 _CACHE_ARGUMENTS = ("cache", "past_key_values")
 _STATES = ("cache_params", "state")  # of Mamba and of RWKV
 _PLACEHOLDER = re.compile(r"(image|video|audio|vision|boi|eoi)\w*_token_(id|index)")
-_CONFIG_WIDTHS = frozenset(
-    """intermediate_size n_inner hidden_dim d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_sizes
-    embedding_size ffn_hidden_size""".split()
-)
 
 
 def is_pretrained_model(model: nn.Module) -> bool:
     """Whether the model is saved with a config that must describe it."""
     return hasattr(model, "save_pretrained")
+
+
+def unsaved_names(model: nn.Module) -> list[str]:
+    """The parameters that loading computes anew, as Marian's sinusoidal positions are."""
+    return list(getattr(model, "_keys_to_ignore_on_save", None) or ())
 
 
 def config_value(model: nn.Module, key: str, default: Any = None) -> Any:
@@ -184,46 +185,10 @@ def traceable_experts(model: nn.Module) -> Iterator[None]:
             config._experts_implementation = before[key]
 
 
-def resize_config(
-    config: Any,
-    widths: Mapping[int, set[tuple[tuple[int, int], str]]],
-    heads: set[tuple[int, int]],
-) -> None:
-    """Updates, in place, each width and number of heads of which every layer has lost alike.
-
-    Args:
-        config: the config of the smaller model.
-        widths: for each old width, a `((kept, total), name of the weight)` for each layer that had it.
-        heads: the `(kept, total)` heads of the attention layers.
-    """
-
-    def resized(key: str, size: Any) -> Any:
-        side = key.partition("_")[0] if key.startswith(("encoder_", "decoder_")) else ""
-        layers = widths.get(size, set()) if type(size) is int else set()
-        shares = {share for share, name in layers if side in name}
-        return _scaled(size, *shares) if len(shares) == 1 else size
-
-    fields = dict(vars(config))
-    if fields.get("n_inner", 0) is None:  # GPT-2 leaves its default unsaid
-        fields["n_inner"] = 4 * config.n_embd
-    has_head_size = any(fields.get(key) for key in ("head_dim", "d_kv"))
-    for key, value in fields.items():
-        if key in _CONFIG_WIDTHS and isinstance(value, list | tuple):
-            setattr(config, key, [resized(key, size) for size in value])
-        elif key in _CONFIG_WIDTHS:
-            setattr(config, key, resized(key, value))
-        elif has_head_size and len(heads) == 1 and type(value) is int and HEAD_COUNT.fullmatch(key):
-            setattr(config, key, _scaled(value, *heads))
-
-
 def note_dropped_layer(model: nn.Module, layers: nn.ModuleList | nn.Sequential) -> None:
     """Lowers the config's depth by one if it counts `layers`. Call it before one is removed."""
     if config_value(model, "num_hidden_layers") == len(layers):
         model.config.num_hidden_layers -= 1  # type: ignore[union-attr, operator]
-
-
-def _scaled(size: int, share: tuple[int, int]) -> int:
-    return size * share[0] // share[1]
 
 
 def _arguments(model: nn.Module) -> Mapping[str, inspect.Parameter]:

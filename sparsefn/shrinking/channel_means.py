@@ -22,6 +22,7 @@ class _Dependence(NamedTuple):
 
     labels: Labels
     inverse: bool
+    cause: str
 
 
 class ChannelMeans:
@@ -32,11 +33,15 @@ class ChannelMeans:
         self.tensors: Any = WeakIdKeyDictionary()
 
     def add(self, mean: Tensor, labels: Labels) -> None:
-        self.tensors[mean] = _Dependence(labels, inverse=False)
+        self.tensors[mean] = _Dependence(labels, False, CAUSE)
+
+    def pin_if_used(self, values: Tensor, labels: Labels, cause: str) -> None:
+        """For a result that depends on the channels in another way, and that code often drops."""
+        self.tensors[values] = _Dependence(labels, False, cause)
 
     def pin(self, values: Tensor) -> None:
         if values in self.tensors:
-            self.slices.pin(self.tensors[values].labels, CAUSE)
+            self.slices.pin(self.tensors[values].labels, self.tensors[values].cause)
 
     def follow(
         self, operation: str, args: Any, operands: list[Tensor], out: Any, leaves: list[str | None]
@@ -51,11 +56,13 @@ class ChannelMeans:
     def _passes(
         self, operation: str, args: Any, values: Tensor, out: Any, leaves: list[str | None]
     ) -> bool:
-        labels, inverse = dependence = self.tensors[values]
+        labels, inverse, cause = dependence = self.tensors[values]
+        if cause != CAUSE:
+            return False
         if operation == "add" and not inverse and len(leaves) == 1 and 0 <= args[1] <= _EPSILON:
             self.tensors[out] = dependence
         elif operation == "div" and not inverse and args[1] is values:
-            self.tensors[out] = _Dependence(labels, inverse=True)
+            self.tensors[out] = dependence._replace(inverse=True)
         elif inverse and (operation == "mul" or (operation == "addcmul" and args[0] is not values)):
             factors = zip(args[-2:], leaves[-2:], strict=False)
             gains = [n for x, n in factors if n and len(leaves) > 1 and x.numel() == labels.size]

@@ -7,12 +7,13 @@ The operations are ATen's, and one with no rule is decomposed into those that ha
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsefn.base.trees import Leaves
@@ -57,12 +58,15 @@ class ChannelTracer(DispatchMode):
         self.multi_axis: list[Labels] = []  # labels that varied along several axes
         self.func: Any = None  # the operator that is being followed, and its name
         self.operation = ""
+        self._depth = 0  # how many modules that are followed as a whole are running
         self._leaves = {
             storage_id(x): (n, x) for n, x in {**buffers, **params}.items() if x.numel()
         }
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, rule = kwargs or {}, self.rule_for(func)
+        if self._depth:
+            return func(*args, **kwargs)
         if rule is None:
             with self:
                 if (out := func.decompose(*args, **kwargs)) is not NotImplemented:
@@ -79,18 +83,48 @@ class ChannelTracer(DispatchMode):
         if written is None and func.is_view and self.leaf(results[0]):
             return out  # a view of a leaf says by its strides which part it is
         self.func, self.operation = func, func.overloadpacket.__name__
+        if rule and written is not None and self._writes_into_view(written):
+            rule = None
+        self._follow(rule and functools.partial(rule, **_named(func, args, kwargs)), out, operands)
+        return out
+
+    @contextlib.contextmanager
+    def following(self, rules: Mapping[nn.Module, Rule]) -> Iterator[None]:
+        """Inside, each of these modules is followed by its rule, and its operations are not."""
+
+        def enter(*_: Any) -> None:
+            self._depth += 1
+
+        def leave(module: nn.Module, args: Any, kwargs: Any, out: Any) -> None:
+            if self._depth == 1:
+                given, self.operation = tensors_in([*args, *kwargs.values()]), type(module).__name__
+                for values in given:
+                    self.means.pin(values)
+                operands = [*given, *module.parameters()]
+                self._follow(lambda *first: rules[module](*first, *args, **kwargs), out, operands)
+            self._depth -= 1
+
+        self._depth = 0
+        with contextlib.ExitStack() as hooks:
+            for module in rules:  # inside any hooks of the user's, which are followed as usual
+                hooks.enter_context(module.register_forward_pre_hook(enter))
+                hooks.enter_context(
+                    module.register_forward_hook(leave, prepend=True, with_kwargs=True)
+                )
+            yield
+
+    def _follow(self, rule: Rule | None, out: Any, operands: list[Tensor]) -> None:
         try:
-            if rule is None or (written is not None and self._writes_into_view(written)):
+            if rule is None:
                 raise CannotFollow
-            maps = rule(self, out, **_named(func, args, kwargs))
+            maps = rule(self, out)
         except CannotFollow:
             maps = None
             for operand in operands:
                 self.pin(operand)
         each: Sequence[ChannelMap | None] = maps if isinstance(maps, list) else [maps]
-        for result, traced in zip(results, each, strict=False):
+        for result, traced in zip(tensors_in([out]), each, strict=False):
             self._set_map(result, traced)
-        return out
 
     def leaf(self, values: Tensor) -> tuple[str, Tensor] | None:
         """The parameter or buffer that `values` is a view of."""

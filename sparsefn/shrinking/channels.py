@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import BaseTorchFunctionMode
 
 from sparsefn.base import random, trees
 from sparsefn.base.selectors import Selector, select
@@ -16,26 +17,33 @@ from sparsefn.base.trees import Leaves
 from sparsefn.models import huggingface
 from sparsefn.models.batches import call_of
 from sparsefn.models.isolation import run_in_eval_mode
-from sparsefn.models.outputs import output_tensors
 from sparsefn.models.runner import copy_call
 from sparsefn.models.weights import all_weights, product_names
 from sparsefn.pruning.channels import Channels, Coupled, Cut
 from sparsefn.shrinking.channel_tracer import ChannelTracer
+from sparsefn.shrinking.module_rules import module_rules
 from sparsefn.shrinking.rules import rule_for
 from sparsefn.shrinking.slices import PINNED, Labels, Slices, varying
-from sparsefn.shrinking.trials import unremovable
+from sparsefn.shrinking.trials import results_of, unremovable
 
 _OUTPUT = "they are the model's output"
+_ON_REQUEST = "they are an embedding's or a residual stream. Pass residual=True to cut them"
+_UNDER_NORM = "a norm spans them, as it does a residual stream. Pass residual=True to cut them"
 
 
 class _Candidate(NamedTuple):
-    """A group, with why it must stay if so. It is doubtful if it met a size that may be hard-coded."""
+    """A group, with why it must stay if so.
+
+    Attributes:
+        doubtful: it met a size that may be hard-coded.
+        on_request: why it is offered only with `residual=True`, if so.
+    """
 
     name: str
     group: Coupled
     cause: str | None
     doubtful: bool
-    under_layer_norm: bool
+    on_request: str | None
 
 
 def channels(
@@ -44,6 +52,7 @@ def channels(
     *,
     include: Selector | None = None,
     exclude: Selector | None = None,
+    residual: bool = False,
 ) -> Channels:
     """Finds the channels that can only be removed together, for `sf.prune` and then `sf.shrink`.
 
@@ -56,6 +65,8 @@ def channels(
         example: one batch, which may end with labels. One sample is enough.
         include: take only the groups that are written by a layer which this selector matches.
         exclude: leave out the groups that are written by a layer which this selector matches.
+        residual: also offer the residual stream of a transformer, and the width of embeddings.
+            Every layer reads those channels, so they cost much more accuracy than others.
 
     Returns:
         A selector to pass to `sf.prune`. Its `groups` are named after their first layer, and its
@@ -74,26 +85,33 @@ def channels(
     params: Leaves = dict(model.named_parameters())
     example = trees.map_tensors(_nonzero_copy, example)
     slices = _trace_channels(model, example)
+    not_run = _not_run(model, slices)
     wanted = params if include is None else select(include, params)
     unwanted = () if exclude is None else select(exclude, params)
     shapes = {name: tuple(leaf.shape) for name, leaf in (*params.items(), *model.named_buffers())}
-    groups, skipped, doubtful = {}, {}, []
-    for name, group, cause, reshaped, under_layer_norm in _groups(slices, shapes):
+    is_pretrained = huggingface.is_pretrained_model(model)
+    skipped: dict[str, str] = {}
+    groups, doubtful = {}, []
+    for name, group, cause, reshaped, on_request in _groups(slices, shapes, is_pretrained):
         writers = [cut.leaf for cut in group.cuts if cut.role == "writes"]
         if not any(w in wanted for w in writers) or any(w in unwanted for w in writers):
             continue
         if not any(cut.role == "reads" for cut in group.cuts):
             cause = cause or "no layer reads them"
-        if under_layer_norm and huggingface.is_pretrained_model(model):
-            cause = cause or "a LayerNorm spans them, and no config could describe the narrower one"
+        if not residual:
+            cause = cause or on_request
+        if group.residual and (idle := [n for n in not_run if group.number in params[n].shape]):
+            cause = cause or f"{idle[0]} may hold them too, and the example does not run it"
         if cause:
-            skipped[name] = cause
+            skipped.setdefault(name, cause)
         else:
             groups[name] = group
             doubtful += [name] * reshaped
     for name, cause in unremovable(model, example, groups, doubtful).items():
         skipped[name] = cause
         del groups[name]
+    for name in groups:  # a head that is tied to the embedding has its name too
+        skipped.pop(name, None)
     layouts = all_weights(model)
     unfollowed = product_names(model) - {
         n for (n, _), (_, role) in slices.axes.items() if role == "writes"
@@ -115,14 +133,14 @@ def _nonzero_copy(given: Tensor) -> Tensor:
 
 def _trace_channels(model: nn.Module, example: Any) -> Slices:
     tracer = ChannelTracer(dict(model.named_parameters()), dict(model.named_buffers()), rule_for)
-    slices = tracer.slices
+    slices, whole = tracer.slices, module_rules(model)
 
     def run() -> None:
         args, kwargs = copy_call(call_of(model, example))
         # Inference mode leaves operations whole, and any function mode turns off fused attention.
-        with torch.inference_mode(), torch.overrides.BaseTorchFunctionMode(), tracer:
+        with torch.inference_mode(), BaseTorchFunctionMode(), tracer.following(whole), tracer:
             out = model(*args, **kwargs)
-        if not (results := output_tensors(out)):
+        if not (results := results_of(out)):
             raise ValueError(
                 f"no tensor can be found in the model's output, a {type(out).__name__}. Return "
                 "tensors, in a tuple, a dict or a dataclass."
@@ -131,11 +149,12 @@ def _trace_channels(model: nn.Module, example: Any) -> Slices:
             tracer.pin(result, _OUTPUT)
 
     run_in_eval_mode(model, run)
-    met = {name for name, _ in slices.axes} | set(slices.pinned_leaves)
-    if any(leaf.ndim > 1 and name not in met for name, leaf in model.named_parameters()):
+    if any(model.get_parameter(name).ndim > 1 for name in _not_run(model, slices)):
         # A head that only training runs, which may want more inputs than the example has.
         with contextlib.suppress(Exception):
             run_in_eval_mode(model, run, training=True)
+    for name in huggingface.unsaved_names(model):
+        slices.pinned_leaves.setdefault(name, f"{name} is not saved, but computed from its size")
     slices.causes.sort(key=lambda pinned: pinned[1] != _OUTPUT)  # the first cause is reported
     for labels in tracer.multi_axis:  # what is left of a reshaped tensor must still be a box
         labels = slices.compact(labels)
@@ -143,7 +162,14 @@ def _trace_channels(model: nn.Module, example: Any) -> Slices:
     return slices
 
 
-def _groups(slices: Slices, shapes: dict[str, tuple[int, ...]]) -> list[_Candidate]:
+def _not_run(model: nn.Module, slices: Slices) -> list[str]:
+    met = {name for name, _ in slices.axes} | set(slices.pinned_leaves)
+    return [name for name, _ in model.named_parameters() if name not in met]
+
+
+def _groups(
+    slices: Slices, shapes: dict[str, tuple[int, ...]], is_pretrained: bool
+) -> list[_Candidate]:
     units = {key: slices.roots(labels) for key, (labels, _) in slices.axes.items()}
     # The outputs of one layer are one group. From here on, sets of slices are groups.
     causes = [(slices.roots(labels), cause) for labels, cause in slices.causes]
@@ -160,10 +186,12 @@ def _groups(slices: Slices, shapes: dict[str, tuple[int, ...]]) -> list[_Candida
         return [group for group in np.unique(slices.roots(labels)).tolist() if group != PINNED]
 
     stays = {group: cause for labels, cause in reversed(causes) for group in groups_in(labels)}
-    normed, averaged, reshaped = (
+    normed, averaged, reshaped, streams, heads = (
         {g for labels in kind for g in groups_in(labels)}
-        for kind in (slices.normed, slices.averaged, slices.reshaped)
+        for kind in (slices.normed, slices.averaged, slices.reshaped, slices.streams, slices.heads)
     )
+    for labels, why in slices.sliced:
+        stays |= {g: why for g in groups_in(labels) if g not in heads and stays.get(g) != _OUTPUT}
     places = collections.defaultdict(list)
     for key, roots in units.items():
         for group in groups_in(roots):
@@ -192,7 +220,14 @@ def _groups(slices: Slices, shapes: dict[str, tuple[int, ...]]) -> list[_Candida
             cause = cause or "they are tied to channels that must stay"
         if any(len(cut.units.unique()) < 2 for cut in cuts if cut.role == "writes"):
             cause = cause or "they can only go all at once"
-        coupled = Coupled(len(own), cuts, group in normed | averaged)
-        doubtful = group in reshaped | averaged
-        found.append(_Candidate(key[0], coupled, cause, doubtful, group in normed))
+        if group in streams & heads:
+            cause = cause or "they are heads that an embedding has a column for"
+        on_request = _ON_REQUEST if group in streams else None
+        if is_pretrained and group in normed:
+            on_request = on_request or _UNDER_NORM
+        summed = sum(cut.role == "writes" for cut in cuts) > 1 and group not in heads
+        residual = group in streams or bool(on_request and summed)
+        coupled = Coupled(len(own), cuts, group in normed | averaged, residual)
+        doubtful = group in reshaped | averaged | streams
+        found.append(_Candidate(key[0], coupled, cause, doubtful, on_request))
     return found

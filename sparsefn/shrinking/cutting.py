@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from sparsefn.base.trees import Leaves
+from sparsefn.models import huggingface
 from sparsefn.models import state as model_state
 from sparsefn.pruning.channels import Coupled
 from sparsefn.shrinking.resize import resize
 
 M = TypeVar("M", bound=nn.Module)
+_ALIGNED = 8  # values in 16 bytes, at 16 bits each
 
 
 def cut_channels(model: M, leaves: Leaves, kept: Mapping[Coupled, Tensor]) -> M:
@@ -39,12 +41,18 @@ def cut_channels(model: M, leaves: Leaves, kept: Mapping[Coupled, Tensor]) -> M:
     return narrow
 
 
-def with_no_empty_layer(group: Coupled, kept: Tensor) -> Tensor:
-    """`kept`, and one unit of each layer that would have none. torch has no layer of width zero."""
+def runnable(model: nn.Module, group: Coupled, kept: Tensor) -> Tensor:
+    """`kept`, and as many pruned units as the model needs in order to run.
+
+    torch has no layer of width zero, and its kernel for stacks of experts takes only aligned rows.
+    """
     kept = kept.clone()
     for cut in group.cuts:
         if not kept[own := cut.units[cut.units >= 0]].any():
             kept[own[0]] = True
+    stacks = (cut.leaf.rpartition(".")[0] for cut in group.cuts if len(cut.shape) == 3)
+    if any(huggingface.is_experts(model.get_submodule(path)) for path in stacks):
+        kept[(~kept).nonzero()[: -int(kept.sum()) % _ALIGNED, 0]] = True
     return kept
 
 

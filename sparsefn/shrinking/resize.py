@@ -2,92 +2,77 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sparsefn.base import random
 from sparsefn.models import huggingface
 from sparsefn.pruning.channels import Coupled
+from sparsefn.shrinking import norms
+from sparsefn.shrinking.configs import guess_config, is_by_head
+from sparsefn.shrinking.narrow_attention import resize_attention
 from sparsefn.torch_compat.modules import Convolution, RunningNorm, replace_modules
 
 _WIDTHS = frozenset(
     """all_head_size split_size inner_dim embed_dim attn_dim dim hidden_features
     intermediate_size""".split()
 )
-
-
-class PaddedNorm(nn.Module):
-    """A norm that still counts the removed channels, which were zero, in its statistics."""
-
-    def __init__(self, norm: Any, removed: int, axis: int = -1) -> None:
-        super().__init__()
-        self.removed, self.eps, self.axis = removed, norm.eps, axis
-        self.centred = isinstance(norm, nn.LayerNorm)
-        self.weight, self.bias = norm.weight, getattr(norm, "bias", None)
-
-    def forward(self, input: Tensor) -> Tensor:
-        whole = F.pad(input.movedim(self.axis, -1), (0, self.removed))
-        norm: Any = F.layer_norm if self.centred else F.rms_norm
-        out: Tensor = norm(whole, whole.shape[-1:], eps=self.eps)[..., : len(self.weight)]
-        out = out * self.weight if self.bias is None else out * self.weight + self.bias
-        return torch.movedim(out, -1, self.axis)
+_EXPERT_WIDTHS = frozenset({"intermediate_size", "intermediate_dim", "expert_dim"})
+_STREAM_WIDTHS = frozenset(
+    "hidden_size hidden_dim d_model embed_dim input_size num_features dim".split()
+)
 
 
 def resize(model: nn.Module, narrow: nn.Module, kept: Mapping[Coupled, Tensor]) -> None:
     """Updates the sizes in `narrow`, a copy of `model` that already holds the smaller tensors."""
-    norms: dict[nn.Module, nn.Module] = {}
+    for group, flags in kept.items():
+        for path, key in _stream_sizes(model, group) if group.residual else _sizes(model, group):
+            size = getattr(model.get_submodule(path), key)
+            setattr(narrow.get_submodule(path), key, size * int(flags.sum()) // group.number)
+    resize_attention(model, narrow)
+    narrower: dict[nn.Module, nn.Module] = {}
     for old, new in zip(model.modules(), narrow.modules(), strict=True):
-        if isinstance(new, nn.LayerNorm | nn.RMSNorm) and new.weight is not None:
-            removed = len(old.weight) - len(new.weight)  # type: ignore[arg-type]
-            if removed and (axis := _normed_axis(old)) is not None:
-                norms[new] = PaddedNorm(new, removed, axis).train(new.training)
+        if (removed := _removed_gains(old, new)) and (norm := norms.norm_of(old)):
+            narrower[new] = norms.narrower(new, norm, removed)
         else:
             _resize_layer(old, new)
-    replace_modules(narrow, norms)
-    widths, heads = collections.defaultdict(set), set()
-    for group, flags in kept.items():
-        layers = [cut for cut in group.cuts if cut.role in ("writes", "reads")]
-        sizes = {int((cut.units >= 0).sum()) for cut in layers}
-        share, by_head = (int(flags.sum()), group.number), min(sizes) > group.number
-        for path in _parent_modules([cut.leaf for cut in layers]):
-            old, new = model.get_submodule(path), narrow.get_submodule(path)
-            for key, value in vars(old).items():
-                if type(value) is int and (
-                    (
-                        by_head
-                        and huggingface.HEAD_COUNT.fullmatch(key)
-                        and value % group.number == 0
-                    )
-                    or (key in _WIDTHS and value in sizes)
-                ):
-                    setattr(new, key, value * share[0] // share[1])
-        if by_head:
-            heads.add(share)
-        for size in () if by_head else sizes:
-            widths[size].add((share, layers[0].leaf))
+    replace_modules(narrow, narrower)
     if huggingface.is_pretrained_model(narrow):
-        huggingface.resize_config(narrow.config, widths, heads)
+        guess_config(model, narrow, kept)
 
 
-def _normed_axis(norm: Any) -> int | None:
-    """The axis along which a norm works, or None for a subclass that computes something else."""
-    if type(norm) in (nn.LayerNorm, nn.RMSNorm):
-        return -1
-    width = len(norm.weight)
-    for axis, shape in ((-1, (1, 2, 3, width)), (1, (1, width, 2, 3)), (1, (1, width, 2))):
-        x = random.normal(norm.weight.new_empty(shape), 0).to(norm.weight.dtype)
-        with contextlib.suppress(RuntimeError, ValueError), torch.no_grad():
-            tolerance = max(1e-4, 16 * torch.finfo(x.dtype).eps)
-            if norm.forward(x).allclose(PaddedNorm(norm, 0, axis)(x), tolerance, tolerance):
-                return axis
-    return None
+def _removed_gains(old: nn.Module, new: nn.Module) -> int:
+    gains = [dict(module.named_parameters(recurse=False)).get("weight") for module in (old, new)]
+    lengths = [len(gain) for gain in gains if gain is not None and gain.ndim == 1]
+    return lengths[0] - lengths[1] if lengths else 0
+
+
+def _sizes(model: nn.Module, group: Coupled) -> Iterator[tuple[str, str]]:
+    """The modules and attributes that count a group's channels or heads."""
+    layers = [cut for cut in group.cuts if cut.role in ("writes", "reads")]
+    sizes, by_head = {int((cut.units >= 0).sum()) for cut in layers}, is_by_head(group)
+    for path in _parent_modules([cut.leaf for cut in layers]):
+        for key, value in _counts(model.get_submodule(path)).items():
+            is_heads = huggingface.HEAD_COUNT.fullmatch(key) and value % group.number == 0
+            if (by_head and is_heads) or (key in _WIDTHS and value in sizes):
+                yield path, key
+
+
+def _stream_sizes(model: nn.Module, group: Coupled) -> Iterator[tuple[str, str]]:
+    """The same for a residual stream. In an attention, an equal number may be that of its heads."""
+    names = [cut.leaf.split(".") for cut in group.cuts]
+    for path in {".".join(name[:at]) for name in names for at in range(len(name))}:
+        counts = _counts(model.get_submodule(path))
+        attends = any(map(huggingface.HEAD_COUNT.fullmatch, counts))
+        for key in counts.keys() & (_STREAM_WIDTHS - _WIDTHS if attends else _STREAM_WIDTHS):
+            if counts[key] == group.number:
+                yield path, key
+
+
+def _counts(module: nn.Module) -> dict[str, int]:
+    return {key: value for key, value in vars(module).items() if type(value) is int}
 
 
 def _parent_modules(leaves: list[str]) -> set[str]:
@@ -117,6 +102,13 @@ def _resize_layer(old: Any, new: Any) -> None:
         _resize_recurrent(old, new)
     elif isinstance(new, nn.PReLU):
         new.num_parameters = len(new.weight)
+    elif isinstance(new, nn.Embedding):
+        new.embedding_dim = new.weight.shape[1]
+    elif isinstance(stack := getattr(new, "down_proj", None), Tensor) and (
+        layout := huggingface.experts_layout(new, stack)
+    ):
+        for key in _EXPERT_WIDTHS.intersection(vars(new)):
+            setattr(new, key, layout.features(stack.shape)[1])
 
 
 def _resize_recurrent(old: Any, new: Any) -> None:

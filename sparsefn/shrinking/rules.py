@@ -99,7 +99,9 @@ def _by_head(tracer: ChannelTracer, out: Tensor, operands: list[Tensor]) -> Chan
         if out.ndim == operand.ndim == 4 and 1 < labels.shape[1] < out.shape[1]:
             labels = labels.repeat(out.shape[1] // labels.shape[1], 1)  # shared keys
         heads.append((operand, _with_rank_of(labels, out)))
-    return ChannelMap(_broadcast_together(tracer, heads), False)
+    labels = _broadcast_together(tracer, heads)
+    tracer.slices.heads.append(labels)
+    return ChannelMap(labels, False)
 
 
 def _convolution(
@@ -174,14 +176,22 @@ def _layer_norm(
     bias: Any = None,
     **_: Any,
 ) -> ChannelMap:
+    return normalized(tracer, x, tuple(range(-len(normalized_shape), 0)), weight, bias)
+
+
+def normalized(
+    tracer: ChannelTracer, x: Tensor, axes: tuple[int, ...], weight: Any, bias: Any
+) -> ChannelMap:
+    """A LayerNorm or an RMSNorm, which takes its statistics over `axes`."""
     traced = _required(tracer.map_of(x))
-    if not any(size > 1 for size in traced.labels.shape[-len(normalized_shape) :]):
-        for vector in tensors_in([weight, bias]):
+    if set(varying(traced.labels)) - {axis % x.ndim for axis in axes} or not varying(traced.labels):
+        for vector in tensors_in([weight, bias]):  # as within each head, which then stays whole
             tracer.pin(vector)
-        return ChannelMap(traced.labels, False)
-    if len(normalized_shape) > 1 or not traced.keeps_zeros or len(varying(traced.labels)) > 1:
+        own = tuple(axis % x.ndim for axis in axes)
+        return ChannelMap(tracer.slices.couple_along(traced.labels, own), False)
+    if len(axes) > 1 or not traced.keeps_zeros:
         raise CannotFollow
-    labels = _by_channel(tracer, -1, x, weight, bias)
+    labels = _by_channel(tracer, axes[0], x, weight, bias)
     tracer.slices.normed.append(labels)
     tracer.slices.reshaped.append(labels)
     return ChannelMap(labels, weight is not None)
@@ -296,11 +306,34 @@ def _reduction(
     dim = dims or dim
     traced, result = _required(tracer.map_of(x)), tensors_in([out])[0]
     axes = (dim,) if isinstance(dim, int) else tuple(dim or range(x.ndim))
-    if tracer.operation == "slice" and result.shape == x.shape:
-        return traced
     labels = _collapsed(tracer, traced.labels, axes)
     labels = labels if result.ndim == x.ndim else labels.squeeze(axes)
     return ChannelMap(labels, traced.keeps_zeros and "softmax" not in tracer.operation)
+
+
+def _selected(
+    tracer: ChannelTracer, out: Tensor, x: Tensor, dim: int, index: int
+) -> ChannelMap | None:
+    traced = _required(tracer.map_of(x))
+    if varying(traced.labels) != (dim % x.ndim,) or index not in (0, -1):
+        return _reduction(tracer, out, x, dim)
+    tracer.means.pin_if_used(out, traced.labels, "select works across them")  # BART wants its shape
+    return None
+
+
+def _sliced(
+    tracer: ChannelTracer, out: Tensor, x: Tensor, dim: int, start: Any, end: Any, step: int
+) -> ChannelMap:
+    traced = _required(tracer.map_of(x))
+    if out.shape == x.shape:
+        return traced
+    if varying(traced.labels) != (dim % x.ndim,):
+        return _reduction(tracer, out, x, dim)
+    # Code that takes packed queries, keys and values apart counts heads. Any other has fixed indices.
+    tracer.slices.sliced.append((traced.labels, "slice works across them"))
+    tracer.slices.reshaped.append(traced.labels)
+    part = traced.labels.take(np.arange(x.shape[dim])[start:end:step], dim)
+    return ChannelMap(part, traced.keeps_zeros) if part.size else _reduction(tracer, out, x, dim)
 
 
 def _spatial(tracer: ChannelTracer, out: Any, x: Tensor, **_: Any) -> ChannelMap:
@@ -376,7 +409,11 @@ def _split(
     if traced.labels.shape[dim] == 1 or tracer.operation == "unbind":
         return [_reduction(tracer, out, x, dim)] * len(out)
     if len({piece.shape for piece in out}) > 1:
-        raise CannotFollow
+        ends = itertools.accumulate(piece.shape[dim] for piece in out)
+        return [
+            _sliced(tracer, piece, x, dim, end - piece.shape[dim], end, 1)
+            for piece, end in zip(out, ends, strict=True)
+        ]
     first, *others = np.split(traced.labels, len(out), dim)
     for other in others:  # equal pieces must stay equal
         tracer.slices.couple(first, other)
@@ -391,8 +428,12 @@ def _concatenated(
     parts, dim = [part for part in x if part.numel()], dim % out.ndim
     maps = [tracer.map_of(part) for part in parts]
     known = [traced for traced in maps if traced is not None]
-    if not known or any(map(tracer.leaf, parts)):
+    if not known:
         raise CannotFollow
+    for at, part in enumerate(parts):
+        if tracer.leaf(part):
+            maps[at] = token = _learned_token(tracer, part, known[0], dim)
+            known.append(token)
     keeps_zeros = all(traced.keeps_zeros for traced in known)
     if any(axis != dim for traced in known for axis in varying(traced.labels)):
         flat = [
@@ -409,6 +450,18 @@ def _concatenated(
     return ChannelMap(on_axis(np.concatenate(rows), dim, out.ndim), keeps_zeros)
 
 
+def _learned_token(
+    tracer: ChannelTracer, token: Tensor, beside: ChannelMap, dim: int
+) -> ChannelMap:
+    """A parameter that joins a sequence, as a class token does."""
+    axes, leaf = varying(beside.labels), tracer.leaf(token)
+    if len(axes) != 1 or dim in axes or leaf is None or leaf[0] in tracer.buffers:
+        raise CannotFollow
+    labels = tracer.axis(token, axes[0], "follows")
+    tracer.slices.streams.append(labels)
+    return ChannelMap(on_axis(labels, axes[0], token.ndim))
+
+
 def _stacked(tracer: ChannelTracer, out: Tensor, x: list[Tensor], dim: int) -> ChannelMap:
     maps = [tracer.map_of(part) for part in x]
     if not any(maps) or any(map(tracer.leaf, x)):
@@ -419,8 +472,40 @@ def _stacked(tracer: ChannelTracer, out: Tensor, x: list[Tensor], dim: int) -> C
 
 
 def _embedding(tracer: ChannelTracer, out: Tensor, x: Tensor, **_: Any) -> ChannelMap:
-    tracer.pin(x, "they are an embedding's")
-    return ChannelMap(on_axis(tracer.axis(x, 1, "follows"), -1, out.ndim))
+    labels = tracer.axis(x, 1, "writes")
+    tracer.slices.streams.append(labels)
+    return ChannelMap(on_axis(labels, -1, out.ndim))
+
+
+def _indexed(tracer: ChannelTracer, out: Tensor, x: Tensor, indices: list[Any]) -> ChannelMap:
+    """Picking tokens or samples, by indices that leave the later axes whole."""
+    if tracer.leaf(x) and x.ndim == 2 and len(indices) == 1 and indices[0].dtype != torch.bool:
+        return _embedding(tracer, out, x)
+    traced = _required(tracer.map_of(x))
+    used = sum(i.ndim if i is not None and i.dtype == torch.bool else 1 for i in indices)
+    if any(axis < used for axis in varying(traced.labels)) or any(map(tracer.map_of, indices)):
+        raise CannotFollow
+    labels = traced.labels.reshape(traced.labels.shape[used:])
+    return ChannelMap(_with_rank_of(labels, out), traced.keeps_zeros)
+
+
+def _repeated(tracer: ChannelTracer, out: Tensor, x: Tensor, repeats: list[int]) -> ChannelMap:
+    traced = _required(tracer.map_of(x))
+    labels = _with_rank_of(traced.labels, out)
+    times = [count if size > 1 else 1 for count, size in zip(repeats, labels.shape, strict=True)]
+    return ChannelMap(np.tile(labels, times), traced.keeps_zeros)
+
+
+def _scattered(
+    tracer: ChannelTracer, out: Tensor, x: Tensor, mask: Tensor, source: Tensor
+) -> ChannelMap:
+    """Whole tokens take the places of others, as a picture's do in a text."""
+    traced, given = _required(tracer.map_of(x)), _required(tracer.map_of(source))
+    by_token = mask.shape[-1] == 1 or mask.stride(-1) == 0
+    if not by_token or tracer.map_of(mask) or source.shape[-1] != x.shape[-1]:
+        raise CannotFollow
+    tracer.slices.couple(labels := tracer.along(x, -1), tracer.along(source, -1))
+    return ChannelMap(on_axis(labels, -1, out.ndim), traced.keeps_zeros and given.keeps_zeros)
 
 
 _WINDOWS = (
@@ -443,7 +528,9 @@ _RULES: dict[str, Rule] = {
     "hardswish hardsigmoid hardtanh relu6 leaky_relu elu mish softplus masked_fill": _pointwise,
     "mean": _mean,
     "sum amax amin norm linalg_vector_norm softmax log_softmax _softmax": _reduction,
-    "select slice index_select roll flip": _reduction,
+    "index_select roll flip": _reduction,
+    "select": _selected,
+    "slice": _sliced,
     "pixel_shuffle pixel_unshuffle": _pixel_shuffled,
     "glu": _glu,
     "lstm gru rnn_tanh rnn_relu": recurrent_rules.recurrence,
@@ -454,6 +541,9 @@ _RULES: dict[str, Rule] = {
     "pad": _padded,
     "permute transpose t": _permuted,
     "expand": _expanded,
+    "index": _indexed,
+    "repeat": _repeated,
+    "masked_scatter": _scattered,
     "view reshape _unsafe_view flatten unflatten squeeze unsqueeze": _reshaped,
     "chunk split split_with_sizes unbind": _split,
     "cat": _concatenated,

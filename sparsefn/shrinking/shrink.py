@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from sparsefn.base.trees import Tree
 from sparsefn.base.validation import format_names
 from sparsefn.formats.compressed import Compressed, dense
+from sparsefn.models import huggingface
 from sparsefn.models import state as model_state
 from sparsefn.models.sites import activation_hooks
 from sparsefn.pruning.channels import Channels, Coupled
-from sparsefn.shrinking.cutting import cut_channels, with_no_empty_layer
+from sparsefn.shrinking.cutting import cut_channels, runnable
+from sparsefn.shrinking.stock import make_stock
 from sparsefn.shrinking.trials import Trial
 
 M = TypeVar("M", bound=nn.Module)
@@ -25,6 +27,9 @@ def shrink(model: M, small: Tree, groups: Channels) -> M:
     The copy computes what `model` computes with the leaves of `small`, which is checked on the example
     that `sf.channels` was given. Sizes such as `in_features` and `num_heads` are updated, and so is a
     transformers config. A channel is removed if every weight that reads it is pruned.
+
+    There is one exception. If a transformers config can describe the copy, it is the model that the
+    config builds, and a LayerNorm of that takes its mean over the remaining channels alone.
 
     Args:
         model: the module that supplies the code. It is not changed.
@@ -57,10 +62,11 @@ def shrink(model: M, small: Tree, groups: Channels) -> M:
     cuts = [cut for group in groups.groups.values() for cut in group.cuts]
     if unfit := [c.leaf for c in cuts if c.leaf not in leaves or leaves[c.leaf].shape != c.shape]:
         raise ValueError(f"the groups do not fit {format_names(unfit)}. Take them from this model.")
-    in_use = {name: _units_in_use(group, given) for name, group in groups.groups.items()}
+    in_use = {n: runnable(model, g, _units_in_use(g, given)) for n, g in groups.groups.items()}
     if not (kept := {name: flags for name, flags in in_use.items() if not flags.all()}):
         raise ValueError("no whole channel is zero. Prune with the groups: sf.prune(groups, 0.5).")
-    narrow = cut_channels(model, leaves, {groups.groups[n]: flags for n, flags in kept.items()})
+    by_group = {groups.groups[name]: flags for name, flags in kept.items()}
+    narrow = cut_channels(model, leaves, by_group)
     trial = Trial(model, leaves, groups.example, groups.groups, kept)
     if problem := trial.difference(narrow):
         blamed = list(trial.culprits(list(kept)) or kept)
@@ -69,6 +75,8 @@ def shrink(model: M, small: Tree, groups: Channels) -> M:
             f"number of channels that come from {format_names(blamed)}. Leave those alone, with "
             f"sf.channels(model, example, exclude={blamed!r})."
         )
+    if huggingface.is_pretrained_model(model):
+        make_stock(model, narrow, by_group, groups.example)
     return narrow
 
 
@@ -87,4 +95,4 @@ def _units_in_use(group: Coupled, leaves: dict[str, Any]) -> Tensor:
             kept = dense(leaf) != 0 if isinstance(leaf, Tensor) or leaf.mask is None else leaf.mask
             used = cut.rows(kept.view(torch.uint8)).amax(0).amax(1)
             counts.index_add_(0, cut.units + 1, used.cpu().float())
-    return with_no_empty_layer(group, counts[1:] > 0)
+    return counts[1:] > 0

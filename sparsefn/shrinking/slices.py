@@ -20,7 +20,10 @@ class Slices:
         axes: the labels and the role of each `(leaf, axis)`.
         causes: the labels that are pinned, each with the reason.
         pinned_leaves: the leaves that must stay whole, each with the reason.
-        normed: the labels over which a LayerNorm takes statistics.
+        normed: the labels over which a norm takes statistics.
+        streams: the labels of embeddings and learned tokens, and those around torch's attention.
+        heads: the labels of attention heads.
+        sliced: the labels that are pinned unless they are heads, each with the reason.
         averaged: the labels over which a mean is taken.
         gains: the leaves that make up for such a mean when it has fewer terms.
         reshaped: the labels that met a size which the model's code may have hard-coded.
@@ -31,6 +34,9 @@ class Slices:
         self.causes: list[tuple[Labels, str]] = []
         self.pinned_leaves: dict[str, str] = {}
         self.normed: list[Labels] = []
+        self.streams: list[Labels] = []
+        self.heads: list[Labels] = []
+        self.sliced: list[tuple[Labels, str]] = []
         self.averaged: list[Labels] = []
         self.gains: set[str] = set()
         self.reshaped: list[Labels] = []

@@ -19,9 +19,10 @@ from sparsefn.models.batches import call_of
 from sparsefn.models.isolation import run_in_eval_mode
 from sparsefn.models.outputs import output_tensors
 from sparsefn.pruning.channels import Coupled
-from sparsefn.shrinking.cutting import cut_channels, with_no_empty_layer
+from sparsefn.shrinking.configs import NO_DIGITS
+from sparsefn.shrinking.cutting import cut_channels, runnable
 
-_NO_DIGITS = str.maketrans("", "", "0123456789")
+_FOR_REUSE = ("encoder_last_hidden_state", "image_hidden_states", "image_outputs")
 
 
 @dataclass(frozen=True)
@@ -47,21 +48,21 @@ class Trial:
         if len(names) == 1:
             return {names[0]: problem}
         # Layers of one kind tend to fail together, so they are kept together.
-        names, half = sorted(names, key=lambda name: name.translate(_NO_DIGITS)), len(names) // 2
+        names, half = sorted(names, key=lambda name: name.translate(NO_DIGITS)), len(names) // 2
         return self.culprits(names[:half]) | self.culprits(names[half:])
 
     def difference(self, narrow: nn.Module) -> str | None:
         """Describes how the output of `narrow` differs from the masked model's, or gives None."""
         expected = self._expected if self.compares else None
         try:
-            found = self._outputs(narrow, {})
+            found = outputs_on(narrow, {}, self.example)
         except Exception as error:  # the model's own code may check a size in any way
             return str(error).partition("\n")[0][:100] or type(error).__name__
-        return None if expected is None else _difference(found, expected)
+        return None if expected is None else difference(found, expected)
 
     @functools.cached_property
     def _expected(self) -> Leaves:
-        expected = self._outputs(self.model, self.leaves)
+        expected = outputs_on(self.model, self.leaves, self.example)
         if all(x.numel() and x.isnan().all() for x in expected.values()):
             raise ValueError(
                 "the model's output on the example is all NaN, so a smaller model cannot be checked "
@@ -69,11 +70,22 @@ class Trial:
             )
         return expected
 
-    def _outputs(self, module: nn.Module, leaves: Leaves) -> Leaves:
-        # Not by a Runner, whose own attention lacks the checks of sizes that torch's makes.
-        args, kwargs = runner.copy_call(call_of(self.model, self.example))
+
+def outputs_on(module: nn.Module, leaves: Leaves, example: Any) -> Leaves:
+    # Not by a Runner, whose own attention lacks the checks of sizes that torch's makes.
+    args, kwargs = runner.copy_call(call_of(module, example))
+    # Any function mode turns off torch's fused encoder, which gives other values at padded positions.
+    with torch.overrides.BaseTorchFunctionMode():
         out, _ = run_in_eval_mode(module, lambda: runner.call(module, leaves, {}, *args, **kwargs))
-        return output_tensors(out)
+    return results_of(out)
+
+
+def results_of(out: Any) -> Leaves:
+    """The tensors that must keep their shapes. Beside logits, an encoder's state is there for reuse."""
+    found = output_tensors(out)
+    if "logits" in found:
+        return {name: x for name, x in found.items() if not name.startswith(_FOR_REUSE)}
+    return found
 
 
 def unremovable(
@@ -83,7 +95,10 @@ def unremovable(
 
     The model must run without about half of each group, and compute the same for the `doubtful`.
     """
-    kept = {name: _about_half(group, at) for at, (name, group) in enumerate(groups.items())}
+    kept = {
+        name: runnable(model, group, _about_half(group, at))
+        for at, (name, group) in enumerate(groups.items())
+    }
     leaves = {n: x.detach() for n, x in (*model.named_parameters(), *model.named_buffers())}
     masks: Leaves = {}
     for name in doubtful:
@@ -102,10 +117,11 @@ def _about_half(group: Coupled, variant: int) -> Tensor:
     """Keeps a number that has no factor in common with the whole, and another for the next group."""
     whole = group.number
     counts = [n for n in range(whole // 2, whole) if math.gcd(n, whole) == 1][:3]
-    return with_no_empty_layer(group, torch.arange(whole) < counts[variant % len(counts)])
+    return torch.arange(whole) < counts[variant % len(counts)]
 
 
-def _difference(found: Leaves, expected: Leaves) -> str | None:
+def difference(found: Leaves, expected: Leaves) -> str | None:
+    """Describes how two outputs differ by more than rounding, or gives None."""
     if describe_mismatch(found, expected):
         return "its output has another shape"
     has_floats = any(wanted.is_floating_point() for wanted in expected.values())

@@ -72,3 +72,12 @@ def cached_weights(module: nn.Module) -> dict[str, Any]:
         if isinstance(name, str) and isinstance(vars(module).get(name), Tensor):
             cached[name] = vars(module)[name]
     return cached
+
+
+def turn_off_fused_layers(model: nn.Module) -> None:
+    """Makes torch's encoders call their attention and norms, and not one kernel on those weights."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu *= 0  # which only the choice of that kernel reads
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor &= False

@@ -48,6 +48,23 @@ class ChannelsFirstNorm(nn.LayerNorm):
         return super().forward(x.movedim(1, -1)).movedim(-1, 1)
 
 
+class OffsetRMSNorm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.randn(width)), 0.1
+
+    def forward(self, x):
+        return x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt() * (1 + self.weight)
+
+
+def sliced_attention(m, x):
+    y, width = m.qkv(x), 4 * m.num_heads
+    parts = (y[..., :width], *y[..., width:].chunk(2, -1))
+    q, k, v = (part.unflatten(-1, (-1, 4)).transpose(1, 2) for part in parts)
+    mixed = F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+    return m.out(mixed.transpose(1, 2).flatten(2))
+
+
 def response_norm(m, x):
     y = F.gelu(m.a(x))
     sizes = y.norm(dim=1, keepdim=True)
@@ -200,6 +217,25 @@ CASES = {
         TOKENS,
         {"a.weight": (8, 6)},
     ),
+    "a norm of the model's own": lambda: (
+        nn.Sequential(nn.Linear(6, 8), OffsetRMSNorm(8), nn.Linear(8, 2)),
+        TOKENS,
+        {"1.weight": (4,)},
+    ),
+    "packed queries with shared keys": lambda: (
+        Wired(sliced_attention, qkv=nn.Linear(6, 32), out=nn.Linear(16, 6), num_heads=4),
+        TOKENS,
+        {"qkv.weight": (16, 6), "out.weight": (6, 8)},
+    ),
+    "picked tokens": lambda: (
+        Wired(
+            lambda m, x: m.b(m.a(x)[torch.arange(len(x)), x[..., 0].argmax(1)].repeat(2, 2)),
+            a=nn.Linear(6, 8),
+            b=nn.Linear(16, 2),
+        ),
+        TOKENS,
+        {"b.weight": (2, 8)},
+    ),
     "layer scale": lambda: (
         Wired(
             lambda m, x: m.b(m.a(x) * (1 + m.gain)),
@@ -237,6 +273,21 @@ def test_the_smaller_model_computes_what_the_masked_one_does(name, rows):
     assert {key: narrow.state_dict()[key].shape for key in expected} == expected
 
 
+@pytest.mark.parametrize("name", ["layer norm", "a subclass of LayerNorm", "response norm"])
+def test_a_model_that_was_shrunk_shrinks_again(name):
+    model, shape, _ = CASES[name]()
+    x = torch.randn(shape)
+    once, _ = shrunk(with_statistics(model), x, x)
+    twice, _ = shrunk(once, x, x)
+    assert len(next(m for m in twice.modules() if isinstance(m, nn.Linear | nn.Conv2d)).weight) == 2
+
+
+def test_an_rms_norm_stays_one():
+    model = nn.Sequential(nn.Linear(6, 8), nn.RMSNorm(8, eps=0.5), nn.Linear(8, 2))
+    norm = shrunk(model, x := torch.randn(TOKENS), x)[0][1]
+    assert (type(norm), norm.normalized_shape, norm.eps) == (nn.RMSNorm, (4,), 1.0)
+
+
 def test_residual_adds_share_channels_and_the_weakest_go():
     model, x = cnn()
     groups = sf.channels(model, x)
@@ -260,6 +311,7 @@ def test_residual_adds_share_channels_and_the_weakest_go():
         (lambda m, x: m.c(m.b(F.layer_norm(m.a(x), (6,)))), "code fixes their number"),
         (lambda m, x: m.c(m.b((y := m.a(x)) / y.mean(-1, True))), "mean works across them"),
         (lambda m, x: m.c(m.b((y := m.a(x)) - y.mean(-1, True))), "mean works across them"),
+        (lambda m, x: m.c(m.b(m.a(x)[..., :1] * x)), "slice works across"),
         (written_into, "slice works across"),
     ],
 )
@@ -273,7 +325,7 @@ def test_what_cannot_be_followed_is_left_alone_and_reported(wiring, cause):
     assert narrow.b.weight.shape == (4, 6)
 
 
-@pytest.mark.parametrize("name", [name for name in architectures.MODELS if name != "mixtral"])
+@pytest.mark.parametrize("name", architectures.MODELS)
 def test_real_architectures(name):
     model, make_batch, _ = architectures.tiny(name)
     narrow, groups = shrunk(model, make_batch(1), make_batch(3))
