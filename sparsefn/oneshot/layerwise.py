@@ -12,10 +12,13 @@ from torch import Tensor
 
 from sparsefn.base import collectives
 from sparsefn.base.dtypes import upcast
+from sparsefn.base.matmul import has_bfloat16
+from sparsefn.base.trees import tensors
 from sparsefn.models.layer_call import LayerCall
 from sparsefn.models.lockstep import run_in_lockstep
 from sparsefn.models.runner import Load, Runner
 from sparsefn.oneshot.calibration import Calibration
+from sparsefn.oneshot.gradients import quick_loader
 from sparsefn.oneshot.hessians import HessianAccumulator
 from sparsefn.oneshot.rows import pieces_of, rows_of
 from sparsefn.oneshot.structure import residual_partners, running_times
@@ -48,7 +51,10 @@ def layer_statistics(
     """
     times = running_times(data.operations)
     # Every call runs through the same leaves from one stop to the next, so they are read once.
-    current, dense = functools.cache(compressed.load), functools.cache(data.runner().load)
+    loads = compressed.load, data.runner().load
+    if compressed.rough and not compressed.hooks and _may_run_in_bfloat16(data):
+        loads = quick_loader(data, loads[0]), quick_loader(data)
+    current, dense = map(functools.cache, loads)
     runners = [replace(compressed, load=current)]
     partners = residual_partners(data.operations) if follows_dense else {}
     if follows_dense and data.original is not None:
@@ -56,7 +62,7 @@ def layer_statistics(
     elif follows_dense:
         runners.append(replace(compressed, load=dense, hooks={}))
     left = {name: None for name in goals if name not in done}
-    layers = _PendingLayers(dense, evens_rows, sizes)
+    layers = _PendingLayers(data.runner().load, evens_rows, sizes)
     if data.group is not None and len(data.calls) < data.group.size():
         raise ValueError(
             f"{len(data.calls)} batches cannot be shared by {data.group.size()} ranks. Pass more."
@@ -82,6 +88,17 @@ def layer_statistics(
         current.cache_clear()
         dense.cache_clear()
     yield from map(close, list(layers.sums))
+
+
+def _may_run_in_bfloat16(data: Calibration) -> bool:
+    """Whether this is a float32 language model that reads only tokens, on hardware that is faster so."""
+    inputs = tensors(list(data.calls)).values()
+    return (
+        bool(data.own)
+        and has_bfloat16(data.device)
+        and all(leaf.dtype == torch.float32 for leaf in data.model.parameters())
+        and not any(x.is_floating_point() for x in inputs)
+    )
 
 
 def _statistics(
