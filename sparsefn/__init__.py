@@ -27,6 +27,7 @@ from sparsefn.optim.clipping import clip_by_global_norm, clip_by_unit_norm, norm
 from sparsefn.optim.edits import assign, freeze, rewind
 from sparsefn.optim.gates import accumulate, scale_loss, skip_nonfinite
 from sparsefn.optim.metrics import metrics
+from sparsefn.optim.powerpropagation import powerpropagation
 from sparsefn.optim.routing import by_leaf, during, offload
 from sparsefn.optim.rules import adam, adamw, sgd
 from sparsefn.optim.torchopt import from_torchopt
@@ -41,6 +42,7 @@ from sparsefn.pruning.measuring import sparsity
 from sparsefn.pruning.methods import acdc, rigl, sparse_evolution, straight_through
 from sparsefn.pruning.prune import prune
 from sparsefn.pruning.target import MaskTarget
+from sparsefn.pruning.top_kast import top_kast
 from sparsefn.quantization import scales
 from sparsefn.quantization.folding import fold_batch_norm
 from sparsefn.quantization.lora import lora
@@ -134,6 +136,7 @@ __all__ = [
     "oneshot_checkpoint",
     "params",
     "patterns",
+    "powerpropagation",
     "prune",
     "prune_activations",
     "quantize",
@@ -158,6 +161,7 @@ __all__ = [
     "sparsity",
     "straight_through",
     "threshold_activations",
+    "top_kast",
     "tune",
     "weights",
     "without_weights",

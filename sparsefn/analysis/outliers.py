@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sparsefn.base.progress import progress
 from sparsefn.base.selectors import Selector, select_weights
-from sparsefn.models.module_names import block_of
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.layerwise import layer_statistics
+from sparsefn.pruning.outliers import outlier_shares
 from sparsefn.solving.problem import Goal
 
 
@@ -44,17 +42,11 @@ def outliers(
     goals = {
         name: Goal(name, tuple(params[name].shape), layout) for name, layout in layouts.items()
     }
-    blocks: dict[str, list[tuple[Goal, Tensor]]] = collections.defaultdict(list)
     layers = layer_statistics(data, goals, data.runner())
-    for goal, _, statistics in progress(layers, "Counting outliers", len(goals)):
-        blocks[block_of(goal.name)].append(
-            (goal, statistics.gram.diagonal(dim1=1, dim2=2).sqrt()[:, None])
-        )
-    shares: dict[str, float] = {}
-    for members in blocks.values():
-        scores = torch.cat(
-            [(g.matrices(data.dense(g.name)).abs() * norms).flatten() for g, norms in members]
-        )
-        share = int((scores > multiple * scores.mean()).count_nonzero()) / len(scores)
-        shares |= {goal.name: share for goal, _ in members}
-    return shares
+    norms = {
+        goal.name: statistics.gram.diagonal(dim1=1, dim2=2).sqrt()[:, None]
+        for goal, _, statistics in progress(layers, "Counting outliers", len(goals))
+    }
+    return outlier_shares(
+        norms, lambda name: goals[name].matrices(data.dense(name)).abs() * norms[name], multiple
+    )

@@ -27,6 +27,7 @@ __all__ = [
     "random",
     "snip",
     "snip_momentum",
+    "unit_fisher",
 ]
 
 _VALUE_EXTRAS, _UPDATE_EXTRAS = ("name", "grad", "state", "noise"), ("name", "pool")
@@ -173,20 +174,41 @@ def movement() -> Score:
     return Score(_stored, lambda state, weight, grad: state - weight * grad, name="movement")
 
 
-def gradient_sensitivity() -> Score:
+def gradient_sensitivity(decay: Number = 1.0) -> Score:
     """Ranks units by the loss's slope in a gate on the whole unit (Michel et al., 2019).
 
     The score is the sum over all steps of `|mean of w * g over the unit|`. It suits attention heads.
+
+    Args:
+        decay: the share of the sum that is kept at each step.
 
     Returns:
         A score for `sf.prune`.
 
     >>> tx = sf.prune("*", 0.5, start=100, score=sf.scores.gradient_sensitivity())
     """
+    require_within("decay", decay, 0, 1)
     return Score(
         _stored,
-        lambda state, weight, grad, pool: state + pool(weight * grad).abs(),
+        lambda state, weight, grad, pool: decay * state + pool(weight * grad).abs(),
         name="gradient_sensitivity",
+    )
+
+
+def unit_fisher() -> Score:
+    """Ranks units by the Fisher information of a gate on the whole unit (Kwon et al., 2022).
+
+    The score is the sum over all steps of `(mean of w * g over the unit)^2`.
+
+    Returns:
+        A score for `sf.prune`.
+
+    >>> tx = sf.prune("*", 0.5, start=100, score=sf.scores.unit_fisher())
+    """
+    return Score(
+        _stored,
+        lambda state, weight, grad, pool: state + pool(weight * grad).square(),
+        name="unit_fisher",
     )
 
 

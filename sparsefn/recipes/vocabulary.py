@@ -20,11 +20,15 @@ from sparsefn.export.huggingface import schemes
 from sparsefn.formats.format import Format
 from sparsefn.models.weights import weights
 from sparsefn.optim import averaging, clipping, edits, gates, routing, rules
+from sparsefn.optim.powerpropagation import powerpropagation
 from sparsefn.pruning import budgets, depth, fixed, lasso, methods, patterns, ramps, scores
 from sparsefn.pruning.activations.penalty import activation_penalty
 from sparsefn.pruning.activations.prune import prune_activations
 from sparsefn.pruning.activations.threshold import threshold_activations
+from sparsefn.pruning.outliers import prune_by_outliers
 from sparsefn.pruning.prune import prune
+from sparsefn.pruning.thinning import thin_layers
+from sparsefn.pruning.top_kast import top_kast
 from sparsefn.quantization import scales
 from sparsefn.quantization.folding import fold_batch_norm
 from sparsefn.quantization.lora import lora
@@ -63,12 +67,13 @@ def language_weights(model: nn.Module, ignore: str | Sequence[str] = ()) -> Weig
 
 
 PRUNERS = _named(
-    prune, methods.rigl, methods.sparse_evolution, methods.acdc, methods.straight_through
+    prune, methods.rigl, methods.sparse_evolution, methods.acdc, methods.straight_through, top_kast
 )
 BUILT_IN: Vocabulary = {
     "link": PRUNERS
     | _named(
         *(fixed.keep_zeros, lasso.group_lasso, depth.skip_layers, distill, averaging.average),
+        *(prune_by_outliers, thin_layers, powerpropagation),
         *(quantize, quantize_activations, fold_batch_norm, lora, scheme),
         *(activation_penalty, prune_activations, threshold_activations),
         *(edits.freeze, edits.assign, edits.rewind, routing.during),

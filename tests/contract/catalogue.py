@@ -52,6 +52,7 @@ EDITS = {
     "assign": sf.assign(W, sf.schedules.linear(0.1, 0.2, 2), 4, 5),
     "custom edit": custom.squashing("weights"),
     "custom edit during": sf.during(custom.squashing("weights"), 1, 4),
+    "powerpropagation": sf.powerpropagation(W, 1.5, start=1, end=5),
     "rewind": sf.rewind(W, every=2, end=4, to=1),
 }
 PRUNERS = {
@@ -69,6 +70,7 @@ PRUNERS = {
     "sparse_evolution": sf.sparse_evolution(W, 0.5, every=2, end=5),
     "acdc": sf.acdc(W, 0.5, every=1, end=5, behind="initial"),
     "straight_through": sf.straight_through(W, 0.5, end=5, decay=0.01, pattern=P.n_of_m(2, 4)),
+    "top_kast": sf.top_kast(W, 0.7, backward=0.4, end=5, every=2, strength=0.01),
     "rigl": sf.rigl(W, 0.7, every=2, end=5),
 }
 # These need gradients to choose a mask, so `oneshot` refuses them.

@@ -144,7 +144,6 @@ def _one_shot_pruner(modifier: Modifier) -> Any:
         raise modifier.error(
             "preserve_sparsity_mask", "cannot be followed: the solver chooses anew."
         )
-    modifier.refuse("sparsity_profile", "it needs data. In Python, use sf.budgets.owl.")
     found = re.fullmatch(r"(\d{1,4}):(\d{1,4})", modifier.get("mask_structure", str, "0:0"))
     if not found or int(found[1]) > int(found[2]):
         raise modifier.error("mask_structure", "must be like '2:4', or '0:0' for no structure.")
@@ -157,6 +156,14 @@ def _one_shot_pruner(modifier: Modifier) -> Any:
     sparsity = pruned / run if pruned else given
     if given and abs(given - sparsity) > 0.01:
         raise modifier.error(key, f"must be {sparsity:g}, which its mask_structure prunes.")
+    profile = modifier.get("sparsity_profile", str, "")
+    if profile.lower() not in ("", "owl"):
+        raise modifier.error("sparsity_profile", f"is {profile!r}, but the one profile is 'owl'.")
+    if profile and not pruned:  # a mask_structure leaves the layers no choice
+        owl = {"multiple": modifier.number("owl_m"), "spread": modifier.number("owl_lmbda")}
+        return modifier.link(
+            "prune_by_outliers", where=_targets(modifier), sparsity=sparsity, **owl
+        )
     pattern = call("n_of_m", n=run - pruned, m=run) if pruned else None
     return modifier.link("prune", where=_targets(modifier), sparsity=sparsity, pattern=pattern)
 

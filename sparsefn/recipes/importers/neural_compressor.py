@@ -36,6 +36,8 @@ _LISTS = ("pruners", "pruning_configs")
 _TYPES_BY_EPOCH = "basic_magnitude magnitude group_lasso pattern_lock gradient_sensitivity"
 _TYPES_BY_STEP = "magnitude snip snip_momentum gradient pattern_lock"
 _SCORES = {name + end: name for end in ("", "_progressive") for name in _TYPES_BY_STEP.split()}
+_BY_GATE = {"block_mask": call("gradient_sensitivity", decay=0.9), "retrain_free": "unit_fisher"}
+"""The types that rank by the gradient in a mask of blocks, which only linear layers get."""
 _RAMPS = {
     "exp": "exponential",
     "cos": "cosine",
@@ -72,9 +74,16 @@ def translate(document: Map, overrides: Map) -> dict[str, Any]:
     for name, section in sections.items():
         pruners = list(_pruners(name, section, overrides))
         by_epoch = name == "weight_compression"
-        links = list(_by_epoch(pruners) if by_epoch else _by_step(pruners))
-        alongside = {"alongside": True} if stages else {}
-        stages.append({"unit": "epochs" if by_epoch else "steps", **alongside, "chain": links})
+        solved = [
+            p for p in pruners if p.settings.get("prune_type") == "sparse_gpt" and not by_epoch
+        ]
+        trained = [pruner for pruner in pruners if pruner not in solved]
+        if solved:
+            stages.append({"solver": "sparsegpt", "chain": list(map(_sparse_gpt, solved))})
+        if trained:
+            links = list(_by_epoch(trained) if by_epoch else _by_step(trained))
+            stages.append({"unit": "epochs" if by_epoch else "steps", "chain": links})
+    stages[1:] = [{"alongside": True, **stage} for stage in stages[1:]]
     return {"sparsefn": VERSION, **(stages[0] if len(stages) == 1 else {"stages": stages})}
 
 
@@ -120,23 +129,52 @@ def _pattern(pruner: Modifier, given: Any) -> tuple[Any, list[int] | None, float
     return call(whole[text], rank=rank or "mean"), None, None
 
 
+def _layers(pruner: Modifier, sizes: list[int] | None, kinds: list[str] | None = None) -> Any:
+    excluded = [*pruner.names("excluded_names", []), *pruner.names("extra_excluded_names", [])]
+    return layers(
+        exclude=[f"re:.*(?:{name})" for name in excluded],
+        within=[f"re:.*(?:{name})" for name in pruner.names("names", [])],
+        kinds=kinds or pruner.names("prune_layer_type", ["Conv", "Linear"]),
+        divisible=sizes,
+    )
+
+
+def _target(pruner: Modifier, fixed: float | None) -> tuple[float, float]:
+    """Returns the sparsity, and the most that any layer may lose."""
+    cap = pruner.get("max_sparsity_ratio_per_layer", Fraction, 0.98)
+    target = pruner.get("target_sparsity", Fraction, fixed or 0.9)
+    if fixed and (cap < fixed or abs(target - fixed) > 0.01):
+        raise pruner.error("target_sparsity", f"must be {fixed}, which its pattern prunes.")
+    return fixed or min(cap, target), cap
+
+
+def _sparse_gpt(pruner: Modifier) -> Any:
+    """It prunes at once and every layer alike, whatever its steps and its scope."""
+    with at_line(pruner.line, pruner.name):
+        pattern, sizes, fixed = _pattern(pruner, pruner.get("pattern", str, "4x1"))
+        if pattern and not fixed:
+            raise pruner.error("pattern", "must be 1x1 or like 2:4 for the type sparse_gpt.")
+        pruner.refuse("reg_type", "sparse_gpt does not train.")
+        pattern = pattern and call("n_of_m", n=pattern["n_of_m"]["n"], m=pattern["n_of_m"]["m"])
+        sparsity = _target(pruner, fixed)[0]
+        return pruner.link(
+            "prune", where=_layers(pruner, sizes), sparsity=sparsity, pattern=pattern
+        )
+
+
 def _by_step(pruners: list[Modifier]) -> Iterator[Any]:
     for pruner in pruners:
         with at_line(pruner.line, pruner.name):
-            score = pruner.among("prune_type", _SCORES, "snip_momentum")
-            score = pruner.among("criterion_type", _SCORES, score)
-            pattern, sizes, fixed = _pattern(pruner, pruner.get("pattern", str, "4x1"))
-            names = pruner.names("names", [])
-            excluded = [
-                *pruner.names("excluded_names", []),
-                *pruner.names("extra_excluded_names", []),
-            ]
-            where = layers(
-                exclude=[f"re:.*(?:{name})" for name in excluded],
-                within=[f"re:.*(?:{name})" for name in names],
-                kinds=pruner.names("prune_layer_type", ["Conv", "Linear"]),
-                divisible=None if score == "pattern_lock" else sizes,
-            )
+            kind = pruner.one_of("prune_type", [*_SCORES, *_BY_GATE, "sparse_gpt"], "snip_momentum")
+            score = _BY_GATE.get(kind) or pruner.among("criterion_type", _SCORES, _SCORES[kind])
+            pattern, sizes, fixed = _pattern(pruner, text := pruner.get("pattern", str, "4x1"))
+            if (kind in _BY_GATE and fixed) or (kind == "retrain_free" and "channel" not in text):
+                fitting = "channelx1" if kind == "retrain_free" else "4x1 or channelx1"
+                raise pruner.error(
+                    "pattern", f"does not suit the type {kind}. Use one like {fitting}."
+                )
+            sizes = None if score == "pattern_lock" else sizes
+            where = _layers(pruner, sizes, ["Linear"] if kind in _BY_GATE else None)
             if score == "pattern_lock":
                 yield pruner.link("keep_zeros", where=where)
                 continue
@@ -151,10 +189,7 @@ def _by_step(pruners: list[Modifier]) -> Iterator[Any]:
                 raise pruner.error("update_frequency", "counts epochs. Set pruning_frequency.")
             pruner.one_of("method", ["per_tensor"], "per_tensor")
             end = start + (last - start) // every * every  # its last refresh
-            cap = pruner.get("max_sparsity_ratio_per_layer", Fraction, 0.98)
-            target = pruner.get("target_sparsity", Fraction, fixed or 0.9)
-            if fixed and (cap < fixed or abs(target - fixed) > 0.01):
-                raise pruner.error("target_sparsity", f"must be {fixed}, which its pattern prunes.")
+            sparsity, cap = _target(pruner, fixed)
             budgets = {"global": call("global_threshold", cap=cap), "local": None}
             if pruner.number("min_sparsity_ratio_per_op", 0):
                 raise pruner.error(
@@ -166,10 +201,14 @@ def _by_step(pruners: list[Modifier]) -> Iterator[Any]:
             else:
                 lasso = _group_lasso(where, penalty.number("reg_coeff"), pattern)
                 yield pruner.link("during", tx=lasso, start=start, end=end + 1)
+            if kind == "retrain_free":
+                if end == 0:
+                    raise pruner.error("end_step", "must be above 0, to collect gradients.")
+                yield pruner.link("freeze", where=layers(vectors=True), end=end)
             yield pruner.link(
                 "prune",
                 where=where,
-                sparsity=fixed or min(cap, target),
+                sparsity=sparsity,
                 start=start,
                 end=end,
                 every=every,

@@ -37,6 +37,10 @@ _SETTINGS = {
     "momentum_buffer_reset mask_type",
     "RigLPruning": "final_sparsity params num_grads leave_enabled global_sparsity momentum_buffer_reset "
     "mask_type sparsity_strategy init_update_fraction grad_sampler_kwargs",
+    "TopKASTPruning": "forward_sparsity backward_sparsity params global_sparsity leave_enabled "
+    "mask_type active_weight_decay",
+    "Powerpropagation": "params alpha strict",
+    "LayerThinning": "param_group_dependency_map structure_type update_epochs strict",
     "ConstantPruning": "params",
     "LayerPruning": "layers",
     "Quantization": schemes.SPARSEML_SETTINGS,
@@ -81,6 +85,10 @@ def links(modifiers: list[Modifier]) -> Iterator[Any]:
                 yield from schemes.sparseml(modifier, modifier.time("start_epoch", 0), skipped)
             elif kind in _TRANSLATIONS or "init_sparsity" in modifier.known:
                 yield _TRANSLATIONS.get(kind, _gradual)(modifier)
+    pruned = max((m.time("end_epoch", 0) for m in modifiers if "Pruning" in m.name), default=0)
+    for modifier in (m for m in modifiers if m.name == "LayerThinningModifier"):
+        with at_line(modifier.line, modifier.name):
+            yield from _thinning(modifier, pruned)
     yield from _frozen([m for m in modifiers if m.name == "TrainableParamsModifier"])
 
 
@@ -199,6 +207,37 @@ def _rigl(modifier: Modifier) -> Any:
     )
 
 
+def _top_kast(modifier: Modifier) -> Any:
+    return modifier.link(
+        "top_kast",
+        where=parameters(modifier.names("params")),
+        sparsity=modifier.get("forward_sparsity", Fraction),
+        backward=modifier.get("backward_sparsity", Fraction),
+        strength=modifier.number("active_weight_decay", 1e-4),
+        **_masking(modifier, True),
+    )
+
+
+def _powerpropagation(modifier: Modifier) -> Any:
+    names, optional = modifier.names("params"), not modifier.get("strict", bool, True)
+    everything = any(name.startswith("__ALL") for name in names)
+    where = layers(None if everything else names, kinds=["Linear", "Conv"], optional=optional)
+    power = modifier.number("alpha", 1.0)
+    return modifier.link("powerpropagation", where=where, power=power, **_span(modifier))
+
+
+def _thinning(modifier: Modifier, pruned: Any) -> Iterator[Any]:
+    """With no `update_epochs` SparseML thins when it finalizes, which is once pruning has ended."""
+    dependents = modifier.get("param_group_dependency_map", dict[str, list[str]])
+    if not dependents:
+        raise modifier.error("param_group_dependency_map", "is empty, so it thins nothing.")
+    inputs = modifier.among("structure_type", {"filter": None, "channel": True}, "filter")
+    first = modifier.time("start_epoch")
+    later = modifier.get("update_epochs", list[Number], []) or [max(pruned, first or 0)]
+    for start in sorted({*later, *([] if first is None else [first])}):
+        yield modifier.link("thin_layers", dependents=dependents, inputs=inputs, start=start)
+
+
 def _distillation(modifier: Modifier) -> Any:
     return modifier.link(
         "distill",
@@ -284,6 +323,8 @@ def _frozen(modifiers: list[Modifier]) -> Iterator[Any]:
 _TRANSLATIONS: dict[str, Callable[[Modifier], Any]] = {
     "ACDCPruning": _acdc,
     "RigLPruning": _rigl,
+    "TopKASTPruning": _top_kast,
+    "Powerpropagation": _powerpropagation,
     "ConstantPruning": lambda m: m.link(
         "keep_zeros", where=parameters(m.names("params")), **_span(m)
     ),
