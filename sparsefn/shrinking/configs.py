@@ -178,6 +178,7 @@ def _losses(
         kinds[name.translate(NO_DIGITS), leaf.shape].add(smaller[name].shape)
     losses: dict[str, _Losses] = collections.defaultdict(_Losses)
     for group, flags in kept.items():
+        left, by_head = int(flags.sum()), is_by_head(group)
         for cut in group.cuts:
             alike = kinds.get((cut.leaf.translate(NO_DIGITS), cut.shape), ())
             if len({shape[cut.axis] for shape in alike}) != 1:
@@ -187,8 +188,8 @@ def _losses(
                 path = path.rpartition(".")[0]
             if path not in owners:
                 continue
-            own, left = losses[owners[path]], int(flags.sum())
-            if is_by_head(group):
+            own = losses[owners[path]]
+            if by_head:
                 own.heads.append((group.number, left, cut.leaf))
                 continue
             sizes = int((cut.units >= 0).sum()), int(cut.along(flags, False).sum())

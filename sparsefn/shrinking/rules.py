@@ -49,8 +49,11 @@ def _layer(
     if weight.ndim != 2:
         raise CannotFollow
     inputs, outputs = tracer.axis(weight, reads, "reads"), tracer.axis(weight, 1 - reads, "writes")
-    if bias is not None:
+    if bias is not None and tracer.leaf(bias):
         tracer.slices.couple(outputs, tracer.axis(bias, -1, "follows"))
+    elif bias is not None:  # as BEiT's, which is joined from parts. The layer can still lose inputs
+        tracer.pin(bias)
+        tracer.slices.pin(outputs, "their bias is computed")
     tracer.slices.couple(inputs, tracer.along(x, -1))
     return ChannelMap(on_axis(outputs, -1, out.ndim))
 

@@ -312,6 +312,7 @@ def test_residual_adds_share_channels_and_the_weakest_go():
         (lambda m, x: m.c(m.b((y := m.a(x)) / y.mean(-1, True))), "mean works across them"),
         (lambda m, x: m.c(m.b((y := m.a(x)) - y.mean(-1, True))), "mean works across them"),
         (lambda m, x: m.c(m.b(m.a(x)[..., :1] * x)), "slice works across"),
+        (lambda m, x: m.c(m.b(F.linear(x, m.a.weight, 2 * m.a.bias))), "bias is computed"),
         (written_into, "slice works across"),
     ],
 )
