@@ -127,7 +127,7 @@ def test_sparse_gpt_prunes_each_layer_at_once_with_the_solver():
 def test_units_are_ranked_by_the_gradient_in_their_mask(kind):
     pattern, unit = ("4x1", (4, 1)) if kind == "block_mask" else ("1xchannel", (1, 8))
     config = {"pruning_type": kind, "target_sparsity": 0.5, "pattern": pattern, "op_names": ["fc1"]}
-    seen, _ = run(config | {"start_step": 6, "end_step": 6}, 1.5, first_weight)
+    seen, _ = run(config | {"start_step": 6, "end_step": 6}, 2, first_weight)
     model, rate, scores = mlp(), 0.1 if kind == "block_mask" else 0.0, 0
     weight = first_weight(model, None)
     for index in range(6):
@@ -135,8 +135,9 @@ def test_units_are_ranked_by_the_gradient_in_their_mask(kind):
         slope = F.avg_pool2d((weight * grad)[None], unit, divisor_override=1)[0]
         scores = 0.9 * scores + slope.abs() if kind == "block_mask" else scores + slope**2
         weight = weight - rate * grad
+    assert torch.equal(seen[6], seen[-1]) == (kind == "retrain_free")
     torch.testing.assert_close(
-        seen[-1], weight * largest(scores, 0.5).float().kron(torch.ones(unit))
+        seen[6], weight * largest(scores, 0.5).float().kron(torch.ones(unit))
     )
 
 

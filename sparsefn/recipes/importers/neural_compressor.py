@@ -204,7 +204,8 @@ def _by_step(pruners: list[Modifier]) -> Iterator[Any]:
             if kind == "retrain_free":
                 if end == 0:
                     raise pruner.error("end_step", "must be above 0, to collect gradients.")
-                yield pruner.link("freeze", where=layers(vectors=True), end=end)
+                alone = all(other.settings.get("prune_type") == kind for other in pruners)
+                yield pruner.link("freeze", where=layers(vectors=True) if alone else where)
             yield pruner.link(
                 "prune",
                 where=where,
