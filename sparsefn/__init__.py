@@ -60,12 +60,16 @@ from sparsefn.training.step import Step, make_step
 if TYPE_CHECKING:
     from sparsefn import analysis, distributed, export, recipes
     from sparsefn.reporting.page import report
+    from sparsefn.slimming.recovery import recover
+    from sparsefn.slimming.slim import slim
     from sparsefn.tuning.search import tune
 else:
 
     def __getattr__(name: str) -> Any:
         """What training does not need is imported on first use."""
-        if home := {"report": "reporting.page", "tune": "tuning.search"}.get(name):
+        homes = {"report": "reporting.page", "tune": "tuning.search"}
+        homes |= {"recover": "slimming.recovery", "slim": "slimming.slim"}
+        if home := homes.get(name):
             return getattr(importlib.import_module(f"sparsefn.{home}"), name)
         if name in __all__:
             return importlib.import_module(f"sparsefn.{name}")
@@ -143,6 +147,7 @@ __all__ = [
     "quantize_activations",
     "ramps",
     "recipes",
+    "recover",
     "report",
     "rewind",
     "rigl",
@@ -156,6 +161,7 @@ __all__ = [
     "shrink",
     "skip_layers",
     "skip_nonfinite",
+    "slim",
     "solvers",
     "sparse_evolution",
     "sparsity",

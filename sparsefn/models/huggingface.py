@@ -185,11 +185,5 @@ def traceable_experts(model: nn.Module) -> Iterator[None]:
             config._experts_implementation = before[key]
 
 
-def note_dropped_layer(model: nn.Module, layers: nn.ModuleList | nn.Sequential) -> None:
-    """Lowers the config's depth by one if it counts `layers`. Call it before one is removed."""
-    if config_value(model, "num_hidden_layers") == len(layers):
-        model.config.num_hidden_layers -= 1  # type: ignore[union-attr, operator]
-
-
 def _arguments(model: nn.Module) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(model.forward).parameters

@@ -27,17 +27,22 @@ def tower_names(model: Any) -> set[str]:
     return {name for name, leaf in model.named_parameters() if leaf not in reached}
 
 
+def mixtures(model: nn.Module) -> dict[str, int]:
+    """The number of experts in each block that holds some, by its path."""
+    found = {}
+    for path, block in model.named_modules():
+        experts = getattr(block, "experts", None)
+        if isinstance(experts, nn.Module) and (leaves := list(experts.parameters())):
+            is_list = isinstance(experts, nn.ModuleList | nn.ModuleDict)
+            found[path] = len(experts if is_list else leaves[0])  # type: ignore[arg-type]
+    return found
+
+
 def router_names(model: nn.Module) -> set[str]:
     """The matrices beside a mixture's experts that score them, or that weigh a shared expert."""
     found = set()
-    for path, block in model.named_modules():
-        experts = getattr(block, "experts", None)
-        if not isinstance(experts, nn.Module) or not (leaves := list(experts.parameters())):
-            continue
-        count = (
-            len(experts) if isinstance(experts, nn.ModuleList | nn.ModuleDict) else len(leaves[0])
-        )
-        for name, leaf in block.named_parameters():
+    for path, count in mixtures(model).items():
+        for name, leaf in model.get_submodule(path).named_parameters():
             first = name.partition(".")[0]
             scores = leaf.ndim == 2 and len(leaf) == count and "expert" not in first
             if leaf.ndim == 2 and (scores or len(leaf) == 1 or "router" in first):

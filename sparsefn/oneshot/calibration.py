@@ -78,6 +78,10 @@ class Calibration:
         original = batches.original or self.original
         return replace(self, calls=[*batches.given, *own], own=own, original=original)
 
+    def for_model(self, model: nn.Module) -> Calibration:
+        """The same calls of another model, on its own leaves."""
+        return replace(self, model=model, dense=leaf_loader(model, {}))
+
     @property
     def given(self) -> list[Call]:
         """The user's calls."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +17,7 @@ from sparsefn.core.link import count_step, start_count
 from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform
 from sparsefn.formats.compressed import Compressed
-from sparsefn.models.huggingface import note_dropped_layer
+from sparsefn.models.depth_settings import renumber
 from sparsefn.models.module_names import select_modules
 from sparsefn.models.state import copy_with
 from sparsefn.torch_compat.modules import child_table
@@ -27,6 +27,9 @@ M = TypeVar("M", bound=nn.Module)
 
 def drop_layers(model: M, layers: str | list[str]) -> M:
     """Makes a copy of a model without some of its layers.
+
+    A transformers config is updated too: its depth, and its lists with an entry for each layer. To have
+    the layers chosen and the rest refitted, use `sf.slim`.
 
     Args:
         model: the module to copy.
@@ -40,23 +43,41 @@ def drop_layers(model: M, layers: str | list[str]) -> M:
     2
     """
     smaller = copy_with(model, {})
-    outermost = select_modules(smaller, layers, outermost=True)
+    remove_layers(smaller, select_modules(smaller, layers, outermost=True))
+    return smaller
+
+
+def remove_layers(model: nn.Module, paths: Sequence[str]) -> None:
+    """`drop_layers` in place, for paths in the model's order."""
     # From the last, so that closing up never renames a layer that is still to go.
-    for name in reversed(outermost):
+    for name in reversed(paths):
         path, _, key = name.rpartition(".")
-        parent = smaller.get_submodule(path)
+        parent = model.get_submodule(path)
         if not isinstance(parent, nn.ModuleList | nn.Sequential):
             raise ValueError(
                 f"{name!r} is called by name in {type(parent).__name__}, which cannot run without "
                 "it. Drop the whole block that a ModuleList or a Sequential holds."
             )
-        note_dropped_layer(smaller, parent)
         keys = list(child_table(parent))
+        renumber(model, path, [at for at, other in enumerate(keys) if other != key])
         if all(child.isdigit() for child in keys):
             del parent[keys.index(key)]
         else:
             delattr(parent, key)
-    return smaller
+
+
+@contextlib.contextmanager
+def running_instead(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Inside, each of these modules calls its function in place of its own `forward`."""
+    own = {layer: vars(layer).get("forward") for layer in forwards}
+    for layer, forward in forwards.items():
+        vars(layer)["forward"] = forward
+    try:
+        yield
+    finally:
+        for layer, before in own.items():
+            del vars(layer)["forward"]
+            vars(layer).update({"forward": before} if before else {})
 
 
 def skip_layers(
@@ -90,15 +111,8 @@ def skip_layers(
         if any_member(active) and any_member(~active):
             raise ValueError("under vmap, skip_layers needs all members to be at the same step")
         skipped = [model.get_submodule(path) for path in paths if any_member(active)]
-        own = [vars(layer).get("forward") for layer in skipped]
-        for layer in skipped:
-            vars(layer)["forward"] = _handed_on
-        try:
+        with running_instead(dict.fromkeys(skipped, handed_on)):
             yield
-        finally:
-            for layer, forward in zip(skipped, own, strict=True):
-                del vars(layer)["forward"]
-                vars(layer).update({"forward": forward} if forward else {})
 
     def finalize(
         leaves: dict[str, Compressed], state: State, partial: bool
@@ -158,5 +172,6 @@ def drop_skipped(model: M, small: dict[str, Any]) -> tuple[M, dict[str, Any]]:
     }
 
 
-def _handed_on(*args: Any, **kwargs: Any) -> Any:
+def handed_on(*args: Any, **kwargs: Any) -> Any:
+    """The first argument, however it is passed."""
     return next(iter((*args, *kwargs.values())))
