@@ -6,25 +6,26 @@ import contextlib
 import math
 import shutil
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from sparsefn import analysis, export, recipes
+from sparsefn import analysis, recipes
 from sparsefn.base import trees
 from sparsefn.base.memory import free_bytes
 from sparsefn.base.progress import logging_every_stage, print_line
 from sparsefn.base.table import Table
-from sparsefn.cli import evaluation, machine, other_texts, summary, windows
+from sparsefn.cli import evaluation, machine, other_texts, slimming, summary, windows
 from sparsefn.cli.gguf_output import GgufOutput
 from sparsefn.cli.language_model import Source
 from sparsefn.cli.records import Document
 from sparsefn.core.finalize import finalize
 from sparsefn.core.transform import Transform
+from sparsefn.export.gguf.plan import plan_tensors
 from sparsefn.export.huggingface.folder import check_destination, write_folder
 from sparsefn.export.huggingface.plan import plan_folder
 from sparsefn.export.huggingface.ranges import needs_ranges
@@ -40,6 +41,7 @@ from sparsefn.oneshot.from_checkpoint import oneshot_checkpoint
 from sparsefn.oneshot.run import oneshot
 from sparsefn.oneshot.self_generation import blended, own_text
 from sparsefn.oneshot.streamable import NotStreamable, planned_leaves, require_streaming_solver
+from sparsefn.slimming.slim import before_rounding, require_use
 from sparsefn.solving.solvers import Reparametrization, Solver, nearest, refit
 from sparsefn.storage.files import load, save
 from sparsefn.storage.shards import Checkpoint
@@ -75,7 +77,6 @@ class Job:
     source: Source
     recipe: recipes.Recipe
     solver: Solver | Reparametrization | None
-    reasons: Mapping[str, str]
     kv_cache: Literal["fp8"] | None
     documents: Sequence[Document]
     samples: int
@@ -85,6 +86,7 @@ class Job:
     out: Path
     overwrite: bool
     inputs: Sequence[Path]
+    reasons: Mapping[str, str] = field(default_factory=dict)
     gguf: GgufOutput | None = None
 
     @property
@@ -92,19 +94,32 @@ class Job:
         return self.out.with_name(self.out.name + PROGRESS) if self.gguf else self.out / PROGRESS
 
     @property
+    def is_gguf(self) -> bool:
+        return self.out.suffix.lower() == ".gguf"
+
+    @property
+    def has_chain(self) -> bool:
+        return self.is_gguf or self.recipe.has_links
+
+    @property
     def solves(self) -> bool:
         return not (isinstance(self.solver, Solver) and self.solver.solve is None)
 
 
-def compress(job: Job) -> Table:
+def compress(job: Job, planned_for: Callable[[Job], Job]) -> Table:
     """Writes the output, and returns its quality and size beside the dense model's.
 
     All that can be refused is refused before the long work.
+
+    Args:
+        planned_for: fills in the recipe, the reasons and the file for a job's source.
     """
     source, length = job.source, usable_length(job.source.empty, job.length)
     text = _given_text(job, length)
-    work = job.progress / _job_key(job, text)
     probe = text[0][0][:, :_PROBE] if text else _probe_tokens(source, length)
+    asked, cut, removed = job, _slimming(job), dict[str, Any]()
+    job = planned_for(_for_smaller(job, cut.outline(probe)) if cut else job)
+    work = job.progress / _job_key(job, text)
     if not job.gguf:
         options: dict[str, Any] = {
             "overwrite": job.overwrite,
@@ -115,7 +130,7 @@ def compress(job: Job) -> Table:
     if job.gguf:
         job.gguf.require_held(model, planned)
     runs_for_ranges = not job.gguf and needs_ranges(plan_folder(model, planned, job.kv_cache))
-    streams, notes = model is source.empty, summary.weight_notes(model, planned, job.reasons)
+    streams, notes = model is source.empty, _notes(job, model, planned)
     if streams and job.out.exists() and job.out.samefile(source.folder):
         raise ValueError(
             f"a streamed model is read until the end, so it cannot replace {job.out}. Write "
@@ -126,7 +141,15 @@ def compress(job: Job) -> Table:
     with logging_every_stage():
         how = "one block at a time" if streams else "in memory"
         print_line(f"Compressing {source.name} on {job.device}, {how}")
-        calibration, tests = _blend(job, model, text, length, work if streams else None)
+        dense = cut.dense if cut else model
+        calibration, tests = _blend(asked, dense, text, length, work if streams else None)
+        if cut:
+            del job, model, tx
+            smaller, calibration, table = cut.run(calibration, _spare_text(asked, text, length))
+            job = planned_for(_for_smaller(asked, smaller))
+            model, tx, planned = _rehearsed(job, probe, resumes=False)
+            notes, removed = _notes(job, model, planned), {"removed": table, **table.summary}
+            del planned
         if job.gguf and job.gguf.choices:
             tx = _with_chosen_types(job, job.gguf, model, calibration, work if streams else None)
         if streams:
@@ -134,11 +157,11 @@ def compress(job: Job) -> Table:
         else:
             written = _in_memory(job, model, tx, calibration)
         comparison = evaluation.gguf_comparison if job.gguf else evaluation.folder_comparison
-        compare = comparison(source, model, job.out, job.device)
+        compare = comparison(source, dense, job.out, job.device)
         tally = compare(tests, "Testing the file" if job.gguf else "Testing the folder")
         others = other_texts.figures_on(compare, source, length, job.samples)
         del compare
-    before = analysis.checkpoint(source.folder) if streams else analysis.layers(model)
+    before = analysis.checkpoint(source.folder) if streams else analysis.layers(dense)
     sizes = [before.summary, analysis.checkpoint(job.out).summary]
     if job.gguf:  # with its tokenizer
         sizes[1] = {**sizes[1], "bytes": job.out.stat().st_size}
@@ -151,6 +174,7 @@ def compress(job: Job) -> Table:
         "text": "--data" if text else evaluation.OWN_TEXT,
         "streamed": streams,
         **others,
+        **removed,
     }
     return summary.summary_table(job.out, tally, sizes, facts, notes, written)
 
@@ -166,6 +190,27 @@ def unreached_weights(source: Source, device: torch.device) -> tuple[str, ...]:
     return tuple(name for name in names if name not in used and "expert" not in name)
 
 
+def _slimming(job: Job) -> slimming.Slimming | None:
+    if (removal := job.recipe.removal) is None:
+        return None
+    require_use(job.solver, job.has_chain)
+    if job.is_gguf:
+        plan_tensors(job.source.empty)
+    fits = machine.fits(_COPIES * job.source.size, job.device)
+    dense = slimming.loaded_whole(job.source, job.device, job.stream, fits)
+    removal = before_rounding(removal) if job.has_chain else removal
+    return slimming.Slimming(job.source, dense, removal, job.solver, job.is_gguf)
+
+
+def _for_smaller(job: Job, smaller: Source) -> Job:
+    """What is left to do once parts are removed."""
+    return replace(job, source=smaller, stream=False, solver=job.solver if job.has_chain else None)
+
+
+def _notes(job: Job, model: Any, planned: Leaves) -> tuple[summary.Notes, summary.Notes]:
+    return summary.weight_notes(model, planned, job.reasons) if job.recipe.has_links else ({}, {})
+
+
 def _rehearsed(job: Job, probe: Tensor, resumes: bool) -> tuple[Any, Transform, Leaves]:
     """The model, its chain, and leaves like those that it will give. A streamed model has no weights."""
     source, stream = job.source, job.stream
@@ -174,7 +219,7 @@ def _rehearsed(job: Job, probe: Tensor, resumes: bool) -> tuple[Any, Transform, 
 
     def built(model: Any) -> Transform:
         return job.recipe.build(
-            model, 1, optimizer=False, teacher=False, example=probe.to(job.device)
+            model, 1, optimizer=False, teacher=False, example=probe.to(job.device), slimmed=True
         )
 
     def planned(model: Any, tx: Transform) -> Leaves:
@@ -210,14 +255,15 @@ def _in_memory(job: Job, model: Any, tx: Transform, calibration: Blend) -> Table
     small = _solved(model, tx, calibration, job.solver)
     if job.gguf:
         return job.gguf.write(model, by_own_name(model, small), job.out, job.overwrite, job.inputs)
-    return export.huggingface(
+    return write_folder(
         model,
-        small,
+        by_own_name(model, small),
         job.out,
         tokenizer=job.source.tokenizer,
         kv_cache=job.kv_cache,
         batches=calibration,
         overwrite=job.overwrite,
+        recipe=job.recipe.to_yaml(),
     )
 
 
@@ -250,8 +296,19 @@ def _streamed(job: Job, tx: Transform, calibration: Blend, blocks: Path, runs: b
 def _given_text(job: Job, length: int) -> Windows | None:
     if not job.documents:
         return None
-    found = windows.windows_of(job.source.tokenizer, job.documents, length, 2 * job.samples)
-    return windows.split_windows(found, job.samples, length, "--data")
+    return windows.split_windows(_windows(job, length), job.samples, length, "--data")
+
+
+def _spare_text(job: Job, text: Windows | None, length: int) -> list[Tensor]:
+    """The user's windows that are for neither calibration nor the test, if there is a recovery."""
+    if not (text and job.recipe.removal and job.recipe.removal.recover):
+        return []
+    used = {window.numpy().tobytes() for window in (*text[0], *text[1])}
+    return [window for window in _windows(job, length) if window.numpy().tobytes() not in used]
+
+
+def _windows(job: Job, length: int) -> list[Tensor]:
+    return windows.windows_of(job.source.tokenizer, job.documents, length, 2 * job.samples)
 
 
 def _blend(

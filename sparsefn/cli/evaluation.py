@@ -19,6 +19,7 @@ from sparsefn.cli import language_model, machine, other_texts, quality, windows
 from sparsefn.cli.language_model import Source
 from sparsefn.cli.quality import Predictor, Tally
 from sparsefn.cli.records import Document
+from sparsefn.export.gguf.hyperparameters import with_sizes_of
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models.huggingface import usable_length
 from sparsefn.models.isolation import own_tensors
@@ -32,7 +33,7 @@ from sparsefn.oneshot.self_generation import own_text
 from sparsefn.storage.compressed_tensors import LazyLeaves, read_folder
 from sparsefn.storage.files import load
 from sparsefn.storage.gguf.architectures import HEAD
-from sparsefn.storage.gguf.container import is_gguf
+from sparsefn.storage.gguf.container import is_gguf, read_header
 from sparsefn.storage.gguf.reading import read_gguf
 from sparsefn.storage.shards import INDEX, Checkpoint
 
@@ -124,7 +125,8 @@ def folder_comparison(source: Source, model: Any, folder: Path, device: torch.de
 
 def gguf_comparison(source: Source, model: Any, file: Path, device: torch.device) -> Compare:
     """Runs both in float32, as llama.cpp does: bfloat16 alone would do more harm than Q8_0."""
-    dense, small = (blank_model(source.empty.config).float() for _ in range(2))
+    configs = source.empty.config, with_sizes_of(read_header(file), source.empty.config)
+    dense, small = (blank_model(config).float() for config in configs)
     reference = runner_on(dense, {}, device, dense_runner(source, model, device).load)
     like = LazyLeaves({name: functools.partial(reference.load, name) for name in source.leaves})
     leaves, towers = read_gguf(file, like), tower_names(small)

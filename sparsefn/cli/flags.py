@@ -13,7 +13,9 @@ import pydantic
 from sparsefn import recipes
 from sparsefn.export.huggingface.schemes import language_weights, scheme
 from sparsefn.recipes.documents import call
-from sparsefn.solving.solvers import Reparametrization, Solver, refit
+from sparsefn.recipes.recipe import unless_default
+from sparsefn.slimming.removal import Removal
+from sparsefn.solving.solvers import Reparametrization, Solver
 from sparsefn.tuning.gguf_types import scheme_named
 
 SOLVERS: dict[str, Any] = {
@@ -24,6 +26,8 @@ SOLVERS: dict[str, Any] = {
 }
 """Each name that `--solver` takes, and that solver in a recipe."""
 _DEFAULT_SCHEME = "W4A16"
+_BLOCK = 128  # the side of FP8_BLOCK's squares
+_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 _BYTES = pydantic.TypeAdapter(pydantic.ByteSize)
 _NOT_FOR_GGUF = {
     "bits": "pass a --scheme such as Q4_K_M, or a --size such as 90MB",
@@ -49,6 +53,11 @@ class Flags:
     embeddings: bool
     solver: str | None
     size: str | None = None
+    width: str | None = None
+    heads: str | None = None
+    layers: str | None = None
+    experts: str | None = None
+    recover: str | None = None
     unreached: tuple[str, ...] = ()
 
     def require_suited(self, is_gguf: bool, template: Path | None, kv_cache: object) -> None:
@@ -76,8 +85,11 @@ class Flags:
                 f"--size must be like 90MB, 4.2GB or 8GiB, not {self.size!r}"
             ) from None
 
-    def recipe(self) -> recipes.Recipe:
-        """It prunes, quantizes or does both. With no flag for either, it quantizes to 4 bits."""
+    def recipe(self, to_gguf: bool = False) -> recipes.Recipe:
+        """It removes, prunes and quantizes. With no flag for any of those, it quantizes to 4 bits.
+
+        A GGUF file is always quantized. Its scheme here only stands in, until its types are chosen.
+        """
         if self.scheme is not None and self.bits is not None:
             raise ValueError("pass either --scheme or --bits, which stands for a scheme like W4A16")
         ignore = {"ignore": names} if (names := self.ignored()) else {}
@@ -85,12 +97,15 @@ class Flags:
         if self.sparsity is not None:
             where = call("language_weights", **ignore) if ignore else "language_weights"
             links.append(call("prune", where=where, **_pruning(self.sparsity)))
-        if settings := self._scheme():
+        if settings := {"name": _DEFAULT_SCHEME} if to_gguf else self._scheme():
             links.append(call("scheme", **settings, **ignore))
         elif self.group is not None or self.embeddings:
             flag = "--embeddings" if self.embeddings else "--group"
             raise ValueError(f"{flag} goes with --bits or --scheme. Pass one, or leave it out.")
-        return recipes.load({"solver": self._solver_node(), "chain": links})
+        elif self.ignore and not links:
+            raise ValueError("--ignore says what not to quantize or prune. Pass --scheme too.")
+        removal = {"slim": settings} if (settings := self._removal()) else {}
+        return recipes.load({**removal, "solver": self._solver_node(), "chain": links})
 
     def beside(self, recipe: recipes.Recipe) -> recipes.Recipe:
         """`recipe`. Raises if a flag asks for what only the recipe may say."""
@@ -104,9 +119,7 @@ class Flags:
         """The one that `--solver` names, or else the recipe's. None is the default one."""
         if self.solver is not None:
             recipe = recipes.load({"solver": self._solver_node(), "chain": []})
-        # Unlike the default, a solver that is named refuses each layer that it cannot solve.
-        is_default = recipe.solver is None or recipe.solver.name == refit().name
-        return None if is_default else recipe.solver
+        return unless_default(recipe.solver)
 
     def reasons(self, model: Any) -> Mapping[str, str]:
         """Why some of the model's weights stay in float, or take another format.
@@ -127,13 +140,31 @@ class Flags:
         return {**chosen.notes, **unreached}
 
     def _scheme(self) -> dict[str, Any]:
-        """The settings of `sf.export.scheme`, or none if the flags only prune."""
-        if self.scheme is None and self.bits is None and self.sparsity is not None:
+        """The settings of `sf.export.scheme`, or none if the flags only remove or prune."""
+        does_else = self.sparsity is not None or self._removal()
+        if self.scheme is None and self.bits is None and does_else:
             return {}
         name = f"W{self.bits}A16" if self.bits else self.scheme or _DEFAULT_SCHEME
         group = 0 if self.group is None and self.bits == 8 else self.group
         settings = {"name": name, "group": group, "embeddings": self.embeddings or None}
         return {key: value for key, value in settings.items() if value is not None}
+
+    def _removal(self) -> dict[str, Any]:
+        """The settings of `sf.slim`, or none if the flags remove nothing."""
+        given = {key: getattr(self, key) for key in ("width", "heads", "layers", "experts")}
+        settings = {key: _amount(key, text) for key, text in given.items() if text is not None}
+        if not settings and self.recover is not None:
+            raise ValueError("--recover goes with --width, --heads, --layers or --experts.")
+        if not any(settings.values()) and (self.scheme or self.bits or self.sparsity):
+            return {}
+        if self.recover is not None:
+            settings["recover"] = _seconds(self.recover)
+        blocks = _BLOCK if "BLOCK" in (self.scheme or "").upper() else None
+        if self.width is not None and (multiple := self.group or blocks):
+            settings["multiple"] = multiple
+        if settings:
+            Removal(**settings)
+        return settings
 
     def _solver_node(self) -> Any:
         if (name := (self.solver or "default").lower()) not in SOLVERS:
@@ -151,6 +182,22 @@ class Flags:
 
 def _is_llama_cpps(scheme: str | None) -> bool:
     return bool(scheme and re.match(r"I?Q\d_", scheme.upper()))
+
+
+def _amount(flag: str, text: str) -> Any:
+    if not re.fullmatch(r"\d+|0?\.\d+|\d\d?(\.\d+)?%", text):
+        counts = ", or how many, like 4" if flag in ("layers", "experts") else ""
+        raise ValueError(f"--{flag} is the share to remove, like 0.25 or 25%{counts}, not {text!r}")
+    if text.endswith("%"):
+        return float(text[:-1]) / 100
+    return int(text) if text.isdigit() else float(text)
+
+
+def _seconds(text: str) -> float:
+    found = re.fullmatch(r"(\d*\.?\d+)([a-z]*)", text)
+    if not found or found[2] not in _SECONDS:
+        raise ValueError(f"--recover must be a time like 90, 90s, 10m or 1h, not {text!r}")
+    return float(found[1]) * _SECONDS[found[2]]
 
 
 def _pruning(sparsity: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import io
 import json
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from sparsefn.base.validation import format_names
 from sparsefn.models.checkpoint_names import converted
 from sparsefn.models.huggingface import is_causal_language_model
 from sparsefn.models.pretrained import blank_model, missing_tensors, model_class
-from sparsefn.models.runner import Load
+from sparsefn.models.runner import Load, leaf_loader
 from sparsefn.models.state import persistent_tensors
 from sparsefn.models.tokenizer import can_encode
 from sparsefn.oneshot.from_checkpoint import checkpoint_loader
@@ -41,6 +41,7 @@ class Source:
         name: as the user gave it.
         empty: the model with no weights.
         read: gives each of its leaves from the files.
+        loaded: the model with its weights, if it was made in memory from the one in the files.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Source:
     tokenizer: Any
     empty: Any
     read: Load
+    loaded: Any = None
 
     @property
     def size(self) -> int:
@@ -63,7 +65,15 @@ class Source:
 
     def load(self, device: torch.device, dtype: torch.dtype | None = None) -> Any:
         """The model with its weights, as transformers loads it."""
+        if self.loaded is not None:
+            return self.loaded
         return load_model(self.folder, self.empty.config, dtype).to(device)
+
+    def holding(self, model: Any) -> Source:
+        """The same source for a smaller model that was made from this one."""
+        empty = blank_model(model.config, type(model))
+        empty.generation_config = self.empty.generation_config
+        return replace(self, empty=empty, read=leaf_loader(model, {}), loaded=model)
 
 
 def open_model(name: str) -> Source:
@@ -156,6 +166,12 @@ def load_decoded(folder: Path, config: Any, device: torch.device) -> Any:
 def exported_weights(model: Any, folder: Path) -> Tree:
     """The weights of a folder that transformers loads, in floats."""
     loaded = load_decoded(folder, load_config(folder), torch.device("cpu"))
+    shapes = {name: leaf.shape for name, leaf in loaded.named_parameters(remove_duplicate=False)}
+    if other := [name for name, x in model.named_parameters() if shapes.get(name) != x.shape]:
+        raise ValueError(
+            f"{folder} lacks {format_names(other)} or has them in other shapes, so it cannot be "
+            "compared layer by layer. If parts were removed from it, use sparsefn evaluate."
+        )
     return {
         name: loaded.get_parameter(name).detach().to(leaf.dtype)
         for name, leaf in model.named_parameters()

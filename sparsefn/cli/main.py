@@ -111,6 +111,21 @@ def compress(
         typer.Option(min=0, help="Inputs for each scale. 0 is all. By default 128, 64 or 32."),
     ] = None,
     sparsity: Annotated[str | None, typer.Option(help="Such as 0.5, 50% or 2:4.")] = None,
+    width: Annotated[
+        str | None, typer.Option(help="The share of each MLP's channels to remove, such as 0.25.")
+    ] = None,
+    heads: Annotated[
+        str | None, typer.Option(help="The share of the attention heads to remove.")
+    ] = None,
+    layers: Annotated[
+        str | None, typer.Option(help="How many layers to remove, or their share.")
+    ] = None,
+    experts: Annotated[
+        str | None, typer.Option(help="How many experts of each layer to remove, or their share.")
+    ] = None,
+    recover: Annotated[
+        str | None, typer.Option(help="How long to distil after removing, such as 90s or 10m.")
+    ] = None,
     ignore: Annotated[
         list[str] | None,
         typer.Option(help="Layers to leave alone: a name, a glob or 're:...'. It may be repeated."),
@@ -137,44 +152,54 @@ def compress(
     as_json: Json = False,
 ) -> None:
     """Compress a language model in one shot to a folder or a GGUF file, and measure what was lost."""
+    removal = width, heads, layers, experts, recover
     asked = flags.Flags(
-        scheme, bits, group, sparsity, tuple(ignore or ()), embeddings, solver, size
+        scheme, bits, group, sparsity, tuple(ignore or ()), embeddings, solver, size, *removal
     )
     is_gguf = out.suffix.lower() == ".gguf"
     asked.require_suited(is_gguf, template, kv_cache)
     if overrides and recipe is None:
         raise ValueError("--set changes a recipe. Pass --recipe, or leave it out.")
-    plan = asked.recipe() if recipe is None else asked.beside(_recipe(recipe, overrides))
+    plan = asked.recipe(is_gguf) if recipe is None else asked.beside(_recipe(recipe, overrides))
+    if plan.removal and template is not None:
+        raise ValueError(
+            "a --template has the sizes of the whole model. Write the smaller one to a folder, convert "
+            "that with llama.cpp, and compress the folder with its file as the template."
+        )
     inputs = [Path(model), *(data or ()), *filter(None, [recipe, template])]
     check = check_file_destination if is_gguf else functools.partial(check_destination, recipe="")
     check(out, overwrite=overwrite, inputs=inputs)
     documents = [one for texts in _documents(data, column).values() for one in texts]
-    source, where = language_model.open_model(model), machine.chosen_device(device)
-    gguf = GgufOutput.of(source, asked, template, recipe is not None) if is_gguf else None
-    if gguf is not None:
-        plan, reasons = plan if recipe else gguf.smallest_recipe(), gguf.reasons
-    elif recipe is None:
-        asked = dataclasses.replace(asked, unreached=compression.unreached_weights(source, where))
-        plan, reasons = asked.recipe(), asked.reasons(source.empty)
-    else:
-        reasons = language_weights(source.empty)[1]
+
+    def planned(job: compression.Job) -> compression.Job:
+        source, own, gguf = job.source, plan, None
+        if is_gguf:
+            says_types = recipe is not None and (plan.has_links or not plan.removal)
+            gguf = GgufOutput.of(source, asked, template, says_types)
+            own, reasons = plan if says_types else gguf.smallest_recipe(), gguf.reasons
+        elif recipe is None and plan.has_links:
+            unreached = compression.unreached_weights(source, job.device)
+            given = dataclasses.replace(asked, unreached=unreached)
+            own, reasons = given.recipe(), given.reasons(source.empty)
+        else:
+            reasons = language_weights(source.empty)[1]
+        return dataclasses.replace(job, recipe=own, reasons=reasons, gguf=gguf)
+
     job = compression.Job(
-        source=source,
+        source=language_model.open_model(model),
         recipe=plan,
         solver=asked.chosen_solver(plan),
-        reasons=reasons,
         kv_cache=kv_cache and kv_cache.value,
         documents=documents,
         samples=samples,
         length=length,
-        device=where,
+        device=machine.chosen_device(device),
         stream=stream,
         out=out,
         overwrite=overwrite,
         inputs=inputs,
-        gguf=gguf,
     )
-    table = compression.compress(job)
+    table = compression.compress(job, planned)
     typer.echo(table.to_json() if as_json else summary.described(table))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from sparsefn.base.table import Table
 from sparsefn.base.validation import format_names
-from sparsefn.cli import other_texts
+from sparsefn.cli import other_texts, slimming
 from sparsefn.cli.quality import Tally
 from sparsefn.formats.compressed import Compressed
 from sparsefn.models.weights import all_weights
@@ -59,6 +59,7 @@ def described(table: Table) -> str:
     facts = table.summary
     lines = [
         repr(Table(table, table.title)),
+        *slimming.described(facts),
         f"Calibrated on {_calibration(facts)}. The rows are for {facts['test_windows']} more windows "
         f"of {facts['text']}, with the {'file' if 'types' in facts else 'folder'} reloaded.",
         *other_texts.described(facts),

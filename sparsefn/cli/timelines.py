@@ -12,6 +12,7 @@ from sparsefn.base.optional_imports import import_optional
 from sparsefn.base.outputs import FileKind, head, replacing_file
 from sparsefn.base.table import Table
 from sparsefn.core.traits import OTHERS
+from sparsefn.recipes.documents import plain
 from sparsefn.recipes.recipe import Recipe, stages_of
 
 _POINTS = 2000
@@ -36,7 +37,8 @@ def outline(recipe: Recipe, name: str) -> Table:
             "solver": next(iter(solver)) if isinstance(solver, dict) else solver,
         }
     unset = [key for key, value in recipe.variables.items() if value is None]
-    return Table(rows, f"{name} is valid", {"variables_to_set": unset} if unset else {})
+    facts = {"slim": plain(recipe.data.get("slim")), "variables_to_set": unset}
+    return Table(rows, f"{name} is valid", {key: fact for key, fact in facts.items() if fact})
 
 
 def curves(recipe: Recipe, steps_per_epoch: int) -> Table:

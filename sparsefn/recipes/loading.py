@@ -105,7 +105,7 @@ def _read(text: str, path: Path | None, functions: Functions, overrides: dict[st
             "it holds no recipe, which is a YAML mapping. See the manual's page on recipes."
         )
     has_stages = isinstance(document.get("stages"), list)
-    is_ours = has_stages or "sparsefn" in document or "chain" in document
+    is_ours = has_stages or any(key in document for key in ("sparsefn", "chain", "slim"))
     # Other libraries take the last of a repeated setting, and real files rely on that.
     require_unique_keys(document, except_scalars=not is_ours)
     sources = [path] if path else []

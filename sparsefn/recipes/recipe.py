@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -21,6 +21,7 @@ from sparsefn.core.link import Link, count_step, start_count
 from sparsefn.core.traits import HostSettings, Traits
 from sparsefn.core.transform import Transform, chain, from_links
 from sparsefn.formats.compressed import Compressed
+from sparsefn.models.batches import require_several
 from sparsefn.optim.routing import during
 from sparsefn.optim.rules import adamw
 from sparsefn.recipes import learning_rates
@@ -30,12 +31,14 @@ from sparsefn.recipes.errors import RecipeError, at_line, unknown_name
 from sparsefn.recipes.expressions import OURS, UndefinedVariable, Variables
 from sparsefn.recipes.signatures import Stage, settings_of, split_call, validate_settings
 from sparsefn.recipes.vocabulary import vocabulary_with
-from sparsefn.solving.solvers import Solver
+from sparsefn.slimming.removal import Removal
+from sparsefn.slimming.slim import Slimmed, slim
+from sparsefn.solving.solvers import Solver, refit
 from sparsefn.storage.shards import RECIPE
 
 VERSION = 1
 STAGE_KEYS = tuple(field.name for field in fields(Stage))
-TOP_KEYS = ("sparsefn", "variables", "optimizer", "stages")
+TOP_KEYS = ("sparsefn", "variables", "optimizer", "slim", "stages")
 _RATES = {"lr": "learning_rate", "weight_decay": "weight_decay"}
 _ANY_EPOCH = 1000  # steps, to check a recipe with
 
@@ -127,6 +130,51 @@ class Recipe:
         solvers = [solver for solver in solvers if solver.chooses_masks] or solvers
         return solvers[-1] if solvers else None
 
+    @property
+    def removal(self) -> Removal | None:
+        """The settings under the key `slim`, or None if the recipe removes nothing."""
+        if (node := self._resolved().get("slim")) is None:
+            return None
+        expected, line = settings_of("slim", Removal), line_of(self.data, "slim")
+        require_keys(node, expected, "slim", line)
+        with at_line(line, "slim"):
+            return Removal(**validate_settings(self._vocabulary, expected, node, "slim", line))
+
+    @property
+    def has_links(self) -> bool:
+        """Whether any stage has a link in its chain."""
+        return any(stage.get("chain") for stage in stages_of(self.data))
+
+    def slim(
+        self, model: nn.Module, batches: Iterable[Any] | None = None, **options: Any
+    ) -> Slimmed[Any]:
+        """Removes what the key `slim` says, and then takes the chain to its end in one shot.
+
+        Args:
+            model: the trained module.
+            batches: calibration data.
+            options: other keywords of `sf.slim`, such as `tokenizer`. They go before the recipe's.
+
+        Returns:
+            What `sf.slim` does.
+
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.ReLU(), torch.nn.Linear(64, 2))
+        >>> recipe = sf.recipes.load("{slim: {width: 0.5}, chain: [prune: {sparsity: 0.5}]}")
+        >>> recipe.slim(model, [torch.randn(64, 4)]).small["0.weight"]
+        Compressed((32, 4), torch.float32, 50.0% pruned)
+        """
+        if (removal := self.removal) is None:
+            raise ValueError("this recipe has no key `slim`. Use recipe.build and sf.oneshot.")
+        batches = batches if batches is None or isinstance(batches, Sized) else list(batches)
+        example = None if batches is None else next(iter(require_several(batches)), None)
+
+        def then(smaller: nn.Module) -> Transform:
+            off: dict[str, Any] = {"optimizer": False, "teacher": False}
+            return self.build(smaller, 1, example=example, slimmed=True, **off)
+
+        own = {"solver": unless_default(self.solver), "then": then if self.has_links else None}
+        return slim(model, batches, **{**asdict(removal), **own, **options})
+
     def stage(self, name: str) -> Recipe:
         """Takes one stage out.
 
@@ -208,6 +256,7 @@ class Recipe:
         example: Any = None,
         start_epoch: float = 0,
         schedules: bool = True,
+        slimmed: bool = False,
     ) -> Transform:
         """Builds the recipe's chain for a model.
 
@@ -222,6 +271,7 @@ class Recipe:
             example: one batch, for `channels` and `fold_batch_norm`.
             start_epoch: the run begins as if this much of it were done.
             schedules: False ignores the recipe's learning rates and weight decays.
+            slimmed: `model` is already without what the key `slim` removes.
 
         Returns:
             A transform for `sf.make_step`, `sf.oneshot` or `sf.attach`.
@@ -233,6 +283,11 @@ class Recipe:
         8
         """
         require_within("start_epoch", start_epoch, 0)
+        if self.data.get("slim") is not None and not slimmed:
+            raise ValueError(
+                "this recipe first removes parts of the model, which no chain does. Run it with "
+                "recipe.slim(model, batches), or pass slimmed=True with the smaller model."
+            )
         links, settings, _ = self.parts(model, steps_per_epoch, teacher=teacher, example=example)
         settings = settings if schedules else {}
         make = self._optimizer() if optimizer is None else optimizer
@@ -316,7 +371,7 @@ class Recipe:
         if make := self._optimizer():
             with at_line(line_of(self.data, "optimizer"), "the optimizer"):
                 make(0.0)
-        self.solver  # noqa: B018
+        self.solver, self.removal  # noqa: B018
 
     def _optimizer(self) -> Callable[..., Transform] | None:
         data = self._resolved()
@@ -380,8 +435,17 @@ def join(*recipes: Recipe) -> Recipe:
         data["variables"] = variables
     if optimizers:
         data["optimizer"] = optimizers[0]
+    if any(later.get("slim") for later in sources[1:]):
+        raise ValueError("only the first recipe may have `slim`, as that comes before all stages.")
+    if sources and sources[0].get("slim"):
+        data["slim"] = sources[0]["slim"]
     files = [file for recipe in recipes for file in recipe._sources]
     return Recipe({**data, "stages": stages}, functions=functions, sources=files)
+
+
+def unless_default(solver: Solver | None) -> Solver | None:
+    """None for `refit()`. Unlike the default, a named solver refuses each layer that it cannot solve."""
+    return None if solver is None or solver.name == refit().name else solver
 
 
 def stages_of(data: Any) -> list[Any]:

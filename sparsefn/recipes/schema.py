@@ -10,6 +10,7 @@ from sparsefn.recipes.recipe import VERSION
 from sparsefn.recipes.signatures import REFERENCE, Stage, settings_of
 from sparsefn.recipes.values import adapter
 from sparsefn.recipes.vocabulary import Functions, vocabulary_with
+from sparsefn.slimming.removal import Removal
 
 
 def json_schema(functions: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -29,6 +30,7 @@ def json_schema(functions: Mapping[str, Any] | None = None) -> dict[str, Any]:
         "sparsefn": {"const": VERSION},
         "variables": {"type": ["object", "null"]},
         "optimizer": {REFERENCE: "optimizer"},
+        "slim": _settings("slim", Removal),
         "stages": {"type": "array", "items": stage, "minItems": 1},
     }
     number = {"type": "number"}

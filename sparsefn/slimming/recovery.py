@@ -43,6 +43,7 @@ _CHECKS = 3  # on held-out calls, after the first
 _HELD_OUT, _MOST_HELD_OUT = 8, 32  # one call in so many, and at most so many
 _CHECK_SHARE = 0.04  # of the time, for each check
 _SETBACK = 0.3  # of the learning rate is left after a check that shows no gain
+_GIVEN_STEPS = 2  # on the user's batches, for each on the model's own text
 _OWN_TOKENS = 2**13  # that a model writes at a time
 _SMALLEST_SIZE = 0.01  # as which a leaf of zeros counts
 
@@ -140,8 +141,7 @@ def recovered(
         text = own_text(data, _OWN_TOKENS, seed + 1 + round, tokenizer)
         return [((), {"input_ids": ids}) for ids in text]
 
-    writes = bool(data.own) or not data.calls
-    calls, held_out = _split(data.calls or write(0))
+    given, written, held_out = _split(data.given, data.own if data.calls else write(0))
     clock = _Clock(limits)
     own = {name: leaf.detach() for name, leaf in model.named_parameters()}
     judge = _Judge(twin(model), data.runner(), held_out, _CHECK_SHARE * limits.seconds)
@@ -149,7 +149,9 @@ def recovered(
     names = _trainable_names(model, trainable)
     trainer = _Trainer(model, data.model, judge, rate, clock)
     best, lowest = {name: own[name] for name in names}, judge.start
-    stream = _shuffled(calls, write if writes else None, clock, seed)
+    streams = [_shuffled(given, None, clock, seed)] * _GIVEN_STEPS if given else []
+    streams += [_shuffled(written, write, clock, seed)] if written else []
+    stream = map(next, itertools.cycle(streams))
     ends = [(at + 1) / (5 * _CHECKS) for at in range(5 * _CHECKS)]
     trainer.restart(best)
     for at, end in enumerate(progress(ends, title) if title else ends, 1):
@@ -306,13 +308,17 @@ def require_batches(calls: Sequence[Call]) -> None:
         raise ValueError("a recovery needs two batches or more, as some are held out. Pass more.")
 
 
-def _split(calls: Sequence[Call]) -> tuple[list[Call], list[Call]]:
-    """The calls to train on, and those to hold out."""
-    require_batches(calls)
-    ordered = ordered_by_content(calls)
-    order = torch.randperm(len(calls), generator=torch.Generator().manual_seed(0), device="cpu")
-    count = min(_MOST_HELD_OUT, max(1, len(calls) // _HELD_OUT))
-    return [ordered[at] for at in order[count:]], [ordered[at] for at in order[:count]]
+def _split(given: Sequence[Call], own: Sequence[Call]) -> tuple[list[Call], list[Call], list[Call]]:
+    """The calls of each kind to train on, and some of both to hold out, in turns."""
+    require_batches([*given, *own])
+    generator, kept, held = torch.Generator().manual_seed(0), [], []
+    for calls in map(ordered_by_content, (given, own)):
+        mixed = [calls[at] for at in torch.randperm(len(calls), generator=generator, device="cpu")]
+        count = min(_MOST_HELD_OUT, max(int(len(calls) > 1), len(calls) // _HELD_OUT))
+        kept.append(mixed[count:])
+        held.append(mixed[:count])
+    held_out = [call for pair in itertools.zip_longest(*held) for call in pair if call]
+    return kept[0], kept[1], held_out or [kept[1].pop()]
 
 
 def _shuffled(

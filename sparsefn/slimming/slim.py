@@ -25,7 +25,7 @@ from sparsefn.oneshot.structure import residual_partners
 from sparsefn.slimming.blueprints import twin
 from sparsefn.slimming.experts import kept_counts, without_experts
 from sparsefn.slimming.layers import Accepts, without_layers
-from sparsefn.slimming.narrowing import narrowed, planned_sizes
+from sparsefn.slimming.narrowing import is_by_head, narrowed, planned_sizes
 from sparsefn.slimming.recovery import Limits, recovered, require_batches
 from sparsefn.slimming.refitting import origins_without, refitted
 from sparsefn.slimming.removal import Removal
@@ -200,7 +200,9 @@ def slimmed(
         data = refitted(data, whole, gone, routed)
     if plan is not None:
         groups, sizes = planned_sizes(data, removal) if gone or routed else plan
-        rows |= {old[n]: _row("units", groups.groups[n].number, size) for n, size in sizes.items()}
+        for name, group in groups.groups.items():
+            what = "heads" if is_by_head(group) else "channels"
+            rows[old[name]] = _row(what, group.number, sizes[name])
         data = narrowed(data, groups, sizes, solver)
 
     summary: dict[str, Any] = {"parameters_before": _size(model), "parameters": _size(data.model)}

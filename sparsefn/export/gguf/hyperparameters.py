@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any, NamedTuple
 
@@ -10,12 +11,20 @@ from torch import Tensor
 
 from sparsefn.base.optional_imports import import_optional
 from sparsefn.storage.gguf.architectures import ARCHITECTURES, Sizes
+from sparsefn.storage.gguf.container import Header
 
 _COUNTS = {
     "num_local_experts": "expert_count",
     "num_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
+}
+_REMOVABLE = {
+    **_COUNTS,
+    "num_hidden_layers": "block_count",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
 }
 _EPSILONS = {
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
@@ -74,6 +83,26 @@ def hyperparameters(config: Any, name: str) -> Hyperparameters:
     if getattr(config, "rope_parameters", None):
         _add_rope(found, config, name)
     return found._replace(values={f"{name}.{key}": value for key, value in values.items()})
+
+
+def with_sizes_of(header: Header, config: Any) -> Any:
+    """A copy of `config`, with as few layers, experts, heads and channels as the file says."""
+    smaller = copy.deepcopy(config)
+    text = smaller.get_text_config()
+    if header.architecture not in ARCHITECTURES or not hasattr(text, "num_attention_heads"):
+        return smaller
+    head_size, keys = sizes_of(text).head_size, dict(_REMOVABLE)
+    if hasattr(text, "n_inner"):
+        text.n_inner, keys["n_inner"] = text.n_inner or 4 * text.hidden_size, "feed_forward_length"
+    for key, ours in keys.items():
+        size = header.metadata.get(f"{header.architecture}.{ours}")
+        if type(size) is int and 0 < size < (getattr(text, key, None) or 0):
+            setattr(text, key, size)
+    if sizes_of(text).head_size != head_size:
+        text.head_dim = head_size
+    if isinstance(vars(text).get("layer_types"), list):  # they repeat, from the first layer on
+        text.layer_types = text.layer_types[: text.num_hidden_layers]
+    return smaller
 
 
 def _refusal(name: str, setting: str, cause: str) -> ValueError:

@@ -150,17 +150,19 @@ def write_folder(
     overwrite: bool = False,
     source: PathLike | None = None,
     runner: Runner | None = None,
+    recipe: str | None = None,
 ) -> Table:
     """`huggingface` for leaves by the model's own names, which may be read only when asked for.
 
     Args:
         source: the folder or hub name whose processor is copied. By default it is the model's own.
         runner: runs the compressed model, if ranges are needed. By default all leaves are decoded.
+        recipe: the text to record, if no leaf carries one.
     """
     if check not in (None, "run", "tensors"):
         raise ValueError(f"check must be 'run', 'tensors' or None, not {check!r}")
     outline = {name: _outline(leaves[name]) for name in leaves}
-    plan, recipe = plan_folder(model, outline, kv_cache), recipe_of(outline)
+    plan, recipe = plan_folder(model, outline, kv_cache), recipe_of(outline) or recipe
     if dist.is_initialized() and dist.get_rank() != 0:
         return plan.table
     source = source or model.config.name_or_path
