@@ -37,21 +37,25 @@ class Original:
 
     def in_names_of(self, smaller: Runner, partners: Mapping[str, str]) -> Runner:
         """A runner to go in lockstep with `smaller`, whose `residual_partners` these are."""
-        labels = {
-            self.partners[origin.name]: partners[name]
+        streams = {
+            self.partners[origin.name]: Origin(partners[name], origin.outputs)
             for name, origin in self.origins.items()
             if name in partners and origin.name in self.partners
         }
         own = self.runner
-        return _Renamed(own.model, own.load, {}, own.device, smaller.rough, self.origins, labels)
+        return _Renamed(own.model, own.load, {}, own.device, smaller.rough, self.origins, streams)
 
 
 @dataclass(frozen=True)
 class _Renamed(Runner):
-    """It pauses under the smaller model's names, and says what each of those layers should give."""
+    """It pauses under the smaller model's names, and says what each of those layers should give.
+
+    Attributes:
+        streams: by the label of each residual stream, the smaller model's label and features.
+    """
 
     origins: Mapping[str, Origin] = field(default_factory=dict)
-    labels: Mapping[str, str] = field(default_factory=dict)
+    streams: Mapping[str, Origin] = field(default_factory=dict)
 
     def forward(
         self,
@@ -66,7 +70,8 @@ class _Renamed(Runner):
 
         def relabel(operation: str, label: str | None, operands: list[Tensor], out: Any) -> None:
             assert trace is not None
-            trace(operation, label and self.labels.get(label, f"original {label}"), operands, out)
+            stream, outputs = self.streams.get(label or "", (label and f"original {label}", None))
+            trace(operation, stream, operands, out if outputs is None else out[..., outputs])
 
         def rename(layer: LayerCall) -> None:
             assert pause is not None

@@ -8,8 +8,8 @@ from torch import nn
 
 from sparsefn.models.depth_settings import LAYER_INDEX
 from sparsefn.models.huggingface import is_pretrained_model
-from sparsefn.models.pretrained import blank_model
 from sparsefn.models.state import copy_with
+from sparsefn.shrinking.configs import built_from_config
 
 M = TypeVar("M", bound=nn.Module)
 _PLAIN = (bool, int, float, str, type(None))
@@ -31,19 +31,9 @@ def blueprint(module: nn.Module) -> tuple[Any, ...]:
     return tuple(parts)
 
 
-def rebuilt(model: Any) -> nn.Module | None:
-    """What transformers would build from the saved config, with no weights. None if nothing."""
-    if not is_pretrained_model(model):
-        return None
-    try:
-        return blank_model(type(model.config).from_dict(model.config.to_dict()), type(model))  # type: ignore[no-any-return]
-    except Exception:  # a config may raise anything at settings that do not go together
-        return None
-
-
 def is_described(model: nn.Module, paths: list[str]) -> bool:
     """Whether the config builds the modules at `paths` as they are."""
-    built = rebuilt(model)
+    built = built_from_config(model) if is_pretrained_model(model) else None
     modules = {} if built is None else dict(built.named_modules())
     return all(
         path in modules and blueprint(modules[path]) == blueprint(model.get_submodule(path))

@@ -13,6 +13,9 @@ from sparsefn.models.outputs import main_output
 from sparsefn.models.runner import Runner
 from sparsefn.training import losses
 
+SAME = 1e-4
+"""A divergence that rounding alone may give."""
+
 _MOST_AXES = 3  # with more, as in segmentation, the classes are not on the last one
 
 

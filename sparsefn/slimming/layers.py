@@ -17,10 +17,10 @@ from sparsefn.models.runner import Runner
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.pruning.depth import remove_layers
 from sparsefn.slimming.blueprints import blueprint, is_described, twin
-from sparsefn.slimming.divergence import divergence
+from sparsefn.slimming.divergence import SAME, divergence
 from sparsefn.slimming.probes import probes
 from sparsefn.slimming.removal import count_of
-from sparsefn.slimming.stacks import Skipper
+from sparsefn.slimming.stacks import Skipper, tried
 
 Run = tuple[str, ...]
 """Neighbouring layers that go together."""
@@ -28,8 +28,8 @@ Accepts = Callable[[nn.Module], bool]
 
 _HEATS = (256, 256, 512, 1024)  # tokens. After each, the worse half of the candidates drops out.
 _FINALISTS, _SHORTLIST = 3, 8
+_LATER_HEATS = 3  # once the first race has made a shortlist
 _CLEAR_LEAD = 2.0
-_SAME = 1e-3  # a divergence that rounding alone may give
 
 
 def without_layers(
@@ -58,12 +58,12 @@ def without_layers(
             )
         known = sorted(filter(costs.__contains__, runs), key=costs.__getitem__)
         runs = [*known[:_SHORTLIST], *(run for run in runs if run not in costs)]
-        best, measured = _race(skipper, gone, runs, heats)
+        best, measured = _race(skipper, gone, runs, heats[:_LATER_HEATS] if gone else heats)
         costs |= measured
         gone += best
     gone = [path for path in skipper.layers if path in gone]
     smaller = _without(data.model, gone)
-    _require_as_skipped(smaller, replace(skipper.runner, rough=False), skipper, gone, heats[0][0])
+    _require_as_skipped(smaller, skipper, gone, heats[0][0])
     return smaller, gone
 
 
@@ -155,31 +155,19 @@ def _added_divergences(
     out, outputs = skipper.outputs(call, gone)
     wanted = skipper.run(call, ()) if gone else out
     order, now = list(outputs), divergence(out, wanted)
-    # The layers before a run need not run again, unless they leave more behind than their output.
-    half = {path: outputs[path] for path in order[:-1]}
-    repeats = _tried(lambda: divergence(skipper.run(call, gone, half), out)) < _SAME**2
 
     def without(run: Run) -> float:
-        earlier = order[: order.index(run[0])] if repeats else []
+        earlier = order[: order.index(run[0])] if skipper.can_repeat else []
         known = {path: outputs[path] for path in earlier}
         return divergence(skipper.run(call, [*gone, *run], known), wanted) - now
 
-    return {run: _tried(functools.partial(without, run)) for run in runs}
+    return {run: tried(functools.partial(without, run)) for run in runs}
 
 
-def _tried(measure: Callable[[], float]) -> float:
-    try:
-        return measure()
-    except (LookupError, TypeError, AttributeError):  # a later layer needs what this one stores
-        return math.inf
-
-
-def _require_as_skipped(
-    smaller: nn.Module, exact: Runner, skipper: Skipper, gone: list[str], call: Call
-) -> None:
-    skipper.runner = exact
-    difference = _tried(lambda: divergence(Runner.of(smaller).run(call), skipper.run(call, gone)))
-    if not difference < _SAME:
+def _require_as_skipped(smaller: nn.Module, skipper: Skipper, gone: list[str], call: Call) -> None:
+    runner = replace(Runner.of(smaller), rough=skipper.runner.rough)
+    difference = tried(lambda: divergence(runner.run(call), skipper.run(call, gone)))
+    if not difference < SAME:
         raise ValueError(
             f"{type(smaller).__name__} computes something else without {format_names(gone)} than when "
             "they are skipped, so its code depends on their places. Remove channels instead."

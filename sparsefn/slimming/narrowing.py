@@ -5,20 +5,24 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from sparsefn.core.finalize import finalize
 from sparsefn.formats.compressed import Compressed
+from sparsefn.models.huggingface import is_pretrained_model
 from sparsefn.models.weights import all_weights
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.original import Origin
 from sparsefn.oneshot.run import oneshot
-from sparsefn.pruning.channels import Channels, Coupled
+from sparsefn.pruning.channels import Channels
 from sparsefn.pruning.prune import prune
 from sparsefn.shrinking.channels import channels
+from sparsefn.shrinking.configs import is_by_head
 from sparsefn.shrinking.shrink import shrink
+from sparsefn.shrinking.stock import is_described
 from sparsefn.slimming.probes import probes
-from sparsefn.slimming.removal import Removal, count_of
+from sparsefn.slimming.removal import Removal
 from sparsefn.solving.problem import Goal
 from sparsefn.solving.solvers import Solver
 
@@ -26,30 +30,49 @@ _MULTIPLES = (256, 128, 64, 32, 16, 8)
 _LEEWAY = 0.025  # of a width, by which a larger multiple may miss it
 
 
-def is_by_head(group: Coupled) -> bool:
-    layers = [cut for cut in group.cuts if cut.role in ("writes", "reads")]
-    return min(int((cut.units >= 0).sum()) for cut in layers) > group.number
-
-
 def planned_sizes(data: Calibration, removal: Removal) -> tuple[Channels, dict[str, int]]:
     """The groups that lose units, and how many each keeps."""
     args, kwargs = probes(data, (1,))[0][0]
-    found = channels(data.model, args or kwargs)
-    sizes: dict[str, int] = {}
-    for what, share in (("heads", removal.heads), ("channels", removal.width)):
-        own = {n: g for n, g in found.groups.items() if is_by_head(g) == (what == "heads")}
-        if share and not own:
-            causes = "; ".join(dict.fromkeys(found.skipped.values())) or "it has none"
-            raise ValueError(f"no {what} of {type(data.model).__name__} can be removed: {causes}.")
-        multiple = None if what == "heads" else removal.multiple or 1
-        kept = {name: kept_units(one.number, share, multiple) for name, one in own.items() if share}
-        if share and all(size == own[name].number for name, size in kept.items()):
-            most = max(one.number for one in own.values())
-            count_of(share, most, what)
-            raise ValueError(f"none of {most} {what} can go, in multiples of {multiple or 1}.")
-        sizes |= {name: size for name, size in kept.items() if size < own[name].number}
+    found, sizes = channels(data.model, args or kwargs), dict[str, int]()
+    if removal.heads:
+        sizes |= _sizes(data.model, found, "heads", removal.heads, None)
+    if removal.width:
+        own = _sizes(data.model, found, "channels", removal.width, removal.multiple or 1)
+        sizes |= _described(data.model, found, own)
     groups = {name: group for name, group in found.groups.items() if name in sizes}
     return Channels(groups, found, found.skipped, found.example), sizes
+
+
+def _sizes(
+    model: nn.Module, found: Channels, what: str, share: float, multiple: int | None
+) -> dict[str, int]:
+    own = {n: g.number for n, g in found.groups.items() if is_by_head(g) == (what == "heads")}
+    if not own:
+        causes = "; ".join(dict.fromkeys(found.skipped.values())) or "it has none"
+        raise ValueError(f"no {what} of {type(model).__name__} can be removed: {causes}.")
+    kept = {name: kept_units(number, share, multiple) for name, number in own.items()}
+    if not (kept := {name: size for name, size in kept.items() if size < own[name]}):
+        how = f"in multiples of {multiple}" if multiple else "counting those that share keys as one"
+        raise ValueError(f"{share} of {max(own.values())} {what}, {how}, is none. Remove more.")
+    return kept
+
+
+def _described(model: nn.Module, found: Channels, sizes: dict[str, int]) -> dict[str, int]:
+    """As much of `sizes` as a config can say. It may derive one width from another, or fix one."""
+    numbers = {name: found.groups[name].number for name in sizes}
+
+    def fits(option: dict[str, int]) -> bool:
+        kept = {found.groups[n]: torch.arange(numbers[n]) < size for n, size in option.items()}
+        return is_described(model, kept)
+
+    if not is_pretrained_model(model) or fits(sizes):
+        return sizes
+    least = min(numbers, key=numbers.__getitem__)
+    times = {n: x // numbers[least] for n, x in numbers.items() if x % numbers[least] == 0}
+    if fits(multiples := sizes | {name: sizes[least] * x for name, x in times.items()}):
+        return multiples
+    alike = ({n: x for n, x in sizes.items() if numbers[n] == one} for one in {*numbers.values()})
+    return {name: size for own in alike if fits(own) for name, size in own.items()} or sizes
 
 
 def kept_units(number: int, share: float, multiple: int | None) -> int:

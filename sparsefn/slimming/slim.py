@@ -22,10 +22,11 @@ from sparsefn.oneshot.problems import require_solver
 from sparsefn.oneshot.run import oneshot
 from sparsefn.oneshot.self_generation import blended
 from sparsefn.oneshot.structure import residual_partners
+from sparsefn.shrinking.configs import is_by_head
 from sparsefn.slimming.blueprints import twin
 from sparsefn.slimming.experts import kept_counts, without_experts
 from sparsefn.slimming.layers import Accepts, without_layers
-from sparsefn.slimming.narrowing import is_by_head, narrowed, planned_sizes
+from sparsefn.slimming.narrowing import narrowed, planned_sizes
 from sparsefn.slimming.recovery import Limits, recovered, require_batches
 from sparsefn.slimming.refitting import origins_without, refitted
 from sparsefn.slimming.removal import Removal

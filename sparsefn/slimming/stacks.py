@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from sparsefn.base.trees import child_name, map_tensors
 from sparsefn.models.batches import Call
 from sparsefn.models.runner import Runner
 from sparsefn.pruning.depth import handed_on, running_instead
+from sparsefn.slimming.divergence import SAME, divergence
 
 Stacks = dict[str, list[str]]
 """By the path of a `ModuleList` or a `Sequential`, the paths of the layers in it that may go."""
@@ -24,6 +26,7 @@ class Skipper:
 
     Attributes:
         stacks: the outermost lists with layers that run once and keep the shape of their input.
+        can_repeat: a layer leaves nothing behind but its output, so one that is known need not run.
     """
 
     def __init__(self, runner: Runner, call: Call) -> None:
@@ -49,6 +52,10 @@ class Skipper:
             layers = [path for path in paths if path in self._forwards and calls[path] == 1]
             self.stacks |= {stack: layers} if layers else {}
         self.stacks = _outermost(self.stacks)
+
+        out, outputs = self.outputs(call, ())
+        known = dict(list(outputs.items())[:-1])
+        self.can_repeat = tried(lambda: divergence(self.run(call, (), known), out)) < SAME
 
     @property
     def layers(self) -> list[str]:
@@ -79,6 +86,14 @@ class Skipper:
                 layer, own = self.runner.model.get_submodule(path), functools.partial(hook, path)
                 hooks.enter_context(layer.register_forward_hook(own, with_kwargs=True))
             yield
+
+
+def tried(measure: Callable[[], float]) -> float:
+    """Infinity if a layer misses what one that did not run would have stored."""
+    try:
+        return measure()
+    except (LookupError, TypeError, AttributeError):
+        return math.inf
 
 
 def _outermost(stacks: Stacks) -> Stacks:

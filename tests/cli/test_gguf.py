@@ -5,6 +5,7 @@ import gguf
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 import sparsefn as sf
 from sparsefn.cli import gguf_output
@@ -216,3 +217,33 @@ def test_no_named_file_may_be_larger_than_llama_cpps(family, changes, command):
         offers, spare = gguf_output.choices_for(plan, names, "F16", scheme, None)
         most = plan.size({name: kinds[0] for name, kinds in offers.items()}, "F16") + spare
         assert 0.93 * size("theirs.gguf") < most <= size("theirs.gguf"), scheme
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "sizes"),
+    [
+        ("mixtral", "--experts 1 --width 0.5", {"expert_count": 3, "feed_forward_length": 128}),
+        ("gemma2", "--layers 2", {"block_count": 2}),
+        ("llama", "--heads 0.5", {"attention.head_count": 2, "attention.key_length": 32}),
+    ],
+)
+def test_a_file_without_some_parts_is_measured_against_the_original(family, flags, sizes, command):
+    kinds = ["sliding_attention", "full_attention"] * 2
+    saved(family, **({"num_hidden_layers": 4, "layer_types": kinds} if family == "gemma2" else {}))
+    after = command(f"{GIVEN} --out small.gguf --scheme Q8_0 --solver fast {flags}")["rows"][
+        "after"
+    ]
+    found = {k.partition(".")[2]: x for k, x in llama_cpp.metadata_of(Path("small.gguf")).items()}
+    assert sizes.items() <= found.items()
+    row = command(f"evaluate model small.gguf {SHORT} --data prose.txt")["rows"]["prose.txt"]
+    assert min(after["kl"], row["kl"]) > 0.01  # far more than Q8_0 alone loses
+
+
+@needs_llama_cpp
+def test_llama_cpp_runs_a_file_without_some_parts_as_transformers_runs_the_folder(command):
+    saved("mixtral", num_hidden_layers=3)
+    removing = f"{GIVEN} --layers 1 --experts 1 --width 0.5 --solver fast"
+    command(f"{removing} --out narrow")
+    command(f"{removing} --out small.gguf --scheme Q8_0")
+    narrow = transformers.AutoModelForCausalLM.from_pretrained("narrow")
+    assert llama_cpp.distance(Path("small.gguf"), narrow).median() < 0.1
