@@ -15,7 +15,7 @@ plugins:
             show_source: false
 nav:
   - guide.md
-  - Compress: [pruning.md, quantization.md, activations.md, oneshot.md, reparametrizing.md, channels.md, tuning.md]
+  - Compress: [pruning.md, quantization.md, activations.md, oneshot.md, reparametrizing.md, channels.md, slimming.md, tuning.md]
   - Train: [step.md, loops.md, optimizers.md, losses.md, distributed.md]
   - Ship: [export.md, executorch.md, huggingface.md, gguf.md, onnx.md, file-format.md]
   - Tools: [recipes.md, command-line.md, analysis.md, migration.md]

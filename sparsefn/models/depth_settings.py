@@ -53,9 +53,9 @@ def _recount(holder: Any, path: str, count: int, kept: Sequence[int]) -> None:
                 new: overrides[old] for new, old in enumerate(kept) if old in overrides
             }
     elif stages := re.findall(r"\.(\d+)\.", f".{path}."):
-        depths, stage = list(fields.get("depths") or ()), int(stages[-1])
-        if depths[stage : stage + 1] == [count]:
-            holder.depths = [*depths[:stage], len(kept), *depths[stage + 1 :]]
+        counts, stage = list(fields.get("depths") or ()), int(stages[-1])
+        if counts[stage : stage + 1] == [count]:
+            holder.depths = [*counts[:stage], len(kept), *counts[stage + 1 :]]
 
 
 def _is_only_stack(config: Any, count: int) -> bool:

@@ -136,7 +136,7 @@ def _race(
     skipper: Skipper, gone: list[str], runs: list[Run], heats: list[list[Call]]
 ) -> tuple[Run, dict[Run, float]]:
     """The run that adds least divergence for each layer, and what each one added in the first heat."""
-    totals, first = dict.fromkeys(runs, 0.0), {}
+    totals, first = dict.fromkeys(runs, 0.0), dict[Run, float]()
     for number, calls in enumerate(heats):
         for call in calls if len(totals) > 1 else ():
             for run, cost in _added_divergences(skipper, gone, list(totals), call).items():

@@ -250,7 +250,8 @@ class _Trainer:
 
         def loss(params: Leaves, call: Call) -> Tensor:
             own = {f"model.{name}": x.to(self._dtypes[name]) for name, x in params.items()}
-            return call_on(student, own, {}, call)[0].new_zeros((), dtype=torch.float32)
+            call_on(student, own, {}, call)  # `distill` watches it, and gives all of the loss
+            return torch.zeros((), device=device)
 
         is_large = max(map(Tensor.numel, model.parameters())) >= matmul.LARGE
         fast = torch.bfloat16 if is_large and matmul.has_bfloat16(device) else None

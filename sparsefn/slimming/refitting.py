@@ -61,8 +61,8 @@ def refitted(
     for name, solution in solved_layers(solver, goals, bridged, runner, {}, partly=True):
         leaves[name] = solution.weight
     calls = probes(data, (_TOKENS_TO_COMPARE,))[0]
-    after, before = mean_divergences([runner, data.runner()], whole.runner(), calls)
-    return bridged.for_model(copy_with(data.model, leaves)) if after < before else data
+    error, plain_error = mean_divergences([runner, data.runner()], whole.runner(), calls)
+    return bridged.for_model(copy_with(data.model, leaves)) if error < plain_error else data
 
 
 def _goals(data: Calibration, whole: Calibration, cut: Sequence[str]) -> dict[str, Goal]:
@@ -72,11 +72,11 @@ def _goals(data: Calibration, whole: Calibration, cut: Sequence[str]) -> dict[st
     inside = tuple(f"{path}." for path in cut)
     first = min((own[0] for name, own in times.items() if name.startswith(inside)), default=0)
     names = product_names(model) - embedding_names(model) - router_names(model)
+    runs = {name: times.get(origin.name, []) for name, origin in origins.items() if name in names}
     return {
         name: Goal(name, tuple(model.get_parameter(name).shape), layout)
         for name, layout in all_weights(model).items()
-        if name in names and name in origins and not layout.stack_axis
-        if len(found := times.get(origins[name].name, ())) == 1 and found[0] >= first
+        if len(runs.get(name, [])) == 1 and runs[name][0] >= first and not layout.stack_axis
     }
 
 

@@ -99,7 +99,7 @@ def test_recipes(run, tmp_path):
         (f"{COMPRESS} small --bits 4 --length 400", "more text"),
         (f"{COMPRESS} small --bits 9", "--bits"),
         (f"{COMPRESS} text.txt/small --bits 4", "could not write text.txt/small"),
-        (f"{COMPRESS} small.gguf --bits 4", "cannot be written as .gguf"),
+        (f"{COMPRESS} small.gguf --bits 4", "--bits does not go with a GGUF file"),
         ("report model small --out text.txt", "--overwrite"),
         ("report model small --out page.pdf", ".html"),
         ("recipe plot recipe.yaml --out recipe.yaml", "--overwrite"),
