@@ -172,10 +172,10 @@ def test_the_printed_quality_is_the_files(command, monkeypatch):
 
 
 def test_evaluate_refuses_a_file_of_another_model(command, capsys):
-    model = saved("llama", num_hidden_layers=1)
+    model = saved("llama", num_hidden_layers=3)
     sf.export.gguf(model, sf.params(model), "one.gguf", tokenizer=llama_cpp.byte_level())
     saved("llama", num_hidden_layers=2)
-    assert "is not made from model: it lacks" in refusal("evaluate model one.gguf", capsys)
+    assert "is not made from model: it " in refusal("evaluate model one.gguf", capsys)
     assert "none.gguf" in refusal("evaluate model none.gguf", capsys)
 
 

@@ -11,7 +11,7 @@ import transformers as hf
 import sparsefn as sf
 from sparsefn.cli import slimming
 from sparsefn.cli.main import main
-from tests.cli.folders import logits, saved
+from tests.cli.folders import BOS, logits, saved
 
 pytestmark = pytest.mark.slow
 SHORT = "--data text.txt --samples 4 --length 32"
@@ -45,7 +45,7 @@ def test_the_quality_is_against_the_original_and_the_recipe_does_the_same_again(
     assert (
         Path("again/model.safetensors").read_bytes() == Path("small/model.safetensors").read_bytes()
     )
-    ids = torch.randint(13, 96, (8, 32))
+    ids = torch.randint(13, 96, (8, 32)).index_fill(1, torch.tensor(0), BOS)
     small = hf.AutoModelForCausalLM.from_pretrained("small")
     p, q = (logits(model, ids).log_softmax(2) for model in (dense, small))
     assert found["rows"]["after"]["kl"] == pytest.approx(
