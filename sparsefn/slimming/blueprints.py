@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from sparsefn.base.validation import describe_mismatch
 from sparsefn.models.depth_settings import LAYER_INDEX
 from sparsefn.models.huggingface import is_pretrained_model
 from sparsefn.models.state import copy_with
@@ -39,6 +40,12 @@ def is_described(model: nn.Module, paths: list[str]) -> bool:
         path in modules and blueprint(modules[path]) == blueprint(model.get_submodule(path))
         for path in paths
     )
+
+
+def has_its_shapes(model: nn.Module) -> bool:
+    """Whether the config builds a model that these weights fit."""
+    built = built_from_config(model)
+    return built is not None and not describe_mismatch(built.state_dict(), model.state_dict())
 
 
 def _settings(module: nn.Module) -> list[tuple[str, Any]]:

@@ -169,6 +169,7 @@ def _require_as_skipped(smaller: nn.Module, skipper: Skipper, gone: list[str], c
     difference = tried(lambda: divergence(runner.run(call), skipper.run(call, gone)))
     if not difference < SAME:
         raise ValueError(
-            f"{type(smaller).__name__} computes something else without {format_names(gone)} than when "
-            "they are skipped, so its code depends on their places. Remove channels instead."
+            f"{type(smaller).__name__} does not run without {format_names(gone)} as it does when "
+            "they are skipped, so something outside its layers depends on their number or their "
+            "places. Remove channels instead."
         )

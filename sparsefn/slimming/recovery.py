@@ -65,6 +65,7 @@ class Recovered(Generic[M]):
     steps: int
 
 
+@torch.inference_mode(False)
 def recover(
     model: M,
     teacher: nn.Module,
@@ -124,7 +125,6 @@ class Limits(NamedTuple):
     steps: float = math.inf
 
 
-@torch.inference_mode(False)
 def recovered(
     model: M,
     data: Calibration,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import nn
 
 from sparsefn.base.table import Table
@@ -14,7 +15,7 @@ from sparsefn.core.finalize import finalize
 from sparsefn.core.transform import Transform
 from sparsefn.export.huggingface.schemes import scheme
 from sparsefn.models import state
-from sparsefn.models.huggingface import is_causal_language_model
+from sparsefn.models.huggingface import is_causal_language_model, is_pretrained_model
 from sparsefn.models.language_model import mixtures, router_names
 from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.original import Original
@@ -23,7 +24,7 @@ from sparsefn.oneshot.run import oneshot
 from sparsefn.oneshot.self_generation import blended
 from sparsefn.oneshot.structure import residual_partners
 from sparsefn.shrinking.configs import is_by_head
-from sparsefn.slimming.blueprints import twin
+from sparsefn.slimming.blueprints import has_its_shapes, twin
 from sparsefn.slimming.experts import kept_counts, without_experts
 from sparsefn.slimming.layers import Accepts, without_layers
 from sparsefn.slimming.narrowing import narrowed, planned_sizes
@@ -53,6 +54,7 @@ class Slimmed(Generic[M]):
     table: Table
 
 
+@torch.inference_mode(False)
 def slim(
     model: M,
     batches: Iterable[Any] | None = None,
@@ -73,7 +75,7 @@ def slim(
 
     Layers and experts are chosen by the measured effect of their removal, and channels and heads by
     the solver. What stays is refitted to the outputs of the original's layers, and so is what `then`
-    rounds. A transformers model gets a config that describes it.
+    rounds. A transformers model gets a config that describes it, or else the table has a note.
 
     Args:
         model: the trained module, on the device to work on. It is not changed.
@@ -207,6 +209,8 @@ def slimmed(
         data = narrowed(data, groups, sizes, solver)
 
     summary: dict[str, Any] = {"parameters_before": _size(model), "parameters": _size(data.model)}
+    if plan is not None and is_pretrained_model(model) and not has_its_shapes(data.model):
+        summary["note"] = "no config can say these sizes, so from_pretrained cannot load the model"
     if removal.recover:
         limits = Limits(removal.recover)
         result = recovered(data.model, recovery or whole, limits, tokenizer=tokenizer, seed=seed)

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,7 +25,7 @@ class Skipper:
     """Runs a model without some layers, each of which then hands on its input.
 
     Attributes:
-        stacks: the outermost lists with layers that run once and keep the shape of their input.
+        stacks: the lists, none inside another, with layers that run once and keep the shape of their input.
         can_repeat: a layer leaves nothing behind but its output, so one that is known need not run.
     """
 
@@ -38,21 +38,27 @@ class Skipper:
             if not path.endswith("experts")
         }
         self._forwards: dict[str, Callable[..., Any]] = {}
-        calls = collections.Counter[str]()
+        results: dict[str, list[Any]] = collections.defaultdict(list)
 
         def note(path: str, layer: nn.Module, args: Any, kwargs: Any, out: Any) -> None:
-            calls[path] += 1
+            results[path].append(_first(out))
             if _has_sublayers(layer) and (forward := _skipping(args, kwargs, out)):
                 self._forwards[path] = forward
 
+        def is_stage(layer: str) -> bool:
+            """Whether it only runs a list of like blocks, which are then the layers."""
+            inner = (own for path, own in lists.items() if f"{path}.".startswith(f"{layer}."))
+            return any(
+                len({type(model.get_submodule(path)) for path in own}) == 1
+                and any(out is results[layer][0] for out in results[own[-1]])
+                for own in inner
+            )
+
         with self._watching([path for paths in lists.values() for path in paths], note):
             runner.run(call)
-        self.stacks: Stacks = {}
-        for stack, paths in lists.items():
-            layers = [path for path in paths if path in self._forwards and calls[path] == 1]
-            self.stacks |= {stack: layers} if layers else {}
-        self.stacks = _outermost(self.stacks)
-
+        able = {path for path in self._forwards if len(results[path]) == 1 and not is_stage(path)}
+        found = {stack: [path for path in own if path in able] for stack, own in lists.items()}
+        self.stacks = _not_nested(model, {stack: own for stack, own in found.items() if own})
         out, outputs = self.outputs(call, ())
         known = dict(list(outputs.items())[:-1])
         self.can_repeat = tried(lambda: divergence(self.run(call, (), known), out)) < SAME
@@ -89,24 +95,37 @@ class Skipper:
 
 
 def tried(measure: Callable[[], float]) -> float:
-    """Infinity if a layer misses what one that did not run would have stored."""
+    """Infinity if the model fails, as when a layer misses what a skipped one would have stored."""
     try:
         return measure()
-    except (LookupError, TypeError, AttributeError):
+    except (LookupError, TypeError, AttributeError, RuntimeError) as error:
+        if "memory" in str(error):
+            raise
         return math.inf
 
 
-def _outermost(stacks: Stacks) -> Stacks:
-    """A layer that holds a longer list than its own is a stage, and that list has the layers."""
+def _not_nested(model: nn.Module, stacks: Stacks) -> Stacks:
+    """Of a list and those inside it, the side whose layers hold more weights."""
+
+    def size(paths: Iterable[str]) -> int:
+        layers = (model.get_submodule(layer) for path in paths for layer in stacks[path])
+        return sum(map(Tensor.numel, {leaf for layer in layers for leaf in layer.parameters()}))
+
     found = dict(stacks)
     for stack in stacks:
-        for layer in list(found.get(stack, ())):
-            inner = [path for path in found if f"{path}.".startswith(f"{layer}.")]
-            if any(len(stacks[path]) > len(stacks[stack]) for path in inner):
-                found[stack] = [path for path in found[stack] if path != layer]
-            else:
-                found = {path: own for path, own in found.items() if path not in inner}
-    return {path: own for path, own in found.items() if own}
+        inner = [
+            path
+            for path in found
+            if path != stack and path.startswith(f"{stack}." if stack else "")
+        ]
+        if stack in found:
+            for path in inner if size([stack]) >= size(inner) else [stack]:
+                del found[path]
+    return found
+
+
+def _first(out: Any) -> Any:
+    return out[0] if isinstance(out, tuple) and out else out
 
 
 def _has_sublayers(layer: nn.Module) -> bool:
@@ -116,7 +135,7 @@ def _has_sublayers(layer: nn.Module) -> bool:
 def _skipping(args: Any, kwargs: Any, out: Any) -> Callable[..., Any] | None:
     """A `forward` that hands on its input in the form of `out`, or None if their shapes differ."""
     given = handed_on(*args, **kwargs) if args or kwargs else None
-    first = out[0] if isinstance(out, tuple) and out else out
+    first = _first(out)
     if not (isinstance(given, Tensor) and isinstance(first, Tensor)) or given.shape != first.shape:
         return None
     if first is out:

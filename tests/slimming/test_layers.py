@@ -1,11 +1,16 @@
 """Choosing whole layers, and refitting the rest."""
 
+import re
+
 import pytest
 import torch
+import torchvision
 import transformers as hf
 from torch import nn
 
 import sparsefn as sf
+from sparsefn.models.runner import Runner
+from sparsefn.slimming.stacks import Skipper
 from tests.families import IDS, tiny
 from tests.slimming.models import error, reloaded_difference, residual_network, text, vectors
 
@@ -104,6 +109,17 @@ def test_other_kinds_of_model_load_without_their_layers(kind, tmp_path):
     result = sf.slim(hf.AutoModel.from_config(config).eval(), [inputs], layers=3)
     assert len(result.table) == 3
     assert reloaded_difference(result.model, tmp_path, **inputs) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [("mobilenet_v2", r"features\.\d+"), ("convnext_tiny", r"features\.\d\.\d")],
+)
+def test_the_layers_are_residual_blocks_and_neither_their_parts_nor_stages(name, layer):
+    model, call = torchvision.models.get_model(name), ((torch.randn(1, 3, 32, 32),), {})
+    found = Skipper(Runner.of(model), call).layers
+    assert len(found) == {"mobilenet_v2": 10, "convnext_tiny": 18}[name]
+    assert all(re.fullmatch(layer, path) for path in found)
 
 
 def test_too_many_layers_and_a_model_with_none_are_refused():

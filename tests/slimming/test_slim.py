@@ -67,6 +67,16 @@ def test_a_shared_expert_keeps_the_width_that_the_config_derives(tmp_path):
     assert reloaded_difference(result.model, tmp_path, input_ids=IDS) == 0
 
 
+def test_a_size_that_no_config_can_say_is_noted():
+    model = tiny("gpt2", torch.float32)
+    notes = [
+        sf.slim(model, text(1), solver=NEAREST, **{key: 0.5}).table.summary.get("note")
+        for key in ("width", "heads")
+    ]
+    assert notes[0] is None
+    assert "from_pretrained cannot load" in notes[1]
+
+
 def test_a_recipe_does_what_the_call_does_and_builds_no_chain_for_the_whole_model():
     model = residual_network([2, 1, 2])
     text = (
