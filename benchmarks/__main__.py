@@ -33,6 +33,7 @@ SECTIONS = {
     "streaming": ("streaming.run", "only"),
     "inference": ("inference.run", "data", "only"),
     "int8-speed": ("int8_speed.run", "data", "only"),
+    "slimming": ("slimming.run", "data", "only"),
     "parity": ("parity.run", "data", "only"),
     "analysis": ("analysis.run",),
     "tuning": ("tuning.run", "data", "only"),
