@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _PASS_BUFFERS = "Pass the trained ones as buffers=, to sf.oneshot and to sf.finalize"
 _NOISE = 0.03  # a drift that rounding explains, even if no two weights have come out equal
+_EDGES = 0.6  # between pruned and kept neighbours, over what chance gives. Pairs have 0.5
 _ROWS = 64  # of each matrix, to judge its values by
 
 
@@ -135,6 +136,8 @@ def _trained_leaf(
     # SmoothQuant, also changes gains and a few biases. Nothing but training changes the rest.
     if found := moved(affine):
         return found[0]
+    if any(_has_structure(given[matrix], matrix) for matrix in matrices):
+        return None  # the solver then moves biases too, and refits layers that are not pruned
     is_folded = any(norm not in norms for _, norm in _tracking_norms(model))  # which moves biases
     allowed = len(biases) if is_folded else len(biases) / 2 if moved(gains) else 0
     if len(found := moved(biases)) > allowed:
@@ -182,6 +185,16 @@ def _is_made_from(leaf: Tensor | Compressed, own: Tensor, found: Parametrization
         pruned = {found.sources[-1]: masked(own).to(own.device)}
         weights += [real_weight(found, {}), real_weight(found, pruned).nan_to_num()]
     return any(gives(masked(weight)) for weight in weights if weight.shape == own.shape)
+
+
+def _has_structure(leaf: Tensor | Compressed, own: Tensor) -> bool:
+    """Whether weights were pruned in units: then neighbours along an axis mostly go together."""
+    kept = getattr(leaf, "mask", None)
+    kept = gather_full(dense(leaf).detach() != 0 if kept is None else kept)
+    gone = ~kept & (gather_full(own.detach()) != 0).to(kept.device)
+    count, axes = int(gone.count_nonzero()), [axis for axis in (0, 1) if gone.shape[axis] > 1]
+    edges = min((int(gone.diff(dim=axis).count_nonzero()) for axis in axes), default=0)
+    return edges < _EDGES * 2 * count * (1 - count / gone.numel())
 
 
 def _first_rows(leaf: Tensor | Compressed) -> Tensor:

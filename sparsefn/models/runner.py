@@ -272,10 +272,12 @@ class _LoadingMode(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         given = [self._replaced(arg) for arg in args]
-        kwargs = {key: self._replaced(value) for key, value in (kwargs or {}).items()}
+        own_kwargs = kwargs or {}
+        kwargs = {key: self._replaced(value) for key, value in own_kwargs.items()}
         if layer := decode_call(func, given, kwargs):
             if layer.weight in self.views:
                 self._pause_at(layer)
+                self._reload_vectors(layer, args, own_kwargs)
             elif layer.input in self.views:
                 self._pause_at(layer.flipped())
             return layer.run_fast(self.runner.rough)
@@ -316,6 +318,13 @@ class _LoadingMode(TorchFunctionMode):
         if name in self.watched:
             self.views[leaf] = name, leaf.untyped_storage().data_ptr(), leaf.storage_offset()
         return leaf
+
+    def _reload_vectors(self, layer: LayerCall, args: tuple[Any, ...], kwargs: Any) -> None:
+        """A solver may have moved the bias along with the weight."""
+        for slots, given in ((layer.args, enumerate(args)), (layer.kwargs, kwargs.items())):
+            for key, value in given:
+                if isinstance(value, Tensor) and value.ndim == 1 and value in self.names:
+                    slots[key] = self._replaced(value)
 
     def _pause_at(self, layer: LayerCall) -> None:
         """Afterwards the leaf may have been solved, and the call gets the same view of the new one."""

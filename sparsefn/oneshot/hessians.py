@@ -9,7 +9,7 @@ from sparsefn.base.dtypes import upcast
 from sparsefn.base.matmul import multiply, multiply_roughly
 from sparsefn.models.layer_call import LayerCall
 from sparsefn.oneshot.rows import rows_of
-from sparsefn.solving.problem import Goal, Statistics
+from sparsefn.solving.problem import Goal, Means, Statistics
 
 _BAND = 576  # rows of a Gram matrix that one product gives
 _MOST_MIRRORED = 2**22  # entries at a time, as a stack of experts' Hessians takes gigabytes
@@ -23,7 +23,9 @@ class HessianAccumulator:
     solver make up for the error of earlier layers.
     """
 
-    def __init__(self, weight: Tensor, *, evens_rows: bool, sizes: bool) -> None:
+    def __init__(
+        self, weight: Tensor, *, evens_rows: bool, sizes: bool, means: bool = False
+    ) -> None:
         stack, _, inputs = weight.shape
         self.evens_rows = evens_rows
         self.nonfinite_rows = 0
@@ -31,6 +33,7 @@ class HessianAccumulator:
         self.sizes = weight.new_zeros(2, stack, inputs) if sizes else None
         self.input_drift: Tensor | None = None  # it serves every layer that reads this input
         self.output_drift: Tensor | None = None
+        self.means = _MeanAccumulator(weight) if means else None
 
     def add(self, goal: Goal, weight: Tensor, call: LayerCall, dense: LayerCall | None) -> None:
         """Takes in one call of the layer, and the dense model's matching one if there is any."""
@@ -61,8 +64,12 @@ class HessianAccumulator:
                 error is not None
             ):  # an outlier that was clipped here is still one in the dense model
                 norms = norms.maximum(_row_norms(error))
-            weighted = x * row_weights(norms, stream) if self.evens_rows else x
+            shares = row_weights(norms, stream) if self.evens_rows else torch.ones_like(norms)
+            weighted = x * shares if self.evens_rows else x
             self._add_inputs(matrices, x, weighted)
+            if self.means is not None:
+                lacking = missed if error is None else stream_error
+                self.means.add(matrices, shares * finite, x, error, lacking)
             if error is not None:
                 self._add_drift(weight, error, stream_error, weighted)
             elif missed is not None:
@@ -99,7 +106,36 @@ class HessianAccumulator:
         gram = self.gram.triu()
         for part in gram.split(max(1, _MOST_MIRRORED // gram[0].numel())):
             part += part.triu(1).mT
-        return Statistics(gram, self.rows, drift, sizes)
+        means = self.means and self.means.of(weight)
+        return Statistics(gram, self.rows, drift, sizes, means=means)
+
+
+class _MeanAccumulator:
+    """Sums the rows, and what they and the outputs lack of the dense model's."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.count = weight.new_zeros(len(weight), 1, 1)
+        self.inputs, self.errors = weight.new_zeros(2, len(weight), 1, weight.shape[2])
+        self.lacking: Tensor | None = None
+
+    def add(
+        self,
+        matrices: slice,
+        shares: Tensor,
+        x: Tensor,
+        error: Tensor | None,
+        lacking: Tensor | None,
+    ) -> None:
+        self.count[matrices] += shares.sum(1, True)
+        self.inputs[matrices] += shares.mT @ x
+        if error is not None:
+            self.errors[matrices] += shares.mT @ error
+        if lacking is not None:
+            self.lacking = _plus(self.lacking, shares.mT @ lacking.nan_to_num(0, 0, 0))
+
+    def of(self, weight: Tensor) -> Means:
+        missed = self.errors @ weight.mT + (0 if self.lacking is None else self.lacking)
+        return Means(self.count, self.inputs, missed)
 
 
 def _shortfall(call: LayerCall, original: LayerCall, stream_error: Tensor | None) -> Tensor | None:

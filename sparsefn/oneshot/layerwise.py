@@ -22,7 +22,7 @@ from sparsefn.oneshot.gradients import quick_loader
 from sparsefn.oneshot.hessians import HessianAccumulator
 from sparsefn.oneshot.rows import pieces_of, rows_of
 from sparsefn.oneshot.structure import residual_partners, running_times
-from sparsefn.solving.problem import Goal, Statistics
+from sparsefn.solving.problem import Goal, Means, Statistics
 
 Layer = tuple[Goal, Tensor, Statistics]
 """A goal, its dense matrices and their statistics."""
@@ -37,6 +37,7 @@ def layer_statistics(
     follows_dense: bool = False,
     evens_rows: bool = False,
     sizes: bool = False,
+    means: bool = False,
 ) -> Iterator[Layer]:
     """Yields the Hessian of each layer in `goals`, in the order in which the layers run.
 
@@ -48,6 +49,7 @@ def layer_statistics(
         follows_dense: also run the dense model, and measure how far the inputs have drifted from it.
         evens_rows: count rows of a very large norm for less.
         sizes: also gather the mean and the largest magnitude of each input feature.
+        means: also gather the sums that give the means of the inputs and of the drift.
     """
     times = running_times(data.operations)
     # Every call runs through the same leaves from one stop to the next, so they are read once.
@@ -62,7 +64,7 @@ def layer_statistics(
     elif follows_dense:
         runners.append(replace(compressed, load=dense, hooks={}))
     left = {name: None for name in goals if name not in done}
-    layers = _PendingLayers(data.runner().load, evens_rows, sizes)
+    layers = _PendingLayers(data.runner().load, evens_rows=evens_rows, sizes=sizes, means=means)
     if data.group is not None and len(data.calls) < data.group.size():
         raise ValueError(
             f"{len(data.calls)} batches cannot be shared by {data.group.size()} ranks. Pass more."
@@ -125,14 +127,15 @@ def _statistics(
     if own.sizes is not None:
         means = data.total(own.sizes[0] * own.rows[:, None]) / rows.clamp(min=1)[:, None]
         sizes = torch.stack([means, data.total(own.sizes[1], "MAX")])
-    return Statistics(data.total(own.gram), rows, drift, sizes)
+    sums_of_rows = own.means and Means(*map(data.total, own.means))
+    return Statistics(data.total(own.gram), rows, drift, sizes, means=sums_of_rows)
 
 
 class _PendingLayers:
     """The layers whose Hessians are still being accumulated."""
 
-    def __init__(self, dense: Load, evens_rows: bool, sizes: bool) -> None:
-        self.dense, self.options = dense, {"evens_rows": evens_rows, "sizes": sizes}
+    def __init__(self, dense: Load, **options: bool) -> None:
+        self.dense, self.options = dense, options
         self.sums: dict[str, tuple[Goal, Tensor, HessianAccumulator]] = {}
         # The last layer's inputs and sums, which a next layer with the same inputs shares.
         self.last: tuple[list[Tensor], HessianAccumulator] | None = None

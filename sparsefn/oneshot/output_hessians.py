@@ -34,11 +34,13 @@ _DAMPING, _DAMPING_FOR_SCARCITY = 0.2, 2.0  # the second is times a block's size
 _FLOOR = 0.01  # of a block's mean energy, added to each output's
 
 
-def output_hessians(data: Calibration, goals: Mapping[str, Goal], share: float) -> Leaves:
+def output_hessians(
+    data: Calibration, goals: Mapping[str, Goal], share: float, normalized: bool = True
+) -> Leaves:
     """Damped blocks `[blocks, size, size]` on the CPU, for each linear layer that gradients reach.
 
     There are none unless the model has written text. The gradients are taken on `share` times as many
-    tokens as that has.
+    tokens as that has. Unless they are `normalized`, their sizes compare between layers.
     """
     if not (data.own and share):
         return {}
@@ -64,7 +66,7 @@ def output_hessians(data: Calibration, goals: Mapping[str, Goal], share: float) 
             blocks /= mean
             damping = _DAMPING + _DAMPING_FOR_SCARCITY * blocks.shape[1] / tokens
             energy.add_(_FLOOR).mul_(1 + damping)
-            found[name] = blocks
+            found[name] = blocks if normalized else blocks.mul_(mean)
     return found
 
 

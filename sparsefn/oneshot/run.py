@@ -51,6 +51,7 @@ from sparsefn.oneshot.self_generation import blended
 from sparsefn.oneshot.solutions import Solutions
 from sparsefn.oneshot.solve_layers import solved_layers
 from sparsefn.oneshot.structure import reworked_layers, running_times
+from sparsefn.oneshot.unit_choice import chosen_units, mended
 from sparsefn.solving.solvers import Reparametrization, Rescaling, Solver, refit
 
 _HELD_OUT = 4  # one call in so many
@@ -166,9 +167,14 @@ def _calibrate(
     params, data, solver = _reparametrize(links, params, state, data, solver)
     if solver.solve is None:
         return apply_oneshot(links, params, state, data)
+    choice = chosen_units(links, params, state, data, solver)
+    links = choice.links
     plan, unsolved, plain_state = _plan(links, params, state, data, solver, strict=named is solver)
     if not plan.goals:
         return apply_oneshot(links, params, state, data)
+    plan, mending = mended(choice, plan, params, plain_state, data, solver)
+    if choice.readers:  # only the dense model shows them what the pruned filters gave
+        solver = dataclasses.replace(solver, follows_dense=True)
 
     # The masks that the solver works under must be the ones that ship, so they are not chosen again.
     waiting = {*plan.mask_owners.values(), *plan.grid_owners.values()}
@@ -200,8 +206,11 @@ def _calibrate(
         return solved.weight(name) if name in solved else unsolved.get(name, data.dense(name))
 
     solving = dataclasses.replace(data, calls=calls)
-    runner = data.runner(load, probe_hooks(in_force, params, params, state)[0])
-    layers = solved_layers(solver, plan.goals, solving, runner, factors, partly=bool(held_out))
+    current = mending.loading(load, data.dense) if mending else load
+    runner = data.runner(current, probe_hooks(in_force, params, params, state)[0])
+    layers = solved_layers(
+        solver, plan.goals, solving, runner, factors, partly=bool(held_out), mending=mending
+    )
     for name, solution in layers:
         solved.add(name, solution)  # where `load` finds it for the next layer
         if (norm := norms.get(name)) is not None:
@@ -209,6 +218,8 @@ def _calibrate(
     solutions, vectors = solved.decoded(), dict[str, Tensor]()
     if solver.distills and not (factors or norms):
         solutions, vectors = distilled(solutions, plan.goals, data, runner)
+    if mending:
+        vectors |= {name: mending.shifted(name, params[name]) for name in mending.shifts}
     result = apply_oneshot(links, params | vectors, state, data, solutions, plan, finished)
     if not held_out:
         return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
@@ -17,14 +18,19 @@ from sparsefn.oneshot.calibration import Calibration
 from sparsefn.oneshot.expert_slices import solved_in_slices
 from sparsefn.oneshot.experts import per_row, with_rare_experts_fed
 from sparsefn.oneshot.layerwise import Layer, layer_statistics
+from sparsefn.oneshot.mending import Mending
 from sparsefn.oneshot.output_hessians import output_hessians
 from sparsefn.oneshot.problems import tied_heads
+from sparsefn.pruning.measuring import pruned_share
 from sparsefn.quantization.fitting import shared_tensor_scales
 from sparsefn.quantization.weights import require_finite
 from sparsefn.solving.checking import checked_solution
+from sparsefn.solving.constants import bias_shift, centered
 from sparsefn.solving.problem import Goal, Solution, Statistics
+from sparsefn.solving.restriction import restricted
 from sparsefn.solving.solvers import Solver
 
+_MUCH = 0.1  # of the weights, in whole channels
 _HEADROOM = 2.0  # a solver moves weights, and its search may stretch a block's range
 
 
@@ -36,6 +42,7 @@ def solved_layers(
     factors: Leaves,
     done: Collection[str] = (),
     partly: bool = False,
+    mending: Mending | None = None,
 ) -> Iterator[tuple[str, Solution]]:
     """Solves each layer in running order, and yields its name and its solution.
 
@@ -44,16 +51,26 @@ def solved_layers(
         factors: what a folded BatchNorm multiplies some leaves by, before they are rounded.
         done: the layers that are solved already.
         partly: `data` is only a part of the batches, so a layer that never runs is no error.
+        mending: where whole channels or blocks go. It is told how each bias moves.
     """
     goals = with_shared_scales(goals, data.dense)
     # Beside the error of pruning or of four bits, that of bfloat16 is nothing.
-    coarse = all(
+    narrowed = mending.narrowed if mending else ()
+    coarse = _loses_much([goals[name] for name in narrowed]) or all(
         goal.sparsity >= 0.25 or (goal.format and goal.format.bits <= 4) for goal in goals.values()
     )
     compressed = replace(compressed, rough=coarse and solver.evens_rows)
     options = {"follows_dense": solver.follows_dense, "evens_rows": solver.evens_rows}
+    biases = mending.biases if mending else {}
+    options["means"] = bool(biases)
+    if mending and solver.solve:
+        solver = replace(solver, solve=functools.partial(restricted, solver.solve))
     unseen = {name: None for name in goals if name not in done}
-    of_outputs = output_hessians(data, {n: goals[n] for n in unseen}, solver.weighs_outputs)
+    # Least squares on whole columns has one solution, however the outputs count.
+    weighed = {
+        n: goals[n] for n in unseen if n not in narrowed or goals[n].format or goals[n].pattern
+    }
+    of_outputs = output_hessians(data, weighed, solver.weighs_outputs)
     # A tied head comes first, on the dense model's inputs, as all layers read it as their embedding.
     heads, dense = tied_heads(goals, data), replace(data.runner(), rough=compressed.rough)
     stages = [
@@ -77,15 +94,27 @@ def solved_layers(
             statistics = per_row(statistics) if goal.layout.stack_axis else statistics
             return _as_leaf(_solved(solver, weight, statistics, goal, factor), goal, like)
 
+        is_biased = goal.name in biases
+        statistics = centered(statistics) if is_biased else statistics._replace(means=None)
         if factor is not None:
-            return goal.name, solve(weight, statistics, goal)
-        return goal.name, solved_in_slices(solve, weight, statistics, goal)
+            solution = solve(weight, statistics, goal)
+        else:
+            solution = solved_in_slices(solve, weight, statistics, goal)
+        if mending and is_biased:
+            found = goal.matrices(solution.weight.to(weight))
+            mending.note(goal.name, bias_shift(weight, found, statistics))
+        return goal.name, solution
 
     # Through `map`, so that nothing of one layer is held while the next one's Hessian is summed.
     with with_rare_experts_fed(data.model, goals, len(data.calls)):
         yield from progress(map(solved, layers), "Solving layers", len(goals) - len(done))
     fix = "Calibrate on batches that reach them, pass solver=sf.solvers.nearest()"
     require_seen([] if partly else list(unseen), goals, fix)
+
+
+def _loses_much(goals: list[Goal]) -> bool:
+    masks = {goal.name: goal.held for goal in goals if goal.held is not None}
+    return bool(masks) and pruned_share(masks) >= _MUCH
 
 
 def with_shared_scales(

@@ -77,6 +77,23 @@ def running_times(operations: list[Operation]) -> dict[str, list[int]]:
     return dict(times)
 
 
+def own_biases(operations: list[Operation]) -> dict[str, str]:
+    """For each layer that runs once and adds a bias that nothing else uses, the name of that bias."""
+    once, biases = used_once(operations), {}
+    for layer in operations:
+        is_convolution = layer.name.startswith("conv")
+        if (
+            layer.kind == "output"
+            and layer.weight in once
+            and (is_convolution or layer.name in LINEAR)
+        ):
+            outputs = layer.shapes[-1][1 - len(layer.shapes[1]) if is_convolution else -1]
+            for operand, shape in zip(layer.operands, layer.shapes, strict=False):
+                if isinstance(operand, str) and operand in once and shape == (outputs,):
+                    biases[layer.weight] = operand
+    return biases
+
+
 def reworked_layers(operations: list[Operation], names: Iterable[str]) -> list[str]:
     """Those of `names` that the model uses, but never as the weight of a product."""
     used = {name for operation in operations for name in operation.leaves}

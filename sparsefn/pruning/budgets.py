@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparsefn.base.schedules import Number, as_float64
-from sparsefn.base.validation import format_names, require_within
+from sparsefn.base.validation import format_names, require_count, require_within
 
-__all__ = ["Budget", "Pool", "erk", "global_threshold", "owl", "uniform"]
+__all__ = [
+    "Budget",
+    "Pool",
+    "erk",
+    "flops",
+    "global_threshold",
+    "latency",
+    "owl",
+    "parameters",
+    "uniform",
+]
 
 
 class Units(NamedTuple):
@@ -42,6 +52,18 @@ class Pool(NamedTuple):
     sparsity: Number
 
 
+Resource = Literal["parameters", "flops", "latency"]
+
+
+class Overall(NamedTuple):
+    """The settings of a budget in something that the whole model uses."""
+
+    resource: Resource
+    multiple: int | None
+    cap: float
+    alike: bool | None
+
+
 @dataclass(frozen=True)
 class Budget:
     """How one sparsity is shared out among the leaves. The functions of this module make one.
@@ -50,6 +72,7 @@ class Budget:
         pools: `(units, sparsity) -> pools`, which between them must hold each leaf once. `units`
             gives each leaf's `number` of units, their `size` in weights, and the leaf's `shape`.
         name: tells one budget from another, so that a state knows when its budget has changed.
+        overall: `parameters`, `flops` and `latency` set it, and it takes the place of `pools`.
 
     >>> Pool = sf.budgets.Pool
     >>> shared = sf.budgets.Budget(lambda units, s: [Pool({n: u.number for n, u in units.items()}, s)])
@@ -57,6 +80,7 @@ class Budget:
 
     pools: Callable[[dict[str, Units], Number], list[Pool]]
     name: str = ""
+    overall: Overall | None = field(default=None, repr=False)
 
 
 def uniform() -> Budget:
@@ -171,6 +195,87 @@ def owl(outliers: Mapping[str, float], spread: float = 0.05) -> Budget:
         return _exactly(units, {name: level - width * (ranks[name] - mean) for name in units})
 
     return Budget(pools, f"owl {spread} {sorted(outliers.items())}")
+
+
+def parameters(
+    *, multiple: int | None = None, cap: float = 0.9, alike: bool | None = None
+) -> Budget:
+    """Removes that share of the whole model's parameters, from the groups where it costs least.
+
+    With calibration data the solver measures those costs. Otherwise they come from the scores.
+
+    Args:
+        multiple: each group keeps a multiple of this many channels. By default that is 4 to 64, and
+            grows with the group's size.
+        cap: the largest share of its units that a group may lose.
+        alike: keep a shape that a config of transformers can describe, so that layers of one kind
+            have one size. By default this holds for a model of transformers.
+
+    Returns:
+        A budget for `sf.prune` on the groups of `sf.channels`.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+    >>> groups = sf.channels(model, torch.randn(1, 4))
+    >>> tx = sf.prune(groups, 0.5, budget=sf.budgets.parameters())
+    >>> sf.shrink(model, sf.finalize(tx, *sf.oneshot(tx, sf.params(model))), groups)[0].out_features
+    3
+    """
+    return _overall(Overall("parameters", multiple, cap, alike))
+
+
+def flops(*, multiple: int | None = None, cap: float = 0.9, alike: bool | None = None) -> Budget:
+    """Removes that share of the whole model's FLOPs, from the groups where it costs least.
+
+    It counts the products of layers and of attention, on the example that `sf.channels` was given.
+
+    Args:
+        multiple: as in `parameters`.
+        cap: as in `parameters`.
+        alike: as in `parameters`.
+
+    Returns:
+        A budget for `sf.prune` on the groups of `sf.channels`.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+    >>> groups = sf.channels(model, torch.randn(1, 4))
+    >>> tx = sf.prune(groups, 0.5, budget=sf.budgets.flops())
+    >>> sf.shrink(model, sf.finalize(tx, *sf.oneshot(tx, sf.params(model))), groups)[0].out_features
+    4
+    """
+    return _overall(Overall("flops", multiple, cap, alike))
+
+
+def latency(*, multiple: int | None = None, cap: float = 0.9, alike: bool | None = None) -> Budget:
+    """Removes that share of the whole model's time, from the groups where it costs least.
+
+    It times the model and a few narrower copies in eager PyTorch, on the model's device and on the
+    example that `sf.channels` was given. Timings vary, and so may the sizes from run to run.
+
+    Args:
+        multiple: as in `parameters`.
+        cap: as in `parameters`.
+        alike: as in `parameters`.
+
+    Returns:
+        A budget for `sf.prune` on the groups of `sf.channels`.
+
+    >>> budget = sf.budgets.latency(multiple=16)
+    """
+    return _overall(Overall("latency", multiple, cap, alike))
+
+
+def _overall(settings: Overall) -> Budget:
+    require_within("cap", settings.cap, 0, 1)
+    if settings.multiple is not None:
+        require_count("multiple", settings.multiple, least=1)
+
+    def pools(units: dict[str, Units], sparsity: Number) -> list[Pool]:
+        raise ValueError(
+            f"a budget in {settings.resource} removes whole channels, so it needs their groups: "
+            "sf.prune(sf.channels(model, example), ...). For single weights, use global_threshold()."
+        )
+
+    return Budget(pools, " ".join(map(str, settings)), settings)
 
 
 def _count_weights(units: dict[str, Units], sparsity: Number) -> tuple[int, Tensor]:

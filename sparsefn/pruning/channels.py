@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsefn.base.dtypes import upcast
 from sparsefn.base.layout import Layout
@@ -112,6 +112,14 @@ class Coupled:
         pooled = pooled / self._sizes.to(values.device) if summed else pooled
         return pooled.abs().sqrt().copysign(pooled) if rank == "l2" else pooled
 
+    def kept_in(self, masks: Leaves) -> Tensor:
+        """Which units have any weight that `masks` keep, on the CPU."""
+        counts = torch.zeros(self.number + 1, device="cpu")
+        for cut in self._masked:
+            used = cut.rows(masks[cut.leaf].view(torch.uint8)).amax(0).amax(1)
+            counts.index_add_(0, cut.units + 1, used.cpu().float())
+        return counts[1:] > 0
+
     def spread(self, kept: Tensor) -> Leaves:
         """Each member's mask, with length 1 on the axes along which it does not vary."""
         masks: Leaves = {}
@@ -121,6 +129,23 @@ class Coupled:
         return masks
 
 
+Kept = Mapping[Coupled, Tensor]
+"""For some groups, which of their units stay."""
+
+
+class Narrowing(NamedTuple):
+    """A model, and what a budget may ask about narrower ones.
+
+    Attributes:
+        cut: makes a narrower copy.
+        is_described: whether a config of transformers can describe that copy.
+    """
+
+    model: nn.Module
+    cut: Callable[[Kept], nn.Module]
+    is_described: Callable[[Kept], bool]
+
+
 class Channels(Weights):
     """What `sf.channels` returns. As a mapping it names every leaf that loses slices.
 
@@ -128,6 +153,7 @@ class Channels(Weights):
         groups: each group of channels, under the name of the first layer that writes it.
         skipped: for each layer whose outputs are left alone, the reason.
         example: the batch on which they were found.
+        narrowing: the model that they were found in.
     """
 
     def __init__(
@@ -136,10 +162,12 @@ class Channels(Weights):
         layouts: Mapping[str, Layout],
         skipped: Mapping[str, str],
         example: Any,
+        narrowing: Narrowing,
     ) -> None:
         leaves = (name for group in groups.values() for name in group.members)
         super().__init__({name: layouts.get(name, Layout()) for name in leaves})
         self.groups, self.skipped, self.example = dict(groups), dict(skipped), example
+        self.narrowing = narrowing
 
     def table(self) -> Table:
         rows = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -18,10 +18,12 @@ from sparsefn.base.selectors import Selector, partition
 from sparsefn.base.sharding import is_sharded, require_unsharded
 from sparsefn.base.trees import Leaves
 from sparsefn.base.validation import format_names
-from sparsefn.pruning.budgets import Budget, Units
+from sparsefn.pruning.allocation import Allocation, relative_costs
+from sparsefn.pruning.budgets import Budget, Pool, Units
 from sparsefn.pruning.channels import Coupled
 from sparsefn.pruning.groups import Group, Together, grouped
 from sparsefn.pruning.patterns import Pattern, Tiling, block
+from sparsefn.pruning.removal import Elimination
 from sparsefn.pruning.selection import keep_highest, keep_n_of_m
 from sparsefn.pruning.sharded import Sharded, keep_highest_across_ranks
 from sparsefn.pruning.timeline import Sparsity
@@ -63,6 +65,7 @@ class MaskRule:
     budget: Budget
     together: Together
     coupled: Mapping[str, Coupled] | None = None  # in place of patterns and `together`
+    allocation: Allocation | None = None  # in place of the budget's pools
 
     def coupled_within(self, leaves: Container[str]) -> dict[str, Coupled]:
         """The groups of channels that lie wholly in these leaves."""
@@ -96,9 +99,23 @@ class MaskRule:
                 Quota(some, _target(some, Sparsity.of(target), keep), keep)
                 for keep, some in by_keep.items()
             ]
-        for quota in quotas:
+        if self.allocation:
+            require_unsharded(weights, f"the budget {self.budget.name}")
+        for quota in () if self.allocation else quotas:
             self.budget.pools(quota.units, quota.target.final)  # it raises if that is out of reach
         return quotas
+
+    def most_lost(self, quota: Quota) -> dict[str, int]:
+        """The most units that each group can have lost at the end, whatever their scores."""
+        if self.allocation:
+            return self.allocation.most_lost
+        most = {}
+        for limits, share in self.budget.pools(quota.units, quota.target.final):
+            for name, limit in limits.items():
+                group = quota.groups[name]
+                own = math.ceil(float(share) * group.units.number) if len(limits) == 1 else limit
+                most[name] = min(own, limit) * group.first.pattern.multiple
+        return most
 
     def masks(
         self,
@@ -107,9 +124,14 @@ class MaskRule:
         ranking: Ranking,
         level_of: Callable[[Sparsity], Tensor] | None = None,
         turnover: Turnover | None = None,
+        eliminations: Mapping[str, Elimination] | None = None,
     ) -> Leaves:
-        """Masks at their final sparsities, or at the current ones that `level_of(target)` gives."""
+        """Masks at their final sparsities, or at the current ones that `level_of(target)` gives.
+
+        A group that has an elimination loses its units in that order.
+        """
         masks: Leaves = {}
+        eliminations = eliminations or {}
         sharded = any(map(is_sharded, weights.values()))
         for quota in self.quotas(weights, layouts):
             groups: dict[str, Any] = quota.groups
@@ -117,12 +139,14 @@ class MaskRule:
                 groups = {name: Sharded(group, weights) for name, group in groups.items()}
             final = as_float64(quota.target.final)
             level = final if level_of is None else level_of(quota.target)
-            for limits, share in self.budget.pools(quota.units, level):
+            for limits, share in self._pools(quota, level, weights, ranking, eliminations):
                 pool = {name: groups[name] for name in limits}
                 sparsity, absolute = as_float64(share), ranking.absolute
                 if quota.keep:  # every leaf ends at the pattern's own sparsity, whatever the budget
                     sparsity = torch.where(level < final, sparsity.minimum(final), final)
                 scores = {n: _unit_scores(group, ranking, weights) for n, group in pool.items()}
+                if self.coupled and all(name in eliminations for name in pool):
+                    scores = {n: _for_each_weight(eliminations[n], g) for n, g in pool.items()}
                 if turnover:
                     scores = _turned_over(pool, scores, absolute, sparsity, turnover)
                     absolute = turnover.ranking.absolute
@@ -136,12 +160,40 @@ class MaskRule:
                         own = sparsity if len(pool) == 1 else 1 - kept[name].double().mean()
                         ranked = scores[name].abs() if absolute else scores[name]
                         kept[name] = _by_function(name, group.first, ranked, own)
+                    if name in eliminations:
+                        lost = (~kept[name]).sum().to(weights[next(iter(group.members))].device)
+                        kept[name] = eliminations[name].kept(lost)
                     spread = group.spread(kept[name])
                     masks |= {n: masks[n] & m if n in masks else m for n, m in spread.items()}
         return {
             n: masks[n] if sharded else masks[n].expand(w.shape).contiguous()
             for n, w in weights.items()
         }
+
+    def _pools(
+        self,
+        quota: Quota,
+        level: Tensor,
+        weights: Leaves,
+        ranking: Ranking,
+        eliminations: Mapping[str, Elimination],
+    ) -> Iterator[Pool]:
+        if self.allocation is None:
+            yield from self.budget.pools(quota.units, level)
+            return
+        if all(name in eliminations for name in quota.groups):
+            costs = {name: eliminations[name].costs for name in quota.groups}
+        else:
+            groups = quota.groups.items()
+            costs = {n: relative_costs(_unit_scores(g, ranking, weights)) for n, g in groups}
+        for name, lost in self.allocation.lost(costs, level).items():
+            group = quota.groups[name]
+            yield Pool({name: group.units.number}, lost / group.number)
+
+
+def _for_each_weight(elimination: Elimination, group: Group) -> Tensor:
+    """Scores that rank in one pool with those of larger or smaller units."""
+    return (elimination.costs * (group.number / group.weights)).float()
 
 
 def _target(groups: dict[str, Group], target: Sparsity, keep: tuple[int, int] | None) -> Sparsity:

@@ -17,6 +17,7 @@ from sparsefn.core.link import without_extras
 from sparsefn.core.traits import Traits
 from sparsefn.core.transform import Transform
 from sparsefn.pruning import budgets, hidden, patterns, ramps, scores
+from sparsefn.pruning.allocation import allocation_for
 from sparsefn.pruning.channels import coupled
 from sparsefn.pruning.groups import Together
 from sparsefn.pruning.masking import MaskRule
@@ -115,10 +116,12 @@ def prune(
     times = timeline(start, end, every, ramp, initial, phased, release)
     targets = _map_setting(lambda s: times.scheduled(s) if callable(s) else Sparsity(s), sparsity)
     checked = _map_setting(patterns.require_pattern, pattern)
+    groups = coupled(where, checked, together)
+    allocation = allocation_for(budget, where, groups, targets)
     pruner = Pruner(
         where,
         times,
-        MaskRule(targets, checked, budget, together, coupled(where, checked, together)),
+        MaskRule(targets, checked, budget, together, groups, allocation),
         {"score": score} if regrow is None else {"score": score, "regrow": regrow},
         _fingerprint(targets, checked, budget),
         turnover,

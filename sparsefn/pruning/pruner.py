@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from array import array
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,8 +25,9 @@ from sparsefn.base.validation import describe_mismatch, format_names
 from sparsefn.core.link import SET, counter
 from sparsefn.models.weight_norm import fold_norms
 from sparsefn.pruning import hidden, patterns
-from sparsefn.pruning.masking import MaskRule, Ranking, Turnover
+from sparsefn.pruning.masking import MaskRule, Quota, Ranking, Turnover
 from sparsefn.pruning.measuring import changed_share, pruned_share
+from sparsefn.pruning.removal import Elimination, Removal, as_coupled
 from sparsefn.pruning.scores import Score
 from sparsefn.pruning.target import MaskTarget
 from sparsefn.pruning.timeline import NEVER, Sparsity, Timeline
@@ -148,12 +150,21 @@ class Pruner:
 
     def problem(self, params: Leaves, state: State | None) -> dict[str, MaskTarget]:
         weights, layouts = self._selected(params, state)
+        quotas = self.rule.quotas(weights, layouts)
+        targets = self._targets(weights, layouts, quotas, state)
+        if state is None or not (removal := self._removal(weights, layouts, quotas, state)).groups:
+            return targets
+        return {name: replace(target, removal=removal) for name, target in targets.items()}
+
+    def _targets(
+        self, weights: Leaves, layouts: dict[str, Layout], quotas: list[Quota], state: State | None
+    ) -> dict[str, MaskTarget]:
         if not self.by_magnitude:
             cuts = [cut for group in (self.rule.coupled or {}).values() for cut in group.cuts]
             no_layers = {cut.leaf for cut in cuts if cut.role == "follows"}  # biases and norms
             return {n: MaskTarget(layout=layouts[n]) for n in weights if n not in no_layers}
         targets = {}
-        for quota in self.rule.quotas(weights, layouts):
+        for quota in quotas:
             (groups, target, keep), units = quota, quota.units
             for pool, share in self.rule.budget.pools(units, target.final):
                 for name, limit in pool.items():
@@ -163,6 +174,28 @@ class Pruner:
                         sparsity = pruned_share({name: state["mask"][name]}) if state else None
                     targets[name] = MaskTarget(sparsity, groups[name].first.pattern, layouts[name])
         return targets
+
+    def _removal(
+        self, weights: Leaves, layouts: dict[str, Layout], quotas: list[Quota], state: State
+    ) -> Removal:
+        own = {name: group for quota in quotas for name, group in quota.groups.items()}
+        groups = {name: whole for name, group in own.items() if (whole := as_coupled(group))}
+        most = {}
+        if groups and self.scores["score"].is_magnitude and not is_traced():
+            most = {n: lost for quota in quotas for n, lost in self.rule.most_lost(quota).items()}
+
+        def masks(eliminations: Mapping[str, Elimination]) -> Leaves:
+            ordered = {
+                name: one.starting_with(own[name].pool(weights, "max", absolute=True) == 0)
+                for name, one in eliminations.items()
+            }
+            ranking = self._ranking("score", state, weights, {})
+            found = self.rule.masks(weights, layouts, ranking, eliminations=ordered)
+            decided = own if self.rule.coupled else eliminations  # such groups share leaves
+            return {n: found[n] for name in decided for n in own[name].members}
+
+        most = {name: most[name] for name in groups.keys() & most.keys()}
+        return Removal(groups, self.rule.coupled is not None, most, masks)
 
     def oneshot(self, params: Leaves, state: State, solved: Leaves) -> State:
         weights, layouts = self._selected(params, state)

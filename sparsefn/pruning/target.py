@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from sparsefn.base.layout import Layout
 from sparsefn.base.validation import require_within
 from sparsefn.pruning.patterns import Pattern, require_pattern
+from sparsefn.pruning.removal import Removal
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class MaskTarget:
             where its solver chooses no mask, it prunes by magnitude.
         pattern: the pattern that the solver's mask must have.
         layout: which axes of the weight are its outputs and inputs.
+        removal: `sf.prune` sets it where it removes whole outputs or inputs, which the default solver
+            ranks across all the layers that read them.
 
     >>> two_of_four = sf.MaskTarget(0.5, sf.patterns.n_of_m(2, 4))
     >>> problem = lambda params, state: {"weight": two_of_four}
@@ -30,6 +33,7 @@ class MaskTarget:
     sparsity: float | None = None
     pattern: Pattern = field(default_factory=Pattern)
     layout: Layout = field(default_factory=Layout)
+    removal: Removal | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         require_within("sparsity", self.sparsity or 0, 0, 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +20,13 @@ from sparsefn.models.batches import call_of
 from sparsefn.models.isolation import run_in_eval_mode
 from sparsefn.models.runner import copy_call
 from sparsefn.models.weights import all_weights, product_names
-from sparsefn.pruning.channels import Channels, Coupled, Cut
+from sparsefn.pruning.channels import Channels, Coupled, Cut, Kept, Narrowing
 from sparsefn.shrinking.channel_tracer import ChannelTracer
+from sparsefn.shrinking.cutting import cut_channels
 from sparsefn.shrinking.module_rules import module_rules
 from sparsefn.shrinking.rules import rule_for
 from sparsefn.shrinking.slices import PINNED, Labels, Slices, varying
+from sparsefn.shrinking.stock import is_described
 from sparsefn.shrinking.trials import results_of, unremovable
 
 _OUTPUT = "they are the model's output"
@@ -119,10 +122,18 @@ def channels(
     for name in slices.pinned_leaves:
         if name in unfollowed and name in wanted and name not in unwanted:
             skipped[name] = "its weight is not used as it is stored"
-    found = Channels(groups, layouts, skipped, example)
+    found = Channels(groups, layouts, skipped, example, _narrowing(model))
     if not groups:
         raise ValueError(f"no channels of {type(model).__name__} can be removed:\n{found}")
     return found
+
+
+def _narrowing(model: nn.Module) -> Narrowing:
+    def cut(kept: Kept) -> nn.Module:
+        leaves = {n: x.detach() for n, x in (*model.named_parameters(), *model.named_buffers())}
+        return cut_channels(model, leaves, kept)
+
+    return Narrowing(model, cut, functools.partial(is_described, model))
 
 
 def _nonzero_copy(given: Tensor) -> Tensor:

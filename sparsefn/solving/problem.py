@@ -21,6 +21,14 @@ from sparsefn.quantization.fitting import fit_grid
 from sparsefn.quantization.scales import Scales
 
 
+class Means(NamedTuple):
+    """Sums over a layer's rows of 1, of `x` and of `wanted - x W^T`, each `[matrices, 1, size]`."""
+
+    total: Tensor
+    inputs: Tensor
+    missed: Tensor
+
+
 class Statistics(NamedTuple):
     """What calibration saw of one layer: sums over the rows `x` of its input in the compressed model.
 
@@ -34,6 +42,8 @@ class Statistics(NamedTuple):
         output_hessian: how errors of the outputs count in the model's own output, as the diagonal
             blocks `[blocks, size, size]` of their Hessian. None unless the solver `weighs_outputs`
             and this is a linear layer of a causal language model.
+        means: the sums that give the rows' means. None unless the solver `removes_units`. Where a
+            bias takes the constant part of the error, `gram` and `drift` are about those means.
 
     >>> x = torch.ones(5, 2)
     >>> statistics = sf.solvers.Statistics((x.T @ x)[None], torch.tensor([5]))
@@ -44,6 +54,7 @@ class Statistics(NamedTuple):
     drift: Tensor | None = None
     sizes: Tensor | None = None
     output_hessian: Tensor | None = None
+    means: Means | None = None
 
 
 @dataclass(frozen=True)

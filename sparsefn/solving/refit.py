@@ -36,7 +36,7 @@ class Effort:
 
 def refit(effort: Effort, weight: Tensor, statistics: Statistics, goal: Goal) -> Solution:
     """Refits by least squares, chooses the mask by ADMM, and rounds with error feedback."""
-    hessian, norms = _unit_hessian(statistics)
+    hessian, norms = unit_hessian(statistics)
     target = weight * norms
     if statistics.drift is not None:
         pull = _PULL if goal.pattern is None and goal.held is None else 1.0
@@ -87,7 +87,7 @@ def _pruned(
     return mask, survivors, solved / sizes
 
 
-def _unit_hessian(statistics: Statistics) -> tuple[Tensor, Tensor]:
+def unit_hessian(statistics: Statistics) -> tuple[Tensor, Tensor]:
     """The damped Hessian of inputs that are scaled to unit norm, and their norms."""
     hessian, rows = statistics.gram, statistics.rows
     diagonal = hessian.diagonal(dim1=1, dim2=2)

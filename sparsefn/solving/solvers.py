@@ -65,6 +65,8 @@ class Solver:
             times the tokens that were generated.
         distills: afterwards train a language model's scales, norms and unrounded weights on its KL
             divergence from the dense one. Codes and masks stay. Streaming leaves this out.
+        removes_units: choose whole channels and heads by what they cost the layers that read them.
+            If it `equalizes`, those layers and their biases may change though no link selects them.
 
     >>> def by_input_energy(weight, statistics, goal):
     ...     energy = statistics.gram.diagonal(dim1=1, dim2=2)[:, None]
@@ -82,6 +84,7 @@ class Solver:
     equalizes: bool = field(default=False, repr=False)
     weighs_outputs: float = field(default=0, repr=False)
     distills: bool = field(default=False, repr=False)
+    removes_units: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not (self.solve is None or callable(self.solve)):
@@ -181,7 +184,8 @@ def refit(
     """Fits each layer to give the dense model's output from the compressed model's input.
 
     This is the default. It refits the weight by least squares, prunes it by ADMM (Boza, 2024), and
-    rounds it by GPTQ's sweep on searched scales.
+    rounds it by GPTQ's sweep on searched scales. Whole channels and heads go by what they cost
+    once the layers that read them are refitted.
 
     Args:
         effort: "fast" does not run the dense model. "thorough" iterates longer. With it a language
@@ -207,6 +211,7 @@ def refit(
         equalizes=equalizes,
         weighs_outputs={"fast": 0, "default": 1, "thorough": 0.5}[effort],
         distills=effort == "thorough",
+        removes_units=True,
         generates=4 if effort == "thorough" else 0.5,
     )
 
