@@ -321,7 +321,8 @@ class _LoadingMode(TorchFunctionMode):
 
     def _reload_vectors(self, layer: LayerCall, args: tuple[Any, ...], kwargs: Any) -> None:
         """A solver may have moved the bias along with the weight."""
-        for slots, given in ((layer.args, enumerate(args)), (layer.kwargs, kwargs.items())):
+        both: Any = (layer.args, enumerate(args)), (layer.kwargs, kwargs.items())
+        for slots, given in both:
             for key, value in given:
                 if isinstance(value, Tensor) and value.ndim == 1 and value in self.names:
                     slots[key] = self._replaced(value)

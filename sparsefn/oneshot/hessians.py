@@ -106,7 +106,7 @@ class HessianAccumulator:
         gram = self.gram.triu()
         for part in gram.split(max(1, _MOST_MIRRORED // gram[0].numel())):
             part += part.triu(1).mT
-        means = self.means and self.means.of(weight)
+        means = None if self.means is None else self.means.of(weight)
         return Statistics(gram, self.rows, drift, sizes, means=means)
 
 

@@ -173,7 +173,7 @@ def _calibrate(
     if not plan.goals:
         return apply_oneshot(links, params, state, data)
     plan, mending = mended(choice, plan, params, plain_state, data, solver)
-    if choice.readers:  # only the dense model shows them what the pruned filters gave
+    if choice.silences_units:
         solver = dataclasses.replace(solver, follows_dense=True)
 
     # The masks that the solver works under must be the ones that ship, so they are not chosen again.

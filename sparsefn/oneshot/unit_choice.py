@@ -40,6 +40,16 @@ class Choice(NamedTuple):
     removals: list[Removal]
     readers: dict[str, Goal]
 
+    @property
+    def silences_units(self) -> bool:
+        """Whether some are zero before they are read, so that only the dense model shows what they gave."""
+        return any(
+            cut.role == "writes" and (group.normed or not removal.are_closed)
+            for removal in self.removals
+            for group in removal.groups.values()
+            for cut in group.cuts
+        )
+
 
 def chosen_units(
     links: Links, params: Leaves, state: State, data: Calibration, solver: Solver

@@ -240,4 +240,4 @@ def _predicted(measured: Tensor, saved: Tensor) -> Tensor:
     """The prediction at which so much is really saved, by linear interpolation."""
     predicted, found = measured
     along = ((saved - found[:-1]) / found.diff().clamp(min=1e-9)).clamp(0, 1)
-    return along @ predicted.diff()
+    return torch.dot(along, predicted.diff())

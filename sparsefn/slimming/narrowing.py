@@ -40,7 +40,7 @@ def planned_sizes(data: Calibration, removal: Removal) -> tuple[Channels, dict[s
         own = _sizes(data.model, found, "channels", removal.width, removal.multiple or 1)
         sizes |= _described(data.model, found, own)
     groups = {name: group for name, group in found.groups.items() if name in sizes}
-    return Channels(groups, found, found.skipped, found.example), sizes
+    return Channels(groups, found, found.skipped, found.example, found.narrowing), sizes
 
 
 def _sizes(

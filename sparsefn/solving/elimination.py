@@ -65,11 +65,11 @@ class Reader(NamedTuple):
         """Of removing each unit alone."""
         weight, inverse, size = self
         if size == 1:
-            return (torch.linalg.vecdot(weight, weight) / inverse.diagonal(dim1=1, dim2=2)).sum(0)
+            return torch.sum(torch.linalg.vecdot(weight, weight) / inverse.diagonal(0, 1, 2), 0)
         by_unit = weight.unflatten(1, (-1, size))
         blocks = inverse.unflatten(1, (-1, size)).unflatten(3, (-1, size)).diagonal(dim1=1, dim2=3)
         solved = torch.linalg.solve(blocks.movedim(3, 1), by_unit @ by_unit.mT)
-        return solved.diagonal(dim1=2, dim2=3).sum((0, 2))  # type: ignore[no-any-return]
+        return torch.sum(solved.diagonal(0, 2, 3), (0, 2))
 
     def among(self, units: Tensor) -> Reader:
         """The same, where only these units may go."""
