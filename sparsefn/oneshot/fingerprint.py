@@ -62,7 +62,8 @@ def fingerprint(call: Arguments) -> dict[str, int]:
         _stamps(call.files),
         [call.params, config],
         [call.goals, activations],
-        dataclasses.replace(call.solver, equalizes=False),  # earlier runs go on without it
+        # Earlier runs go on without these.
+        dataclasses.replace(call.solver, equalizes=False, removes_units=False),
         batches,
     )
     return {
