@@ -192,9 +192,10 @@ def _has_structure(leaf: Tensor | Compressed, own: Tensor) -> bool:
     kept = getattr(leaf, "mask", None)
     kept = gather_full(dense(leaf).detach() != 0 if kept is None else kept)
     gone = ~kept & (gather_full(own.detach()) != 0).to(kept.device)
-    count, axes = int(gone.count_nonzero()), [axis for axis in (0, 1) if gone.shape[axis] > 1]
-    edges = min((int(gone.diff(dim=axis).count_nonzero()) for axis in axes), default=0)
-    return edges < _EDGES * 2 * count * (1 - count / gone.numel())
+    share = int(gone.count_nonzero()) / gone.numel()
+    edges = (gone.diff(dim=axis) for axis in (0, 1) if gone.shape[axis] > 1)
+    by_chance = 2 * share * (1 - share)
+    return any(int(one.count_nonzero()) < _EDGES * by_chance * one.numel() for one in edges)
 
 
 def _first_rows(leaf: Tensor | Compressed) -> Tensor:
