@@ -24,8 +24,10 @@ def test_padding_enters_no_statistic(name, positional):
         sf.weights(model), INT8, at=("inputs", "attention"), scales=sf.scales.min_max()
     )
     given = tuple(padded.values()) if positional else padded
+    # The default would add text that goes on from the rows, in an order that depends on the batches.
+    options = {"model": model, "solver": sf.solvers.nearest()}
     assert_near(
-        *(sf.oneshot(tx, sf.params(model), model=model, batches=b)[1] for b in ([given], rows))
+        *(sf.oneshot(tx, sf.params(model), batches=b, **options)[1] for b in ([given], rows))
     )
 
 
