@@ -50,7 +50,7 @@ class Usage(NamedTuple):
     def saved(self, shares: Tensor) -> Tensor:
         """The share that goes if the groups lose `[..., groups]` of their units."""
         left = 1 - (shares @ self.spans.flatten(0, 1).T).unflatten(-1, self.spans.shape[:2])
-        return (left.prod(-1) @ self.amounts).neg() + 1
+        return torch.rsub(left.prod(-1) @ self.amounts, 1)
 
     def slopes(self, shares: Tensor) -> Tensor:
         """The gradient of `saved`."""
