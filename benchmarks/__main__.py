@@ -34,6 +34,7 @@ SECTIONS = {
     "inference": ("inference.run", "data", "only"),
     "int8-speed": ("int8_speed.run", "data", "only"),
     "slimming": ("slimming.run", "data", "only"),
+    "width": ("width.run", "data", "only"),
     "parity": ("parity.run", "data", "only"),
     "analysis": ("analysis.run",),
     "tuning": ("tuning.run", "data", "only"),
