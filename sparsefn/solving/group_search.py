@@ -28,7 +28,7 @@ _WITH_HEADROOM = Scales(lambda sample, format: (1.12 * sample.low, 1.12 * sample
 
 def has_small_groups(goal: Goal) -> bool:
     """Whether `sweep_groups` can solve for `goal`, and does better than a search beforehand."""
-    format = None if goal.has_grid or goal.scales else goal.format
+    format = goal.format if goal.has_movable_scales else None
     if format is None or format.outputs != 1 or not format.group:
         return False
     covers_extremes = format.has_free_scale and not (
