@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -31,6 +32,7 @@ _MULTIPLES = ((1024, 64), (64, 16), (32, 8), (16, 4))  # for a group of at least
 _PRICINGS = 3  # a step saves less once its neighbours are narrower
 _TIMED = (0.3, 0.6, 1.0)  # of each ladder's length
 _NO_DIGITS = str.maketrans("", "", "0123456789")
+_AFTER_FIRST_INDEX = re.compile(r"(?<=\d)\..*")
 
 
 @dataclass(frozen=True)
@@ -182,7 +184,12 @@ def _ladders(settings: Overall, channels: Channels, groups: Mapping[str, Coupled
     if any(groups[name].residual for ladder in ladders for rung in ladder[1:2] for name in rung):
         # The widths of the stream were checked beside the present number of heads.
         ladders = [one for one in ladders if all(_width(groups[name]) == 1 for name in one[0])]
-    return [*ladders, described(ladder_of(stuck))] if stuck else ladders
+    stages = collections.defaultdict(list)
+    for name in stuck:
+        stages[_AFTER_FIRST_INDEX.sub("", name)].append(name)
+    by_stage = [described(ladder_of(names)) for names in stages.values()]
+    stuck = [name for ladder in by_stage if len(ladder) == 1 for name in ladder[0]]
+    return [*ladders, *by_stage, *([described(ladder_of(stuck))] if stuck else [])]
 
 
 def _ladder(groups: Mapping[str, Coupled], settings: Overall) -> Ladder:

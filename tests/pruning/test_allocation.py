@@ -159,3 +159,14 @@ def test_what_such_a_budget_cannot_do_is_refused_with_the_fix():
         sf.prune(groups, {"0.weight": 0.5}, budget=B.flops())
     with pytest.raises(ValueError, match=r"needs their groups: sf\.prune\(sf\.channels"):
         sf.prune("*", 0.5, budget=B.parameters()).init(sf.params(model))
+
+
+def test_the_stages_of_a_resnet_shrink_apart_and_its_config_describes_them(tmp_path):
+    hf = pytest.importorskip("transformers")
+    config = hf.ResNetConfig(embedding_size=16, hidden_sizes=[64, 128, 256], depths=[2, 2, 2])
+    model, x = hf.ResNetForImageClassification(config).eval(), torch.randn(2, 3, 32, 32)
+    narrow = narrowed(model, x, 0.3, B.flops())
+    assert 0.3 <= 1 - flops(narrow, x) / flops(model, x) < 0.36
+    narrow.save_pretrained(tmp_path)
+    loaded = hf.ResNetForImageClassification.from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded(x).logits, narrow(x).logits)
