@@ -66,19 +66,26 @@ def latencies(title, runs, batch, scores=None):
 
 
 def distilbert(data):
-    model, batches, score = pretrained.sst2(data)
-    training, began = sentences(model, data, 16384), CLOCK()
-    cut = sf.slim(model, training[:16], multiple=32, **REMOVED)
+    model = pretrained.sst2(data)[0]
+    batches, began = sentences(model, data, 512), CLOCK()
+    cut = sf.slim(model, batches, multiple=32, **REMOVED)
     print(f"Removed {[*cut.table][: REMOVED['layers']]} and more in {CLOCK() - began:.0f} s")
+    recover_and_round(cut.model, data)
+
+
+def recover_and_round(narrow, data):
+    """Scores and times a smaller DistilBERT as it is, after a recovery, and then in int8."""
+    model, batches, score = pretrained.sst2(data)
+    training = sentences(model, data, 16384)
     began = CLOCK()
-    recovered = sf.recover(cut.model, model, training, seconds=None, steps=300)
+    recovered = sf.recover(narrow, model, training, seconds=None, steps=300)
     print(f"KL {recovered.before:.4f} to {recovered.after:.4f} in {CLOCK() - began:.0f} s")
     smaller, small = recovered.model, int8(recovered.model, training[:8])
     sf.export.onnx(smaller, small, training[0], "small.onnx")
     runs = {
         "float": in_torch(model),
-        "slim": in_torch(cut.model),
-        "slim, recovered": in_torch(smaller),
+        "smaller": in_torch(narrow),
+        "smaller, recovered": in_torch(smaller),
         "the same in int8, sf.export.module": in_torch(sf.export.module(smaller, small)),
         "the same in int8, sf.export.onnx": in_runtime("small.onnx"),
     }

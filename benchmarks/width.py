@@ -178,6 +178,7 @@ def distilbert(data, with_peer):
         for name, one in peer.within(flops(narrow, sample)):
             rows.append((name, torch.no_grad()(score)(in_torch(one)), "", ""))
     show("DistilBERT on SST-2", ("", "accuracy", "ms in ONNX Runtime", "x dense"), rows)
+    slimming.recover_and_round(narrow, data)
 
 
 def run(data, only=None):
