@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -161,6 +161,12 @@ def _ladders(settings: Overall, channels: Channels, groups: Mapping[str, Coupled
     def ladder_of(names: Iterable[str]) -> Ladder:
         return _ladder({name: groups[name] for name in names}, settings)
 
+    def ladders_by(key: Callable[[str], Hashable], names: Iterable[str]) -> list[Ladder]:
+        alike = collections.defaultdict(list)
+        for name in names:
+            alike[key(name)].append(name)
+        return [ladder_of(some) for some in alike.values()]
+
     def is_described(rung: dict[str, int]) -> bool:
         return channels.narrowing.is_described(_kept(channels, rung))
 
@@ -172,24 +178,23 @@ def _ladders(settings: Overall, channels: Channels, groups: Mapping[str, Coupled
 
     if not _keeps_alike(settings, channels):
         return [ladder_of([name]) for name in groups]
-    kinds = collections.defaultdict(list)
-    for name, group in groups.items():
-        kinds[name.translate(_NO_DIGITS), group.number].append(name)
-    ladders = [ladder_of(names) for names in kinds.values()]
+    ladders = ladders_by(lambda name: (name.translate(_NO_DIGITS), groups[name].number), groups)
     if not huggingface.is_pretrained_model(channels.narrowing.model):
         return ladders
     ladders = [described(ladder) for ladder in ladders]
     # One entry of a config may size several kinds, as it does those of a ResNet's stage.
-    stuck = [name for ladder in ladders if len(ladder) == 1 for name in ladder[0]]
+    stuck = _stuck(ladders)
     if any(groups[name].residual for ladder in ladders for rung in ladder[1:2] for name in rung):
         # The widths of the stream were checked beside the present number of heads.
         ladders = [one for one in ladders if all(_width(groups[name]) == 1 for name in one[0])]
-    stages = collections.defaultdict(list)
-    for name in stuck:
-        stages[_AFTER_FIRST_INDEX.sub("", name)].append(name)
-    by_stage = [described(ladder_of(names)) for names in stages.values()]
-    stuck = [name for ladder in by_stage if len(ladder) == 1 for name in ladder[0]]
-    return [*ladders, *by_stage, *([described(ladder_of(stuck))] if stuck else [])]
+    stages = [described(one) for one in ladders_by(lambda n: _AFTER_FIRST_INDEX.sub("", n), stuck)]
+    rest = [described(ladder_of(names))] if (names := _stuck(stages)) else []
+    return [*ladders, *stages, *rest]
+
+
+def _stuck(ladders: list[Ladder]) -> list[str]:
+    """The groups whose ladders have no step."""
+    return [name for ladder in ladders if len(ladder) == 1 for name in ladder[0]]
 
 
 def _ladder(groups: Mapping[str, Coupled], settings: Overall) -> Ladder:
