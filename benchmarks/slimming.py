@@ -66,18 +66,16 @@ def latencies(title, runs, batch, scores=None):
 
 
 def distilbert(data):
-    model = pretrained.sst2(data)[0]
-    batches, began = sentences(model, data, 512), CLOCK()
-    cut = sf.slim(model, batches, multiple=32, **REMOVED)
-    print(f"Removed {[*cut.table][: REMOVED['layers']]} and more in {CLOCK() - began:.0f} s")
-    recover_and_round(cut.model, data)
-
-
-def recover_and_round(narrow, data):
-    """Scores and times a smaller DistilBERT as it is, after a recovery, and then in int8."""
     model, batches, score = pretrained.sst2(data)
-    training = sentences(model, data, 16384)
-    began = CLOCK()
+    calibration, began = sentences(model, data, 512), CLOCK()
+    cut = sf.slim(model, calibration, multiple=32, **REMOVED)
+    print(f"Removed {[*cut.table][: REMOVED['layers']]} and more in {CLOCK() - began:.0f} s")
+    recover_and_round(cut.model, model, data, batches[5], score)
+
+
+def recover_and_round(narrow, model, data, timed_batch, score):
+    """Scores and times a smaller DistilBERT as it is, after a recovery, and then in int8."""
+    training, began = sentences(model, data, 16384), CLOCK()
     recovered = sf.recover(narrow, model, training, seconds=None, steps=300)
     print(f"KL {recovered.before:.4f} to {recovered.after:.4f} in {CLOCK() - began:.0f} s")
     smaller, small = recovered.model, int8(recovered.model, training[:8])
@@ -91,7 +89,7 @@ def recover_and_round(narrow, data):
     }
     with torch.no_grad():
         scores = {name: score(run) for name, run in runs.items()}
-    latencies("DistilBERT on SST-2", runs, batches[5], scores)
+    latencies("DistilBERT on SST-2", runs, timed_batch, scores)
 
 
 def sparse(data):

@@ -158,7 +158,7 @@ def resnet50(data, with_peer):
 
 
 def distilbert(data, with_peer):
-    model, _, score = pretrained.sst2(data)
+    model, validation, score = pretrained.sst2(data)
     batches = slimming.sentences(model, data, 512)
     sample = {key: x[:1] for key, x in batches[0].items()}
     budget = sf.budgets.flops(alike=False)
@@ -178,7 +178,7 @@ def distilbert(data, with_peer):
         for name, one in peer.within(flops(narrow, sample)):
             rows.append((name, torch.no_grad()(score)(in_torch(one)), "", ""))
     show("DistilBERT on SST-2", ("", "accuracy", "ms in ONNX Runtime", "x dense"), rows)
-    slimming.recover_and_round(narrow, data)
+    slimming.recover_and_round(narrow, model, data, validation[5], score)
 
 
 def run(data, only=None):
